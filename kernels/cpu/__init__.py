@@ -1,0 +1,1 @@
+"""Numba kernels. They take raw pointers: `workbench` checks the arguments."""

@@ -1,0 +1,1 @@
+"""Short, slow, plainly right definitions. They share no code with the kernels."""

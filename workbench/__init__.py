@@ -1,0 +1,59 @@
+"""Is a kernel right, what did the compiler emit, is it faster, and how far is it from the limit?
+
+Each name is imported on first use, so importing this package is quick and changes nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from workbench import lanes, mx
+    from workbench.codegen import inspect
+    from workbench.experiment import Experiment, Results, Variant, compare, grid, load
+    from workbench.machine import Ceilings
+    from workbench.observation import count
+    from workbench.ops.softmax import softmax
+
+__all__ = [
+    "Ceilings",
+    "Experiment",
+    "Results",
+    "Variant",
+    "compare",
+    "count",
+    "grid",
+    "inspect",
+    "lanes",
+    "load",
+    "mx",
+    "softmax",
+]
+__version__ = "0.1.0"
+
+_SUBPACKAGES = ("lanes", "mx")
+_HOMES = {
+    "Ceilings": "machine",
+    "Experiment": "experiment",
+    "Results": "experiment",
+    "Variant": "experiment",
+    "compare": "experiment",
+    "count": "observation",
+    "grid": "experiment",
+    "inspect": "codegen",
+    "load": "experiment",
+    "softmax": "ops.softmax",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Operations: check the arguments, pick a kernel."""

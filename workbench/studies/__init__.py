@@ -1,0 +1,1 @@
+"""The ready experiments that notebooks and benchmarks share."""
