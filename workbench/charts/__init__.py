@@ -1,0 +1,1 @@
+"""Charts of DataFrames, in one style. Nothing here measures."""
