@@ -1,0 +1,1 @@
+"""Triton kernels. They take raw pointers: `workbench` checks the arguments."""

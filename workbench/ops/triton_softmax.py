@@ -1,0 +1,81 @@
+"""The Triton path of `softmax`: choose the width of a load, and present the tensors as rows."""
+
+import math
+
+import torch
+
+from workbench.codegen.launching import launching
+
+WIDEST_BITS = 128
+
+
+def triton_softmax(
+    x: torch.Tensor, out: torch.Tensor, dim: int, vector_bits: int | None, zero_masked_rows: bool
+) -> None:
+    """Write the softmax of the non-empty `x` to `out`, which has been checked and may be `x`."""
+    x, out = x.detach().movedim(dim, -1), out.detach().movedim(dim, -1)
+    if vector_bits is not None:
+        _require_width(vector_bits, x=x, out=out)
+
+    source, destination = _as_rows(x), _as_rows(out)
+    if source is None:
+        source = x.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1])
+    staged = destination is None
+    if destination is None:
+        destination = torch.empty_like(source, memory_format=torch.contiguous_format)
+    if vector_bits is None:
+        counts = [*_counts(source).values(), *_counts(destination).values()]
+        vec = math.gcd(WIDEST_BITS // (8 * x.itemsize), *counts)
+    else:
+        vec = vector_bits // (8 * x.itemsize)
+
+    with launching(x.device) as gpu:
+        from workbench.kernels.gpu.softmax import launch
+
+        if gpu is not None:
+            launch(source, destination, vec, zero_masked_rows, gpu.warp_size)
+    if staged:
+        out.copy_(destination.view(out.shape))
+
+
+def _as_rows(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A 2-D view with contiguous rows, in memory that starts aligned; None if there is none."""
+    if not _rows_are_contiguous(tensor) or tensor.untyped_storage().data_ptr() % 16:
+        return None
+    try:
+        return tensor.view(-1, tensor.shape[-1])
+    except RuntimeError:
+        return None
+
+
+def _rows_are_contiguous(tensor: torch.Tensor) -> bool:
+    return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+
+
+def _counts(tensor: torch.Tensor) -> dict[str, int]:
+    """Everything, in elements, that the width of a load must divide."""
+    counts = {"row length": tensor.shape[-1]}
+    outer = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
+    counts["row stride"] = math.gcd(*(stride for size, stride in outer if size > 1))
+    counts["offset from a 16-byte boundary"] = tensor.data_ptr() % 16 // tensor.itemsize
+    return counts
+
+
+def _require_width(vector_bits: int, **tensors: torch.Tensor) -> None:
+    if vector_bits > WIDEST_BITS:
+        raise ValueError(
+            f"vector_bits = {vector_bits} is wider than a Triton load; pass at most {WIDEST_BITS}."
+        )
+    for name, tensor in tensors.items():
+        vec = vector_bits // (8 * tensor.itemsize)
+        if vec > 1 and not _rows_are_contiguous(tensor):
+            raise ValueError(
+                f"vector_bits = {vector_bits} needs contiguous rows, but {name} has stride "
+                f"{tensor.stride(-1)} along dim; make dim contiguous, or pass vector_bits=None."
+            )
+        for what, count in _counts(tensor).items():
+            if count % vec:
+                raise ValueError(
+                    f"vector_bits = {vector_bits} is {vec} elements, which does not divide the "
+                    f"{what} of {name}, {count}; pass vector_bits=None for the widest that does."
+                )
