@@ -32,7 +32,7 @@ from triton.runtime.driver import DriverConfig
 from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITCallable, JITFunction
 
-from workbench.kernels.gpu.targets import Target
+from workbench.kernels.gpu.targets import CompileError, Target
 from workbench.observation import mark_untimed
 
 _launch = JITFunction.run
@@ -41,10 +41,6 @@ _active_driver = DriverConfig.active.fget
 
 # The interpreter rewrites `triton.language` as it runs, so nothing may compile meanwhile.
 _language_lock = threading.RLock()
-
-
-class CompileError(Exception):
-    """A Triton kernel does not compile for the target."""
 
 
 @dataclass

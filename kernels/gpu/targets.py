@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 
 
+class CompileError(Exception):
+    """A Triton kernel does not compile for the target."""
+
+
 @dataclass(frozen=True)
 class Target:
-    """An architecture, with the sizes of its best-known card: H100, B200, MI300X, MI350X."""
+    """An architecture, with the sizes of one well-known card of it."""
 
     name: str
     backend: str
@@ -22,7 +26,6 @@ class Target:
         return {
             "max_shared_mem": self.shared_bytes,
             "max_num_regs": 65536 if self.backend == "cuda" else 131072,
-            "max_threads_per_sm": 2048,
             "multiprocessor_count": self.multiprocessors,
             "warpSize": self.warp_size,
         }
@@ -31,9 +34,14 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90", "cuda", 90, 32, 227 * 1024, 132),
-        Target("sm_100", "cuda", 100, 32, 227 * 1024, 148),
-        Target("gfx942", "hip", "gfx942", 64, 64 * 1024, 304),
-        Target("gfx950", "hip", "gfx950", 64, 160 * 1024, 256),
+        Target("sm_80", "cuda", 80, 32, 163 * 1024, 108),  # A100
+        Target("sm_86", "cuda", 86, 32, 99 * 1024, 72),  # A10
+        Target("sm_89", "cuda", 89, 32, 99 * 1024, 58),  # L4
+        Target("sm_90", "cuda", 90, 32, 227 * 1024, 132),  # H100
+        Target("sm_100", "cuda", 100, 32, 227 * 1024, 148),  # B200
+        Target("sm_120", "cuda", 120, 32, 99 * 1024, 170),  # RTX 5090
+        Target("gfx90a", "hip", "gfx90a", 64, 64 * 1024, 104),  # MI210
+        Target("gfx942", "hip", "gfx942", 64, 64 * 1024, 304),  # MI300X
+        Target("gfx950", "hip", "gfx950", 64, 160 * 1024, 256),  # MI350X
     )
 }

@@ -1,0 +1,93 @@
+import importlib.util
+import sys
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from workbench.kernels.cpu.simd import host
+
+X = np.ones(100, np.float32)
+HAS_FMA = not host.IS_X86 or "fma" in host.FEATURES
+
+
+def axpy(x, y, a=2):
+    for i in range(len(x)):
+        y[i] += np.float32(a) * x[i]
+
+
+def total(x):
+    result = np.float32(0)
+    for i in range(len(x)):
+        result += x[i]
+    return result
+
+
+def test_vector_width_and_fma():
+    y = np.zeros_like(X)
+    (fused,) = wb.inspect(numba.njit(fastmath=True)(axpy), X, y, target="cpu")
+    assert (y == 2).all()
+    assert fused.name == "axpy"
+    assert fused.load_bits == fused.store_bits == fused.vector_bits >= 128
+    assert bool(fused.fma_ops) == HAS_FMA
+    assert not fused.warnings
+    assert "cpython" not in fused.assembly
+    assert not wb.inspect(numba.njit(axpy), X, y, a=3.0, target="cpu")[0].fma_ops
+
+
+def test_a_wrapper_shows_each_call_with_the_overload_that_it_used():
+    strict, loose = numba.njit(total), numba.njit("f4(f4[::1])", fastmath=True)(total)
+    usual = type(strict).__call__
+    found = wb.inspect(lambda: (strict(X), strict(X.astype("f8")), loose(X)), target="cpu")
+    assert [code.load_bits for code in found[:2]] == [32, 64]
+    assert "fastmath" in found[0].warnings[0]
+    assert found[2].load_bits >= 128
+    assert type(strict).__call__ is usual
+
+
+def test_a_parallel_loop():
+    @numba.njit(parallel=True)
+    def square(x, y):
+        for i in numba.prange(len(x)):
+            y[i] = x[i] * x[i]
+
+    threads = torch.get_num_threads()
+    assert wb.inspect(square, X, X.copy(), target="cpu")[0].load_bits >= 128
+    torch.set_num_threads(threads)  # Numba's pool resets it.
+
+
+def test_the_hash_sees_constants_and_no_names():
+    def code_hash(function):
+        return wb.inspect(numba.njit(function), X, target="cpu")[0].code_hash
+
+    def named(values):
+        return values[0] * 3.5
+
+    assert code_hash(named) == code_hash(lambda x: x[0] * 3.5) != code_hash(lambda x: x[0] * 4.5)
+
+
+def test_a_function_from_the_disk_cache(tmp_path, monkeypatch):
+    path = tmp_path / "cached_kernel.py"
+    path.write_text("import numba\n@numba.njit(cache=True)\ndef scale(x):\n    x *= 3\n")
+    seen = []
+    for hits in (0, 1):
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, path.stem, module)
+        spec.loader.exec_module(module)
+        seen += wb.inspect(module.scale, X.copy(), target="cpu")
+        assert len(module.scale.stats.cache_hits) == hits
+    assert seen[0].loads == seen[1].loads != {}
+    assert seen[0].code_hash == seen[1].code_hash
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [(torch.float32, 32), (torch.float32, 128), (torch.bfloat16, 16), (torch.float16, 64)],
+)
+def test_our_softmax_loads_the_width_asked_for(dtype, bits):
+    x = torch.randn(4, 1000, dtype=dtype)
+    (code,) = wb.inspect(wb.softmax, x, vector_bits=bits, target="cpu")
+    assert code.load_bits == bits

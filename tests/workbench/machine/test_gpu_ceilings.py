@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+import workbench as wb
+from workbench.codegen import interpret_cpu_launches
+
+gpu_ceilings = pytest.importorskip("workbench.machine.gpu_ceilings")
+probes = gpu_ceilings.probes
+
+
+def test_the_probes_do_the_work_that_they_count():
+    x, sums = torch.rand(3 * probes.TILE), torch.empty(2)
+    expected = x.clone()
+    for _ in range(16):
+        expected = expected * expected - 1
+    with interpret_cpu_launches():
+        assert probes.read(x, sums, steps=3) == 2 * x.nbytes
+        torch.testing.assert_close(sums.sum(), 2 * x.sum())
+        assert probes.multiply_add(x, steps=1) == 2 * 16 * len(x)
+    torch.testing.assert_close(x, expected, atol=1e-3, rtol=0)
+
+
+def test_the_compiler_keeps_that_work():
+    x = torch.empty(probes.TILE, device="meta")
+    assert wb.inspect(probes.read, x, x, 256)[0].load_bits == 128
+    assembly = wb.inspect(probes.multiply_add, x, 256)[0].assembly
+    assert assembly.count("fma.rn.f32") >= 16 * probes.TILE // 128
+
+
+def test_each_ceiling_is_its_best_probe():
+    sizes = gpu_ceilings.Sizes(l2_bytes=2**16, dram_bytes=2**17, programs=2, steps=1, matrix_side=8)
+    with interpret_cpu_launches():
+        ceilings = gpu_ceilings.run_probes(torch.device("cpu"), sizes, lambda work: work(), "toy")
+    assert ceilings.gb_per_s == {"L2": 2 * 4 * probes.TILE, "DRAM": 2**17}
+    multiply_adds = 2 * 16 * 2 * probes.TILE
+    assert ceilings.gflops == {
+        "f32": multiply_adds,
+        "f64": multiply_adds,
+        "f16": 1024,
+        "bf16": 1024,
+    }
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_has_plausible_ceilings():
+    ceilings = gpu_ceilings.measure_gpu_ceilings(torch.device("cuda"))
+    assert 50 < ceilings.gb_per_s["DRAM"] < ceilings.gb_per_s["L2"] < 100_000
+    assert ceilings.gflops["f32"] < ceilings.gflops["f16"]

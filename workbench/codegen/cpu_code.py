@@ -1,0 +1,101 @@
+"""The code of the Numba functions that a call runs: the user's, and our own kernels."""
+
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+from unittest.mock import patch
+
+from numba.core.dispatcher import Dispatcher
+
+from workbench.codegen.code import Code
+from workbench.codegen.cpu_assembly import Listing
+from workbench.codegen.instructions import Instruction
+from workbench.kernels.cpu.launch import Kernel, record_launches
+
+_one_at_a_time = threading.RLock()
+
+
+class CpuCode(Code):
+    target = "cpu"
+
+    def __init__(self, name: str, assembly: str, llvm_ir: str | None = None) -> None:
+        self.name, self._listing, self._llvm_ir = name, Listing(assembly), llvm_ir
+
+    @cached_property
+    def assembly(self) -> str:
+        return str(self._listing)
+
+    @property
+    def ir(self) -> dict[str, str]:
+        return {"llir": self._llvm_ir} if self._llvm_ir else {}
+
+    @cached_property
+    def code_hash(self) -> str:
+        return self._listing.digest()
+
+    @property
+    def registers(self) -> int:
+        return self._listing.vector_registers()
+
+    @property
+    def spill_bytes(self) -> int:
+        slots = {each.kind: each.bits for each in self._instructions if each.role == "spill"}
+        return sum(slots.values()) // 8
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if not self.loads or max(*self.loads, self.vector_bits or 0) >= 128:
+            return ()
+        return (
+            f"Scalar loads: {self.load_bits} bits at a time. Numba vectorizes simple loops over "
+            "contiguous arrays, and a floating-point sum only under fastmath={'reassoc'}.",
+        )
+
+    @cached_property
+    def _instructions(self) -> list[Instruction]:
+        return self._listing.instructions()
+
+
+def record_cpu_code(call: Callable[[], object]) -> list[Code]:
+    """Make the call, and return the code of each compiled function that Python entered."""
+    run, caller = Dispatcher.__call__, threading.get_ident()
+    launches: list[Any]
+
+    def run_and_record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = run(function, *args, **kwargs)
+        if threading.get_ident() == caller:
+            launches.append((function, _signature(function, args, kwargs)))
+        return result
+
+    with (
+        _one_at_a_time,
+        record_launches() as launches,
+        patch.object(Dispatcher, "__call__", run_and_record),
+    ):
+        call()
+    read = cache(lambda each: _read_ours(each) if isinstance(each, Kernel) else _read(*each))
+    return [read(launch) for launch in launches]
+
+
+def _signature(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The argument types of the overload that a call used."""
+    keywords = {name: function.typeof_pyval(value) for name, value in kwargs.items()}
+    _, types = function.fold_argument_types([*map(function.typeof_pyval, args)], keywords)
+    if tuple(types) in function.overloads:
+        return tuple(types)
+    known = [overload.signature for overload in function.overloads.values()]
+    chosen = function.typingctx.resolve_overload(function.py_func, known, types, {})
+    return tuple((chosen or known[0]).args)
+
+
+def _read_ours(kernel: Kernel) -> Code:
+    return CpuCode(kernel.name, kernel.assembly())
+
+
+def _read(function: Any, types: tuple[Any, ...]) -> Code:
+    compiled = function.overloads[types]
+    if function.stats.cache_hits:  # The disk cache keeps no text, so compile the same thing again.
+        compiled = function._compiler.compile(types, compiled.signature.return_type)
+    library = compiled.library
+    return CpuCode(function.__name__, library.get_asm_str(), library.get_llvm_str())

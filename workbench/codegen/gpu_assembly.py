@@ -1,0 +1,91 @@
+"""Read PTX, AMDGCN, and the binaries made from them."""
+
+import hashlib
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.codegen.instructions import Instruction, Role
+
+_PTX_ACCESS = re.compile(r"(ld|st)\.(?:\S+\.)?global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_PTX_ASYNC_LOAD = re.compile(r"cp\.async\.c[ag]\.shared.*?\],.*?\],\s*(\w+)")
+_PTX_KINDS: dict[Role, re.Pattern[str]] = {
+    "bulk copy": re.compile(r"cp\.(reduce\.)?async\.bulk(\.tensor)?(?=\S*\.global)"),
+    "cross-lane": re.compile(r"shfl\.sync\.\w+|(redux|vote|match\.\w+|movmatrix)\.sync"),
+    "matrix": re.compile(r"(wgmma\.mma_async|tcgen05\.mma|mma\.(sp\.)?sync)\S*"),
+}
+
+_AMD_ACCESS = re.compile(
+    r"(?:buffer|global|flat)_(load|store)_(?:lds_)?[us]?(byte|short|dword)(?:x(\d))?"
+)
+_AMD_BITS = {"byte": 8, "short": 16, "dword": 32}
+_AMD_KINDS: dict[Role, re.Pattern[str]] = {
+    "cross-lane": re.compile(r"\w*?(dpp|permlane|readlane|ds_swizzle|ds_b?permute)"),
+    "matrix": re.compile(r"(v_s?mfma\w+)"),
+}
+
+
+def read_instructions(stages: Mapping[str, Any]) -> list[Instruction]:
+    return list(read_ptx(stages["ptx"]) if "ptx" in stages else read_amdgcn(stages["amdgcn"]))
+
+
+def read_ptx(assembly: str) -> Iterator[Instruction]:
+    # Triton's inline assembly puts several statements, or a predicate, on a line.
+    for statement in re.split(r"[;\n]", re.sub(r"//.*", "", assembly)):
+        text = " ".join(statement.split())
+        body = re.sub(r"^\{? ?(@\S+ )?", "", text)
+        if access := _PTX_ACCESS.match(body):
+            bits = int(access[2] or 1) * int(access[3])
+            yield Instruction("load" if access[1] == "ld" else "store", text, bits)
+        elif copy := _PTX_ASYNC_LOAD.match(body):
+            yield Instruction("load", text, 8 * int(copy[1], 0))
+        for role, pattern in _PTX_KINDS.items():
+            if found := pattern.match(body):
+                yield Instruction(role, text, kind=found[0])
+
+
+def read_amdgcn(assembly: str) -> Iterator[Instruction]:
+    for line in assembly.splitlines():
+        text = " ".join(line.partition(";")[0].split())
+        if access := _AMD_ACCESS.match(text):
+            bits = _AMD_BITS[access[2]] * int(access[3] or 1)
+            yield Instruction("load" if access[1] == "load" else "store", text, bits)
+        for role, pattern in _AMD_KINDS.items():
+            if line[:1].isspace() and (found := pattern.match(text)):
+                yield Instruction(role, text, kind=found[1])
+
+
+def cubin_usage(cubin: bytes, cuobjdump: str) -> tuple[int, int]:
+    """Registers and spilled bytes, which show as the stack."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        report = subprocess.check_output([cuobjdump, "-res-usage", path], text=True)
+    return _largest(r"REG:(\d+)", report), _largest(r"STACK:(\d+)", report)
+
+
+def amdgcn_usage(assembly: str) -> tuple[int, int]:
+    registers = _largest(r"\.vgpr_count:\s+(\d+)", assembly)
+    return registers, 4 * _largest(r"\.vgpr_spill_count:\s+(\d+)", assembly)
+
+
+def _largest(pattern: str, report: str) -> int:
+    return max(map(int, re.findall(pattern, report)))
+
+
+def binary_hash(elf: bytes) -> str:
+    """A hash of an ELF file's code and its tables of constants, which hold no names or lines."""
+    (table,) = struct.unpack_from("<Q", elf, 0x28)
+    header_bytes, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
+    # Of each section's header: where its name is, where its contents are, and their size.
+    headers = [struct.unpack_from("<I20xQQ", elf, table + i * header_bytes) for i in range(count)]
+    wanted = re.compile(rb"\.text|\.nv\.constant[1-9]")
+    digest = hashlib.sha256()
+    for name, start, size in headers:
+        if wanted.match(elf, headers[names_index][1] + name):
+            digest.update(elf[start : start + size])
+    return digest.hexdigest()[:16]

@@ -1,0 +1,85 @@
+"""`wb.inspect`: call a function, and collect the compiled code of what it launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from workbench.codegen.code import Inspection
+from workbench.kernels.gpu import targets
+from workbench.observation import gpu_target
+
+if TYPE_CHECKING:
+    import torch
+
+TARGETS = (*targets.TARGETS, "cpu")
+
+
+class NoLaunchError(ValueError):
+    """The inspected function launched no kernel of the target's kind."""
+
+
+def inspect(
+    function: Callable[..., object], /, *args: Any, target: str = "sm_90", **kwargs: Any
+) -> Inspection:
+    """Show the code that `function(*args, **kwargs)` launches, an entry a launch.
+
+    For a GPU target, its Triton kernels are compiled and not run: no GPU is needed, and the tensors
+    may be on any device, `meta` too. For `"cpu"`, its Numba functions do run.
+    """
+    if target not in TARGETS:
+        raise ValueError(f"target = {target!r} is not known; pass one of {', '.join(TARGETS)}.")
+    if hasattr(function, "arg_names") and hasattr(function, "run"):
+        raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
+    if not callable(function):
+        raise TypeError(
+            f"function is a {type(function).__name__}, which cannot be called; "
+            "write wb.inspect(function, *arguments)."
+        )
+
+    call = partial(function, *args, **kwargs)
+    found = _on_cpu(call) if target == "cpu" else _on_gpu(call, target)
+    if not found:
+        name = getattr(function, "__name__", type(function).__name__)
+        advice = (
+            "called no Numba function; for Triton kernels, pass a GPU target such as 'sm_90'"
+            if target == "cpu"
+            else "launched no Triton kernel; for a Numba function, pass target='cpu'"
+        )
+        raise NoLaunchError(f"function = {name} {advice}.")
+    return found
+
+
+def device_target(device: torch.device | str) -> str:
+    """The name of a device's architecture, as `inspect` takes it."""
+    import torch
+
+    if torch.device(device).type != "cuda":
+        return "cpu"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+def _on_cpu(call: Callable[[], object]) -> Inspection:
+    from workbench.codegen.cpu_code import record_cpu_code
+
+    return Inspection(record_cpu_code(call))
+
+
+def _on_gpu(call: Callable[[], object], target: str) -> Inspection:
+    from workbench.codegen.launching import require_triton
+
+    require_triton()
+    from workbench.codegen.gpu_code import GpuCode, read_usage
+    from workbench.kernels.gpu.private_api import compiling
+
+    token = gpu_target.set(target)
+    try:
+        with compiling(targets.TARGETS[target], read_usage) as launches:
+            call()
+    finally:
+        gpu_target.reset(token)
+    return Inspection(map(GpuCode, launches))

@@ -1,0 +1,87 @@
+"""Find scalar loads, and their cause, by compiling again as if the arguments were otherwise."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from workbench.codegen.gpu_assembly import read_instructions
+from workbench.codegen.instructions import by_width
+from workbench.codegen.triton_ir import loaded_tiles
+from workbench.kernels.gpu.private_api import Launch
+from workbench.kernels.gpu.targets import CompileError
+
+_SHARE_WORTH_A_WARNING = 0.25
+_MOST_SUSPECTS = 16  # Each costs a compilation.
+
+
+def scalar_load_warning(launch: Launch) -> str | None:
+    tiles = loaded_tiles(launch.compiled.asm.get("ttir", ""))
+    tile = max(tiles, key=lambda tile: tile.elements * tile.element_bits, default=None)
+    if tile is None or tile.elements == 1:
+        return None
+    lone_values = sum(other.elements == 1 for other in tiles)
+
+    def scalar_share(compiled: Any) -> float:
+        loads = by_width(read_instructions(compiled.asm), "load")
+        scalar = max(loads.get(tile.element_bits, 0) - lone_values, 0) * tile.element_bits
+        return scalar / max(sum(bits * count for bits, count in loads.items()), 1)
+
+    if (share := scalar_share(launch.compiled)) < _SHARE_WORTH_A_WARNING:
+        return None
+    finding = f"Scalar loads: {tile.element_bits} bits, one element, at a time."
+    threads = launch.compiled.metadata.num_warps * launch.target.warp_size
+    if tile.elements <= threads:
+        return (
+            f"{finding} A tile of {tile.elements} elements gives {threads} threads no more "
+            "than one each; use a larger block or fewer warps."
+        )
+
+    @cache
+    def share_if(changes: frozenset[tuple[str, str]]) -> float:
+        aligned = sorted(name for name, change in changes if change == "aligned")
+        ones = sorted(name for name, change in changes if change == "one")
+        try:
+            return scalar_share(launch.recompile(aligned=aligned, ones=ones))
+        except CompileError:
+            return share
+
+    # Start from every change that might help, and drop each that turns out not to be needed.
+    alignments, strides = _suspects(launch)
+    for changes in (
+        alignments,
+        *([*alignments, stride] for stride in strides),
+        alignments + strides,
+    ):
+        needed = frozenset(changes)
+        if needed and (best := share_if(needed)) < share:
+            for change in changes:
+                if len(needed) > 1 and share_if(needed - {change}) <= best:
+                    needed -= {change}
+            reasons = [_explain(launch, *change) for change in changes if change in needed]
+            return f"{finding} They would be vectors, but {', and '.join(reasons)}."
+    return f"{finding} No argument is to blame: the kernel's own indices, masks or constants are."
+
+
+def _suspects(launch: Launch) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Arguments not known to be multiples of 16, and integers that look like strides."""
+    free = {k: v for k, v in launch.arguments.items() if k not in launch.constants}
+    tensors = {name: value for name, value in free.items() if isinstance(value, torch.Tensor)}
+    integers = {name: value for name, value in free.items() if type(value) is int}
+    inner_strides = {tensor.stride(-1) for tensor in tensors.values() if tensor.ndim}
+    alignments = [(name, "aligned") for name in tensors | integers if name not in launch.aligned]
+    strides = [(name, "one") for name, value in integers.items() if value in inner_strides]
+    return alignments[:_MOST_SUSPECTS], strides[:_MOST_SUSPECTS]
+
+
+def _explain(launch: Launch, name: str, change: str) -> str:
+    value = launch.arguments[name]
+    is_tensor = isinstance(value, torch.Tensor)
+    remainder = (value.data_ptr() if is_tensor else value) % 16
+    if change == "one" and value != 1:
+        return f"{name} = {value} is a stride other than 1"
+    if change == "one" or remainder == 0:
+        return f"{name} is excluded from specialization"
+    if is_tensor:
+        return f"{name} points {remainder} bytes past a 16-byte boundary"
+    return f"{name} = {value} is not a multiple of 16"
