@@ -1,0 +1,49 @@
+import os
+import sys
+
+import pytest
+
+from workbench.cli import shipped
+from workbench.cli.main import main
+
+
+@pytest.fixture
+def launched(monkeypatch, tmp_path):
+    command = []
+
+    def replace_process(_, arguments):
+        command.extend(arguments)
+        sys.exit(0)
+
+    monkeypatch.setattr(os, "execv", replace_process)
+    monkeypatch.chdir(tmp_path)
+    return command
+
+
+def test_a_checkout_opens_in_place_with_the_options_given(launched, tmp_path):
+    assert main(["lab", "--no-browser", "--port", "9000", "--", "--debug"]) == 0
+    assert launched[:3] == [sys.executable, "-m", "jupyterlab"]
+    folder = f"--notebook-dir={shipped.checkout() / 'notebooks'}"
+    assert set(launched[3:]) == {folder, "--debug", "--no-browser", "--port=9000"}
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wheel_opens_a_copy_and_keeps_edits(launched, tmp_path, monkeypatch):
+    installed, copy = tmp_path / "site" / "notebooks", tmp_path / "workbench-notebooks"
+    installed.mkdir(parents=True)
+    monkeypatch.setattr(shipped, "PACKAGE", installed.parent)
+    (installed / "a.ipynb").write_text("shipped")
+    assert main(["lab"]) == 0
+    assert f"--notebook-dir={copy}" in launched
+
+    (copy / "a.ipynb").write_text("edited")
+    (installed / "b.ipynb").write_text("new")
+    assert main(["lab"]) == 0
+    assert [path.read_text() for path in sorted(copy.iterdir())] == ["edited", "new"]
+
+
+def test_a_folder_that_cannot_be_made_is_a_wrong_call(launched, tmp_path, capsys):
+    (tmp_path / "file").write_text("")
+    assert main(["lab", "--dir", "file"]) == 2
+    assert "pass another --dir" in capsys.readouterr().err
+    assert not launched

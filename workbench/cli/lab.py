@@ -1,0 +1,54 @@
+"""Open the notebooks in JupyterLab.
+
+A checkout's notebooks open in place. An installed workbench opens a copy, to which it adds
+missing notebooks and in which it never overwrites one.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from workbench.cli import shipped
+from workbench.cli.dispatch import UsageError
+
+DEFAULT_COPY = Path("workbench-notebooks")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir", type=Path, help=f"open a copy in this folder (when installed: {DEFAULT_COPY})"
+    )
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    parser.add_argument("--port", type=int, help="the port to listen on")
+    parser.add_argument("jupyter", nargs="*", metavar="-- OPTION", help="passed on to JupyterLab")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    shipped.require("jupyterlab")
+    if arguments.dir is None and shipped.checkout():
+        folder = shipped.folder()
+    else:
+        folder = _copy_notebooks(arguments.dir or DEFAULT_COPY)
+    command = [sys.executable, "-m", "jupyterlab", f"--notebook-dir={folder}", *arguments.jupyter]
+    if arguments.no_browser:
+        command.append("--no-browser")
+    if arguments.port is not None:
+        command.append(f"--port={arguments.port}")
+    print(f"Opening {folder}", flush=True)
+    # JupyterLab takes this process over, so that Ctrl-C and the exit status are its own.
+    os.execv(sys.executable, command)
+
+
+def _copy_notebooks(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for source in shipped.notebooks().values():
+            if not os.path.lexists(target := folder / source.name):
+                shutil.copyfile(source, target)
+    except OSError as error:
+        raise UsageError(
+            f"cannot copy the notebooks to {folder} ({error.strerror}); pass another --dir."
+        ) from error
+    return folder.resolve()

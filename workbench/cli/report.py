@@ -1,0 +1,61 @@
+"""Run notebooks and write a self-contained HTML report, with the executed notebooks and results."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from workbench.cli import shipped
+from workbench.cli.dispatch import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help=f"a path to an .ipynb, or one of: {', '.join(shipped.notebooks())} "
+        f"(default: {', '.join(shipped.DEFAULT_REPORT)})",
+    )
+    parser.add_argument(
+        "-p",
+        "--parameter",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a parameter in each notebook that has it; 3, false and [1,2] keep their types",
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports"
+    )
+    parser.add_argument("--full", action="store_true", help="the large sizes: -p size full")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    shipped.require("ipykernel", "nbconvert", "papermill")
+    # Imported late, so that a missing package is a message and --help works without it.
+    from workbench.cli.reporting.execution import execute
+    from workbench.cli.reporting.folder import ReportFolder
+    from workbench.cli.reporting.notebook import check_parameters, read_notebooks
+    from workbench.cli.reporting.pages import index_page, notebook_page
+
+    given = dict(arguments.parameter)
+    if arguments.full and given.setdefault("size", "full") != "full":
+        raise UsageError(f"--full and -p size {given['size']} disagree; pass only one.")
+    notebooks = read_notebooks(arguments.notebooks or shipped.DEFAULT_REPORT)
+    check_parameters(given, notebooks)
+    folder = ReportFolder(arguments.out, [notebook.name for notebook in notebooks])
+
+    runs = []
+    for notebook in notebooks:
+        print(f"{notebook.name} ... ", end="", flush=True)
+        with folder.replacing(notebook.name) as files:
+            done = execute(notebook, given, files.results, files.executed)
+            files.page.write_text(notebook_page(done, files), encoding="utf-8")
+        runs.append(done)
+        print(f"{'FAILED after' if done.failure else 'done in'} {done.seconds:.0f} s", flush=True)
+        if done.failure:
+            print(f"{notebook.path}: {done.failure}", file=sys.stderr)
+        folder.write_index(index_page(runs, folder.earlier()))
+    print(f"Report: {folder.index}")
+    return int(any(done.failure for done in runs))

@@ -1,0 +1,1 @@
+"""The parts of `workbench report`. They need the notebook packages."""

@@ -1,0 +1,92 @@
+"""Run one notebook through papermill, under this very interpreter."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+from nbconvert.filters.ansi import strip_ansi
+from nbformat import NotebookNode
+from papermill.execute import remove_error_markers
+
+from workbench.cli import shipped
+from workbench.cli.reporting.notebook import INJECTED_TAG, Notebook, has_tag
+
+_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+
+@dataclass(frozen=True)
+class Run:
+    notebook: Notebook
+    document: NotebookNode
+    parameters: dict[str, str]
+    started: datetime
+    seconds: float
+    failure: str | None
+
+
+class _ThisInterpreter(AsyncKernelManager):
+    """Starts our own Python, whatever kernel the notebook names and whichever are installed."""
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        environment = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+        if root := shipped.checkout():
+            paths = [str(root), os.environ.get("PYTHONPATH", "")]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        options = ["--InlineBackend.figure_formats=retina", "--log-level=ERROR"]
+        return KernelSpec(argv=command + options, env=environment, language="python")
+
+
+def execute(notebook: Notebook, given: Mapping[str, str], results: Path, executed: Path) -> Run:
+    """Run `notebook` and save it, as far as it got, to `executed`."""
+    document = notebook.with_parameters(given, results)
+    document.metadata.kernelspec = _KERNEL
+    nbformat.write(document, executed)
+    # papermill takes its paths for format strings.
+    path = str(executed).replace("{", "{{").replace("}", "}}")
+    started, clock = datetime.now().astimezone(), time.perf_counter()
+    error: Exception | None = None
+    try:
+        papermill.execute_notebook(
+            path,
+            path,
+            cwd=notebook.working_folder,
+            progress_bar=False,
+            kernel_manager_class=_ThisInterpreter,
+            store_widget_state=False,
+        )
+    except (papermill.PapermillExecutionError, RuntimeError) as raised:
+        error = raised
+    seconds = time.perf_counter() - clock
+    document = remove_error_markers(nbformat.read(executed, as_version=4))
+    parameters = {name: text for name, text in given.items() if name in notebook.defaults}
+    failure = None if error is None else _describe(error, document)
+    return Run(notebook, document, parameters, started, seconds, failure)
+
+
+def _describe(error: Exception, document: NotebookNode) -> str:
+    """Name the failing cell, counted from 1 as the user sees the notebook."""
+    cells = [cell for cell in document.cells if not has_tag(cell, INJECTED_TAG)]
+    begun = [
+        (number, cell)
+        for number, cell in enumerate(cells, start=1)
+        if cell.metadata.get("papermill", {}).get("start_time")
+    ]
+    if not begun:
+        return f"the kernel did not start: {error}"
+    number, cell = begun[-1]
+    if isinstance(error, papermill.PapermillExecutionError):
+        cause = f"{error.ename}: {strip_ansi(error.evalue)}"
+    else:
+        cause = f"{error} (a crash, an interrupt, or too little memory)"
+    first_line = cell.source.strip().partition("\n")[0]
+    return f"cell {number} (`{first_line}`) failed: {cause}"

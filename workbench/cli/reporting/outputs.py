@@ -1,0 +1,124 @@
+"""Turn prose and cell outputs into HTML that needs no script and no network."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from matplotlib.font_manager import FontProperties
+from matplotlib.mathtext import math_to_image
+from nbconvert.filters.ansi import strip_ansi
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from nbformat import NotebookNode
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_PROGRESS_BAR = re.compile(r"\[\d[\d:]*(<[\d:?]+)?, +\S+(/s|s/\w+)")
+_PLOT_REPR = re.compile(r"(array\()?\[*<(Axes|Figure|matplotlib\.)")
+
+
+class Piece(NamedTuple):
+    kind: Literal["prose", "code", "chart", "finding", "table", "text", "warnings", "error"]
+    html: str
+
+
+class _Renderer(IPythonRenderer):
+    """Draws formulas with matplotlib, since MathJax would have to be fetched."""
+
+    def inline_math(self, body: str) -> str:
+        drawing = io.BytesIO()
+        formula = " ".join(body.split())
+        try:
+            depth = math_to_image(f"${formula}$", drawing, FontProperties(size=12), format="svg")
+        except ValueError:
+            return escape(f"${body}$")
+        return (
+            f'<img class="math" alt="{escape(formula)}" style="vertical-align:{-depth:.1f}pt" '
+            f'src="{_svg_address(drawing.getvalue())}">'
+        )
+
+    def block_math(self, body: str) -> str:
+        return f'<span class="formula">{self.inline_math(body)}</span>'
+
+
+def markdown(source: str, folder: Path, attachments: dict[str, Any] | None = None) -> str:
+    renderer = _Renderer(
+        escape=False,
+        embed_images=True,
+        exclude_anchor_links=True,
+        path=str(folder),
+        attachments=attachments,
+    )
+    return MarkdownWithMath(renderer).render(source)
+
+
+def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
+    """What a code cell showed, without progress bars, widgets and the reprs of plots."""
+    pieces: list[Piece] = []
+    for output in _joined_streams(cell.outputs):
+        if output.output_type == "error":
+            piece: Piece | None = Piece("error", _preformatted("\n".join(output.traceback)))
+        elif output.output_type == "stream":
+            piece = _stream(output.name, output.text)
+        else:
+            piece = _display(output.data, output.metadata, folder)
+        # A figure that a cell both draws and returns arrives twice.
+        if piece and not (piece.kind == "chart" and piece in pieces):
+            pieces.append(piece)
+    return pieces
+
+
+def _joined_streams(cell_outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
+    """The kernel cuts text wherever it happens to flush; put the parts together again."""
+    streams: dict[str, NotebookNode] = {}
+    for output in cell_outputs:
+        if output.output_type != "stream":
+            yield from streams.values()
+            streams = {}
+            yield output
+        elif output.name in streams:
+            streams[output.name].text += output.text
+        else:
+            streams[output.name] = NotebookNode(output)
+    yield from streams.values()
+
+
+def _stream(name: str, text: str) -> Piece | None:
+    # A carriage return overwrites the line so far.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
+    kept = "\n".join(line for line in lines if not _PROGRESS_BAR.search(line))
+    if not strip_ansi(kept).strip():
+        return None
+    return Piece("warnings" if name == "stderr" else "text", _preformatted(kept))
+
+
+def _display(data: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Piece | None:
+    if "text/html" in data and "<script" not in data["text/html"].lower():
+        return Piece("table", data["text/html"])
+    if "image/svg+xml" in data:
+        address = _svg_address(data["image/svg+xml"].encode())
+        return Piece("chart", f'<img alt="Chart" src="{address}">')
+    for kind in ("image/png", "image/jpeg"):
+        if kind in data:
+            width = metadata.get(kind, {}).get("width")
+            size = f' width="{escape(str(width))}"' if width else ""
+            address = f"data:{kind};base64,{''.join(data[kind].split())}"
+            return Piece("chart", f'<img alt="Chart"{size} src="{address}">')
+    for kind in ("text/markdown", "text/latex"):
+        if kind in data:
+            return Piece("finding", markdown(data[kind], folder))
+    text = data.get("text/plain", "")
+    if _WIDGET in data or not text or _PLOT_REPR.match(text):
+        return None
+    return Piece("text", _preformatted(text))
+
+
+def _preformatted(text: str) -> str:
+    kept = strip_ansi(text).strip("\n")
+    return f"<pre>{escape(kept)}</pre>"
+
+
+def _svg_address(drawing: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"

@@ -1,0 +1,29 @@
+"""Where the notebooks that come with the workbench are, and whether they can be run here."""
+
+import importlib.util
+from pathlib import Path
+
+from workbench.cli.dispatch import UsageError
+
+PACKAGE = Path(__file__).resolve().parents[1]
+DEFAULT_REPORT = ("softmax", "mxfp4_gemm", "lanes", "compiled_code", "debug_mxfp4", "own_kernel")
+
+
+def checkout() -> Path | None:
+    """The root of the checkout that we run from; None when installed from a wheel."""
+    return None if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
+
+
+def folder() -> Path:
+    return (checkout() or PACKAGE) / "notebooks"
+
+
+def notebooks() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder().glob("*.ipynb"))}
+
+
+def require(*packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise UsageError(
+            f"this command needs the notebook packages; run: pip install {' '.join(missing)}"
+        )
