@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from workbench.lanes.pictured import Pictured
 from workbench.lanes.shapes import (
     Shape,
     ShapeLike,
@@ -22,6 +23,9 @@ from workbench.lanes.shapes import (
     counted,
     spell,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Indices = NDArray[np.int64]
 PADDING = -1
@@ -44,7 +48,7 @@ class Conversion:
         return f"Needs {self.needs}: {self.reason}."
 
 
-class Layout:
+class Layout(Pictured):
     """A map from (warp, lane, slot) to an element of a tile of `shape`.
 
     `elements` is [warps, lanes, slots], or [lanes, slots] for one warp, of row-major indices.
@@ -178,6 +182,12 @@ class Layout:
             return Conversion("register moves", other._wish(wanted, "it holds in another slot"))
         return Conversion("nothing", "every element is already in its slot")
 
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw the tile as a grid coloured by lane."""
+        from workbench.lanes.drawing import draw_layout
+
+        return draw_layout(ax, self, self._summary())
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
@@ -187,6 +197,9 @@ class Layout:
         return hash((self.shape, self._owners.shape, self._owners.tobytes()))
 
     def __repr__(self) -> str:
+        return f"<{self.name} {spell(self.shape)}: {self._summary()}>"
+
+    def _summary(self) -> str:
         facts = [
             f"{counted(self.warps, 'warp')} of {counted(self.lanes, 'lane')}",
             f"{counted(self.slots, 'slot')} a lane",
@@ -195,7 +208,7 @@ class Layout:
             facts.append(f"replicated {self.replication} times")
         if self.padding:
             facts.append(f"{counted(self.padding, 'slot')} of padding")
-        return f"<{self.name} {spell(self.shape)}: {', '.join(facts)}>"
+        return ", ".join(facts)
 
     def _coordinates(self, element: int) -> Shape:
         return tuple(int(index) for index in np.unravel_index(element, self.shape))

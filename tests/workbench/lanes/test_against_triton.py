@@ -16,10 +16,12 @@ gluon = pytest.importorskip("triton.experimental.gluon.language")
 def engine():
     context = libtriton.ir.context()
     libtriton.ir.load_dialects(context)
-    builder = libtriton.gluon_ir.GluonOpBuilder(context)
-    # A generator keeps the context alive: the builder holds only a raw pointer to it.
-    yield lambda layout, shape: builder.to_linear_layout(layout._to_ir(builder), list(shape))
-    del builder, context
+
+    def to_bases(layout, shape):
+        builder = libtriton.gluon_ir.GluonOpBuilder(context)
+        return builder.to_linear_layout(layout._to_ir(builder), list(shape))
+
+    return to_bases
 
 
 def owner_map(bases):

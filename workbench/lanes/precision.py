@@ -1,0 +1,87 @@
+"""Arithmetic in a tile's dtype. NumPy has no bf16, so that one is rounded in float32."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_DTYPE = re.compile(r"(bf|f|i|u)(?:loat|p|nt|int)?(8|16|32|64)(?:_?e\dm\d\w*)?")
+
+
+def parse_dtype(dtype: object) -> tuple[str, int]:
+    """The kind (f, bf, i or u) and bits of a torch or NumPy dtype, or of a name such as `f32`."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    parts = _DTYPE.fullmatch(name)
+    if not parts or (parts[1] == "bf" and parts[2] != "16"):
+        raise TypeError(
+            f"dtype = {name!r} is not a float or integer of 8 to 64 bits; "
+            "pass one such as 'f32', 'bf16' or torch.float16."
+        )
+    return parts[1], int(parts[2])
+
+
+def is_tensor(values: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(values, torch.Tensor)
+
+
+def as_array(values: Any) -> Array:
+    if not is_tensor(values):
+        return np.asarray(values)
+    values = values.detach().cpu()
+    return np.asarray(values.float() if values.dtype == sys.modules["torch"].bfloat16 else values)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A dtype to compute in, and whether results go back to the user as torch tensors."""
+
+    name: str
+    storage: np.dtype[Any]
+    as_tensor: bool
+
+    @classmethod
+    def of(cls, values: Any, dtype: object = None) -> "Precision":
+        if dtype is None:
+            dtype = values.dtype if is_tensor(values) else np.asarray(values).dtype
+        kind, bits = parse_dtype(dtype)
+        if (kind, bits) == ("f", 8):
+            raise TypeError(f"dtype = {dtype} has no arithmetic; pass dtype='f16' or wider.")
+        storage = np.dtype(np.float32 if kind == "bf" else f"{kind}{bits // 8}")
+        return cls(f"{kind}{bits}", storage, is_tensor(values))
+
+    @property
+    def is_float(self) -> bool:
+        return self.storage.kind == "f"
+
+    @property
+    def lowest(self) -> float:
+        """The most negative finite value."""
+        if self.name == "bf16":
+            return -(2 - 2**-7) * 2.0**127
+        return float(np.finfo(self.storage).min) if self.is_float else np.iinfo(self.storage).min
+
+    def round(self, values: Any) -> Array:
+        with np.errstate(over="ignore"):
+            stored = np.asarray(values, dtype=self.storage)
+        if self.name != "bf16":
+            return stored
+        bits = stored.view(np.uint32).astype(np.int64)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        return np.where(np.isnan(stored), stored, nearest_even.astype(np.uint32).view(np.float32))
+
+    def apply(self, operation: np.ufunc, *operands: Any) -> Array:
+        """One instruction: its result is rounded, and overflow or NaN raises no warning."""
+        with np.errstate(all="ignore"):
+            return self.round(operation(*operands))
+
+    def export(self, values: Array) -> Any:
+        if not self.as_tensor:
+            return values[()]
+        tensor = sys.modules["torch"].from_numpy(np.array(values))
+        return tensor.bfloat16() if self.name == "bf16" else tensor
