@@ -1,0 +1,195 @@
+"""Charts that hold timings against a machine's ceilings: the roofline, and bandwidth by size."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from workbench.charts import style
+from workbench.charts.labels import (
+    Labels,
+    add_legend,
+    case_names,
+    panel_axes,
+    plain_log_ticks,
+    say_nothing_to_draw,
+    variant_entries,
+)
+
+_CROWD = 150
+_DASHES = ("-", "--", ":", "-.")
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The timed rows of one kind of machine, and its ceilings, smallest memory level first."""
+
+    points: pd.DataFrame
+    gb_per_s: Mapping[str, float]
+    capacity_bytes: Mapping[str, float]
+    gflops: Mapping[str, float]
+
+
+def plot_roofline(panels: Mapping[str, Panel], labels: Labels, ax: Axes | None) -> Axes | Figure:
+    return _plot_panels(_draw_roofline, panels, labels, ax)
+
+
+def plot_bandwidth(panels: Mapping[str, Panel], labels: Labels, ax: Axes | None) -> Axes | Figure:
+    return _plot_panels(_draw_bandwidth, panels, labels, ax)
+
+
+def _plot_panels(
+    draw: Callable[[Axes, Panel, Labels], None],
+    panels: Mapping[str, Panel],
+    labels: Labels,
+    ax: Axes | None,
+) -> Axes | Figure:
+    advice = "pick a machine with where(machine=)"
+    all_axes, drawn_on = panel_axes(len(panels), ax, style.SIZE_INCHES, across=2, choose=advice)
+    for panel_ax, (machine, panel) in zip(all_axes, panels.items(), strict=False):
+        style.set_title(panel_ax, labels.title, labels.subtitle if len(panels) == 1 else machine)
+        panel_ax.set(xscale="log", yscale="log")
+        draw(panel_ax, panel, labels)
+    if not panels:
+        style.set_title(all_axes[0], labels.title, labels.subtitle)
+        say_nothing_to_draw(all_axes[0], "No variant was timed.")
+    return drawn_on
+
+
+def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
+    points = panel.points[(panel.points["flops"] > 0) & (panel.points["bytes"] > 0)]
+    if points.empty:
+        say_nothing_to_draw(ax, "No timed row has both flops and bytes.")
+        return
+    intensity = points["flops"] / points["bytes"]
+    rates, peak = panel.gb_per_s.values(), max(panel.gflops.values(), default=math.inf)
+    ridges = [peak / rate for rate in rates if panel.gflops]
+    left = min([intensity.min() / 3, *(ridge / 5 for ridge in ridges)])
+    right = max([intensity.max() * 3, *(ridge * 5 for ridge in ridges)])
+    bottom = min([points["gflops"].min(), *(rate * left for rate in rates)]) / 1.5
+    ax.set(
+        xlim=(left, right), ylim=(bottom, 2 * max([points["gflops"].max(), *panel.gflops.values()]))
+    )
+
+    last_rate, start = math.inf, left * (right / left) ** 0.015
+    for level, rate in sorted(panel.gb_per_s.items(), key=lambda item: -item[1]):
+        end = min(right, peak / rate)
+        ax.plot([left, end], [rate * left, rate * end], color=style.MUTED, linewidth=1)
+        crowded = rate * 1.45 > last_rate  # Then the label goes under its line.
+        text = f"{level} {rate:,.0f} GB/s"
+        _label_roof(ax, text, start, rate * start, above=not crowded, slope=rate)
+        last_rate = rate
+    last_rate = math.inf
+    for unit, rate in sorted(panel.gflops.items(), key=lambda item: -item[1]):
+        ax.plot([rate / max(rates), right], [rate, rate], color=style.INK, linewidth=1)
+        text = f"{unit} {rate:,.0f} GFLOP/s"
+        _label_roof(ax, text, right, rate, above=rate * 1.45 <= last_rate, align="right")
+        last_rate = rate
+
+    # Points of one intensity would hide each other, so variants stand a hair apart.
+    entries = variant_entries(labels, points["variant"])
+    step = (right / left) ** min(0.011, 0.06 / len(entries))
+    nudge = {name: step ** (i - (len(entries) - 1) / 2) for i, name in enumerate(entries)}
+    _draw_points(ax, points, intensity * points["variant"].map(nudge), points["gflops"], labels)
+    apart = "; variants are set slightly apart" * (len(entries) > 1)
+    ax.set(xlabel=f"arithmetic intensity (FLOP/byte{apart})", ylabel="GFLOP/s")
+    plain_log_ticks(ax.xaxis)
+    plain_log_ticks(ax.yaxis)
+    add_legend(ax, entries)
+
+
+def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:
+    points = panel.points[panel.points["bytes"] > 0]
+    if points.empty:
+        say_nothing_to_draw(ax, "No timed row has bytes.")
+        return
+    left, right = points["bytes"].min() / 2, points["bytes"].max() * 2
+    start, highest = left, points["gb_per_s"].max()
+    lowest = points["gb_per_s"].min()
+    for level, rate in panel.gb_per_s.items():
+        # A cache's roof holds up to twice its size: dotted over the part that does not fit.
+        size = panel.capacity_bytes.get(level, math.inf)
+        if (end := min(right, 2 * size)) <= start:
+            continue
+        edge = min(max(size, start), end)
+        ax.plot([start, edge], [rate, rate], color=style.INK, linewidth=1)
+        ax.plot([edge, end], [rate, rate], color=style.INK, linewidth=1, linestyle=":")
+        last = end == right and start > left
+        text = f"{level} {rate:,.0f} GB/s"
+        _label_roof(
+            ax, text, end if last else start * 1.05, rate, align="right" if last else "left"
+        )
+        start, highest, lowest = end, max(highest, rate), min(lowest, rate)
+    ax.set(xlim=(left, right), ylim=(lowest / 1.4, highest * 1.5))
+
+    entries = variant_entries(labels, points["variant"]) | _join_sizes(ax, points, labels)
+    _draw_points(ax, points, points["bytes"], points["gb_per_s"], labels)
+    ax.set(xlabel="bytes read and written", ylabel="GB/s")
+    plain_log_ticks(ax.xaxis)
+    plain_log_ticks(ax.yaxis)
+    ax.xaxis.set_major_formatter(EngFormatter("B"))
+    add_legend(ax, entries)
+
+
+def _join_sizes(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Artist]:
+    """A line through the medians of each variant, dashed by dtype or whatever else is a word."""
+    words = [key for key in labels.keys if all(isinstance(value, str) for value in points[key])]
+    kinds = case_names(points, words)
+    if kinds.nunique() > len(_DASHES):
+        kinds = case_names(points, [])
+    dashes, looks = dict(zip(kinds.unique(), _DASHES, strict=False)), style.looks(labels.variants)
+    sizes = np.log2(points["bytes"]).round() if len(points) > _CROWD else points["bytes"]
+    for (variant, kind), rows in points.groupby([points["variant"], kinds]):
+        line = rows[["bytes", "gb_per_s"]].groupby(sizes).median()
+        colour, dash = looks[str(variant)][0], dashes[kind]
+        ax.plot(line["bytes"], line["gb_per_s"], dash, color=colour, linewidth=1.2)
+    entries = {kind: Line2D([], [], color=style.MUTED, ls=dash) for kind, dash in dashes.items()}
+    return dict(entries) if len(entries) > 1 else {}
+
+
+def _draw_points(
+    ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", y: "pd.Series[float]", labels: Labels
+) -> None:
+    crowded = len(points) > _CROWD
+    for variant, (colour, marker) in style.looks(labels.variants).items():
+        if not (own := points["variant"] == variant).any():
+            continue
+        size, alpha, edge = (9, 0.4, 0.0) if crowded else (34, 1.0, 0.5)
+        ax.scatter(
+            x[own], y[own], size, colour, marker=marker, alpha=alpha, lw=edge, ec="white", zorder=3
+        )
+        if not crowded:
+            work = (y * points["seconds"])[own]
+            low, high = work / points["seconds_high"][own], work / points["seconds_low"][own]
+            ax.vlines(x[own], low, high, color=colour, linewidth=1, zorder=2)
+
+
+def _label_roof(
+    ax: Axes,
+    text: str,
+    x: float,
+    y: float,
+    *,
+    above: bool = True,
+    align: str = "left",
+    slope: float = 0.0,
+) -> None:
+    ax.text(
+        x,
+        y * (1.03 if above else 0.94),
+        style.literal(text, 40),
+        ha=align,
+        va="bottom" if above else "top",
+        fontsize=8,
+        color=style.INK,
+        rotation=math.degrees(math.atan(slope)),
+        rotation_mode="anchor",
+        transform_rotates_text=True,
+    )

@@ -1,0 +1,8 @@
+"""Check variants of a kernel against a reference, time them side by side, and keep the results."""
+
+from workbench.experiment.cases import grid
+from workbench.experiment.definition import Variant
+from workbench.experiment.results import Results, load
+from workbench.experiment.sweep import Experiment
+
+__all__ = ["Experiment", "Results", "Variant", "grid", "load"]

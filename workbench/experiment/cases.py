@@ -1,0 +1,92 @@
+"""Cases: the dicts that an experiment sweeps, and the text that stands for each in a store."""
+
+import inspect
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+Case = Mapping[str, Any]
+MAX_CASES = 1_000_000
+
+
+def grid(**axes: Iterable[Any]) -> list[dict[str, Any]]:
+    """Every combination of the values, as a list of dicts. The last key varies fastest."""
+    lists = {}
+    for key, values in axes.items():
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise TypeError(f"{key} = {values!r} is not a list of values; pass [{values!r}].")
+        lists[key] = list(itertools.islice(values, MAX_CASES + 1))
+        if not lists[key]:
+            raise ValueError(f"{key} = {values!r} leaves the grid empty; give it a value.")
+    if not lists:
+        raise ValueError("The grid is empty; give it a key, as in grid(rows=[256, 4096]).")
+    if math.prod(map(len, lists.values())) > MAX_CASES:
+        raise ValueError(f"The grid has over {MAX_CASES:,} cases; give {list(lists)} fewer values.")
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def encode(case: Case) -> str:
+    """The text that identifies a case, whatever the order of its keys."""
+    return json.dumps({key: _plain(value) for key, value in case.items()}, sort_keys=True)
+
+
+def decode(text: str) -> dict[str, Any]:
+    """A case as frames show it: numbers, text, None and tuples of them."""
+    return {key: _plain(value) for key, value in json.loads(text).items()}
+
+
+def describe(case: Case) -> str:
+    return ", ".join(f"{key}={_plain(value)}" for key, value in case.items()) or "the one case"
+
+
+def stable_text(value: object) -> str:
+    """`str(value)` without the addresses that change from one process to the next."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return getattr(value, "__name__", None) or stable_text(value)
+
+
+def for_case(setting: Any, case: Case) -> Any:
+    """A setting's value in one case: itself, or what it returns when it is a function."""
+    return setting(**_keys_taken(setting, case)) if callable(setting) else setting
+
+
+def require_keys(argument: str, function: Callable[..., Any], case: Case) -> None:
+    """Refuse a function that cannot be called with the keys of `case`."""
+    if (signature := signature_of(function)) is None:
+        return
+    try:
+        signature.bind(**_keys_taken(function, case))
+    except TypeError as error:
+        raise TypeError(
+            f"{argument} cannot be called with the case's keys {list(case)} ({error}); "
+            "name its parameters after them."
+        ) from None
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def _keys_taken(function: Callable[..., Any], case: Case) -> Case:
+    signature = signature_of(function)
+    if signature is None or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        return case
+    return {key: value for key, value in case.items() if key in signature.parameters}

@@ -1,0 +1,139 @@
+"""Spread cases over a Dask cluster: a case stays on one worker, and a device runs one at a time."""
+
+import pickle
+import threading
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Generator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from workbench.experiment.cases import Case, encode
+from workbench.experiment.isolation import IsolatedRunner, Job, all_lost, pack_case
+from workbench.experiment.measure import DeviceLostError, measure_case
+from workbench.experiment.records import Finished
+from workbench.machine import Machine, local_machines
+from workbench.machine.fingerprint import usable_cores
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_ATTEMPTS = 3
+_ROLL_CALL_SECONDS = 0.5
+
+
+@dataclass
+class _Seat:
+    """A worker. Two whose `devices` meet would disturb each other, so they take turns."""
+
+    machines: list[Machine]
+    devices: frozenset[tuple[str, object]]
+    last_used: float = 0.0
+
+
+class ClusterRunner:
+    def __init__(self, client: "Client", job: Job, isolate: bool, timeout: float | None) -> None:
+        if not all(hasattr(client, method) for method in ("submit", "nthreads", "run")):
+            raise TypeError(f"cluster = {client!r}; pass a dask.distributed.Client.")
+        self._client: Any = client
+        self._job, self._isolate, self._timeout = job, isolate, timeout
+        self._token = uuid.uuid4().hex
+        self._seats: dict[str, _Seat] = {}
+
+    def machines(self) -> list[Machine]:
+        while not self._roll_call():
+            time.sleep(_ROLL_CALL_SECONDS)
+        return [machine for seat in self._seats.values() for machine in seat.machines]
+
+    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
+        queue, losses = deque(cases), Counter[str]()
+        running: dict[str, tuple[Any, Case, _Seat]] = {}
+        news = threading.Event()
+        try:
+            while queue or running:
+                news.clear()
+                self._roll_call()
+                for address, (future, case, seat) in list(running.items()):
+                    if not future.done() and address in self._seats:
+                        continue
+                    del running[address]
+                    finished = self._outcome(future)
+                    if finished is None:
+                        losses[encode(case)] += 1
+                        if losses[encode(case)] < _ATTEMPTS:
+                            queue.appendleft(case)
+                            continue
+                        message = f"the case lost its worker {_ATTEMPTS} times"
+                        finished = all_lost(self._job, case, "crashed", message, seat.machines[0])
+                    yield finished
+                for address, seat in sorted(self._seats.items(), key=lambda s: s[1].last_used):
+                    taken = any(seat.devices & other.devices for _, _, other in running.values())
+                    if queue and not taken:
+                        case, seat.last_used = queue.popleft(), time.monotonic()
+                        future = self._submit(address, case, encode(case) in losses)
+                        future.add_done_callback(lambda _: news.set())
+                        running[address] = (future, case, seat)
+                if queue or running:
+                    news.wait(_ROLL_CALL_SECONDS)
+        finally:
+            with suppress(Exception):  # The cluster may be what has gone.
+                self._client.cancel([future for future, _, _ in running.values()])
+                self._client.run(_dismiss, self._token, on_error="ignore")
+
+    def _roll_call(self) -> bool:
+        """Seat the workers that have come, and forget those that have gone. Is there any?"""
+        present = self._client.nthreads()
+        self._seats = {address: s for address, s in self._seats.items() if address in present}
+        for address in present.keys() - self._seats.keys():
+            with suppress(OSError):  # Gone again already.
+                answers = self._client.run(_enrol, self._token, self._job, workers=[address])
+                self._seats |= answers
+        return bool(self._seats)
+
+    def _submit(self, address: str, case: Case, lost_before: bool) -> Any:
+        # If it was a variant that killed the worker, isolation will tell which.
+        isolate = self._isolate or lost_before
+        arguments = (self._token, pack_case(case), isolate, self._timeout)
+        return self._client.submit(_measure, *arguments, workers=[address], pure=False)
+
+    def _outcome(self, future: Any) -> Finished | None:
+        """The case's rows, or None if its worker was lost before they arrived."""
+        from distributed import KilledWorker
+
+        if future.done() and not future.cancelled():
+            with suppress(KilledWorker, TimeoutError):
+                finished: Finished | None = future.result(timeout=30)
+                return finished
+        future.cancel()
+        return None
+
+
+# What follows runs on the workers.
+
+_jobs: dict[str, Job] = {}
+_runners: dict[str, IsolatedRunner] = {}
+
+
+def _enrol(token: str, job: Job) -> _Seat:
+    _jobs[token] = job
+    machines = local_machines(job.threads)
+    host, gpus = machines[0].host, machines[1:]
+    devices = [gpus[0].serial] if gpus else usable_cores()
+    return _Seat(machines, frozenset((host, device) for device in devices))
+
+
+def _measure(token: str, packed_case: bytes, isolate: bool, timeout: float | None) -> Finished:
+    case = pickle.loads(packed_case)
+    if not isolate and token not in _runners:
+        definition, options, _ = pickle.loads(_jobs[token].payload)
+        with suppress(DeviceLostError):  # This process is of no more use, but its children are.
+            return measure_case(definition, case, options)
+    return _runners.setdefault(token, IsolatedRunner(_jobs[token], timeout)).measure(case)
+
+
+def _dismiss(token: str) -> None:
+    _jobs.pop(token, None)
+    if (runner := _runners.pop(token, None)) is not None:
+        runner.close()

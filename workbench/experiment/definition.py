@@ -1,0 +1,167 @@
+"""What the user states: variants, cases and how to run them. All is checked before anything runs."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from workbench.experiment import evidence
+from workbench.experiment.cases import Case, describe, encode, require_keys
+from workbench.experiment.records import RESERVED
+from workbench.machine import Ceilings
+
+Function = Callable[..., Any]
+PerCase = float | Callable[..., float | None] | None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to compute an experiment's result. What `function` returns is judged.
+
+    prepare: turns the inputs into the function's arguments, untimed.
+    expect: what the compiled code must show, as fields of `wb.inspect`'s entries, each with a
+        value or a predicate: `{"load_bits": 128}`.
+    unit: the arithmetic roof that applies, such as "int8".
+    version: stands for the variant's code when a store is resumed.
+    skip: why it does not run, or a function of the case's keys that returns a reason or None.
+    """
+
+    function: Function
+    _: KW_ONLY
+    prepare: Function | None = None
+    expect: Mapping[str, Any] | None = None
+    unit: str | None = None
+    version: str | int | None = None
+    skip: str | Callable[..., str | None] | None = None
+
+    def __post_init__(self) -> None:
+        _require_function("function", self.function)
+        if self.prepare is not None:
+            _require_function("prepare", self.prepare)
+        if self.expect is not None:
+            evidence.require_expectation(self.expect)
+        if not isinstance(self.unit, str | None):
+            raise TypeError(f"unit = {self.unit!r} is not a name; pass one such as 'f32'.")
+        if not (isinstance(self.skip, str | None) or callable(self.skip)):
+            raise TypeError(f"skip = {self.skip!r} gives no reason; pass text or a function.")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An experiment without its cases: all that a worker needs to measure any one of them."""
+
+    inputs: Function
+    variants: dict[str, Variant]
+    reference: Function | None
+    check: Function | None
+    flops: PerCase
+    bytes: PerCase
+    rtol: PerCase
+    atol: PerCase
+    inspect: bool | str
+
+    def __post_init__(self) -> None:
+        _require_function("inputs", self.inputs)
+        if self.reference is None and self.check is None:
+            raise ValueError("Nothing is timed unchecked; pass reference= or check=.")
+        for name in ("reference", "check"):
+            if getattr(self, name) is not None:
+                _require_function(name, getattr(self, name))
+        if self.check is not None and (self.rtol is not None or self.atol is not None):
+            raise ValueError(
+                "check= replaces the gate that rtol= and atol= tune; drop one or other."
+            )
+        for name, setting in self.amounts.items():
+            if setting is not None and not callable(setting):
+                require_amount(name, setting)
+        evidence.require_target(self.inspect)
+
+    @property
+    def amounts(self) -> dict[str, PerCase]:
+        return {"flops": self.flops, "bytes": self.bytes, "rtol": self.rtol, "atol": self.atol}
+
+    def require_fit(self, cases: Iterable[Case]) -> None:
+        """Refuse functions whose parameters are not among the cases' keys."""
+        skips = {f"skip of {name!r}": variant.skip for name, variant in self.variants.items()}
+        for case in {frozenset(case): case for case in cases}.values():
+            for name, setting in {"inputs": self.inputs, **self.amounts, **skips}.items():
+                if callable(setting):
+                    require_keys(name, setting, case)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How each case is timed. `Experiment.run` explains them."""
+
+    rounds: int = 30
+    budget: float = 5.0
+    cache: str | None = None
+    threads: int | None = None
+    seed: int = 0
+    ceilings: Ceilings | bool = True
+
+    def __post_init__(self) -> None:
+        _require_count("rounds", self.rounds, least=1)
+        _require_count("seed", self.seed, least=0)
+        if self.threads is not None:
+            _require_count("threads", self.threads, least=1)
+        if self.budget != math.inf:
+            require_amount("budget", self.budget)
+        if self.cache not in (None, "warm", "cold"):
+            raise ValueError(f"cache = {self.cache!r} is unknown; pass 'warm' or 'cold'.")
+        if not isinstance(self.ceilings, Ceilings | bool):
+            raise TypeError(f"ceilings = {self.ceilings!r}; pass True, False or a wb.Ceilings.")
+
+
+def checked_variants(variants: Mapping[str, Function | Variant]) -> dict[str, Variant]:
+    if not isinstance(variants, Mapping):
+        raise TypeError(f"variants = {variants!r} is not a dict; pass {{'name': function}}.")
+    if not variants:
+        raise ValueError("variants is empty; pass at least one, as {'name': function}.")
+    for name, variant in variants.items():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"variants has the key {name!r}; name each variant with some text.")
+        if not isinstance(variant, Variant):
+            _require_function(f"variants[{name!r}]", variant)
+    return {name: v if isinstance(v, Variant) else Variant(v) for name, v in variants.items()}
+
+
+def checked_cases(cases: Iterable[Case]) -> dict[str, Case]:
+    """The cases by their text."""
+    if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
+        raise TypeError(f"cases = {cases!r} is not a list of dicts; wb.grid(...) makes one.")
+    by_text: dict[str, Case] = {}
+    for case in cases:
+        if not isinstance(case, Mapping) or not all(isinstance(key, str) for key in case):
+            raise TypeError(f"cases holds {case!r}; each case is a dict with text for keys.")
+        if clashes := sorted(RESERVED.intersection(case)):
+            raise ValueError(f"The case key {clashes[0]!r} is a column of the results; rename it.")
+        if (text := encode(case)) in by_text:
+            raise ValueError(f"cases holds {describe(case)} twice; drop one, or add a key to both.")
+        by_text[text] = dict(case)
+    if not by_text:
+        raise ValueError("cases is empty; pass at least one, as in wb.grid(rows=[256]).")
+    return by_text
+
+
+def require_amount(argument: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{argument} = {value!r} is not a number; pass one.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(
+            f"{argument} = {value!r} is out of range; pass a finite number, 0 or more."
+        )
+    return float(value)
+
+
+def _require_count(argument: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{argument} = {value!r} is not a whole number; pass an int.")
+    if not least <= int(value) < 2**32:
+        raise ValueError(f"{argument} = {value!r} is out of range; pass {least} to 2**32 - 1.")
+
+
+def _require_function(argument: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{argument} is of type {type(value).__name__}; pass a function.")

@@ -1,0 +1,78 @@
+"""Keep what the compiler emitted with the results, and hold it against what was expected."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from workbench import codegen
+from workbench.experiment.operands import Arguments
+from workbench.experiment.records import Row
+
+_FIELDS = (
+    *("load_bits", "store_bits", "vector_bits", "registers", "spill_bytes"),
+    *("cross_lane_ops", "fma_ops", "code_hash", "assembly"),
+)
+
+
+def require_expectation(expect: object) -> None:
+    if not isinstance(expect, Mapping):
+        raise TypeError(f"expect = {expect!r} is not a dict; pass one like {{'load_bits': 128}}.")
+    if unknown := [field for field in expect if field not in _FIELDS]:
+        raise ValueError(f"expect names {unknown[0]!r}, which is unknown; choose from {_FIELDS}.")
+
+
+def require_target(inspect: object) -> None:
+    if not isinstance(inspect, bool) and inspect not in codegen.TARGETS:
+        raise ValueError(f"inspect = {inspect!r}; pass True, False or one of {codegen.TARGETS}.")
+
+
+def target(inspect: bool | str, device: str, interpreted: bool) -> str:
+    """The code that ran, where there is any; else what the named GPU would run."""
+    if device != "cpu":
+        return codegen.device_target(torch.device(device))
+    if not interpreted:
+        return "cpu"
+    return inspect if isinstance(inspect, str) and inspect != "cpu" else "sm_90"
+
+
+def record(
+    row: Row,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    expect: Mapping[str, Any] | None,
+    target: str,
+) -> None:
+    """Note the narrowest load width of the variant's kernels, a hash of them, and broken hopes."""
+    try:
+        kernels = codegen.inspect(function, *arguments, target=target)
+        row.load_bits = min((k.load_bits for k in kernels if k.load_bits), default=None)
+        hashes = " ".join(kernel.code_hash for kernel in kernels)
+        joint = hashlib.sha256(hashes.encode()).hexdigest()[:12]
+        row.code_hash = hashes if len(kernels) == 1 else joint
+        broken = [_broken(kernel, *hope) for kernel in kernels for hope in (expect or {}).items()]
+        row.flags += filter(None, dict.fromkeys(broken))
+    except Exception as error:  # The variant is right, and stays in with or without evidence.
+        if expect:
+            row.flags.append(f"expectation unchecked: {str(error)[:200]}")
+        elif not isinstance(error, codegen.NoLaunchError):
+            row.flags.append(f"not inspected: {str(error)[:200]}")
+
+
+def _broken(kernel: object, field: str, wanted: Any) -> str | None:
+    found = getattr(kernel, field)
+    if wanted(found) if callable(wanted) else found == wanted:
+        return None
+    hope = "something else" if callable(wanted) else repr(wanted)
+    return f"broken expectation: {field} is {found!r:.60}, expected {hope}"
+
+
+def flag_same_code(rows: Sequence[Row]) -> None:
+    twins = defaultdict(list)
+    for row in rows:
+        twins[row.code_hash].append(row.variant)
+    for row in rows:
+        if row.code_hash and (others := [v for v in twins[row.code_hash] if v != row.variant]):
+            row.flags.append(f"same code as {', '.join(map(repr, others))}")

@@ -1,0 +1,117 @@
+"""Turn rows into the tables that users see: rates, roofs and speedups."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.experiment import verdicts
+from workbench.experiment.cases import decode
+from workbench.experiment.records import FRAME_COLUMNS, Header, Row
+from workbench.machine import Ceilings
+
+ABOVE_ROOF = 1.15
+_SHOWN_WHEN_USED = ("host_seconds", "load_bits", "code_hash")
+
+
+def keyed_frame(
+    keys: Sequence[str],
+    cases: Sequence[str],
+    records: Iterable[dict[str, Any]],
+    columns: Iterable[str],
+) -> pd.DataFrame:
+    """A row a record, led by the keys of its case."""
+    decoded = {case: decode(case) for case in set(cases)}
+    frame = pd.DataFrame(list(records), columns=list(columns))
+    for position, key in enumerate(keys):
+        frame.insert(position, key, pd.Series([decoded[case].get(key) for case in cases]))
+    return frame
+
+
+def results_frame(header: Header, rows: Sequence[Row]) -> pd.DataFrame:
+    counts = list(dict.fromkeys(name for row in rows for name in row.counts))
+    records = (_record(row, header.machines[row.machine].ceilings) for row in rows)
+    frame = keyed_frame(header.keys, [row.case for row in rows], records, [*FRAME_COLUMNS, *counts])
+    frame["load_bits"] = frame["load_bits"].astype(float)
+    return frame.drop(columns=[name for name in _SHOWN_WHEN_USED if frame[name].isna().all()])
+
+
+def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
+    seconds = verdicts.median_interval(row.samples)
+    fraction, roof, flags = _against_roof(row, seconds.middle, ceilings)
+    return {
+        **vars(row),
+        "message": "; ".join(filter(None, (row.message, *row.flags, *flags))),
+        "seconds": seconds.middle,
+        "seconds_low": seconds.low,
+        "seconds_high": seconds.high,
+        "gb_per_s": row.bytes / seconds.middle / 1e9,
+        "gb_per_s_low": row.bytes / seconds.high / 1e9,
+        "gb_per_s_high": row.bytes / seconds.low / 1e9,
+        "gflops": row.flops / seconds.middle / 1e9,
+        "roof_fraction": fraction,
+        "roof": roof,
+        "compile_seconds": row.compile_seconds if row.samples else math.nan,
+        **row.counts,
+    }
+
+
+def _against_roof(
+    row: Row, seconds: float, ceilings: Ceilings | None
+) -> tuple[float, str, list[str]]:
+    """The least time that the ceilings allow over the time taken, the roof that sets it, flags."""
+    if ceilings is None or not row.samples:
+        return math.nan, "", []
+    if row.flops > 0 and row.unit not in ceilings.gflops:
+        return math.nan, "", [f"no ceiling for unit {row.unit!r}, only {list(ceilings.gflops)}"]
+    level = ceilings.level(row.working_set_bytes)
+    floors = [(row.bytes / ceilings.gb_per_s[level], level)]
+    floors += [(row.flops / ceilings.gflops[row.unit], row.unit)] if row.flops > 0 else []
+    nanoseconds, roof = max((f for f in floors if f[0] > 0), default=(math.nan, ""))
+    fraction = nanoseconds / 1e9 / seconds
+    if fraction > ABOVE_ROOF:
+        return (
+            fraction,
+            roof,
+            [f"{fraction:.2f}× above the {roof} roof: a count or a ceiling is off"],
+        )
+    return fraction, roof, []
+
+
+def speedup_frame(
+    header: Header, cases: dict[str, list[Row]], baseline: str, margin: float
+) -> pd.DataFrame:
+    texts, records = [], []
+    for text, rows in cases.items():
+        base = next((row for row in rows if row.variant == baseline), None)
+        for row in rows:
+            if row is not base:
+                texts.append(text)
+                records.append({"variant": row.variant, **_speedup(header, base, row, margin)})
+    columns = ("variant", "speedup", "low", "high", "verdict", "note")
+    frame = keyed_frame(header.keys, texts, records, columns)
+    return frame.astype(dict.fromkeys(("speedup", "low", "high"), float))
+
+
+def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[str, Any]:
+    notes = _doubts(header, row)
+    if base is not None:
+        shared = [*notes, *(flag for flag in base.flags if flag.startswith("same code"))]
+        notes += [f"baseline: {doubt}" for doubt in _doubts(header, base) if doubt not in shared]
+    if base is None or not base.samples or not row.samples:
+        return {"verdict": "unresolved", "note": "; ".join(notes) or "baseline: missing"}
+    ratio = verdicts.speedup(base.samples, row.samples, paired=header.paired)
+    verdict = verdicts.verdict(ratio, margin)
+    if verdict == "unresolved":
+        rounds = min(len(base.samples), len(row.samples))
+        notes.append(verdicts.what_would_settle(ratio, margin, rounds))
+    bounds = {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
+    return bounds | {"verdict": verdict, "note": "; ".join(notes)}
+
+
+def _doubts(header: Header, row: Row) -> list[str]:
+    seconds = verdicts.median_interval(row.samples).middle
+    *_, roof_flags = _against_roof(row, seconds, header.machines[row.machine].ceilings)
+    status = [] if row.samples else [f"{row.status}: {row.message}".partition("\n")[0]]
+    return [*status, *row.flags, *roof_flags]

@@ -1,0 +1,226 @@
+"""Measure cases in a worker process, so that a crash or a hang costs one variant of one case."""
+
+import dataclasses
+import importlib.machinery
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from workbench.codegen import pickle_with_kernels
+from workbench.experiment.cases import Case, encode
+from workbench.experiment.definition import Definition, Options
+from workbench.experiment.identity import is_users
+from workbench.experiment.measure import HARNESS, SET_UP
+from workbench.experiment.records import Finished, Row
+from workbench.experiment.worker import Pulse
+from workbench.machine import Machine, this_machine
+
+_POLL_SECONDS = 0.1
+_STDERR_BYTES = 1500
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from workbench.experiment.worker import serve; serve(*map(int, sys.argv[2:]))"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An experiment's definition and options, pickled for another process."""
+
+    payload: bytes
+    variants: list[str]
+    threads: int | None
+
+
+def pack_job(definition: Definition, options: Options, *, here: bool = False) -> Job:
+    """`here` gives the worker this process's thread count, where it would have had its own."""
+    if here:
+        options = dataclasses.replace(options, threads=options.threads or torch.get_num_threads())
+    with _unimportable_modules_by_value():
+        try:
+            payload = pickle_with_kernels((definition, options, torch.get_default_dtype()))
+        except Exception as error:
+            parts = {f"variant {name!r}": part for name, part in definition.variants.items()}
+            parts |= {name: part for name, part in vars(definition).items() if name != "variants"}
+            culprit = next((n for n, part in parts.items() if not _pickles(part)), "the experiment")
+            raise TypeError(
+                f"{culprit} cannot be sent to a worker ({error}); "
+                "make what it holds inside inputs= or a Variant's prepare=."
+            ) from error
+    return Job(payload, list(definition.variants), options.threads)
+
+
+def pack_case(case: Case) -> bytes:
+    with _unimportable_modules_by_value(any(map(callable, case.values()))):
+        return pickle_with_kernels(case)
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle_with_kernels(value)
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def _unimportable_modules_by_value(needed: bool = True) -> Iterator[None]:
+    """A module that was loaded from a bare path cannot be imported by name in a worker."""
+    with ExitStack() as undo:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name, module in list(sys.modules.items()) if needed else ():
+            if name != "__main__" and name not in registered and _is_stray(name, module):
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _is_stray(name: str, module: object) -> bool:
+    if not isinstance(module, ModuleType) or not is_users(module) or module.__name__ != name:
+        return False
+    if not str(module.__file__).endswith(".py") or not os.path.isabs(str(module.__file__)):  # noqa: PTH117
+        return False
+    finders = [f for f in sys.meta_path if f is not importlib.machinery.FrozenImporter]
+    return not any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
+
+
+def all_lost(job: Job, case: Case, status: str, message: str, machine: Machine) -> Finished:
+    rows = [Row(encode(case), name, status, machine.id, message) for name in job.variants]
+    return Finished(rows, {machine.id: machine})
+
+
+class IsolatedRunner:
+    """Keeps one worker until it dies, and then starts another."""
+
+    def __init__(self, job: Job, timeout: float | None) -> None:
+        self._job, self._timeout = job, timeout
+        self._worker: _Worker | None = None
+
+    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
+        try:
+            yield from map(self.measure, cases)
+        finally:
+            self.close()
+
+    def measure(self, case: Case) -> Finished:
+        """Measure the case, again without each variant that takes the worker down."""
+        losses: dict[str, tuple[str, str]] = {}
+        while True:
+            used = self._worker is not None
+            self._worker = self._worker or _Worker(self._job.payload)
+            try:
+                finished: Finished = self._worker.ask((pack_case(case), losses), self._timeout)
+                return finished
+            except _WorkerLostError as loss:
+                self.close()
+                if loss.step >= 0 and self._job.variants[loss.step] not in losses:
+                    losses[self._job.variants[loss.step]] = (loss.status, loss.message)
+                elif loss.step != HARNESS or not used:  # Else an earlier case may be to blame.
+                    place = (
+                        "in inputs or reference" if loss.step == SET_UP else "outside any variant"
+                    )
+                    machine = this_machine(threads=self._job.threads)
+                    message = f"{place}: {loss.message}"
+                    return all_lost(self._job, case, loss.status, message, machine)
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()
+            self._worker = None
+
+
+@dataclasses.dataclass
+class _WorkerLostError(Exception):
+    status: str
+    message: str
+    step: int
+
+
+class _Worker:
+    def __init__(self, payload: bytes) -> None:
+        self._resources = ExitStack()
+        self._stderr, pulse_file = (
+            self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+            for _ in range(2)
+        )
+        self._pulse = Pulse(pulse_file.fileno(), create=True)
+        self._connection, theirs = Pipe()
+        self._resources.enter_context(self._connection)
+        with theirs:
+            handles = (theirs.fileno(), pulse_file.fileno())
+            numbers = map(str, (*handles, os.getpid()))
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), *numbers],
+                stdin=subprocess.DEVNULL,
+                stderr=self._stderr,
+                pass_fds=handles,
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops the worker.
+            )
+        try:
+            self.ask(payload, None)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, _WorkerLostError):
+                raise RuntimeError(f"The worker could not start: {error.message}") from None
+            raise
+
+    def ask(self, request: object, timeout: float | None) -> Any:
+        self._stderr.truncate(0)
+        try:
+            self._connection.send(request)
+            while not self._connection.poll(_POLL_SECONDS):
+                step, since = self._pulse.read()
+                if self._process.poll() is not None:
+                    raise EOFError  # A child of the worker may be holding the pipe open.
+                if timeout is not None and step != HARNESS and time.monotonic() - since > timeout:
+                    message = f"no answer in {timeout:g} s"
+                    raise _WorkerLostError("timeout", self._with_stderr(message), step)
+            answer, cautions = pickle.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            message = self._with_stderr(self._cause_of_death())
+            raise _WorkerLostError("crashed", message, self._pulse.read()[0]) from None
+        for caution in cautions:
+            warnings.warn(caution, stacklevel=2)
+        if isinstance(answer, KeyboardInterrupt):
+            raise answer
+        return answer
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._resources.close()
+
+    def _cause_of_death(self) -> str:
+        try:
+            status = self._process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return "the worker closed its pipe"
+        if status >= 0:
+            return f"the worker exited with status {status}"
+        name = signal.Signals(-status).name if -status in set(signal.Signals) else "a signal"
+        hint = ", as when memory runs out" if name == "SIGKILL" else ""
+        return f"the worker was killed by {name} ({-status}){hint}"
+
+    def _with_stderr(self, cause: str) -> str:
+        size = os.fstat(self._stderr.fileno()).st_size
+        tail = os.pread(self._stderr.fileno(), 8 * _STDERR_BYTES, max(0, size - 8 * _STDERR_BYTES))
+        said, fault, dump = tail.decode(errors="replace").partition("Fatal Python error")
+        # Of faulthandler's dump, the innermost frames say where; the rest is our own stack.
+        where = "\n".join(line for line in (fault + dump).splitlines()[:5] if line)
+        text = f"{said[-_STDERR_BYTES:]}{where}".strip()
+        return f"{cause}; its stderr ends:\n{text}" if text else cause

@@ -1,0 +1,70 @@
+"""What a run leaves behind, in the form that workers send and stores keep."""
+
+import math
+from dataclasses import dataclass, field
+
+from workbench.machine import Machine
+
+FAILURES = ("wrong", "error", "crashed", "timeout")
+STATUSES = ("ok", *FAILURES, "skipped", "untimed")
+
+FRAME_COLUMNS = (
+    *("variant", "status", "message", "error", "seconds", "gb_per_s", "gflops", "roof_fraction"),
+    *("roof", "abs_error", "seconds_low", "seconds_high", "gb_per_s_low", "gb_per_s_high"),
+    *("compile_seconds", "host_seconds", "bytes", "flops", "load_bits", "code_hash", "machine"),
+)
+RESERVED = frozenset(
+    (*FRAME_COLUMNS, "speedup", "low", "high", "verdict", "note", "timed_round")
+) | {f"{run}_{column}" for run in ("old", "new") for column in ("status", "seconds")}
+"""The columns of our tables, which neither a case's key nor a count may be named."""
+
+
+@dataclass
+class Row:
+    """One variant in one case."""
+
+    case: str
+    variant: str
+    status: str
+    machine: str = ""
+    message: str = ""
+    flags: list[str] = field(default_factory=list)
+    """Reasons to doubt a row that passed."""
+    error: float = math.nan
+    abs_error: float = math.nan
+    samples: list[float] = field(default_factory=list)
+    """Seconds a call, by round. A slow variant sits out the later rounds."""
+    calls_per_sample: int = 0
+    cache: str = ""
+    compile_seconds: float = math.nan
+    host_seconds: float = math.nan
+    bytes: float = math.nan
+    flops: float = math.nan
+    working_set_bytes: float = math.nan
+    unit: str = "f32"
+    counts: dict[str, float] = field(default_factory=dict)
+    load_bits: int | None = None
+    code_hash: str | None = None
+
+
+@dataclass
+class Finished:
+    """The rows of one case, and the machines that they name."""
+
+    rows: list[Row]
+    machines: dict[str, Machine]
+
+
+@dataclass
+class Header:
+    """What all the rows of a run share."""
+
+    name: str
+    keys: list[str]
+    variants: list[str]
+    margin: float
+    paired: bool = True
+    digests: dict[str, str] = field(default_factory=dict)
+    """A digest for each part of the experiment, so that resuming can tell what has changed."""
+    versions: dict[str, str] = field(default_factory=dict)
+    machines: dict[str, Machine] = field(default_factory=dict)

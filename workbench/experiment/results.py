@@ -1,0 +1,256 @@
+"""The results of an experiment: tables, charts and files."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.experiment import frames, importing, store, tables
+from workbench.experiment.cases import decode, encode
+from workbench.experiment.definition import PerCase, require_amount
+from workbench.experiment.records import FAILURES, Header, Row
+from workbench.machine import Ceilings, Machine
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from workbench.charts.labels import Labels
+    from workbench.charts.roofs import Panel
+
+MARGIN = 0.02
+_SUMMARY = ("variant", "status", "error", "seconds", "gb_per_s", "gflops", "roof_fraction", "roof")
+
+
+class Results:
+    """What `Experiment.run`, `wb.load` and `Results.from_frame` return."""
+
+    def __init__(self, header: Header, rows: Sequence[Row], planned: int = 0) -> None:
+        used = {row.machine: header.machines[row.machine] for row in rows}
+        self._header, self._planned = dataclasses.replace(header, machines=used), planned
+        self._cases: dict[str, list[Row]] = {}
+        for row in rows:
+            self._cases.setdefault(row.case, []).append(row)
+        self._rows = [row for rows in self._cases.values() for row in rows]
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        ceilings: Ceilings | None = None,
+        name: str = "timings",
+        machine: str | None = None,
+        flops: PerCase = None,
+        bytes: PerCase = None,
+        units: Mapping[str, str] | None = None,
+        paired: bool = False,
+    ) -> "Results":
+        """Timings made elsewhere: columns `variant`, `seconds`, and the keys of the cases.
+
+        Several rows of one case and variant are its samples; `paired` says that the n-th samples
+        of a case were taken side by side. `flops` and `bytes` are columns, or arguments as in
+        `Experiment`. `units` names a variant's arithmetic roof, where that is not "f32".
+        """
+        if not isinstance(ceilings, Ceilings | None):
+            raise TypeError(f"ceilings = {ceilings!r}; pass wb.Ceilings(gb_per_s, gflops).")
+        model = machine or (ceilings.name if ceilings else "") or "measured elsewhere"
+        origin = Machine(model, ceilings=ceilings)
+        rows = importing.rows_of(frame, origin, {"flops": flops, "bytes": bytes}, units or {})
+        variants = list(dict.fromkeys(row.variant for row in rows))
+        keys = importing.case_keys(frame)
+        return cls(Header(name, keys, variants, MARGIN, paired, machines={origin.id: origin}), rows)
+
+    @property
+    def name(self) -> str:
+        return self._header.name
+
+    @property
+    def ok(self) -> bool:
+        """Whether every case finished, and no variant was wrong, raised, crashed or hung."""
+        failed = any(row.status in FAILURES for row in self._rows)
+        return not failed and len(self._cases) >= self._planned
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each case and variant. Only `ok` rows carry a time."""
+        return self._frame.copy()
+
+    @functools.cached_property
+    def _frame(self) -> pd.DataFrame:
+        return frames.results_frame(self._header, self._rows)
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """Every raw timing: the case's keys, `variant`, `timed_round` and `seconds` a call."""
+        records = [
+            {"case": row.case, "variant": row.variant, "timed_round": index, "seconds": seconds}
+            for row in self._rows
+            for index, seconds in enumerate(row.samples)
+        ]
+        cases = [str(record["case"]) for record in records]
+        columns = ("variant", "timed_round", "seconds")
+        return frames.keyed_frame(self._header.keys, cases, records, columns)
+
+    @property
+    def machines(self) -> pd.DataFrame:
+        """The device, thread count and library versions behind each value of `frame.machine`."""
+        machines = self._header.machines
+        facts = [{"host": m.host, "device": m.device, **m.traits} for m in machines.values()]
+        return pd.DataFrame(facts, index=pd.Index(list(machines), name="machine"))
+
+    @property
+    def ceilings(self) -> Ceilings | None:
+        """The ceilings that the rows are held against, where all share one set."""
+        found = [m.ceilings for m in self._header.machines.values() if m.ceilings is not None]
+        if any(ceilings != found[0] for ceilings in found):
+            raise ValueError("The rows are from several machines; pick one with where(machine=).")
+        return found[0] if found else None
+
+    def where(self, **wanted: Any) -> "Results":
+        """The rows with these values of case keys, `variant` or `machine`. A list means any of."""
+        rows = self._rows
+        for key, value in wanted.items():
+            if key not in (known := [*self._header.keys, "variant", "machine"]):
+                raise ValueError(f"{key!r} is not a key of these results; choose from {known}.")
+            options = decode(encode({key: value if isinstance(value, list) else [value]}))[key]
+            rows = [r for r in rows if (vars(r) | decode(r.case)).get(key) in options]
+            if not rows:
+                raise ValueError(f"No row is left with {key} = {value!r}; see .frame for values.")
+        return Results(self._header, rows)
+
+    def speedup(self, baseline: str, *, margin: float | None = None) -> pd.DataFrame:
+        """Each other variant against `baseline`, with a 95% interval, a verdict and a note.
+
+        Where either has no time, the speedup is NaN and the note says why.
+        """
+        if baseline not in (variants := self._header.variants):
+            raise ValueError(f"baseline = {baseline!r} is not a variant; choose from {variants}.")
+        margin = self._header.margin if margin is None else require_amount("margin", margin)
+        return frames.speedup_frame(self._header, self._cases, baseline, margin)
+
+    def plot_speedup(self, baseline: str, *, ax: "Axes | None" = None) -> "Axes":
+        """Speedups with their intervals; a summary by variant where there are too many to list."""
+        from workbench.charts.speedup import plot_speedup
+
+        title = f"{self.name}: speedup over {baseline}"
+        return plot_speedup(self.speedup(baseline), self._labels(title), ax)
+
+    def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
+        """Arithmetic rate against intensity. Several kinds of machine give a Figure of panels."""
+        from workbench.charts.roofs import plot_roofline
+
+        if not any(row.flops > 0 for row in self._rows if row.status == "ok"):
+            self._require_no_timed_rows("flops", "plot_bandwidth() needs none")
+        return plot_roofline(self._panels(), self._labels(f"{self.name}: roofline"), ax)
+
+    def plot_bandwidth(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
+        """Bandwidth against the bytes moved, under the roof of each memory level."""
+        from workbench.charts.roofs import plot_bandwidth
+
+        if not any(row.bytes > 0 for row in self._rows if row.status == "ok"):
+            self._require_no_timed_rows("bytes", "the inputs held no arrays to count")
+        return plot_bandwidth(self._panels(), self._labels(f"{self.name}: bandwidth"), ax)
+
+    def plot_counts(self, *names: str, ax: "Axes | None" = None) -> "Axes | Figure":
+        """What variants reported through `wb.count`. Several counts give a Figure of panels."""
+        from workbench.charts.counts import plot_counts
+
+        known = list(dict.fromkeys(name for row in self._rows for name in row.counts))
+        if not known:
+            raise ValueError("No variant reported a count; call wb.count(name=amount) in one.")
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{unknown[0]!r} is not a count; choose from {known}.")
+        labels = dataclasses.replace(self._labels(self.name), subtitle="")
+        return plot_counts(self._frame, list(names) or known, labels, ax)
+
+    def save(self, folder: store.Folder, *, overwrite: bool = False) -> None:
+        """Write Parquet and JSON that `wb.load` opens, in this release and in later ones."""
+        path = store.as_folder("folder", folder)
+        store.save(path, self._header, self._cases, overwrite=overwrite)
+
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """`frame` as CSV, also written to `path` if there is one."""
+        return tables.as_csv(self._frame, path)
+
+    def to_markdown(self, baseline: str | None = None) -> str:
+        """A table for a pull request: the results, or the speedups over `baseline`."""
+        table = self._summary() if baseline is None else self.speedup(baseline)
+        lines = [*self._headline(), *([f"Speedups are over {baseline}."] if baseline else [])]
+        return tables.as_markdown(tables.for_reading(table, self._header.keys), lines)
+
+    def __repr__(self) -> str:
+        table = tables.for_reading(self._summary(), self._header.keys)
+        return tables.as_text(table, self._headline())
+
+    def _repr_html_(self) -> str:
+        table = tables.for_reading(self._summary(), self._header.keys)
+        return tables.as_html(table, self._headline())
+
+    def _summary(self) -> pd.DataFrame:
+        counts = dict.fromkeys(name for row in self._rows for name in row.counts)
+        several = ["machine"] if len(self._header.machines) > 1 else []
+        columns = [*self._header.keys, *_SUMMARY, "load_bits", *counts, *several, "message"]
+        return self._frame[[name for name in columns if name in self._frame]]
+
+    def _headline(self) -> list[str]:
+        statuses = Counter(row.status for row in self._rows)
+        tally = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+        done = len(self._cases)
+        cases = f"{done:,} of {self._planned:,}" if done < self._planned else f"{done:,}"
+        counted = f"{self.name}: {cases} case{'s' * (cases != '1')}{'; ' * bool(tally)}{tally}"
+        return [line for line in (counted, self._conditions()) if line]
+
+    def _conditions(self) -> str:
+        machines = list(dict.fromkeys(m.label for m in self._header.machines.values()))
+        if len(machines) > 3:
+            machines = [f"{len(machines)} kinds of machine"]
+        caches = " or ".join(sorted({row.cache for row in self._rows if row.samples} - {""}))
+        return "; ".join([*machines, *([f"{caches} cache"] if caches else [])])
+
+    def _require_no_timed_rows(self, argument: str, remark: str) -> None:
+        if any(row.samples for row in self._rows):
+            raise ValueError(f"This chart needs {argument}=, which was not given; {remark}.")
+
+    def _labels(self, title: str) -> "Labels":
+        from workbench.charts.labels import Labels
+
+        return Labels(title, self._conditions(), self._header.keys, self._header.variants)
+
+    def _panels(self) -> "dict[str, Panel]":
+        """The timed rows of each kind of machine, under the highest ceilings of that kind."""
+        from workbench.charts.roofs import Panel
+
+        panels: dict[str, Panel] = {}
+        machines = self._header.machines
+        kinds = self._frame["machine"].map({key: m.label for key, m in machines.items()})
+        for kind, points in self._frame[self._frame["status"] == "ok"].groupby(kinds, sort=False):
+            found = [m.ceilings for m in machines.values() if m.label == kind and m.ceilings]
+            best = max(found, key=lambda c: c.gb_per_s[c.level(math.inf)], default=None)
+            units = {self._rows[index].unit for index in points.index}
+            panels[str(kind)] = Panel(
+                points,
+                best.gb_per_s if best else {},
+                best.capacity_bytes if best else {},
+                {u: rate for u, rate in best.gflops.items() if u in units} if best else {},
+            )
+        return panels
+
+
+def load(folder: store.Folder) -> Results:
+    """The results in a folder that `save` or `run(store=)` wrote, finished or not."""
+    path = store.as_folder("folder", folder)
+    if not path.exists():
+        raise FileNotFoundError(f"folder = '{folder}' does not exist; name a folder of results.")
+    contents = store.read(path)
+    if contents.header is None:
+        inside = sorted(str(found.parent) for found in path.glob(f"*/{store.MANIFEST}"))
+        advice = f"try '{inside[0]}'" if inside else "name one that save() or run(store=) wrote"
+        raise ValueError(f"folder = '{folder}' holds no readable results; {advice}.")
+    rows = [row for rows in contents.cases.values() for row in rows]
+    return Results(contents.header, rows, planned=len(contents.order))

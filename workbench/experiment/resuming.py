@@ -1,0 +1,75 @@
+"""Refuse to add new timings to old ones that were taken of other code, or on another machine."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from workbench.experiment.cases import Case, describe
+from workbench.experiment.definition import Definition, Options
+from workbench.experiment.identity import digest
+from workbench.experiment.records import Header
+from workbench.machine import Machine
+
+
+def digests(definition: Definition, cases: Iterable[Case], options: Options) -> dict[str, str]:
+    parts: dict[str, object] = {
+        "the inputs function": definition.inputs,
+        "the reference": definition.reference,
+        "the check": definition.check,
+        **definition.amounts,
+        "inspect": definition.inspect,
+        "seed": options.seed,
+        "cache": options.cache,
+    }
+    for name, variant in definition.variants.items():
+        parts[_variant(name)] = (variant.function, variant.prepare)
+        parts[f"the settings of {_variant(name)}"] = (variant.unit, variant.expect, variant.skip)
+    for case in cases:
+        parts |= {describe({key: value}): value for key, value in case.items() if callable(value)}
+    return {name: digest(part) for name, part in parts.items()}
+
+
+def _variant(name: str) -> str:
+    return f"variant {name!r}"
+
+
+def require_same(folder: Path, old: Header, new: Header, available: Sequence[Machine]) -> None:
+    """Raise unless `new` continues `old`, on one of the `available` machines."""
+    changes = [f"{_variant(name)} is new" for name in new.variants if name not in old.variants]
+    changes += [f"{_variant(name)} is gone" for name in old.variants if name not in new.variants]
+    edited = [part for part, mark in new.digests.items() if old.digests.get(part, mark) != mark]
+    for name in (name for name in new.variants if name in old.variants):
+        if old.versions.get(name) != new.versions.get(name):
+            changes.append(f"the version of {_variant(name)} has changed")
+        elif name in new.versions and _variant(name) in edited:
+            edited.remove(_variant(name))
+            warnings.warn(
+                f"The code of {_variant(name)} has changed and its version has not, "
+                "so its old timings are kept.",
+                stacklevel=4,
+            )
+    changes += [f"{part} has changed" for part in edited]
+    if not old.digests:
+        changes.append("its timings were made elsewhere")
+    changes += _machine_changes(list(old.machines.values()), available)
+    if changes:
+        raise ValueError(
+            f"store = '{folder}' holds results that this run does not continue: "
+            f"{'; '.join(changes)}. Name another folder, or pass overwrite=True to discard them."
+        )
+
+
+def _machine_changes(stored: Sequence[Machine], available: Sequence[Machine]) -> list[str]:
+    """Each kind of device that was used must still be there. A cluster may have others too."""
+    changes = []
+    for on_cpu in (True, False):
+        olds, news = (
+            [machine.traits for machine in machines if (machine.device == "cpu") == on_cpu]
+            for machines in (stored, available)
+        )
+        if olds and not any(traits in olds for traits in news):
+            old, new = olds[0], news[0] if news else {}
+            differing = [key for key in old | new if old.get(key) != new.get(key)]
+            facts = ", ".join(f"{key} {old.get(key)} is now {new.get(key)}" for key in differing)
+            changes.append(f"the machine has changed ({facts if news else 'it has no GPU'})")
+    return changes

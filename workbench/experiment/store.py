@@ -1,0 +1,241 @@
+"""Results on disk: `experiment.json` and `cases/*.parquet`. docs/results-format.md is the contract.
+
+Every file is written whole or not at all. A Parquet file is named by a hash of its bytes, so that
+damage shows, and repeats the header, so that it can be read without any other file.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from workbench.experiment.records import Header, Row
+from workbench.machine import Machine
+from workbench.machine.files import write_atomically
+
+FORMAT, FORMAT_VERSION = "kernel-workbench results", 1
+MANIFEST = "experiment.json"
+CASES_A_PACK = 32
+"""Single-case files are merged this many at a time: loading is quick, and damage loses little."""
+
+Folder = str | os.PathLike[str]
+_CASE_FILE = re.compile(r"[0-9a-f]{16}\.parquet")
+_SCHEMA = pa.schema(
+    dict.fromkeys(("case", "variant", "status", "machine", "message"), pa.string())
+    | dict.fromkeys(("cache", "unit", "code_hash"), pa.string())
+    | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
+    | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
+    | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())
+    | {"samples": pa.list_(pa.float64()), "flags": pa.list_(pa.string())}
+    | {"counts": pa.map_(pa.string(), pa.float64())}
+)
+
+
+class _NewerFormatError(ValueError):
+    pass
+
+
+@dataclass
+class Contents:
+    header: Header | None = None
+    order: list[str] = field(default_factory=list)
+    """The cases that were planned, finished or not."""
+    cases: dict[str, list[Row]] = field(default_factory=dict)
+    singles: dict[Path, list[Row]] = field(default_factory=dict)
+    damaged: list[Path] = field(default_factory=list)
+
+
+def as_folder(argument: str, folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"{argument} = {folder!r} is not a path; name a folder.")
+    path = Path(folder).expanduser()
+    if path.is_file():
+        raise ValueError(f"{argument} = '{folder}' is a file; results are kept in a folder.")
+    return path
+
+
+def read(folder: Path) -> Contents:
+    """All that can be read in `folder`, with a warning for each damaged file."""
+    while True:
+        files = _case_files(folder)
+        contents = _read_files(folder, files)
+        if files == _case_files(folder):  # Else a writer has merged some under our feet.
+            break
+        if all(path.exists() for path in files) and contents.cases:
+            break
+    for path in contents.damaged:
+        warnings.warn(f"{path} is damaged, and was left out.", stacklevel=3)
+    order = dict.fromkeys([*contents.order, *contents.cases])
+    contents.cases = {case: contents.cases[case] for case in order if case in contents.cases}
+    return contents
+
+
+def _case_files(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.glob("cases/*.parquet") if _CASE_FILE.fullmatch(p.name))
+
+
+def _read_files(folder: Path, files: Sequence[Path]) -> Contents:
+    contents = Contents()
+    for path in [folder / MANIFEST, *files]:
+        try:
+            if path.name == MANIFEST:
+                manifest = json.loads(path.read_bytes())
+                contents.header = _parse_header(manifest, path)
+                contents.order = [json.dumps(case, sort_keys=True) for case in manifest["cases"]]
+            else:
+                _read_cases(path, contents)
+        except _NewerFormatError as error:
+            raise ValueError(*error.args) from None
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            contents.damaged.append(path)
+    return contents
+
+
+def _read_cases(path: Path, contents: Contents) -> None:
+    data = path.read_bytes()
+    if _name_of(data) != path.name:
+        raise ValueError("the bytes do not match the name")
+    file = pq.ParquetFile(pa.BufferReader(data))
+    header = _parse_header(json.loads(file.schema_arrow.metadata[b"workbench"]), path)
+    table = file.read([n for n in file.schema_arrow.names if n in _SCHEMA.names], use_threads=False)
+    cases: dict[str, list[Row]] = {}
+    for stored in table.to_pylist():
+        row = Row(**stored | {"counts": dict(stored["counts"])})
+        cases.setdefault(row.case, []).append(row)
+    contents.header = contents.header or header
+    contents.header.machines |= header.machines
+    contents.header.keys += [key for key in header.keys if key not in contents.header.keys]
+    contents.cases |= cases
+    if len(cases) == 1:
+        (contents.singles[path],) = cases.values()
+
+
+def _parse_header(stored: dict[str, Any], path: Path) -> Header:
+    if stored["format_version"] > FORMAT_VERSION:
+        raise _NewerFormatError(
+            f"{path} has format version {stored['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade kernel-workbench to open it."
+        )
+    known = {f.name: stored[f.name] for f in dataclasses.fields(Header) if f.name in stored}
+    machines = {key: Machine.from_dict(machine) for key, machine in stored["machines"].items()}
+    return Header(**known | {"machines": machines})
+
+
+def _stored_header(header: Header) -> dict[str, Any]:
+    return {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(header)}
+
+
+def _name_of(data: bytes) -> str:
+    return f"{hashlib.sha256(data).hexdigest()[:16]}.parquet"
+
+
+def _write_manifest(folder: Path, header: Header, order: Iterable[str]) -> None:
+    manifest = _stored_header(header) | {"cases": [json.loads(case) for case in order]}
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+
+def _write_rows(cases_folder: Path, header: Header, rows: Sequence[Row]) -> Path:
+    machines = {row.machine: header.machines[row.machine] for row in rows}
+    own_header = _stored_header(dataclasses.replace(header, machines=machines))
+    schema = _SCHEMA.with_metadata({"workbench": json.dumps(own_header)})
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist([vars(row) for row in rows], schema), sink)
+    data = sink.getvalue().to_pybytes()
+    cases_folder.mkdir(exist_ok=True)
+    write_atomically(path := cases_folder / _name_of(data), data)
+    return path
+
+
+def is_occupied(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or bool(_case_files(folder))
+
+
+def _clear(folder: Path) -> None:
+    for path in [*_case_files(folder), folder / MANIFEST]:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's one writer. The system frees the lock when its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RuntimeError(
+            f"Another run is writing to '{folder}'; wait for it, or name another folder."
+        ) from None
+    try:
+        for leftover in [*folder.glob(".*.partial"), *folder.glob("cases/.*.partial")]:
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def save(folder: Path, header: Header, cases: dict[str, list[Row]], *, overwrite: bool) -> None:
+    with locked(folder):
+        if is_occupied(folder) and not overwrite:
+            raise ValueError(
+                f"'{folder}' already holds results; name another folder, or pass overwrite=True."
+            )
+        # The new files are complete before an old one goes, so a full disk loses nothing.
+        staging = folder / ".saving"
+        staging.mkdir(exist_ok=True)
+        _clear(staging)
+        groups = list(cases.values())
+        step = CASES_A_PACK if len(groups) > CASES_A_PACK else 1
+        for start in range(0, len(groups), step):
+            rows = [row for group in groups[start : start + step] for row in group]
+            _write_rows(staging / "cases", header, rows)
+        _write_manifest(staging, header, cases)
+        _clear(folder)
+        (folder / "cases").mkdir(exist_ok=True)
+        for path in [staging / MANIFEST, *_case_files(staging)]:
+            path.replace(folder / path.relative_to(staging))
+        for emptied in [*staging.glob("cases"), staging]:
+            emptied.rmdir()
+
+
+class Writer:
+    """Adds finished cases to a locked folder."""
+
+    def __init__(self, folder: Path, header: Header, order: Iterable[str], old: Contents) -> None:
+        self._folder, self._header = folder, header
+        self._order = list(dict.fromkeys([*order, *old.cases]))
+        self._singles = dict(old.singles)
+        self._machines_listed = len(header.machines)
+        if old.header is None:
+            _clear(folder)
+        for path in old.damaged:
+            if path.exists():
+                path.replace(path.with_suffix(".damaged"))
+        _write_manifest(folder, header, self._order)
+
+    def add(self, rows: list[Row]) -> None:
+        cases_folder = self._folder / "cases"
+        self._singles[_write_rows(cases_folder, self._header, rows)] = rows
+        if len(self._header.machines) != self._machines_listed:
+            _write_manifest(self._folder, self._header, self._order)
+            self._machines_listed = len(self._header.machines)
+        if len(self._singles) >= CASES_A_PACK:
+            # A crash in between leaves each case twice, which reads the same as once.
+            merged = [row for single in self._singles.values() for row in single]
+            _write_rows(cases_folder, self._header, merged)
+            for path in self._singles:
+                path.unlink(missing_ok=True)
+            self._singles.clear()

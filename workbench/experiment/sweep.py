@@ -1,0 +1,204 @@
+"""The experiment itself: run its cases, here or elsewhere, and lose none that has finished."""
+
+import dataclasses
+import warnings
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+from tqdm.auto import tqdm
+
+from workbench.experiment import resuming
+from workbench.experiment import store as storage
+from workbench.experiment.cases import Case
+from workbench.experiment.cluster import ClusterRunner
+from workbench.experiment.definition import (
+    Definition,
+    Function,
+    Options,
+    PerCase,
+    Variant,
+    checked_cases,
+    checked_variants,
+    require_amount,
+)
+from workbench.experiment.isolation import IsolatedRunner, pack_job
+from workbench.experiment.measure import DeviceLostError, measure_case
+from workbench.experiment.records import FAILURES, Finished, Header, Row
+from workbench.experiment.results import MARGIN, Results
+from workbench.machine import Ceilings, local_machines
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class Experiment:
+    """Variants of one computation, to be checked and timed side by side over some cases.
+
+    cases: a list of dicts, such as `wb.grid` makes.
+    inputs: makes a case's arguments, under a fixed seed. Like every function of a case, it is
+        passed the keys that it names.
+    variants: a function or a `wb.Variant` for each name.
+    reference: computes the right result from the inputs, best in float64.
+    flops, bytes: a number or a function of the case. Bytes default to inputs plus output.
+    rtol, atol: likewise; the default follows the output's dtype and magnitude.
+    check: `check(output, *inputs)` replaces the default gate. It returns a bool, or an object
+        with `.ok` and, if it likes, `.error` and `.message`.
+    inspect: record each variant's load width and code hash. Name a GPU target to choose what
+        interpreted Triton kernels are compiled for.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        cases: Iterable[Case],
+        inputs: Function,
+        variants: Mapping[str, Function | Variant],
+        reference: Function | None = None,
+        flops: PerCase = None,
+        bytes: PerCase = None,
+        rtol: PerCase = None,
+        atol: PerCase = None,
+        check: Function | None = None,
+        inspect: bool | str = False,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name = {name!r} is not text; give the experiment a name.")
+        self.name = name
+        self._cases = checked_cases(cases)
+        self._definition = Definition(
+            inputs, checked_variants(variants), reference, check, flops, bytes, rtol, atol, inspect
+        )
+        self._definition.require_fit(self._cases.values())
+
+    def run(
+        self,
+        *,
+        store: storage.Folder | None = None,
+        isolate: bool = False,
+        timeout: float | None = None,
+        cluster: "Client | None" = None,
+        overwrite: bool = False,
+        rounds: int = Options.rounds,
+        budget: float = Options.budget,
+        margin: float = MARGIN,
+        cache: str | None = None,
+        threads: int | None = None,
+        seed: int = Options.seed,
+        ceilings: Ceilings | bool = True,
+        progress: bool | None = None,
+    ) -> Results:
+        """Gate and time every case. After Ctrl-C, warn and return the cases that had finished.
+
+        store: a folder that gets each case as it finishes. Cases found there are not run again,
+            unless `overwrite` discards them.
+        isolate: run in a worker process, where a crash or a hang costs one variant of one case.
+        timeout: the seconds that one call may take, compiling included. Implies `isolate`.
+        cluster: a `dask.distributed.Client` whose workers run the cases.
+        rounds: paired rounds a case.
+        budget: seconds of timing a case. Slow variants get fewer rounds, but at least three.
+        margin: the relative difference that still counts as `same`.
+        cache: "warm" (the default on a CPU) or "cold" (on a GPU).
+        threads: for torch, BLAS and Numba alike; torch's present count by default.
+        ceilings: True measures them once a machine, False goes without, or state a `wb.Ceilings`.
+        progress: show a bar; by default in a notebook or a terminal.
+        """
+        options = Options(rounds, budget, cache, threads, seed, ceilings)
+        if timeout is not None and require_amount("timeout", timeout) == 0:
+            raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
+        folder = None if store is None else storage.as_folder("store", store)
+        header = self._header(options, require_amount("margin", margin))
+        done: dict[str, list[Row]] = {}
+
+        with ExitStack() as stack:
+            runner = self._runner(options, isolate or timeout is not None, timeout, cluster)
+            writer = None
+            if folder is not None:
+                stack.enter_context(storage.locked(folder))
+                old = storage.Contents() if overwrite else storage.read(folder)
+                if old.header is None and storage.is_occupied(folder) and not overwrite:
+                    raise ValueError(
+                        f"store = '{folder}' holds files that cannot be read as results; "
+                        "name another folder, or pass overwrite=True to discard them."
+                    )
+                if old.header is not None and old.cases:
+                    remote = isinstance(runner, ClusterRunner)
+                    machines = runner.machines() if remote else local_machines(threads)
+                    resuming.require_same(folder, old.header, header, machines)
+                    header.machines = old.header.machines
+                    header.digests = old.header.digests | header.digests
+                    done = old.cases
+                keys = dict.fromkeys([*header.keys, *(old.header.keys if done else ())])
+                stored_header = dataclasses.replace(header, keys=list(keys))
+                writer = storage.Writer(folder, stored_header, self._cases, old)
+
+            pending = [case for text, case in self._cases.items() if text not in done]
+            finishes = stack.enter_context(closing(runner.run(pending)))
+            bar = stack.enter_context(self._bar(progress, len(self._cases) - len(pending)))
+            failures = 0
+            try:
+                for finished in finishes:
+                    header.machines.update(finished.machines)
+                    done[finished.rows[0].case] = finished.rows
+                    if writer is not None:
+                        writer.add(finished.rows)
+                    if failures := failures + sum(row.status in FAILURES for row in finished.rows):
+                        bar.set_postfix_str(f"{failures} failed", refresh=False)
+                    bar.update()
+            except KeyboardInterrupt:
+                self._warn_of_stop("Interrupted", done, "")
+            except DeviceLostError as error:
+                self._warn_of_stop("Stopped", done, f" {error} Restart, and pass isolate=True.")
+        rows = [row for text in self._cases for row in done.get(text, ())]
+        return Results(header, rows, planned=len(self._cases))
+
+    def __repr__(self) -> str:
+        variants = list(self._definition.variants)
+        return f"Experiment({self.name!r}, {len(self._cases):,} cases, variants={variants})"
+
+    def _header(self, options: Options, margin: float) -> Header:
+        variants = self._definition.variants
+        return Header(
+            name=self.name,
+            keys=list(dict.fromkeys(key for case in self._cases.values() for key in case)),
+            variants=list(variants),
+            margin=margin,
+            digests=resuming.digests(self._definition, self._cases.values(), options),
+            versions={
+                name: str(v.version) for name, v in variants.items() if v.version is not None
+            },
+        )
+
+    def _runner(
+        self, options: Options, isolate: bool, timeout: float | None, cluster: "Client | None"
+    ) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
+        if cluster is not None:
+            return ClusterRunner(cluster, pack_job(self._definition, options), isolate, timeout)
+        if isolate:
+            return IsolatedRunner(pack_job(self._definition, options, here=True), timeout)
+        return _LocalRunner(self._definition, options)
+
+    def _bar(self, progress: bool | None, initial: int) -> "tqdm[None]":
+        return tqdm(
+            desc=self.name,
+            total=len(self._cases),
+            initial=initial,
+            unit="case",
+            leave=False,
+            disable=None if progress is None else not progress,
+        )
+
+    def _warn_of_stop(self, what: str, done: Mapping[str, object], advice: str) -> None:
+        count = sum(text in done for text in self._cases)
+        message = f"{what} after {count} of {len(self._cases)} cases, which are kept.{advice}"
+        warnings.warn(message, stacklevel=3)
+
+
+@dataclasses.dataclass
+class _LocalRunner:
+    definition: Definition
+    options: Options
+
+    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
+        return (measure_case(self.definition, case, self.options) for case in cases)

@@ -1,0 +1,171 @@
+"""Time variants in paired, shuffled rounds, so that drift falls on all of them alike."""
+
+import functools
+import gc
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from itertools import repeat
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Protocol
+
+import torch
+
+from workbench.experiment.operands import Arguments
+from workbench.experiment.pools import Pools
+
+SAMPLE_SECONDS = 1e-3
+"""Calls are batched up to this: long next to the clock, short next to a neighbour's bursts."""
+LONG_CALL_SECONDS = 0.1
+"""Waking a pool and refilling the cache are lost in a call this long."""
+LEAST_ROUNDS = 3
+_STEADY = 1.05
+_WARM_UP_SHARE = 0.2
+
+
+class Timer(Protocol):
+    calls: int
+    """Calls a sample."""
+
+    def warm_up(self, seconds: float) -> None: ...
+
+    def sample(self, settle: Callable[[], None]) -> float:
+        """Seconds a call. `settle` waits for the threads of other variants."""
+
+
+Guard = Callable[[str], AbstractContextManager[object]]
+"""Surrounds each step of a variant, and swallows what it raises."""
+
+
+class HostTimer:
+    """Times a call on the CPU by the wall clock."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        *,
+        flush: Callable[[], None] | None = None,
+    ) -> None:
+        self._function, self._arguments, self._flush = function, arguments, flush
+        self._call_seconds = math.inf
+        self._long_call: float | None = None
+        self.calls = 1
+
+    def warm_up(self, seconds: float) -> None:
+        """Run until three batches in a row set no record, or for `seconds`."""
+        deadline = perf_counter() + seconds
+        best, steady = math.inf, 0
+        while steady < 3 and (best == math.inf or perf_counter() + best < deadline):
+            latest = self._time(self.calls)
+            steady = steady + 1 if latest * _STEADY > best else 0
+            best = min(best, latest)
+            self._size_batch(best)
+        if latest > max(seconds, LONG_CALL_SECONDS) and self._flush is None:
+            self._long_call = latest
+
+    def sample(self, settle: Callable[[], None]) -> float:
+        if self._long_call is not None:
+            # The gate's call was warm-up enough for a call this dear, so this one counts.
+            seconds, self._long_call = self._long_call, None
+            return seconds
+        settle()
+        if self._call_seconds < LONG_CALL_SECONDS:
+            # Untimed: wake this variant's pool, and bring back what its rival evicted.
+            self._time(max(self.calls, 2 if self._call_seconds < 5 * SAMPLE_SECONDS else 1))
+        if self._flush is not None:
+            self._flush()
+            settle()
+        return self._time(self.calls)
+
+    def _size_batch(self, call_seconds: float) -> None:
+        self._call_seconds = call_seconds
+        if self._flush is None:
+            self.calls = math.ceil(SAMPLE_SECONDS / max(call_seconds, 1e-8))
+
+    def _time(self, calls: int) -> float:
+        function, arguments = self._function, self._arguments
+        with collector_paused():
+            start = perf_counter()
+            for _ in repeat(None, calls):
+                function(*arguments)
+            return (perf_counter() - start) / calls
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def cache_flusher() -> Callable[[], None]:
+    """A call that reads, on all of torch's threads, enough to displace every CPU cache."""
+    filler = torch.ones(_total_cache_bytes() // 2)  # four bytes each: twice the caches
+
+    def flush() -> None:
+        filler.sum()
+
+    return flush
+
+
+@functools.cache
+def _total_cache_bytes() -> int:
+    caches = {
+        (size.parent.name, size.with_name("shared_cpu_list").read_text()): size.read_text()
+        for size in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*/size")
+    }
+    return 1024 * sum(int(size.strip().removesuffix("K")) for size in caches.values()) or 2**27
+
+
+def paired_rounds(
+    timers: Mapping[str, Timer], pools: Pools, guard: Guard, *, rounds: int, budget: float
+) -> dict[str, list[float]]:
+    """Each variant's seconds a call, by round. One that raised is left out.
+
+    A variant that would overrun its share of `budget` seconds sits out the later rounds.
+    """
+    samples: dict[str, list[float]] = {}
+    start = perf_counter()
+    for name, timer in timers.items():
+        pools.settle(name)
+        with guard(name):
+            timer.warm_up(_WARM_UP_SHARE * budget / len(timers))
+            pools.learn(name)
+            samples[name] = []
+    budget -= min(perf_counter() - start, _WARM_UP_SHARE * budget)
+
+    costs: dict[str, list[float]] = {name: [] for name in samples}
+    playing, shuffler = list(samples), random.Random()
+    for done in range(rounds):
+        if done >= LEAST_ROUNDS:
+            # One stall must not cost a variant its rounds.
+            typical = {name: (sum(c) - max(c)) / (len(c) - 1) for name, c in costs.items()}
+            share = _fair_share([cost * rounds for cost in typical.values()], budget)
+            playing = [name for name in playing if typical[name] * (done + 1) <= share]
+        if not playing:
+            break
+        for name in shuffler.sample(playing, len(playing)):
+            start = perf_counter()
+            with guard(name):
+                samples[name].append(timers[name].sample(functools.partial(pools.settle, name)))
+            costs[name].append(perf_counter() - start)
+            if len(samples[name]) == done:
+                del samples[name], costs[name]
+                playing.remove(name)
+    return samples
+
+
+def _fair_share(needs: list[float], budget: float) -> float:
+    """The most that any one may spend, when what the modest leave is split among the rest."""
+    for served, need in enumerate(sorted(needs)):
+        if need > (share := budget / (len(needs) - served)):
+            return share
+        budget -= need
+    return math.inf

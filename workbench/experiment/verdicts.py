@@ -1,0 +1,86 @@
+"""From samples to an interval, and from an interval to a verdict."""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+TAIL = 0.025
+"""On each side of a 95% interval."""
+_BOOTSTRAP_FROM = 10
+
+
+class Interval(NamedTuple):
+    middle: float
+    low: float = math.nan
+    high: float = math.nan
+
+
+def median_interval(values: Sequence[float]) -> Interval:
+    """The median, with its 95% bootstrap interval."""
+    if len(values) < 2:
+        return Interval(values[0] if values else math.nan)
+    ordered, rank = sorted(values), _bootstrap_rank(len(values))
+    return Interval(statistics.median(ordered), ordered[rank], ordered[-1 - rank])
+
+
+@functools.cache
+def _bootstrap_rank(count: int) -> int:
+    """Where the interval starts among `count` sorted values.
+
+    No resampling is needed: a resample's median is among the k smallest values when half of its
+    draws are, which is a binomial tail.
+    """
+    chances = special.bdtrc((count - 1) // 2, count, np.arange(1, count + 1) / count)
+    return int(np.argmax(chances > TAIL))
+
+
+def log_interval(logs: Sequence[float]) -> Interval:
+    """As `median_interval`, but Student's for a few values, where a bootstrap is too sure."""
+    if not 2 <= len(logs) < _BOOTSTRAP_FROM:
+        return median_interval(logs)
+    reach = special.stdtrit(len(logs) - 1, 1 - TAIL) * np.std(logs, ddof=1) / math.sqrt(len(logs))
+    middle, mean = statistics.median(logs), statistics.fmean(logs)
+    return Interval(middle, min(middle, mean - reach), max(middle, mean + reach))
+
+
+def speedup(baseline: Sequence[float], variant: Sequence[float], *, paired: bool) -> Interval:
+    """How many times faster `variant` is. Paired samples are compared round by round."""
+    if paired:
+        logs = log_interval([math.log(b / v) for b, v in zip(baseline, variant, strict=False)])
+    else:
+        old, new = (log_interval([math.log(s) for s in side]) for side in (baseline, variant))
+        middle = old.middle - new.middle
+        logs = Interval(
+            middle,
+            middle - math.hypot(old.middle - old.low, new.high - new.middle),
+            middle + math.hypot(old.high - old.middle, new.middle - new.low),
+        )
+    return Interval(*map(math.exp, logs))
+
+
+def verdict(ratio: Interval, margin: float) -> str:
+    if ratio.low > 1 + margin:
+        return "faster"
+    if ratio.high < 1 / (1 + margin):
+        return "slower"
+    if ratio.low >= 1 / (1 + margin) and ratio.high <= 1 + margin:
+        return "same"
+    return "unresolved"
+
+
+def what_would_settle(ratio: Interval, margin: float, rounds: int) -> str:
+    """An interval narrows with the root of the rounds, until it clears the margin's edge."""
+    if math.isnan(ratio.low):
+        return "one timing gives no interval; repeated timings would settle it"
+    reach = math.log(ratio.high / ratio.low) / 2
+    room = abs(abs(math.log(ratio.middle)) - math.log1p(margin))
+    if reach > 10 * room:
+        wider = math.ceil(100 * (max(ratio.high, 1 / ratio.low) - 1))
+        return f"too near the margin for more rounds to settle it; margin={wider / 100} would"
+    needed = max(2 * rounds, 10 * math.ceil(rounds * (reach / room) ** 2 / 10))
+    return f"about {needed} rounds would settle it; it had {rounds}"

@@ -1,0 +1,83 @@
+"""The other side of `isolation`: the process that runs the kernels."""
+
+import ctypes
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import struct
+import sys
+import threading
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+
+import torch
+
+from workbench.experiment.measure import HARNESS, measure_case
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Pulse:
+    """What the worker is running and since when, in memory that its parent can read.
+
+    A message for each step would wake the parent in the middle of the timing.
+    """
+
+    _LAYOUT = struct.Struct("dq")
+
+    def __init__(self, descriptor: int, *, create: bool = False) -> None:
+        if create:
+            os.write(descriptor, self._LAYOUT.pack(0.0, HARNESS))
+        self._memory = mmap.mmap(descriptor, self._LAYOUT.size)
+
+    def beat(self, step: int) -> None:
+        self._memory[:] = self._LAYOUT.pack(time.monotonic(), step)
+
+    def read(self) -> tuple[int, float]:
+        since, step = self._LAYOUT.unpack(self._memory[:])
+        return step, since
+
+
+def serve(pipe: int, pulse_file: int, parent: int) -> None:
+    _die_with(parent)
+    faulthandler.enable(all_threads=False)
+    connection, pulse = Connection(pipe), Pulse(pulse_file)
+    os.set_inheritable(pipe, False)
+    try:
+        definition, options, default_dtype = pickle.loads(connection.recv())
+        torch.set_default_dtype(default_dtype)
+        connection.send((None, []))
+        while True:
+            case, losses = connection.recv()
+            with warnings.catch_warnings(record=True) as caught:
+                try:
+                    answer: object = measure_case(
+                        definition, pickle.loads(case), options, losses, pulse.beat
+                    )
+                except KeyboardInterrupt:
+                    answer = KeyboardInterrupt()
+            sys.stdout.flush()
+            connection.send((answer, list(dict.fromkeys(str(w.message) for w in caught))))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # An orderly exit would wait for whatever threads the kernels have left.
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        # The kernel delivers this even while a hung variant holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
