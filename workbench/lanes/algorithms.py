@@ -17,6 +17,7 @@ from workbench.lanes.tile import Tile, broadcast
 from workbench.lanes.trace import Step, Trace
 
 _USUAL_TILE = (16, 16)
+_MOST_STRIPS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +165,7 @@ class _Kernel:
             raise TypeError(f"A softmax of {self.precision.name} is undefined; pass dtype='f32'.")
         self.layout, self.cols = layout, layout.shape[-1]
         self._rows = layout.size // self.cols
+        self._access = memory_access(layout, self.precision.name)
         self._kind, self._reduction, self._trace = kind, reduction, Trace()
 
     def row_blocks(self, matrix: Array) -> Array:
@@ -173,6 +175,11 @@ class _Kernel:
 
     def strips(self, array: Array, fill: float) -> list[Array]:
         """The last axis in pieces as wide as a tile; the last piece is filled up with `fill`."""
+        if array.shape[-1] > _MOST_STRIPS * self.cols:
+            raise ValueError(
+                f"A row of {array.shape[-1]:,} is past the simulator's limit of {_MOST_STRIPS:,} "
+                f"tiles of {self.cols}; pass a wider layout."
+            )
         padded = _pad(array, self.cols, fill)
         return np.split(padded, padded.shape[-1] // self.cols, axis=-1)
 
@@ -188,7 +195,7 @@ class _Kernel:
 
     def load(self, blocks: Array) -> Tile:
         """A tile from global memory. Each block's is counted as whole, dense and aligned."""
-        access, count = memory_access(self.layout, self.precision.name), len(blocks)
+        access, count = self._access, len(blocks)
         self._trace.steps.append(Step("load", access.loads * count, None, access.sectors * count))
         return self.tile(blocks)
 

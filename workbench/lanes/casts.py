@@ -56,7 +56,10 @@ class ShapeCast(Pictured):
 
         valid = self.verdict in ("right", "wrong elements")
         shown = self.mlir if valid else self.exact
-        result = (f"Result {spell(self.result_shape)}, {spell(self.per_lane)} a lane", self.result_layout)
+        result = (
+            f"Result {spell(self.result_shape)}, {spell(self.per_lane)} a lane",
+            self.result_layout,
+        )
         if shown is None:
             needed = self.result_layout.reshape(self.source_shape)
             source = (f"Source {spell(self.source_shape)} as the result needs it", needed)

@@ -72,7 +72,7 @@ def draw_reduction(ax: Axes | None, stages: Sequence[Stage], layout: Layout, tit
         _fill(ax, holders, np.full_like(holders, top), holders % layout.lanes, layout.lanes)
         _label(ax, 0, top + 0.5, f"{stage.label}  ", ha="right", fontsize=8)
         links = []
-        for thread in holders:
+        for thread in holders.tolist():
             _label(ax, thread + 0.5, top + 0.5, _brief(float(stage.values[thread])))
             if 0 <= (source := stage.sources[thread]) < shown:
                 links.append([(source + 0.5, top - pitch + 1), (thread + 0.5, top)])
@@ -127,7 +127,7 @@ def _draw_cells(ax: Axes, top: int, cells: Cells, layout: Layout, threads: Indic
     owners = np.where(cells.elements == PADDING, PADDING, threads[cells.elements])
     row, column = np.nonzero(owners != PADDING)
     _fill(ax, column, row + top, owners[row, column] % layout.lanes, layout.lanes)
-    for y, x in zip(row, column, strict=True):
+    for y, x in zip(row.tolist(), column.tolist(), strict=True):
         _label(ax, x + 0.5, top + y + 0.5, _thread_name(owners[y, x], layout))
     _outline(ax, top, owners, color="white", linewidth=1.8)
     if layout.warps > 1:
@@ -167,8 +167,8 @@ def _label(ax: Axes, x: float, y: float, text: str, **look: Any) -> None:
     left, right = ax.get_xlim()
     cell_points = ax.bbox.width / ax.figure.dpi * 72 / (right - left)
     points = min(_POINTS, cell_points / (0.55 * max(len(text), 2)))
-    usual = {"ha": "center", "va": "center_baseline", "fontsize": points, "color": style.INK}
-    ax.text(x, y, text, in_layout=False, **usual | look)
+    look = {"ha": "center", "fontsize": points, "color": style.INK, **look}
+    ax.text(x, y, text, va="center_baseline", in_layout=False, **look)
 
 
 def _thread_name(thread: int, layout: Layout) -> str:

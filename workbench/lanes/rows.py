@@ -64,4 +64,4 @@ def _copy_numbers(elements: Indices) -> Indices:
     twins = row_ids(np.sort(elements, axis=1))
     busy = (elements != PADDING).any(axis=1)
     copies = np.bincount(twins)[twins[busy]]
-    return rank_among_equals(twins) * (copies.min() == copies.max())
+    return rank_among_equals(twins) if copies.min() == copies.max() else np.zeros_like(twins)

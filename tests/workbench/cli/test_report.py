@@ -14,6 +14,7 @@ from workbench.cli.reporting.notebook import as_source, read_notebooks
 from workbench.cli.reporting.outputs import markdown, outputs
 
 PARAMETERS = "size = 'default'\nshapes = [8]\nflag: bool = True\nresults_dir = None"
+EXPECTED_ERROR = "raise KeyError"
 SAVES_WHAT_IT_SAW = """
 import json, pathlib, sys
 folder = pathlib.Path(results_dir, "run")
@@ -32,7 +33,10 @@ plt.subplots()[1]
 
 def write_notebook(path, *sources, title="# A & B\n\nIs it *fast*?"):
     cells = [new_markdown_cell(title), new_code_cell(PARAMETERS, metadata={"tags": ["parameters"]})]
-    notebook = new_notebook(cells=cells + [new_code_cell(source) for source in sources])
+    for source in sources:
+        tags = ["raises-exception"] if source == EXPECTED_ERROR else []
+        cells.append(new_code_cell(source, metadata={"tags": tags}))
+    notebook = new_notebook(cells=cells)
     notebook.metadata.kernelspec = {"name": "not-installed", "display_name": "Elsewhere"}
     path.parent.mkdir(parents=True, exist_ok=True)
     nbformat.write(notebook, path)
@@ -45,7 +49,9 @@ def report(tmp_path_factory):
     root = tmp_path_factory.mktemp("report")
     (root / "beside.txt").write_text("found")
     notebooks = [
-        write_notebook(root / "raises.ipynb", "x = 1", "1 / 0", "print('never' + 'reached')"),
+        write_notebook(
+            root / "raises.ipynb", EXPECTED_ERROR, "1 / 0", "print('never' + 'reached')"
+        ),
         write_notebook(root / "crashes.ipynb", "import os\nos._exit(3)"),
         write_notebook(root / "good one.ipynb", SAVES_WHAT_IT_SAW, DRAWS),
     ]
@@ -102,7 +108,17 @@ def test_a_rerun_starts_afresh_and_keeps_what_is_not_its_own(tmp_path, capsys):
         other.page.write_text("old")
     (files.results / "notes.txt").write_text("keep")
     fresh = "import os\nassert not os.path.exists(results_dir)"
-    assert main(["report", write_notebook(tmp_path / "mine.ipynb", fresh), "--out", str(out)]) == 0
+    assert (
+        main(
+            [
+                "report",
+                write_notebook(tmp_path / "mine.ipynb", EXPECTED_ERROR, fresh),
+                "--out",
+                str(out),
+            ]
+        )
+        == 0
+    )
     assert [path.name for path in files.results.iterdir()] == ["notes.txt"]
     assert other.page.read_text() == "old"
     assert re.search("From earlier runs.*other.html", (out / "index.html").read_text(), re.DOTALL)
@@ -196,6 +212,10 @@ def test_a_widget_gives_way_to_its_still_picture(tmp_path):
     }
     cell = new_code_cell(outputs=[new_output("display_data", data)])
     assert [piece.kind for piece in outputs(cell, tmp_path)] == ["chart"]
+
+
+def test_prose_with_a_lost_attachment_is_kept_as_text(tmp_path):
+    assert "the plan" in markdown("the plan ![](attachment:gone.png)", tmp_path)
 
 
 def test_formulas_are_drawn_or_left_as_text(tmp_path):

@@ -57,8 +57,7 @@ def test_a_reduction_is_drawn_step_by_step_without_touching_the_trace(ax):
     tile = lanes.Tile([1, 2, 3, 4], lanes.blocked(4, [1], [2], [2], [0]))
     assert tile.plot_reduction(ax=ax) is ax
     assert (
-        "in each lane 1 2 3 4 xor 1 3 3 7 7 warp 0 reads 3 7 xor 1 10 10 "
-        "all read 10 10 10 10"
+        "in each lane 1 2 3 4 xor 1 3 3 7 7 warp 0 reads 3 7 xor 1 10 10 all read 10 10 10 10"
     ) in words(ax)
     assert not tile.trace.steps
 

@@ -73,7 +73,7 @@ def execute(notebook: Notebook, given: Mapping[str, str], results: Path, execute
     return Run(notebook, document, parameters, started, seconds, failure)
 
 
-def _describe(error: Exception, document: NotebookNode) -> str:
+def _describe(error: Exception, document: NotebookNode) -> str | None:
     """Name the failing cell, counted from 1 as the user sees the notebook."""
     cells = [cell for cell in document.cells if not has_tag(cell, INJECTED_TAG)]
     begun = [
@@ -85,8 +85,11 @@ def _describe(error: Exception, document: NotebookNode) -> str:
         return f"the kernel did not start: {error}"
     number, cell = begun[-1]
     if isinstance(error, papermill.PapermillExecutionError):
-        cause = f"{error.ename}: {strip_ansi(error.evalue)}"
+        if not cell.metadata.papermill.exception:
+            return None  # It ran to the end, past cells tagged `raises-exception`.
+        raised = [output for output in cell.outputs if output.output_type == "error"]
+        cause = f"{raised[-1].ename}: {strip_ansi(raised[-1].evalue)}" if raised else "no message"
     else:
-        cause = f"{error} (a crash, an interrupt, or too little memory)"
+        cause = f"{error} (a crash, or too little memory)"
     first_line = cell.source.strip().partition("\n")[0]
     return f"cell {number} (`{first_line}`) failed: {cause}"

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from matplotlib.font_manager import FontProperties
 from matplotlib.mathtext import math_to_image
 from nbconvert.filters.ansi import strip_ansi
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -51,7 +51,10 @@ def markdown(source: str, folder: Path, attachments: dict[str, Any] | None = Non
         path=str(folder),
         attachments=attachments,
     )
-    return MarkdownWithMath(renderer).render(source)
+    try:
+        return MarkdownWithMath(renderer).render(source)
+    except InvalidNotebook:  # It shows an attachment that the cell no longer has.
+        return _preformatted(source)
 
 
 def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:

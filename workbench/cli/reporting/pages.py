@@ -12,7 +12,7 @@ from nbconvert.filters.highlight import Highlight2HTML
 import workbench
 from workbench.cli.reporting.execution import Run
 from workbench.cli.reporting.folder import Files
-from workbench.cli.reporting.notebook import INJECTED_TAG, has_tag
+from workbench.cli.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, has_tag
 from workbench.cli.reporting.outputs import Piece, markdown, outputs
 
 HEADLINE_TAG = "headline"
@@ -56,7 +56,13 @@ def _paper(run: Run) -> _Paper:
     for cell in run.document.cells:
         if cell.cell_type == "markdown":
             body.append(Piece("prose", markdown(cell.source, folder, cell.get("attachments"))))
-        elif cell.cell_type == "code" and cell.source and not has_tag(cell, INJECTED_TAG):
+        elif has_tag(cell, INJECTED_TAG):
+            lines = [
+                s for s in cell.source.split("\n") if not s.startswith(f"{RESULTS_PARAMETER} =")
+            ]
+            if lines:
+                body.append(Piece("code", highlight("\n".join(["# Set for this run", *lines]))))
+        elif cell.cell_type == "code" and cell.source:
             shown = outputs(cell, folder)
             body += [Piece("code", highlight(cell.source)), *shown]
             if has_tag(cell, HEADLINE_TAG):

@@ -1,0 +1,116 @@
+"""The lanes notebook: what a load touches, MLIR's test casts, and softmax under each layout."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+import workbench as wb
+from workbench import lanes
+from workbench.charts import style
+from workbench.lanes.casts import ShapeCast
+from workbench.lanes.kinds import Kind
+from workbench.lanes.memory import MemoryAccess
+from workbench.lanes.precision import parse_dtype
+
+SHAPES = {"small": (32, 1024), "default": (256, 2048), "full": (1024, 8192)}
+SCALAR, VECTOR, ROW_A_LANE = "FlyDSL scalar", "FlyDSL 128-bit", "a row a lane"
+
+# Each layout is made for a row length, and holds whole rows of f32.
+LAYOUTS: dict[str, tuple[Callable[[int], lanes.Layout], Kind | None]] = {
+    SCALAR: (lanes.row_mapping, None),
+    VECTOR: (lambda cols: lanes.row_mapping(cols, 4), None),
+    "a row a warp": (lambda cols: lanes.blocked(cols, [4], [32], [1], [0]), None),
+    ROW_A_LANE: (lambda cols: lanes.distribute((32, cols), (1, cols)), None),
+    "cubek whitebox": (lambda cols: lanes.fragment((8, cols)), "whitebox"),
+    "cubek bounce": (lambda cols: lanes.fragment((8, cols), split_rows=True), "bounce"),
+    "NVIDIA m16n8k16": (lambda cols: lanes.mma((16, cols)), None),
+    "AMD MFMA 16×16": (lambda cols: lanes.mfma((16, cols)), None),
+}
+
+
+def ways_to_load(vector_bits: int, dtype: str, lane_count: int) -> dict[str, MemoryAccess]:
+    """Three ways for one warp to load the same 16 bytes a lane."""
+    element_bits = parse_dtype(dtype)[1]
+    elements = lane_count * 128 // element_bits
+    scalar, vector = (
+        lanes.blocked(elements, [bits // element_bits], [lane_count], [1], [0])
+        for bits in (element_bits, vector_bits)
+    )
+    return {
+        "Scalar layout, scalar loads": lanes.memory_access(scalar, dtype),
+        "Vector layout, vector loads": lanes.memory_access(vector, dtype, vector_bits=vector_bits),
+        "Vector layout, scalar loads": lanes.memory_access(vector, dtype, vector_bits=element_bits),
+    }
+
+
+def plot_ways_to_load(vector_bits: int = 128, dtype: str = "f32", lane_count: int = 32) -> Figure:
+    ways = ways_to_load(vector_bits, dtype, lane_count)
+    heights = [access.loads for access in ways.values()]
+    figure = style.new_figure((9, 3.2 + 0.2 * sum(heights)))
+    panels = figure.subplots(len(ways), height_ratios=heights)
+    for panel, (name, access) in zip(panels, ways.items(), strict=True):
+        access.plot(panel).set_title(
+            name, loc="left", pad=19, color=style.INK, fontsize=12, weight="bold"
+        )
+    return figure
+
+
+def loads_finding() -> str:
+    scalar, vector, strided = ways_to_load(128, "f32", 32).values()
+    return (
+        f"For f32 on 32 lanes, scalar loads move **{scalar.sectors} sectors** in {scalar.loads} "
+        f"instructions and a 128-bit load moves **{vector.sectors}** in {vector.loads}. The vector "
+        f"layout read with scalar loads moves {strided.sectors}, and uses "
+        f"{strided.efficiency:.0%} of each."
+    )
+
+
+def casts_finding(*casts: ShapeCast) -> str:
+    right = sum(cast.verdict == "right" for cast in casts)
+    wrong = sum(cast.verdict == "wrong elements" for cast in casts)
+    missed = sum(cast.mlir is None and cast.exact is not None for cast in casts)
+    return (
+        f"Of these {len(casts)} upstream tests, MLIR's rules keep the elements in {right}, give "
+        f"lanes the wrong elements in {wrong}, and decline {missed} for which a shape exists."
+    )
+
+
+def simulate_softmax(size: str = "default", results_dir: str | None = None) -> wb.Results:
+    """Three-stage softmax under each layout: checked against float64, counted, and never timed."""
+    if size not in SHAPES:
+        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(SHAPES)}.")
+    rows, cols = SHAPES[size]
+    experiment = wb.Experiment(
+        "Simulated softmax",
+        cases=[{"rows": rows, "cols": cols}],
+        inputs=lambda rows, cols: (torch.randn(rows, cols),),
+        variants={name: functools.partial(_counted_softmax, name) for name in LAYOUTS},
+        reference=lambda x: x.double().softmax(-1),
+    )
+    results = experiment.run(ceilings=False)
+    if results_dir is not None:
+        results.save(Path(results_dir) / "simulated_softmax")
+    return results
+
+
+def softmax_finding(frame: pd.DataFrame) -> str:
+    by_layout = frame.set_index("variant")
+    loads, sectors = by_layout["loads"], by_layout["sectors"]
+    return (
+        f"{(frame['status'] == 'untimed').sum()} of {len(frame)} layouts give the right softmax. "
+        f"FlyDSL's scalar mapping issues {loads[SCALAR] / loads[VECTOR]:g}× the loads of its "
+        f"128-bit one, for {sectors[SCALAR] / sectors[VECTOR]:g}× the sectors. A row a lane takes "
+        f"{by_layout['shuffles'][ROW_A_LANE]:,.0f} shuffles, but moves "
+        f"{sectors[ROW_A_LANE] / sectors[VECTOR]:g}× the sectors."
+    )
+
+
+def _counted_softmax(name: str, x: torch.Tensor) -> torch.Tensor:
+    make_layout, kind = LAYOUTS[name]
+    run = lanes.softmax(x, make_layout(x.shape[-1]), kind=kind)
+    wb.count(**run.trace.counts)
+    return torch.as_tensor(run.values)

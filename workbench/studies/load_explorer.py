@@ -1,0 +1,43 @@
+"""The picture of a warp's loads, with controls. This module needs ipywidgets."""
+
+import io
+from typing import Any
+
+import ipywidgets
+import matplotlib.pyplot as plt
+
+from workbench.studies.lanes import plot_ways_to_load
+
+_WIDTH_PIXELS = 900
+
+
+class LoadExplorer:
+    """Shows as live controls where there is a kernel, and elsewhere as their current picture."""
+
+    def __init__(self) -> None:
+        self.controls = {
+            "vector_bits": ipywidgets.Dropdown(options=[128, 64, 32], description="vector bits"),
+            "dtype": ipywidgets.Dropdown(options=["f32", "f16", "bf16"], description="dtype"),
+            "lane_count": ipywidgets.Dropdown(options=[32, 64], description="lanes"),
+        }
+        self.picture = ipywidgets.Image(format="png", width=_WIDTH_PIXELS)
+        self._box = ipywidgets.VBox([ipywidgets.HBox(list(self.controls.values())), self.picture])
+        for control in self.controls.values():
+            control.observe(lambda _: self._redraw(), "value")
+        self._redraw()
+
+    def _redraw(self) -> None:
+        figure = plot_ways_to_load(**{name: c.value for name, c in self.controls.items()})
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
+        plt.close(figure)
+        self.picture.value = png.getvalue()
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        shown = self._box._repr_mimebundle_(**options)
+        shown |= {"image/png": bytes(self.picture.value), "text/plain": repr(self)}
+        return shown, {"image/png": {"width": _WIDTH_PIXELS}}
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={control.value}" for name, control in self.controls.items())
+        return f"<a warp's loads: {settings}>"
