@@ -66,8 +66,8 @@ def test_failing_cells_give_exit_1_and_are_named(report):
     status, out = report
     index = (out / "index.html").read_text()
     assert status == 1
-    assert "cell 4 (`1 / 0`) failed: ZeroDivisionError" in index
-    assert "cell 3 (`import os`) failed: Kernel died" in index
+    assert "cell 4 (starting `1 / 0`) failed: ZeroDivisionError" in index
+    assert "cell 3 (starting `import os`) failed: Kernel died" in index
     assert "neverreached" not in (out / "raises.html").read_text()
 
 

@@ -42,7 +42,7 @@ class _ThisInterpreter(AsyncKernelManager):
             paths = [str(root), os.environ.get("PYTHONPATH", "")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        options = ["--InlineBackend.figure_formats=retina", "--log-level=ERROR"]
+        options = ["--InlineBackend.figure_formats=retina", "--log-level=CRITICAL"]
         return KernelSpec(argv=command + options, env=environment, language="python")
 
 
@@ -92,4 +92,4 @@ def _describe(error: Exception, document: NotebookNode) -> str | None:
     else:
         cause = f"{error} (a crash, or too little memory)"
     first_line = cell.source.strip().partition("\n")[0]
-    return f"cell {number} (`{first_line}`) failed: {cause}"
+    return f"cell {number} (starting `{first_line}`) failed: {cause}"

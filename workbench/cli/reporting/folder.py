@@ -34,6 +34,7 @@ class ReportFolder:
             self._refuse_foreign_files()
             (self._root / "executed").mkdir(parents=True, exist_ok=True)
             self._record("index", [self.index])
+            self.index.unlink(missing_ok=True)
         except OSError as error:
             raise UsageError(
                 f"cannot write a report to {path} ({error.strerror}); pass another --out."
@@ -42,7 +43,6 @@ class ReportFolder:
     @contextmanager
     def replacing(self, name: str) -> Iterator[Files]:
         """Clear what an earlier run wrote for `name`, and take note of what this one writes."""
-        self.index.unlink(missing_ok=True)
         self._delete(name)
         files = self._files(name)
         self._record(name, [files.page, files.executed])
