@@ -9,6 +9,7 @@ import copy
 import hashlib
 import inspect
 import linecache
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -29,8 +30,8 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import DriverConfig
-from triton.runtime.errors import PTXASError
-from triton.runtime.jit import JITCallable, JITFunction
+from triton.runtime.errors import InterpreterError, PTXASError
+from triton.runtime.jit import JITCallable, JITFunction, mangle_type
 
 from workbench.kernels.gpu.targets import CompileError, Target
 from workbench.observation import mark_untimed
@@ -41,6 +42,9 @@ _active_driver = DriverConfig.active.fget
 
 # The interpreter rewrites `triton.language` as it runs, so nothing may compile meanwhile.
 _language_lock = threading.RLock()
+# This imports the code generator. Imported by the interpreter instead, it would keep the rewritten
+# `static_assert`, and from then on compile every real one to nothing.
+mangle_type(0)
 
 
 @dataclass
@@ -205,8 +209,9 @@ def _choose(route: _Route, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         single.configs = [configs.pop(0)]
         try:
             handle = _tune_and_launch(single, *args, **kwargs)
-        except CompileError as error:
-            if configs and isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError):
+        except (CompileError, InterpreterError) as error:
+            ruled_out = (CompileTimeAssertionFailure, PTXASError, AssertionError)
+            if configs and isinstance(error.__cause__, ruled_out):
                 return launch_first(configs)
             raise
         if handle is not None:
@@ -244,6 +249,8 @@ def _compiler(kernel: Any, target: Target) -> Iterator[None]:
             while cause := causes[-1].__cause__:
                 causes.append(cause)
             reasons = "\n".join(dict.fromkeys(str(cause).strip() for cause in causes))
+            if "PassManager" in reasons:
+                reasons += ". One of Triton's passes failed, and wrote why to standard error."
             raise CompileError(
                 f"{kernel.__name__} does not compile for {target.name}: {reasons}"
             ) from error
@@ -399,11 +406,11 @@ def reduce_kernel(value: object) -> Any:
     kernel: Any = value
     if not isinstance(value, JITCallable) or not hasattr(kernel, "fn"):
         return NotImplemented
-    home = inspect.getmodule(kernel.fn)
-    if home and home.__name__ != "__main__" and getattr(home, kernel.__qualname__, None) is kernel:
-        return kernel.__qualname__
-    names = inspect.signature(type(kernel)).parameters.keys() - {"fn"}
-    options = {name: getattr(kernel, "_repr" if name == "repr" else name) for name in names}
+    home, name = kernel.__module__, kernel.__qualname__
+    if home != "__main__" and getattr(sys.modules.get(home), name, None) is kernel:
+        return name
+    keys = inspect.signature(type(kernel)).parameters.keys() - {"fn"}
+    options = {key: getattr(kernel, "_repr" if key == "repr" else key) for key in keys}
     lines = ["\n"] * (kernel.starting_line_number - 1) + kernel.raw_src
     return _rebuild_kernel, (type(kernel), kernel.fn, lines, options)
 

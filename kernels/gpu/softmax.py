@@ -126,7 +126,7 @@ def launch(x: torch.Tensor, out: torch.Tensor, vec: int, zero_masked: bool, warp
     per_thread = 32 if vec > 1 and x.itemsize < 8 else 16
 
     if cols > per_thread * _MAX_THREADS:
-        depth = max(16 // vec, 4) if x.itemsize < 8 else 4
+        depth = 8 if vec <= 2 and x.itemsize < 8 else 4
         sizes = (depth, _MAX_THREADS * vec, vec)
         softmax_streaming[(n_rows,)](
             x_base, out_base, *places, *sizes, zero_masked, num_warps=_MAX_THREADS // warp_size

@@ -5,6 +5,7 @@ import math
 import torch
 
 from workbench.codegen.launching import launching
+from workbench.observation import gpu_target
 
 WIDEST_BITS = 128
 
@@ -34,7 +35,7 @@ def triton_softmax(
 
         if gpu is not None:
             launch(source, destination, vec, zero_masked_rows, gpu.warp_size)
-    if staged:
+    if staged and gpu_target.get() is None:  # Under `inspect` no kernel has written anything.
         out.copy_(destination.view(out.shape))
 
 

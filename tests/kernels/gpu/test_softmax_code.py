@@ -72,3 +72,9 @@ def test_threads_of_a_warp_load_neighbouring_vectors():
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_120", "gfx90a"])
 def test_other_cards(target):
     assert compiled(target, torch.bfloat16, 1000).load_bits == 128
+
+
+def test_inspecting_leaves_the_output_alone():
+    x = torch.ones(8, 8).T
+    wb.inspect(wb.softmax, x, out=x)
+    assert (x == 1).all()

@@ -40,8 +40,9 @@ def matmul(a_ptr, b_ptr, out_ptr, M: tl.constexpr):
     a = tl.load(a_ptr + rows[:, None] * 64 + inner[None, :])
     b = tl.load(b_ptr + inner[:, None] * M + rows[None, :])
     if a.dtype == tl.uint8:
-        scales = tl.load(a_ptr + rows[:, None] * 4 + tl.arange(0, 4)[None, :])
-        product = tl.dot_scaled(a, scales, "e2m1", b, scales, "e2m1")
+        blocks = rows[:, None] * 4 + tl.arange(0, 4)[None, :]
+        a_scales, b_scales = tl.load(a_ptr + blocks), tl.load(b_ptr + blocks)
+        product = tl.dot_scaled(a, a_scales, "e2m1", b, b_scales, "e2m1")
     else:
         product = tl.dot(a, b)
     tl.store(out_ptr + rows[:, None] * M + rows[None, :], product)

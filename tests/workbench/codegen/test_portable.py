@@ -27,6 +27,7 @@ def shift(x):
 @triton.heuristics({"EVEN": lambda arguments: arguments["n"] % 32 == 0})
 @triton.jit(do_not_specialize=["n"])
 def kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    tl.static_assert(BLOCK > 16)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out_ptr + index, shift(tl.load(x_ptr + index, index < n)), index < n)
 
@@ -59,7 +60,9 @@ def test_autotuned_launch_is_interpreted_and_leaves_no_trace(cell):
         cell["shift"](1)
 
 
-def test_notebook_kernels_reach_another_process(cell):
+def test_notebook_kernels_reach_another_process(cell, monkeypatch):
+    """There the interpreter runs first, which must not break the compiler."""
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     worker = """
 import pickle, sys, torch
 import workbench as wb
@@ -68,11 +71,11 @@ assert "triton" not in sys.modules and "numba" not in sys.modules
 add_three = pickle.load(sys.stdin.buffer)
 with interpret_cpu_launches():
     print(add_three(torch.ones(2)).tolist())
-print(wb.inspect(add_three, torch.ones(2))[0].load_bits)
+print(wb.inspect(add_three, torch.ones(2))[0].config[:9])
 """
     payload = pickle_with_kernels(cell["add_three"])
     done = subprocess.run([sys.executable, "-c", worker], input=payload, capture_output=True)
-    assert done.stdout.decode().splitlines() == ["[4.0, 4.0]", "32"], done.stderr.decode()
+    assert done.stdout.decode().splitlines() == ["[4.0, 4.0]", "BLOCK: 32"], done.stderr.decode()
 
 
 def test_pickling_keeps_options_and_importable_kernels(cell):

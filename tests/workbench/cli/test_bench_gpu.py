@@ -1,0 +1,116 @@
+"""The whole flow of `bench gpu`, on the CPU at a tiny size, and the notebook that charts it."""
+
+import pandas as pd
+import pytest
+import torch
+
+import workbench as wb
+from workbench.cli.bench import gpu as command
+from workbench.cli.main import main
+from workbench.studies import gpu, gpu_results
+
+pytest.importorskip("triton")
+
+TINY = gpu.Plan(
+    normal_shapes=((3, 40, "f16"),),
+    special_widths=(24,),
+    vector_shapes=((4, 64, "bf16"),),
+    widths=(64,),
+    elements=256,
+    gemm_shapes=((3, 5, 64),),
+    compiler="eager",  # Inductor would need a C++ compiler here, and half a minute.
+    rounds=3,
+    ceilings=wb.Ceilings(100, 1000),
+)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "_find_gpu", lambda: "cpu")
+    monkeypatch.setattr(gpu, "Plan", lambda: TINY)
+    return lambda *flags: main(["bench", "gpu", "--out", str(tmp_path / "run"), *flags])
+
+
+def test_without_a_gpu(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "gpu", "--out", str(tmp_path / "run")]) == 2
+    assert "no GPU" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_whole_flow(bench, tmp_path, capsys):
+    assert bench() == 0
+    assert "2 not measured" in capsys.readouterr().out
+    parts = gpu_results.load_parts(tmp_path / "run")
+    assert tuple(parts) == gpu_results.PARTS
+    frame = pd.concat([results.frame for results in parts.values()])
+    triton_rows = frame["variant"].isin(["ours", "scalar", "vector"])
+    assert set(frame.loc[triton_rows, "status"]) == {"untimed"}
+    assert set(frame.loc[~triton_rows, "status"]) == {"ok"}
+    assert parts["vectors"].frame["load_bits"].tolist() == [16, 128]
+
+    assert bench() == 0
+    assert wb.load(tmp_path / "run" / "widths").samples.equals(parts["widths"].samples)
+
+
+def test_a_slightly_wrong_kernel_fails_it(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu, "softmax", lambda x, **_: x.softmax(-1) * 1.00003)
+    assert bench() == 1
+    frame = wb.load(tmp_path / "run" / "correctness").frame
+    assert set(frame.loc[frame["dtype"] == "f32", "status"]) == {"wrong"}
+
+
+def test_a_file_is_no_folder(bench, tmp_path, capsys):
+    (tmp_path / "run").write_text("mine")
+    assert bench() == 2
+    assert (tmp_path / "run").read_text() == "mine"
+
+
+@pytest.fixture
+def invented_run(tmp_path):
+    """Made-up timings of 1 GB, in seconds, with no correctness or GEMM part."""
+    seconds = {  # ours, torch, torch.compile
+        256: (2.0, 3.0, 3.0),
+        1024: (1.2, 3.0, 3.0),
+        4096: (1.05, 3.0, 1.0),
+        32768: (1.05, 3.0, 1.05),
+        65536: (1.3, 3.0, 3.0),
+    }
+    timings = {
+        "copy": [("bf16", 1, "copy", 1.0)],
+        "vectors": [("bf16", 8192, "scalar", 1.1), ("bf16", 8192, "vector", 1.0)],
+        "widths": [
+            ("bf16", cols, variant, time)
+            for cols, times in seconds.items()
+            for variant, time in zip(("ours", "torch", "torch.compile"), times, strict=True)
+        ],
+    }
+    for name, rows in timings.items():
+        frame = pd.DataFrame(rows * 20, columns=["dtype", "cols", "variant", "seconds"])
+        options = {"bytes": 1e9, "flops": 1e9, "ceilings": wb.Ceilings(1.1, 50, name="Invented")}
+        wb.Results.from_frame(frame, name=name, paired=True, **options).save(tmp_path / name)
+    return tmp_path
+
+
+def test_targets(invented_run):
+    parts = gpu_results.load_parts(invented_run)
+    table = gpu_results.targets(parts)
+    assert table["target"].tolist() == ["met", "missed", "missed", "met", "met"]
+    assert "Missed: bf16 at 1,024, bf16 at 4,096." in gpu_results.describe_targets(table)
+    del parts["copy"]
+    assert "met" not in set(gpu_results.targets(parts)["target"])
+
+
+def test_the_notebook_charts_an_unfinished_run(invented_run):
+    out = invented_run / "report"
+    assert (
+        main(["report", "gpu_results", "-p", "folder", str(invented_run), "--out", str(out)]) == 0
+    )
+    page = (out / "index.html").read_text()
+    assert page.count("data:image/") >= 3
+    assert "Not run: correctness, gemm." in page
+
+
+def test_an_empty_folder(tmp_path):
+    with pytest.raises(FileNotFoundError, match="bench gpu"):
+        gpu_results.load_parts(tmp_path)

@@ -1,0 +1,62 @@
+"""Check and time the Triton kernels on this machine's GPU, storing each case as it finishes."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from workbench.cli.dispatch import UsageError
+from workbench.codegen.launching import require_triton
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("gpu-results"),
+        metavar="DIR",
+        help="where to store the results; an unfinished run there goes on (default: %(default)s)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="discard the results in DIR")
+    parser.epilog = "Exit status 1 if a kernel is wrong or fails, and 2 without a GPU."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = _find_gpu()
+    from workbench.experiment.tables import as_text, for_reading
+    from workbench.studies import gpu, gpu_results
+
+    def show(title: str, frame: pd.DataFrame) -> None:
+        print(as_text(for_reading(frame, []), [title], rows=None), end="\n\n", flush=True)
+
+    parts = {}
+    try:
+        for results in gpu.run(gpu.Plan(), device, arguments.out, overwrite=arguments.overwrite):
+            parts[results.name] = results
+            if results.name == "correctness":
+                print(results.ceilings, end="\n\n")
+            print(results, end="\n\n", flush=True)
+            if baseline := gpu_results.BASELINES.get(results.name):
+                show(f"Speedup over {baseline}", results.speedup(baseline))
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error).replace("overwrite=True", "--overwrite")) from error
+
+    targets = gpu_results.targets(parts)
+    show(gpu_results.describe_targets(targets), targets)
+    print(gpu_results.describe_correctness(parts))
+    print(f"To chart them: workbench report gpu_results -p folder {arguments.out}")
+    return int(not all(results.ok for results in parts.values()))
+
+
+def _find_gpu() -> str:
+    if not torch.cuda.is_available():
+        raise UsageError(
+            "torch sees no GPU here, so there is nothing to time. "
+            "`wb.inspect` shows the kernels' compiled code without one."
+        )
+    try:
+        require_triton()
+    except ImportError as error:
+        raise UsageError(str(error)) from error
+    return f"cuda:{torch.cuda.current_device()}"

@@ -1,0 +1,214 @@
+"""The experiments of `workbench bench gpu`. Tested on a CPU, and not yet run on a GPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from workbench import mx
+from workbench.codegen import device_target
+from workbench.experiment import Experiment, Results, Variant, grid
+from workbench.machine import Ceilings
+from workbench.mx.triton_gemm import gpu_gemm
+from workbench.ops.softmax import softmax
+from workbench.reference.softmax import softmax as exact_softmax
+from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, Shape
+
+
+@dataclass(frozen=True)
+class Plan:
+    normal_shapes: tuple[Shape, ...] = (
+        *FLYDSL_CASES,
+        (70, 33, "f64"),  # several rows a program
+        (64, 32768, "bf16"),  # the widest row in registers
+        (64, 50257, "f16"),  # streamed, one element at a time
+        (4, 1048577, "f32"),
+    )
+    special_widths: tuple[int, ...] = (1000, 70000)
+    vector_shapes: tuple[Shape, ...] = FLYDSL_TIMED
+    widths: tuple[int, ...] = tuple(2**power for power in range(8, 19))
+    elements: int = 2**26
+    """In each case of the sweep over widths: even at the widest, a row for every multiprocessor."""
+    gemm_shapes: tuple[tuple[int, int, int], ...] = (
+        (1000, 1500, 512),
+        (16, 4096, 4096),
+        (4096, 4096, 4096),
+    )
+    compiler: str = "inductor"
+    rounds: int = 30
+    ceilings: Ceilings | bool = True
+
+
+def run(plan: Plan, device: str, folder: Path, *, overwrite: bool = False) -> Iterator[Results]:
+    """Run each experiment into its own subfolder, or finish what an earlier run left there."""
+    with _matmul_adding_in_f32():
+        for make in (_correctness, _vectors, _copy, _widths, _gemm):
+            experiment = make(plan, device)
+            yield experiment.run(
+                store=folder / experiment.name,
+                overwrite=overwrite,
+                rounds=3 if make is _correctness else plan.rounds,
+                budget=2.0,
+                ceilings=plan.ceilings,
+            )
+
+
+def _correctness(plan: Plan, device: str) -> Experiment:
+    """Held to the documented accuracy, which is far tighter than the default gate."""
+
+    def inputs(rows: int, cols: int, dtype: str, values: str) -> tuple[torch.Tensor, str]:
+        x = _normal(rows, cols, dtype, device)
+        if values == "all 5":
+            x.fill_(5)
+        elif values != "normal":
+            x[0, :-2] = x[1] = x[2] = -torch.inf
+            x[2, 0], x[3, 0] = torch.nan, torch.inf
+        return x, "zero" if values == "masked" else "nan"
+
+    def ours(x: torch.Tensor, masked_rows: Any, scalar: bool = False) -> torch.Tensor:
+        bits = 8 * x.itemsize if scalar else None
+        return softmax(x, backend="triton", vector_bits=bits, masked_rows=masked_rows)
+
+    def rtol(dtype: str) -> float:
+        return {"f32": 2e-5, "f64": 1e-12}.get(dtype, torch.finfo(DTYPES[dtype]).eps)
+
+    return Experiment(
+        "correctness",
+        cases=[
+            *(case | {"values": "normal"} for case in _cases(plan.normal_shapes)),
+            {"rows": 16 * 128, "cols": 128, "dtype": "f32", "values": "all 5"},  # IREE's test
+            *grid(rows=[5], cols=plan.special_widths, dtype=["bf16"], values=["special", "masked"]),
+        ],
+        inputs=inputs,
+        variants={"vector": ours, "scalar": partial(ours, scalar=True)},
+        reference=lambda x, masked_rows: exact_softmax(x, -1, masked_rows == "zero"),
+        rtol=rtol,
+        atol=lambda dtype: 2.0**-24 if dtype == "f16" else 2.0**-120,
+    )
+
+
+def _vectors(plan: Plan, device: str) -> Experiment:
+    scalar = Variant(
+        lambda x: softmax(x, backend="triton", vector_bits=8 * x.itemsize),
+        expect={"load_bits": lambda bits: bits <= 32},
+    )
+    vector = Variant(partial(softmax, backend="triton", vector_bits=128), expect={"load_bits": 128})
+    variants = {"scalar": scalar, "vector": vector}
+    return _softmax_experiment("vectors", plan.vector_shapes, device, variants)
+
+
+def _copy(plan: Plan, device: str) -> Experiment:
+    """The same bytes as each case of the sweep, moved with no arithmetic."""
+    return Experiment(
+        "copy",
+        cases=grid(dtype=["bf16", "f32"]),
+        inputs=lambda dtype: (_normal(1, plan.elements, dtype, device),),
+        variants={"copy": torch.clone},
+        check=lambda output, x: torch.equal(output, x),
+    )
+
+
+def _widths(plan: Plan, device: str) -> Experiment:
+    """Every variant allocates its output, which torch's caching allocator makes free."""
+    variants = {
+        "ours": Variant(partial(softmax, backend="triton")),
+        "torch": Variant(_torch_softmax),
+        "torch.compile": Variant(
+            lambda function, x: function(x),
+            prepare=lambda x: (_compiled_softmax(x.shape, x.dtype, plan.compiler), x),
+        ),
+    }
+    shapes = [(plan.elements // n, n, dtype) for dtype in ("bf16", "f32") for n in plan.widths]
+    return _softmax_experiment("widths", tuple(shapes), device, variants)
+
+
+def _gemm(plan: Plan, device: str) -> Experiment:
+    def inputs(m: int, n: int, k: int) -> tuple[Any, ...]:
+        a, b = (mx.quantize(torch.randn(rows, k)) for rows in (m, n))
+        return tuple(part.to(device) for part in (a.data, a.scales, b.data, b.scales))
+
+    def operands(*parts: torch.Tensor) -> tuple[mx.MXTensor, mx.MXTensor]:
+        return mx.MXTensor(parts[0], parts[1]), mx.MXTensor(parts[2], parts[3])
+
+    def decoded(*parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _decode(*parts[:2]), _decode(*parts[2:]).T
+
+    native = device_target(device) in ("sm_100", "gfx950")
+    return Experiment(
+        "gemm",
+        cases=[{"m": m, "n": n, "k": k} for m, n, k in plan.gemm_shapes],
+        inputs=inputs,
+        variants={
+            "ours": Variant(
+                lambda *parts: gpu_gemm(*operands(*parts), out_dtype=torch.bfloat16),
+                unit="fp4" if native else "bf16",
+            ),
+            "decode + matmul": Variant(lambda *parts: torch.matmul(*decoded(*parts)), unit="bf16"),
+            "matmul, already decoded": Variant(torch.matmul, prepare=decoded, unit="bf16"),
+        },
+        check=lambda output, *parts: mx.check(output, *operands(*parts)),
+        flops=lambda m, n, k: 2 * m * n * k,
+    )
+
+
+def _softmax_experiment(
+    name: str, shapes: tuple[Shape, ...], device: str, variants: dict[str, Variant]
+) -> Experiment:
+    return Experiment(
+        name,
+        cases=_cases(shapes),
+        inputs=lambda rows, cols, dtype: (_normal(rows, cols, dtype, device),),
+        variants=variants,
+        reference=lambda x: exact_softmax(x, -1),
+        flops=lambda rows, cols: 5 * rows * cols,
+    )
+
+
+def _cases(shapes: tuple[Shape, ...]) -> list[dict[str, Any]]:
+    return [{"rows": rows, "cols": cols, "dtype": dtype} for rows, cols, dtype in shapes]
+
+
+def _normal(rows: int, cols: int, dtype: str, device: str) -> torch.Tensor:
+    return torch.randn(rows, cols, dtype=DTYPES[dtype], device=device)
+
+
+def _torch_softmax(x: torch.Tensor) -> torch.Tensor:
+    return torch.softmax(x, -1)
+
+
+@cache
+def _compiled_softmax(shape: torch.Size, dtype: torch.dtype, compiler: str) -> Callable[..., Any]:
+    """A function of its own for each case: after eight shapes, Dynamo stops compiling one."""
+    fresh = FunctionType(_torch_softmax.__code__.replace(), {"torch": torch})
+    return torch.compile(fresh, backend=compiler, dynamic=False, fullgraph=True)
+
+
+def _decode(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """To bf16, on the device, as one would in plain torch: look up each byte, then scale."""
+    pairs, powers = _decoding_tables(data.device)
+    values = pairs[data.int()].view(*scales.shape, -1)
+    return (values * powers[scales.int()][..., None]).flatten(-2)
+
+
+@cache
+def _decoding_tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    every_byte = torch.arange(256, dtype=torch.uint8)[:, None]
+    pairs = mx.MXTensor(every_byte, None).dequantize(torch.bfloat16)
+    return pairs.to(device), every_byte[:, 0].view(torch.float8_e8m0fnu).bfloat16().to(device)
+
+
+@contextmanager
+def _matmul_adding_in_f32() -> Iterator[None]:
+    """By default cuBLAS may add partial sums in bf16, which `check` rightly fails."""
+    settings = torch.backends.cuda.matmul
+    usual = settings.allow_bf16_reduced_precision_reduction
+    settings.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = usual

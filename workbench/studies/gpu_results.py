@@ -1,0 +1,95 @@
+"""Read the folder that `workbench bench gpu` wrote, on any machine."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from workbench.charts import style
+from workbench.experiment import Results, load
+from workbench.studies.compiled_code import mark_row_widths
+
+PARTS = ("correctness", "vectors", "copy", "widths", "gemm")
+BASELINES = {"vectors": "scalar", "gemm": "decode + matmul"}
+_PEERS = ("torch", "torch.compile")
+
+
+def load_parts(folder: str | os.PathLike[str]) -> dict[str, Results]:
+    """The experiments that finished at least one case."""
+    paths = [Path(folder, name).expanduser() for name in PARTS]
+    parts = {path.name: load(path) for path in paths if any(path.glob("cases/*.parquet"))}
+    if not parts:
+        raise FileNotFoundError(
+            f"folder = '{folder}' holds no results; name one that `workbench bench gpu` wrote."
+        )
+    return parts
+
+
+def targets(parts: Mapping[str, Results]) -> pd.DataFrame:
+    """Our softmax at each width, against the aims that it has for an H100.
+
+    Those are 90% of a copy's bandwidth from 1K to 32K, 75% above, and never slower than a peer.
+    """
+    frame = parts["widths"].frame
+    table = frame.loc[frame["variant"] == "ours", ["dtype", "cols", "gb_per_s"]]
+    table["of_copy"] = table["gb_per_s"] / table["dtype"].map(_copy_bandwidth(parts))
+    table["aim"] = [0.0 if n < 1024 else 0.9 if n <= 32768 else 0.75 for n in table["cols"]]
+    for peer in _PEERS:
+        speedups = parts["widths"].speedup(peer).query("variant == 'ours'")
+        names = {"speedup": f"over {peer}", "verdict": f"verdict on {peer}"}
+        table = table.merge(speedups[["dtype", "cols", *names]].rename(columns=names), how="left")
+
+    behind = (table[[f"verdict on {peer}" for peer in _PEERS]] == "slower").any(axis=1)
+    measured = table[["of_copy", *(f"over {peer}" for peer in _PEERS)]].notna().all(axis=1)
+    table["target"] = measured.map({True: "met", False: "not measured"})
+    table.loc[behind | (table["of_copy"] < table["aim"]), "target"] = "missed"
+    return table
+
+
+def describe_targets(table: pd.DataFrame) -> str:
+    counts = ", ".join(f"{n} {word}" for word, n in table["target"].value_counts().items())
+    missed = table[table["target"] == "missed"]
+    names = ", ".join(f"{d} at {n:,}" for d, n in zip(missed["dtype"], missed["cols"], strict=True))
+    return f"Of the H100 targets at {len(table)} cases: {counts}." + f" Missed: {names}." * bool(
+        names
+    )
+
+
+def describe_correctness(parts: Mapping[str, Results]) -> str:
+    statuses = pd.concat([results.frame["status"] for results in parts.values()])
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.value_counts().items())
+    absent = ", ".join(name for name in PARTS if name not in parts)
+    return f"Of {len(statuses)} checked results: {counts}." + f" Not run: {absent}." * bool(absent)
+
+
+def plot_widths(parts: Mapping[str, Results], dtype: str, ax: Axes | None = None) -> Axes:
+    """Bandwidth against row width, under that of a copy."""
+    ax, frame = style.axes(ax), parts["widths"].frame
+    for variant, (colour, marker) in style.looks(frame["variant"]).items():
+        rows = frame[(frame["variant"] == variant) & (frame["dtype"] == dtype)]
+        ax.plot(rows["cols"], rows["gb_per_s"], color=colour, marker=marker, label=variant)
+        ax.vlines(rows["cols"], rows["gb_per_s_low"], rows["gb_per_s_high"], color=colour)
+    if pd.notna(copy := _copy_bandwidth(parts).get(dtype)):
+        ax.axhline(copy, color=style.INK, linewidth=1)
+        ax.annotate(
+            f"copy {copy:,.0f} GB/s",
+            (0.01, copy),
+            xycoords=("axes fraction", "data"),
+            va="bottom",
+            fontsize=style.FONT_POINTS,
+        )
+    mark_row_widths(ax, frame["cols"])
+    ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.05 * ax.get_ylim()[1]))
+    ax.legend(frameon=False, loc="lower right", fontsize=style.FONT_POINTS)
+    style.set_title(
+        ax, f"Softmax in {dtype}", ", ".join(parts["widths"].machines["model"].unique())
+    )
+    return ax
+
+
+def _copy_bandwidth(parts: Mapping[str, Results]) -> "pd.Series[float]":
+    if "copy" not in parts:
+        return pd.Series(dtype=float)
+    return parts["copy"].frame.set_index("dtype")["gb_per_s"]
