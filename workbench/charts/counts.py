@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from workbench.charts import style
 from workbench.charts.labels import Labels, add_legend, case_names, panel_axes, variant_entries
@@ -33,7 +33,7 @@ def plot_counts(
     looks = style.looks(labels.variants)
     for index, (panel, count) in enumerate(zip(all_axes, counts, strict=True)):
         bars = panel.barh(heights, table[count], color=[looks[name][0] for name in variant_of])
-        texts = ["" if pd.isna(value) else f"{value:,.6g}" for value in table[count]]
+        texts = ["" if pd.isna(value) else f"{round(value, 3):,.12g}" for value in table[count]]
         panel.bar_label(bars, texts, padding=3, fontsize=8, color=style.MUTED)
         if len(groups) == 1:
             ticks = dict(zip(heights, variant_of, strict=True))
@@ -43,8 +43,9 @@ def plot_counts(
         names = [style.literal(name, 36) if index % 3 == 0 else "" for name in ticks.values()]
         panel.set_yticks(list(ticks), names)
         panel.set(ylim=(heights[-1] + 0.7, -0.7), xlabel=style.literal(count, 40))
-        panel.margins(x=0.22)
-        panel.xaxis.set_major_locator(MaxNLocator(3))
+        panel.margins(x=0.06 + 0.035 * max(map(len, texts)))
+        panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.grid(False, axis="y")
     if isinstance(drawn_on, Figure):
         title = style.literal(f"{labels.title} ({subtitle})" if subtitle else labels.title)

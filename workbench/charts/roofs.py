@@ -147,7 +147,7 @@ def _join_sizes(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Art
     dashes, looks = dict(zip(kinds.unique(), _DASHES, strict=False)), style.looks(labels.variants)
     sizes = np.log2(points["bytes"]).round() if len(points) > _CROWD else points["bytes"]
     for (variant, kind), rows in points.groupby([points["variant"], kinds]):
-        line = rows[["bytes", "gb_per_s"]].groupby(sizes).median()
+        line = rows[["bytes", "gb_per_s"]].groupby(sizes.rename("size")).median()
         colour, dash = looks[str(variant)][0], dashes[kind]
         ax.plot(line["bytes"], line["gb_per_s"], dash, color=colour, linewidth=1.2)
     entries = {kind: Line2D([], [], color=style.MUTED, ls=dash) for kind, dash in dashes.items()}

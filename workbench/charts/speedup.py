@@ -19,7 +19,9 @@ _MOST_CASES, _MOST_POINTS = 40, 130
 _FLAGS = "broken expectation|expectation unchecked|same code as|weak gate|× above the"
 
 
-def plot_speedup(frame: pd.DataFrame, labels: Labels, ax: Axes | None = None) -> Axes:
+def plot_speedup(
+    frame: pd.DataFrame, labels: Labels, ax: Axes | None, drift_margin: float = 0.0
+) -> Axes:
     """`frame` has the keys, and `variant`, `speedup`, `low`, `high`, `verdict` and `note`."""
     frame = frame.dropna(subset="speedup")
     cases = case_names(frame, labels.keys)
@@ -42,13 +44,19 @@ def plot_speedup(frame: pd.DataFrame, labels: Labels, ax: Axes | None = None) ->
     for band in range(1, len(names), 2):
         ax.axhspan(band - 0.5, band + 0.5, color="#F5F5F5", linewidth=0, zorder=0)
     # A wild interval runs off the edge rather than squeezing all the others.
-    low = min(0.9, max(frame["low"].fillna(frame["speedup"]).min(), frame["speedup"].min() / 2))
-    high = max(1.1, min(frame["high"].fillna(frame["speedup"]).max(), frame["speedup"].max() * 2))
+    edge = 1 + max(0.1, drift_margin)
+    low = min(
+        1 / edge, max(frame["low"].fillna(frame["speedup"]).min(), frame["speedup"].min() / 2)
+    )
+    high = max(edge, min(frame["high"].fillna(frame["speedup"]).max(), frame["speedup"].max() * 2))
     room = (high / low) ** 0.04
     ax.set_xlim(low / room, high * room ** (4 if listed else 1))
     plain_log_ticks(ax.xaxis, "×")
     reading = "with 95% intervals" if listed else "a dot a case, with the median and quartiles"
-    ax.set_xlabel(f"speedup ({reading}); right is faster")
+    if drift_margin:
+        ax.axvspan(1 / (1 + drift_margin), 1 + drift_margin, color=style.MUTED, alpha=0.15, lw=0)
+        reading += "; shaded: within drift"
+    ax.set_xlabel(f"speedup ({reading})")
     return ax
 
 

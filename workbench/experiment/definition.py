@@ -1,4 +1,4 @@
-"""What the user states: variants, cases and how to run them. All is checked before anything runs."""
+"""What the user states: variants, cases and options. All is checked before anything runs."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

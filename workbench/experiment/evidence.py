@@ -13,7 +13,8 @@ from workbench.experiment.records import Row
 
 _FIELDS = (
     *("load_bits", "store_bits", "vector_bits", "registers", "spill_bytes"),
-    *("cross_lane_ops", "fma_ops", "code_hash", "assembly"),
+    *("shared_bytes", "loads", "stores", "cross_lane_ops", "matrix_ops", "fma_ops"),
+    *("bulk_copies", "fp4", "code_hash", "assembly"),
 )
 
 

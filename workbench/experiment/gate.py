@@ -63,7 +63,7 @@ class ToleranceGate:
         return Judgement(worst.ok, worst.error, distance, worst.message)
 
     def blind_spots(self, output: object) -> list[str]:
-        """The plainly wrong outputs that would have passed in the place of `output`, a right one."""
+        """The plainly wrong outputs that would have passed in place of `output`, a right one."""
         parts = _parts(output, self._scalar_dtype)
         return [
             f"{name}{f' in output{path}' if path else ''}"

@@ -27,7 +27,7 @@ from workbench.experiment.identity import is_users
 from workbench.experiment.measure import HARNESS, SET_UP
 from workbench.experiment.records import Finished, Row
 from workbench.experiment.worker import Pulse
-from workbench.machine import Machine, this_machine
+from workbench.machine import Machine, local_machines, this_machine
 
 _POLL_SECONDS = 0.1
 _STDERR_BYTES = 1500
@@ -109,6 +109,9 @@ class IsolatedRunner:
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job, self._timeout = job, timeout
         self._worker: _Worker | None = None
+
+    def machines(self) -> list[Machine]:
+        return local_machines(self._job.threads)
 
     def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
         try:

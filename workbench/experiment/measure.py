@@ -238,6 +238,8 @@ class _Measurement:
             row.compile_seconds = max(0.0, row.compile_seconds - seconds)
             if threads.restless:
                 row.flags.append("other threads of this process kept running during the timing")
+            if isinstance(timer, HostTimer):
+                row.yardsticks = timer.yardsticks
             if isinstance(timer, CudaTimer):
                 row.host_seconds = timer.host_seconds
                 if timer.host_seconds > (1.0 if timer.uses_graph else 0.8) * seconds:

@@ -34,6 +34,8 @@ class Row:
     abs_error: float = math.nan
     samples: list[float] = field(default_factory=list)
     """Seconds a call, by round. A slow variant sits out the later rounds."""
+    yardsticks: list[float] = field(default_factory=list)
+    """On a CPU, the seconds that a fixed piece of work took beside each sample."""
     calls_per_sample: int = 0
     cache: str = ""
     compile_seconds: float = math.nan

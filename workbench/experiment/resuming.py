@@ -1,9 +1,10 @@
 """Refuse to add new timings to old ones that were taken of other code, or on another machine."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from workbench.experiment import store
 from workbench.experiment.cases import Case, describe
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.identity import digest
@@ -33,7 +34,24 @@ def _variant(name: str) -> str:
     return f"variant {name!r}"
 
 
-def require_same(folder: Path, old: Header, new: Header, available: Sequence[Machine]) -> None:
+def continued(
+    folder: Path, header: Header, machines: Callable[[], Sequence[Machine]]
+) -> store.Contents:
+    """What `folder` already holds of this run. `header` takes over its machines and digests."""
+    old = store.read(folder)
+    if old.header is None and old.damaged:
+        raise ValueError(
+            f"store = '{folder}' holds files that cannot be read as results; "
+            "name another folder, or pass overwrite=True to discard them."
+        )
+    if old.header is not None and old.cases:
+        _require_same(folder, old.header, header, machines())
+        header.machines = old.header.machines
+        header.digests = old.header.digests | header.digests
+    return old
+
+
+def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Machine]) -> None:
     """Raise unless `new` continues `old`, on one of the `available` machines."""
     changes = [f"{_variant(name)} is new" for name in new.variants if name not in old.variants]
     changes += [f"{_variant(name)} is gone" for name in old.variants if name not in new.variants]

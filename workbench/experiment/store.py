@@ -37,8 +37,8 @@ _SCHEMA = pa.schema(
     | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
     | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())
-    | {"samples": pa.list_(pa.float64()), "flags": pa.list_(pa.string())}
-    | {"counts": pa.map_(pa.string(), pa.float64())}
+    | dict.fromkeys(("samples", "yardsticks"), pa.list_(pa.float64()))
+    | {"flags": pa.list_(pa.string()), "counts": pa.map_(pa.string(), pa.float64())}
 )
 
 
@@ -131,7 +131,7 @@ def _parse_header(stored: dict[str, Any], path: Path) -> Header:
         )
     known = {f.name: stored[f.name] for f in dataclasses.fields(Header) if f.name in stored}
     machines = {key: Machine.from_dict(machine) for key, machine in stored["machines"].items()}
-    return Header(**known | {"machines": machines})
+    return dataclasses.replace(Header(**known), machines=machines)
 
 
 def _stored_header(header: Header) -> dict[str, Any]:
@@ -215,16 +215,17 @@ class Writer:
     """Adds finished cases to a locked folder."""
 
     def __init__(self, folder: Path, header: Header, order: Iterable[str], old: Contents) -> None:
-        self._folder, self._header = folder, header
+        keys = dict.fromkeys([*header.keys, *(old.header.keys if old.header and old.cases else ())])
+        # The copy shares `machines` with the caller, who adds to it.
+        self._folder, self._header = folder, dataclasses.replace(header, keys=list(keys))
         self._order = list(dict.fromkeys([*order, *old.cases]))
         self._singles = dict(old.singles)
         self._machines_listed = len(header.machines)
-        if old.header is None:
-            _clear(folder)
         for path in old.damaged:
-            if path.exists():
-                path.replace(path.with_suffix(".damaged"))
-        _write_manifest(folder, header, self._order)
+            path.replace(path.with_suffix(".damaged"))
+        if not old.cases:
+            _clear(folder)
+        _write_manifest(folder, self._header, self._order)
 
     def add(self, rows: list[Row]) -> None:
         cases_folder = self._folder / "cases"

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Never
 
 from tqdm.auto import tqdm
 
@@ -26,7 +26,7 @@ from workbench.experiment.isolation import IsolatedRunner, pack_job
 from workbench.experiment.measure import DeviceLostError, measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
 from workbench.experiment.results import MARGIN, Results
-from workbench.machine import Ceilings, local_machines
+from workbench.machine import Ceilings, Machine, local_machines
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -116,22 +116,11 @@ class Experiment:
             writer = None
             if folder is not None:
                 stack.enter_context(storage.locked(folder))
-                old = storage.Contents() if overwrite else storage.read(folder)
-                if old.header is None and storage.is_occupied(folder) and not overwrite:
-                    raise ValueError(
-                        f"store = '{folder}' holds files that cannot be read as results; "
-                        "name another folder, or pass overwrite=True to discard them."
-                    )
-                if old.header is not None and old.cases:
-                    remote = isinstance(runner, ClusterRunner)
-                    machines = runner.machines() if remote else local_machines(threads)
-                    resuming.require_same(folder, old.header, header, machines)
-                    header.machines = old.header.machines
-                    header.digests = old.header.digests | header.digests
-                    done = old.cases
-                keys = dict.fromkeys([*header.keys, *(old.header.keys if done else ())])
-                stored_header = dataclasses.replace(header, keys=list(keys))
-                writer = storage.Writer(folder, stored_header, self._cases, old)
+                old = storage.Contents()
+                if not overwrite:
+                    old = resuming.continued(folder, header, runner.machines)
+                writer = storage.Writer(folder, header, self._cases, old)
+                done = old.cases
 
             pending = [case for text, case in self._cases.items() if text not in done]
             finishes = stack.enter_context(closing(runner.run(pending)))
@@ -179,7 +168,7 @@ class Experiment:
             return IsolatedRunner(pack_job(self._definition, options, here=True), timeout)
         return _LocalRunner(self._definition, options)
 
-    def _bar(self, progress: bool | None, initial: int) -> "tqdm[None]":
+    def _bar(self, progress: bool | None, initial: int) -> "tqdm[Never]":
         return tqdm(
             desc=self.name,
             total=len(self._cases),
@@ -199,6 +188,9 @@ class Experiment:
 class _LocalRunner:
     definition: Definition
     options: Options
+
+    def machines(self) -> list[Machine]:
+        return local_machines(self.options.threads)
 
     def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
         return (measure_case(self.definition, case, self.options) for case in cases)

@@ -33,7 +33,7 @@ def _count(value: float) -> str:
 _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("seconds", "old_seconds", "new_seconds", "host_seconds"), duration),
     **dict.fromkeys(("speedup", "low", "high"), lambda ratio: f"{_figures(ratio)}×"),
-    "roof_fraction": "{:.0%}".format,
+    "roof_fraction": lambda share: f"{share:.{int(share < 0.1)}%}",
     "error": "{:.2g}".format,
 }
 
@@ -48,7 +48,7 @@ def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
             return _FORMATS.get(column, _count)(value)
         return str(value)
 
-    texts = {name: [cell(name, value) for value in frame[name].tolist()] for name in frame}
+    texts = {name: [cell(str(name), value) for value in frame[name].tolist()] for name in frame}
     return pd.DataFrame({name: cells for name, cells in texts.items() if any(cells)}, dtype=object)
 
 
@@ -85,7 +85,7 @@ def _remainder(table: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
 
 
 def as_markdown(table: pd.DataFrame, lines: Iterable[str]) -> str:
-    rows = [map(_markdown_text, row) for row in (table.columns, *table.itertuples(index=False))]
+    rows = [map(_markdown_text, row) for row in (list(table.columns), *table.to_numpy().tolist())]
     head, *body = (f"| {' | '.join(row)} |" for row in rows)
     grid = [head, "|" + "---|" * len(table.columns), *body] if body else []
     return "\n\n".join([*map(_markdown_text, lines), "\n".join(grid)]) + "\n"

@@ -4,6 +4,7 @@ import functools
 import gc
 import math
 import random
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
@@ -53,6 +54,8 @@ class HostTimer:
         self._call_seconds = math.inf
         self._long_call: float | None = None
         self.calls = 1
+        self.yardsticks: list[float] = []
+        """The yardstick's seconds, just after each sample."""
 
     def warm_up(self, seconds: float) -> None:
         """Run until three batches in a row set no record, or for `seconds`."""
@@ -67,6 +70,11 @@ class HostTimer:
             self._long_call = latest
 
     def sample(self, settle: Callable[[], None]) -> float:
+        seconds = self._sample(settle)
+        self.yardsticks.append(_yardstick_seconds())
+        return seconds
+
+    def _sample(self, settle: Callable[[], None]) -> float:
         if self._long_call is not None:
             # The gate's call was warm-up enough for a call this dear, so this one counts.
             seconds, self._long_call = self._long_call, None
@@ -92,6 +100,15 @@ class HostTimer:
             for _ in repeat(None, calls):
                 function(*arguments)
             return (perf_counter() - start) / calls
+
+
+def _yardstick_seconds() -> float:
+    """The time of a fixed piece of work, which shows how fast this core is at the moment.
+
+    A shared host's core can run at half speed for seconds, while a neighbour is on its other
+    hardware thread. Stored results are compared by this, so the work must never change.
+    """
+    return min(timeit.repeat(lambda: sorted(map(str, range(300))), number=1, repeat=3))
 
 
 @contextmanager

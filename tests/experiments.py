@@ -1,0 +1,36 @@
+"""Small experiments for the tests of the harness."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+import workbench as wb
+
+QUICK = {"rounds": 3, "budget": 0.01, "ceilings": False}
+
+
+def doubling(variants=None, sizes=(8,), **changes):
+    """An experiment whose right answer is twice its input."""
+    definition = {
+        "cases": wb.grid(n=sizes),
+        "inputs": lambda n: (torch.randn(n),),
+        "variants": variants or {"add": lambda x: x + x, "mul": lambda x: x * 2},
+        "reference": lambda x: x.double() * 2,
+    }
+    return wb.Experiment("doubling", **definition | changes)
+
+
+def by_variant(results, column="status"):
+    return dict(zip(results.frame["variant"], results.frame[column], strict=True))
+
+
+def made_up(seconds, *, noise=0.01, rounds=30, seed=0, **options):
+    """Results with noisy samples around `seconds[variant][n]`."""
+    random = np.random.default_rng(seed)
+    rows = [
+        (n, variant, middle * factor)
+        for variant, times in seconds.items()
+        for n, middle in enumerate(times, start=1)
+        for factor in np.exp(random.normal(0, noise, rounds))
+    ]
+    return wb.Results.from_frame(pd.DataFrame(rows, columns=["n", "variant", "seconds"]), **options)

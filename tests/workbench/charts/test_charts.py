@@ -1,0 +1,90 @@
+import itertools
+
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from matplotlib.colors import to_hex
+from matplotlib.text import Text
+
+import workbench as wb
+from tests.experiments import QUICK, doubling, made_up
+
+CEILINGS = wb.Ceilings({"L2": 200, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6}, name="Model $9$")
+CHARTS = {
+    "speedup": lambda results, **ax: results.plot_speedup("base", **ax),
+    "roofline": lambda results, **ax: results.plot_roofline(**ax),
+    "bandwidth": lambda results, **ax: results.plot_bandwidth(**ax),
+    "comparison": lambda results, **ax: wb.compare(results, results).plot(**ax),
+}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def sweep(cases=3, names=("base", "quick")):
+    seconds = {name: np.arange(1, cases + 1) * 1e-3 / (1 + i) for i, name in enumerate(names)}
+    work = {"bytes": lambda n: n * 1e6, "flops": lambda n: n * 2e6}
+    return made_up(seconds, rounds=5, ceilings=CEILINGS, **work)
+
+
+def texts(drawn_on):
+    drawn_on.figure.canvas.draw()
+    return [text.get_text() for text in drawn_on.figure.findobj(Text) if text.get_visible()]
+
+
+@pytest.mark.parametrize("chart", CHARTS)
+def test_a_chart_draws_on_the_given_axes_keeps_names_as_text_and_changes_no_setting(chart):
+    before, (_, ax) = dict(matplotlib.rcParams), plt.subplots()
+    assert CHARTS[chart](sweep(names=("base", r"$\nope{$", "_hidden")), ax=ax) is ax
+    assert {r"\$\nope{\$", "_hidden", r"Model \$9\$"} <= set(texts(ax))
+    assert dict(matplotlib.rcParams) == before
+
+
+@pytest.mark.parametrize("chart", CHARTS)
+def test_a_large_sweep_stays_legible(chart):
+    ax = CHARTS[chart](sweep(cases=1000))
+    assert len(texts(ax)) < 150
+    assert ax.figure.get_figheight() < 6
+    boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
+@pytest.mark.parametrize("chart", CHARTS)
+def test_nothing_timed_is_said_so(chart):
+    results = doubling({"base": abs, "other": abs}, flops=1).run(**QUICK)
+    assert any("timed" in text for text in texts(CHARTS[chart](results)))
+
+
+def test_the_roofline_puts_points_and_roofs_where_they_belong():
+    ax = sweep(1, ["base"]).plot_roofline()
+    assert ax.collections[0].get_offsets()[0].tolist() == pytest.approx([2, 2], rel=0.05)
+    ends = [line.get_xydata()[-1].tolist() for line in ax.lines]
+    assert ends[:2] == [pytest.approx([0.5, 100]), pytest.approx([100 / 30, 100])]
+    assert {"L2 200 GB/s", "DRAM 30 GB/s", "f32 100 GFLOP/s"} <= set(texts(ax))
+
+
+def test_a_variant_keeps_its_colour():
+    results = sweep(names=("base", "quick", "quicker"))
+    charts = (results.plot_speedup("base"), results.where(variant="quicker").plot_bandwidth())
+    assert len({to_hex(ax.get_legend().legend_handles[-1].get_color()) for ax in charts}) == 1
+
+
+def test_a_roofline_needs_flops():
+    with pytest.raises(ValueError, match="needs flops="):
+        doubling().run(**QUICK).plot_roofline()
+
+
+def test_counts_get_a_panel_each():
+    def counting(x):
+        wb.count(loads=len(x), shuffles=5)
+        return x + x
+
+    results = doubling({"a": counting, "b": counting}, [8, 9]).run(**QUICK)
+    assert [bar.get_width() for bar in results.plot_counts("loads").patches] == [8, 8, 9, 9]
+    assert [ax.get_xlabel() for ax in results.plot_counts().axes] == ["loads", "shuffles"]
+    with pytest.raises(ValueError, match="name one count"):
+        results.plot_counts(ax=plt.subplots()[1])

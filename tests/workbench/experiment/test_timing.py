@@ -1,0 +1,232 @@
+"""The arithmetic of timing, on a fake clock that only the variants advance."""
+
+import itertools
+import threading
+import time
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests.experiments import by_variant, doubling
+from workbench.experiment import admission, cuda_timing, pools, timing
+from workbench.experiment.cuda_timing import CudaTimer, copies_to_rotate
+
+
+class Clock:
+    def __init__(self):
+        self.now, self.calls = 0.0, []
+
+    def variant(self, name, seconds):
+        """`seconds` is a number, or a function of the calls made so far."""
+
+        def call(x):
+            self.now += seconds(self.calls) if callable(seconds) else seconds
+            self.calls.append(name)
+            return x + x
+
+        return call
+
+    def run(self, costs, **options):
+        variants = {name: self.variant(name, seconds) for name, seconds in costs.items()}
+        return doubling(variants, bytes=1e6, flops=2e6).run(**{"ceilings": False} | options)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (timing, admission, cuda_timing):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(pools, "running_threads", set)
+    return clock
+
+
+def test_rates_and_speedups_follow_from_the_clock(clock):
+    results = clock.run({"a": 2e-3, "b": 1e-3}, ceilings=wb.Ceilings(10, 1000))
+    row = results.frame.iloc[1]
+    assert list(row[["seconds", "gb_per_s", "gflops", "roof_fraction"]]) == pytest.approx(
+        [1e-3, 1, 2, 0.1]
+    )
+    speedup = results.speedup("a").iloc[0]
+    assert list(speedup[["speedup", "low", "high"]]) == pytest.approx([2, 2, 2])
+    assert speedup["verdict"] == "faster"
+    assert results.samples.groupby("variant").size().tolist() == [30, 30]
+
+
+def test_compiling_and_warming_up_stay_out_of_the_samples(clock):
+    results = clock.run({"a": lambda calls: [3.0, 8e-3, 4e-3, 2e-3, 1e-3][min(len(calls), 4)]})
+    assert results.samples["seconds"].to_numpy() == pytest.approx(1e-3)
+    assert results.frame["compile_seconds"][0] == pytest.approx(3 - 1e-3)
+
+
+def test_prepare_is_untimed_and_runs_once(clock):
+    variant = wb.Variant(clock.variant("call", 1e-3), prepare=clock.variant("prepare", 50.0))
+    frame = doubling({"a": variant}, reference=lambda x: 4 * x).run(ceilings=False).frame
+    assert frame["seconds"][0] == pytest.approx(1e-3)
+    assert clock.calls.count("prepare") == 1
+
+
+def test_short_calls_are_batched(clock):
+    results = clock.run({"a": 3e-6}, rounds=3)
+    assert results._rows[0].calls_per_sample == 334
+    assert results.frame["seconds"][0] == pytest.approx(3e-6)
+
+
+def test_the_order_is_shuffled_so_that_drift_cancels(clock):
+    slowing = lambda calls: 1e-2 * (1 + len(calls) / 200)  # noqa: E731
+    assert clock.run({"a": slowing, "b": slowing}).speedup("a")["verdict"][0] == "same"
+    assert len({len(list(run)) for _, run in itertools.groupby(clock.calls[-100:])}) > 1
+
+
+def test_a_variant_does_not_pay_for_what_its_rival_evicted(clock):
+    fragile = lambda calls: 2e-3 if calls[-1:] == ["fragile"] else 9e-3  # noqa: E731
+    results = clock.run({"fragile": fragile, "rival": 2e-3})
+    assert results.samples["seconds"].to_numpy() == pytest.approx(2e-3)
+
+
+def test_the_budget_bounds_a_slow_variant_and_spares_a_quick_one(clock):
+    results = clock.run({"quick": 1e-3, "slow": 0.2, "glacial": 10.0}, budget=5)
+    rounds = results.samples.groupby("variant").size()
+    assert (rounds["quick"], rounds["glacial"], clock.calls.count("glacial")) == (30, 3, 4)
+    assert 3 < rounds["slow"] < 15
+    assert list(results.speedup("quick")["verdict"]) == ["slower", "slower"]
+
+
+def test_a_cold_call_follows_an_untimed_flush(clock, monkeypatch):
+    flush = clock.variant("flush", 7.0)
+    monkeypatch.setattr("workbench.experiment.measure.cache_flusher", lambda: lambda: flush(0))
+    cost = lambda calls: 5e-5 if calls[-1:] == ["flush"] else 1e-5  # noqa: E731
+    ceilings = wb.Ceilings({"L2": 900, "DRAM": 40}, 1e6, capacity_bytes={"L2": 1e9})
+    results = clock.run({"a": cost}, cache="cold", ceilings=ceilings)
+    assert results.samples["seconds"].to_numpy() == pytest.approx(5e-5)
+    assert results.frame["roof"][0] == "DRAM"
+    assert "cold cache" in repr(results)
+
+
+def test_a_variant_that_raises_in_a_late_round_loses_its_time(clock):
+    flaky = lambda calls: 1 / 0 if len(calls) > 40 else 2e-3  # noqa: E731
+    results = clock.run({"flaky": flaky, "steady": 2e-3})
+    assert by_variant(results) == {"flaky": "error", "steady": "ok"}
+    assert results.samples["variant"].tolist() == ["steady"] * 30
+
+
+def test_only_a_rivals_threads_are_waited_for(monkeypatch):
+    spinning = iter([{"blas"}, {"blas"}, {"blas"}, {"blas"}, set(), {"unread"}])
+    monkeypatch.setattr(pools, "running_threads", lambda: next(spinning))
+    threads = pools.Pools()
+    threads.learn("numpy")
+    threads.settle("numpy")
+    threads.settle("torch")
+    assert list(spinning) == [{"unread"}]
+
+
+def test_a_thread_that_never_rests_is_seen_and_flagged(monkeypatch):
+    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.0)
+    stop, values = threading.Event(), np.ones(2**22)
+
+    def churn():
+        while not stop.is_set():
+            np.sin(values)
+
+    thread = threading.Thread(target=churn)
+    thread.start()
+    try:
+        deadline = time.monotonic() + 30
+        while str(thread.native_id) not in pools.running_threads():
+            assert time.monotonic() < deadline
+    finally:
+        stop.set()
+        thread.join()
+    monkeypatch.setattr(pools, "running_threads", lambda: {"busy"})
+    assert "kept running" in doubling().run(rounds=3, ceilings=False).frame["message"][0]
+
+
+def test_every_variant_gets_the_same_threads_and_the_caller_gets_its_own_back():
+    before, seen = torch.get_num_threads(), set()
+
+    def meddler(x):
+        torch.set_num_threads(3)
+        return x + x
+
+    def witness(x):
+        seen.add(torch.get_num_threads())
+        return x + x
+
+    results = doubling({"a": meddler, "b": witness}).run(threads=1, rounds=3, ceilings=False)
+    assert (seen, torch.get_num_threads()) == ({1}, before)
+    assert results.machines["threads"].tolist() == [1]
+
+
+class FakeGpu:
+    """A queue: a launch costs the host `launch` seconds, and the device `kernel` seconds."""
+
+    def __init__(self, clock, launch, kernel):
+        self.clock, self.launch, self.kernel = clock, launch, kernel
+        self.busy_until, self.captured, self.used = 0.0, None, []
+
+    def call(self, argument):
+        self.clock.now += self.launch
+        self.used.append(argument)
+        if self.captured is None:
+            self.enqueue(1)
+        else:
+            self.captured.append(argument)
+
+    def enqueue(self, kernels):
+        self.busy_until = max(self.busy_until, self.clock.now) + kernels * self.kernel
+
+    def synchronize(self):
+        if self.captured is not None:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self.clock.now = max(self.clock.now, self.busy_until)
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda later: 1e3 * (later.at - event.at))
+        event.record = lambda: setattr(event, "at", max(self.busy_until, self.clock.now))
+        return event
+
+    def CUDAGraph(self):
+        graph = SimpleNamespace(calls=[], replay=lambda: self.enqueue(len(graph.calls)))
+        return graph
+
+    @contextmanager
+    def graph(self, graph):
+        self.captured = graph.calls
+        try:
+            yield
+        finally:
+            self.captured = None
+
+    device = staticmethod(nullcontext)
+    current_stream = set_stream = staticmethod(lambda *stream: None)
+    get_device_properties = staticmethod(lambda device: SimpleNamespace(L2_cache_size=50e6))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "synchronizes", "graph", "seconds"),
+    [(2e-6, False, True, 2e-6), (5e-3, False, False, 5e-3), (2e-6, True, False, 22e-6)],
+)
+def test_the_cuda_timer_sees_the_device_and_not_the_host(
+    clock, monkeypatch, kernel, synchronizes, graph, seconds
+):
+    gpu = FakeGpu(clock, launch=20e-6, kernel=kernel)
+    monkeypatch.setattr(cuda_timing, "torch", SimpleNamespace(cuda=gpu))
+    call = (lambda x: (gpu.call(x), gpu.synchronize())) if synchronizes else gpu.call
+    timer = CudaTimer(call, [(0,), (1,), (2,)], "cuda:0")
+    timer.warm_up(0.01)
+    assert timer.sample(lambda: None) == pytest.approx(seconds)
+    assert (timer.uses_graph, gpu.used[-3:]) == (graph, [0, 1, 2])
+    assert timer.host_seconds == pytest.approx(20e-6 + synchronizes * kernel)
+    assert copies_to_rotate("cuda:0", 40e6) == (4, True)
+    assert copies_to_rotate("cuda:0", 64) == (256, False)
+
+
+@pytest.mark.gpu
+def test_a_short_gpu_call_is_timed_and_flagged():
+    experiment = doubling(inputs=lambda n: (torch.randn(n, device="cuda"),))
+    frame = experiment.run(ceilings=False).frame
+    assert (frame["host_seconds"] > frame["seconds"]).all()
+    assert frame["message"].str.contains("launch-bound").all()

@@ -1,0 +1,219 @@
+"""Compare two runs of one experiment. They were not paired, so the machine may have drifted."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from workbench.experiment import frames, tables, verdicts
+from workbench.experiment.definition import require_amount
+from workbench.experiment.records import FAILURES, Row
+from workbench.experiment.results import Results, load
+from workbench.experiment.store import Folder
+from workbench.experiment.verdicts import Interval
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+DRIFT = 0.07
+_ROWS_TO_MEASURE_DRIFT = 8
+_MOST_MEASURED_DRIFT = 0.15
+_COLUMNS = (
+    *("variant", "old_status", "new_status", "old_seconds", "new_seconds"),
+    *("speedup", "low", "high", "verdict", "note"),
+)
+
+
+def compare(old: Results | Folder, new: Results | Folder, *, drift: float = DRIFT) -> "Comparison":
+    """What got faster, slower or wrong between two results, or two folders of them.
+
+    `drift` is the least standard deviation to assume of a row's speedup between two reruns.
+    """
+    return Comparison(_results("old", old), _results("new", new), require_amount("drift", drift))
+
+
+def _results(argument: str, source: Results | Folder) -> Results:
+    if not isinstance(source, Results | str | os.PathLike):
+        raise TypeError(f"{argument} is of type {type(source).__name__}; pass results or a folder.")
+    return source if isinstance(source, Results) else load(source)
+
+
+class Comparison:
+    """Two runs, row by row.
+
+    frame: the case's keys, `variant`, each run's status and seconds, the new run's `speedup` with
+        its 95% interval, a `verdict` and a `note`.
+    margin: the relative change that drift could explain in any of so many rows.
+    differences: what differs between the machines, the libraries and the settings.
+    regressions: the rows of `frame` that are slower, or that fail and did not before.
+    """
+
+    def __init__(self, old: Results, new: Results, drift: float) -> None:
+        before, after = ({(r.case, r.variant): r for r in run._rows} for run in (old, new))
+        if not before.keys() & after.keys():
+            raise ValueError(
+                f"old ({old.name!r}) and new ({new.name!r}) share no case and variant; "
+                "compare two runs of one experiment."
+            )
+        pairs = {key: (before.get(key), after.get(key)) for key in after | before}
+        changes = {
+            key: _change(a, b, _model(old, a) == _model(new, b))
+            for key, (a, b) in pairs.items()
+            if a and b and a.samples and b.samples
+        }
+        self._name, self._conditions = new.name, new._conditions()
+        self._keys = list(dict.fromkeys([*new._header.keys, *old._header.keys]))
+        self._variants = list(dict.fromkeys([*new._header.variants, *old._header.variants]))
+        self.margin = drift_margin([change.unexplained for change in changes.values()], drift)
+        self.differences = _differences(old, new)
+        records = [
+            {"variant": key[1], **_record(*pair, changes.get(key), self.margin)}
+            for key, pair in pairs.items()
+        ]
+        self.frame = frames.keyed_frame(self._keys, [case for case, _ in pairs], records, _COLUMNS)
+        broke = [_newly_fails(*pair) for pair in pairs.values()]
+        self.regressions = self.frame[(self.frame["verdict"] == "slower") | np.array(broke)]
+
+    @property
+    def ok(self) -> bool:
+        return self.regressions.empty
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The new run's speedups, over the band that drift could explain."""
+        from workbench.charts.labels import Labels
+        from workbench.charts.speedup import plot_speedup
+
+        title = f"{self._name}: new against old"
+        labels = Labels(title, self._conditions, self._keys, self._variants)
+        return plot_speedup(self.frame, labels, ax, drift_margin=self.margin)
+
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        return tables.as_csv(self.frame, path)
+
+    def to_markdown(self) -> str:
+        return tables.as_markdown(self._table(), self._headline())
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._table(), self._headline())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._table(), self._headline())
+
+    def _table(self) -> pd.DataFrame:
+        """Regressions first, since a long table is cut short."""
+        rows = pd.concat([self.regressions, self.frame.drop(self.regressions.index)])
+        return tables.for_reading(rows.drop(columns=["old_status", "new_status"]), self._keys)
+
+    def _headline(self) -> list[str]:
+        tally = ", ".join(f"{n:,} {word}" for word, n in Counter(self.frame["verdict"]).items())
+        count = len(self.regressions)
+        return [
+            f"{self._name}: {count or 'no'} regression{'s' * (count != 1)} ({tally})",
+            f"Drift between two runs could explain a change of {self.margin:.0%}.",
+            *(f"Differs: {difference}" for difference in self.differences),
+        ]
+
+
+def _model(results: Results, row: Row) -> str:
+    return results._header.machines[row.machine].model
+
+
+class _Change(NamedTuple):
+    speedup: Interval
+    """Its interval reaches to what the speedup would be had the core kept one speed."""
+    steadied: float
+    """That other speedup."""
+
+    @property
+    def unexplained(self) -> float:
+        return min(self.speedup.middle, self.steadied, key=lambda ratio: abs(math.log(ratio)))
+
+
+def _change(old: Row, new: Row, same_model: bool) -> _Change:
+    ratio = verdicts.speedup(old.samples, new.samples, paired=False)
+    if not (same_model and old.yardsticks and new.yardsticks) or math.isnan(ratio.low):
+        return _Change(ratio, ratio.middle)
+    before, after = (np.divide(row.samples, row.yardsticks).tolist() for row in (old, new))
+    steadied = verdicts.speedup(before, after, paired=False)
+    low, high = min(ratio.low, steadied.low), max(ratio.high, steadied.high)
+    return _Change(Interval(ratio.middle, low, high), steadied.middle)
+
+
+def drift_margin(ratios: Sequence[float], drift: float) -> float:
+    """The change that drift alone exceeds, in any of these rows, in 5% of comparisons."""
+    if len(ratios) >= _ROWS_TO_MEASURE_DRIFT:
+        # Rousseeuw and Croux's Qn, a spread that holds when up to half of the rows really changed.
+        logs = np.log(ratios[:: math.ceil(len(ratios) / 500)])
+        gaps = np.abs(logs[:, None] - logs)[np.triu_indices(len(logs), 1)]
+        drift = max(drift, min(2.22 * float(np.quantile(gaps, 0.25)), _MOST_MEASURED_DRIFT))
+    return math.expm1(drift * special.ndtri(1 - verdicts.TAIL / max(len(ratios), 1)))
+
+
+def _newly_fails(old: Row | None, new: Row | None) -> bool:
+    if new is None or new.status not in FAILURES:
+        return False
+    return old is None or old.status not in FAILURES or new.status == "wrong" != old.status
+
+
+def _record(
+    old: Row | None, new: Row | None, change: _Change | None, margin: float
+) -> dict[str, Any]:
+    record: dict[str, Any] = dict.fromkeys(("speedup", "low", "high"), math.nan)
+    for run, row in (("old", old), ("new", new)):
+        record[f"{run}_status"] = row.status if row else ""
+        record[f"{run}_seconds"] = verdicts.median_interval(row.samples if row else ()).middle
+    notes, verdict = _remarks(old, new), "unresolved"
+    if change is not None:
+        ratio = change.speedup
+        if abs(math.log(pace := ratio.middle / change.steadied)) > math.log1p(margin):
+            notes.append(f"the core itself ran at {pace:.2f}× its old speed")
+        record |= {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
+        if math.isnan(ratio.low):
+            ratio = Interval(ratio.middle, ratio.middle, ratio.middle)
+            notes.append("from a single timing")
+        verdict = verdicts.verdict(ratio, margin)
+        if verdict == "unresolved":
+            notes.append("timing both as variants of one experiment would settle it")
+    return record | {"verdict": verdict, "note": "; ".join(notes)}
+
+
+def _remarks(old: Row | None, new: Row | None) -> list[str]:
+    if new is None:
+        return ["only in the old run"]
+    notes = ["only in the new run"] if old is None else []
+    if _newly_fails(old, new):
+        notes.append(f"newly {new.status}: {new.message}".partition("\n")[0])
+    elif old is not None and (old.status, new.status) != ("ok", "ok"):
+        same = old.status == new.status
+        notes.append(f"still {new.status}" if same else f"was {old.status}, now {new.status}")
+    if old is not None and old.load_bits and new.load_bits and old.load_bits != new.load_bits:
+        notes.append(f"loads went from {old.load_bits} to {new.load_bits} bits")
+    elif old is not None and old.code_hash and new.code_hash and old.code_hash != new.code_hash:
+        notes.append("its compiled code has changed")
+    return notes
+
+
+def _differences(old: Results, new: Results) -> list[str]:
+    before, after = _circumstances(old), _circumstances(new)
+    lines = [
+        f"{key} was {before.get(key) or 'absent'}, and is {after.get(key) or 'absent'}"
+        for key in before | after
+        if before.get(key, "") != after.get(key, "")
+    ]
+    marks, new_marks = old._header.digests, new._header.digests
+    return lines + [
+        f"{p} has changed" for p, mark in marks.items() if new_marks.get(p, mark) != mark
+    ]
+
+
+def _circumstances(results: Results) -> dict[str, str]:
+    machines = results._header.machines.values()
+    facts = [{"host": m.host, "system": m.system, **m.traits} for m in machines]
+    facts += [{"the cache": cache} for cache in {row.cache for row in results._rows}]
+    keys = dict.fromkeys(key for fact in facts for key in fact)
+    return {k: " or ".join(sorted({str(f[k]) for f in facts if f.get(k)})) for k in keys}
