@@ -3,12 +3,15 @@
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from workbench.codegen import aarch64, x86
-from workbench.codegen.instructions import Instruction
+from workbench.codegen.instructions import Instruction, by_width
+
+Edge = tuple[int, int]
 
 # Numba adds wrappers that unbox Python objects, and its reference counting.
 _PLUMBING = re.compile(r"_?(_ZN7cpython|cfunc\.|NRT_|nrt_)")
@@ -62,16 +65,20 @@ class Listing:
         )
 
     def instructions(self) -> list[Instruction]:
-        """Those inside loops, where the time goes; all of them if no loop touches memory."""
+        """Those of the innermost loops, where the time goes; if they load nothing, look wider."""
         read = x86.read_x86 if self._is_x86 else aarch64.read_aarch64
-        everywhere, looping = [], []
+        innermost, looping, everywhere = [], [], []
         for code in self._functions.values():
-            in_loop = _lines_in_loops(code)
+            loops = list(_loops(_jumps(code)))
+            leaves = [loop for loop in loops if not any(other < loop for other in loops)]
             for index, instruction in read(code):
                 everywhere.append(instruction)
-                if index in in_loop or instruction.role == "cross-lane":
+                always = instruction.role == "cross-lane"  # A reduction follows its loop.
+                if always or any(index in loop for loop in loops):
                     looping.append(instruction)
-        return looping if any(each.role != "cross-lane" for each in looping) else everywhere
+                if always or any(index in loop for loop in leaves):
+                    innermost.append(instruction)
+        return next((x for x in (innermost, looping) if by_width(x, "load")), everywhere)
 
     def vector_registers(self) -> int:
         pattern = x86.VECTOR_REGISTER if self._is_x86 else aarch64.VECTOR_REGISTER
@@ -91,11 +98,10 @@ def _is_code(line: str) -> bool:
     return bool(re.match(r"\.?LBB", line)) or not (line.startswith(".") or line.endswith(":"))
 
 
-def _lines_in_loops(code: list[str]) -> set[int]:
-    """The lines from which control can come back to themselves."""
-
+def _jumps(code: list[str]) -> list[Edge]:
+    """Where control can go from each line."""
     labels = {line[:-1]: index for index, line in enumerate(code) if line.endswith(":")}
-    edges = [(len(code), len(code))]
+    edges = []
     for index, line in enumerate(code):
         if (target := line.rpartition(" ")[2]) in labels:
             edges.append((index, labels[target]))
@@ -103,7 +109,22 @@ def _lines_in_loops(code: list[str]) -> set[int]:
             edges += [(index, label) for label in labels.values()]
         if not re.match(r"(jmpq?|retq?|br?)( |$)", line):
             edges.append((index, index + 1))
-    graph = coo_array(([1] * len(edges), tuple(zip(*edges, strict=True))))
+    return edges
+
+
+def _loops(edges: list[Edge]) -> Iterator[set[int]]:
+    """The lines of each loop. Cutting the ways into a loop's entries leaves those within it."""
+    if not edges:
+        return
+    lines = max(map(max, edges)) + 1
+    graph = coo_array(([1] * len(edges), tuple(zip(*edges, strict=True))), shape=(lines, lines))
     component = connected_components(graph, connection="strong")[1].tolist()
-    sizes = Counter(component)
-    return {index for index in range(len(code)) if sizes[component[index]] > 1}
+    for number, size in Counter(component).items():
+        if size > 1:
+            loop = {line for line in range(lines) if component[line] == number}
+            entries = {to for start, to in edges if to in loop and start not in loop}
+            inside = loop - (entries or {min(loop)})
+            yield loop
+            yield from _loops(
+                [(start, to) for start, to in edges if start in loop and to in inside]
+            )

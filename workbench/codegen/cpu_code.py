@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property
+from math import inf
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +13,8 @@ from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.codegen.instructions import Instruction
 from workbench.kernels.cpu.launch import Kernel, record_launches
+from workbench.kernels.cpu.simd.host import VECTOR_BITS
+from workbench.kernels.cpu.simd.pointer import Access
 
 _one_at_a_time = threading.RLock()
 
@@ -19,8 +22,12 @@ _one_at_a_time = threading.RLock()
 class CpuCode(Code):
     target = "cpu"
 
-    def __init__(self, name: str, assembly: str, llvm_ir: str | None = None) -> None:
-        self.name, self._listing, self._llvm_ir = name, Listing(assembly), llvm_ir
+    def __init__(
+        self, name: str, assembly: str, llvm_ir: str | None = None, scratch_bits: float = inf
+    ) -> None:
+        """Loads of `scratch_bits` or more are left out, as those of shared memory are on a GPU."""
+        self.name, self._listing = name, Listing(assembly)
+        self._llvm_ir, self._scratch_bits = llvm_ir, scratch_bits
 
     @cached_property
     def assembly(self) -> str:
@@ -54,7 +61,11 @@ class CpuCode(Code):
 
     @cached_property
     def _instructions(self) -> list[Instruction]:
-        return self._listing.instructions()
+        return [
+            each
+            for each in self._listing.instructions()
+            if each.role != "load" or each.bits < self._scratch_bits
+        ]
 
 
 def record_cpu_code(call: Callable[[], object]) -> list[Code]:
@@ -90,7 +101,13 @@ def _signature(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _read_ours(kernel: Kernel) -> Code:
-    return CpuCode(kernel.name, kernel.assembly())
+    """A kernel on 16-bit floats keeps its working values in f32, at twice its operand's width."""
+    scratch_bits = inf
+    operand = next(iter(kernel._parameters), None)
+    if isinstance(operand, Access) and operand.dtype != operand.compute_dtype:
+        widened = min(32 * operand.lanes, VECTOR_BITS)
+        scratch_bits = widened if widened > 16 * operand.lanes else inf
+    return CpuCode(kernel.name, kernel.assembly(), scratch_bits=scratch_bits)
 
 
 def _read(function: Any, types: tuple[Any, ...]) -> Code:

@@ -85,7 +85,7 @@ def test_a_function_from_the_disk_cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("dtype", "bits"),
-    [(torch.float32, 32), (torch.float32, 128), (torch.bfloat16, 16), (torch.float16, 64)],
+    [(torch.float32, 32), (torch.float32, 128), (torch.bfloat16, 16), (torch.bfloat16, 64)],
 )
 def test_our_softmax_loads_the_width_asked_for(dtype, bits):
     x = torch.randn(4, 1000, dtype=dtype)
