@@ -1,0 +1,58 @@
+"""16-bit floats, which live in memory as integers and in registers as float32."""
+
+from . import host
+from .arithmetic import magnitude, minimum, where
+from .pointer import Access
+from .vector import Vector
+
+_REBIAS = (127 - 15) << 23
+_F16_MIN_NORMAL = 2.0**-14
+
+
+def lane_order(access: Access) -> list[int]:
+    """Which element of a load each lane holds."""
+    order = list(range(access.lanes))
+    return order[::2] + order[1::2] if _in_pairs(access) else order
+
+
+def _in_pairs(access: Access) -> bool:
+    # Two bfloat16 in a word come apart with a shift and a mask, and no shuffle.
+    return access.dtype == "bfloat16" and access.any_order and access.lanes >= 8
+
+
+def widen(bits: Vector, access: Access) -> Vector:
+    if _in_pairs(access):
+        pairs = bits.view("uint32")
+        return (pairs << 16).shuffle(range(access.lanes), pairs & 0xFFFF0000).view("float32")
+    if access.dtype == "bfloat16":
+        return (bits.astype("uint32") << 16).view("float32")
+    if host.CONVERTS_F16:
+        return bits.view("float16").astype("float32")
+    word = bits.astype("uint32")
+    unsigned = word & 0x7FFF
+    normal = (unsigned << 13) + _REBIAS
+    subnormal = (unsigned.astype("int32").astype("float32") * 2.0**-24).view("uint32")
+    result = where(unsigned < 0x400, subnormal, where(unsigned < 0x7C00, normal, normal + _REBIAS))
+    return (result | (word & 0x8000) << 16).view("float32")
+
+
+def narrow(values: Vector, access: Access) -> Vector:
+    """Round to nearest even. A NaN must have an empty low half, as all that we make do."""
+    word = values.view("uint32")
+    if access.dtype == "bfloat16":
+        rounded = word + 0x7FFF + (word >> 16 & 1)
+        if not _in_pairs(access):
+            return (rounded >> 16).astype("uint16")
+        half = access.lanes // 2
+        even, odd = rounded.shuffle(range(half)), rounded.shuffle(range(half, access.lanes))
+        picks = [lane + access.lanes * (lane % 2) for lane in range(access.lanes)]
+        return (even >> 16).view("uint16").shuffle(picks, odd.view("uint16"))
+    if host.CONVERTS_F16:
+        return values.astype("float16").view("uint16")
+    size = magnitude(values)
+    unsigned = size.view("uint32")
+    normal = minimum((unsigned - _REBIAS + 0xFFF + (unsigned >> 13 & 1)) >> 13, 0x7C00)
+    # The last place of a float32 near 0.5 is float16's smallest step.
+    subnormal = (size + 0.5).view("uint32") & 0x7FF
+    result = where(size < _F16_MIN_NORMAL, subnormal, where(size.equals(size), normal, 0x7E00))
+    return (result | word >> 16 & 0x8000).astype("uint16")

@@ -1,0 +1,68 @@
+"""Take users' arrays as torch tensors, and allocate results."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+FLOAT_NAMES = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+}
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def as_tensor(name: str, value: object) -> torch.Tensor:
+    """`value` as a plain tensor, sharing its memory if torch can describe it."""
+    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+        return _from_numpy(name, value)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; pass a torch tensor or a plain NumPy array."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is sparse or nested ({value.layout}); pass a dense tensor.")
+    return value.resolve_neg()
+
+
+def float_name(name: str, dtype: torch.dtype) -> str:
+    if dtype not in FLOAT_NAMES:
+        raise TypeError(
+            f"{name} is {dtype!r}; use torch.float16, torch.bfloat16, torch.float32 or "
+            "torch.float64."
+        )
+    return FLOAT_NAMES[dtype]
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A new CPU tensor. A large one asks for huge pages: small ones take longer to fault in than
+    our kernels take to fill them."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def _from_numpy(name: str, array: np.ndarray) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":  # from ml_dtypes
+        return _from_numpy(name, array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise TypeError(f"{name} has dtype {array.dtype}; convert it with .astype(np.float32).")
+    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Unlocked(array)))
+
+
+class _Unlocked:
+    """A read-only array described as writable, since torch warns of one. We only read it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
