@@ -65,7 +65,9 @@ def mxfp4_gemm(
     down, across = tl.cdiv(m, TILE), tl.cdiv(n, TILE)
     program = tl.program_id(0)
     i, j = tl.swizzle2d(program // across, program % across, down, across, _TILE_ROWS_SHARING_L2)
+    rows_left, cols_left = m - i * TILE, n - j * TILE
     row, col = i.to(tl.int64) * TILE, j.to(tl.int64) * TILE
+    out_ptr += row * n + col
     a_ptr += row * n_blocks * _BLOCK_BYTES
     b_ptr += col * n_blocks * _BLOCK_BYTES
     a_scale_ptr += row * n_blocks
@@ -73,8 +75,8 @@ def mxfp4_gemm(
 
     total = tl.zeros((TILE, TILE), tl.float32)
     for block in range(0, n_blocks, BLOCKS):
-        a, a_scales = _load_operand(a_ptr, a_scale_ptr, m - row, n_blocks, block, TILE, BLOCKS)
-        b, b_scales = _load_operand(b_ptr, b_scale_ptr, n - col, n_blocks, block, TILE, BLOCKS)
+        a, a_scales = _load_operand(a_ptr, a_scale_ptr, rows_left, n_blocks, block, TILE, BLOCKS)
+        b, b_scales = _load_operand(b_ptr, b_scale_ptr, cols_left, n_blocks, block, TILE, BLOCKS)
         if NATIVE:
             total = tl.dot_scaled(a, a_scales, "e2m1", b.trans(), b_scales, "e2m1", total)
         else:
@@ -82,8 +84,8 @@ def mxfp4_gemm(
             total = tl.dot(_decode(a, a_scales), _decode(b, b_scales).trans(), total)
             total = tl.dot(_decode(a >> 4, a_scales), _decode(b >> 4, b_scales).trans(), total)
 
-    rows, cols = row + tl.arange(0, TILE)[:, None], col + tl.arange(0, TILE)[None, :]
-    tl.store(out_ptr + rows * n + cols, total, (rows < m) & (cols < n))
+    rows, cols = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    tl.store(out_ptr + (rows * n + cols), total, (rows < rows_left) & (cols < cols_left))
 
 
 def launch(operands: list[torch.Tensor], out: torch.Tensor, native: bool, warp_size: int) -> None:

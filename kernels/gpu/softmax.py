@@ -133,8 +133,9 @@ def launch(x: torch.Tensor, out: torch.Tensor, vec: int, zero_masked: bool, warp
         )
         return
 
-    fits_32_bits = max(x_stride, out_stride) * vec * (_MIN_TILE // cols) < 2**31
-    rows = max(_MIN_TILE // cols, 1) if fits_32_bits else 1
+    if max(x_stride, out_stride) * vec * (_MIN_TILE // cols) >= 2**31:
+        cols = max(cols, _MIN_TILE)  # One row a program, whose own offsets are 32-bit.
+    rows = max(_MIN_TILE // cols, 1)
     warps = max(rows * cols // per_thread, _MIN_THREADS) // warp_size
     softmax_in_registers[(-(-n_rows // rows),)](
         x_base, out_base, n_rows, *places, rows, cols, vec, zero_masked, num_warps=warps
@@ -148,4 +149,4 @@ def _locate(rows: torch.Tensor, vec: int) -> tuple[torch.Tensor, int, int]:
     """
     lead = rows.data_ptr() % 16 // rows.itemsize if vec > 1 else 0
     base = rows.as_strided((1,), (1,), rows.storage_offset() - lead) if lead else rows
-    return base, lead // vec, rows.stride(0) // vec if len(rows) > 1 else 0
+    return base, lead // vec, rows.stride(0) // vec if rows.shape[0] > 1 else 0

@@ -60,7 +60,7 @@ def scalar_load_warning(launch: Launch) -> str | None:
                     needed -= {change}
             reasons = [_explain(launch, *change) for change in changes if change in needed]
             return f"{finding} They would be vectors, but {', and '.join(reasons)}."
-    return f"{finding} No argument is to blame: the kernel's own indices, masks or constants are."
+    return f"{finding} No pointer or integer argument explains it; see the indices and masks."
 
 
 def _suspects(launch: Launch) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:

@@ -6,7 +6,7 @@ from workbench.codegen.launching import launching
 from workbench.mx.tensor import MXTensor
 
 _BLOCK = 32
-_MAX_K = 2**24  # Offsets within a tile of 128 rows are 32-bit.
+_MAX_SIDE = 2**24  # Offsets within a tile of 128 rows are 32-bit.
 _NATIVE_ARCHITECTURES = (100, "gfx950")
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -22,12 +22,12 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
         raise ValueError(
             f"a has K = {a.shape[1]} and b has K = {b.shape[1]}; pass a as [M, K] and b as [N, K]."
         )
-    if a.data.device != b.data.device:
-        raise ValueError(f"a is on {a.data.device} and b on {b.data.device}; move one of them.")
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device} and b on {b.device}; move one of them.")
     if out_dtype not in _OUT_DTYPES:
         raise ValueError(f"out_dtype = {out_dtype!r} is not supported; pass one of {_OUT_DTYPES}.")
 
-    out = torch.empty(a.shape[0], b.shape[0], dtype=out_dtype, device=a.data.device)
+    out = torch.empty(a.shape[0], b.shape[0], dtype=out_dtype, device=a.device)
     if out.numel() == 0 or a.shape[1] == 0:
         return out.zero_()
     with launching(out.device) as gpu:
@@ -41,10 +41,10 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
 def _data_and_scales(name: str, operand: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(operand, MXTensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; make it with wb.mx.quantize.")
-    if len(operand.shape) != 2 or operand.shape[1] > _MAX_K:
+    if len(operand.shape) != 2 or max(operand.shape) > _MAX_SIDE:
         raise ValueError(
-            f"{name} has shape {tuple(operand.shape)}; pass one matrix with K up to {_MAX_K:,}, "
-            "or use wb.mx.gemm."
+            f"{name} has shape {tuple(operand.shape)}; pass one matrix of at most {_MAX_SIDE:,} a "
+            "side, or use wb.mx.gemm."
         )
     if operand.scales is None or operand.block != _BLOCK:
         found = "no scales" if operand.scales is None else f"block = {operand.block}"

@@ -14,7 +14,8 @@ def triton_softmax(
     x: torch.Tensor, out: torch.Tensor, dim: int, vector_bits: int | None, zero_masked_rows: bool
 ) -> None:
     """Write the softmax of the non-empty `x` to `out`, which has been checked and may be `x`."""
-    x, out = x.detach().movedim(dim, -1), out.detach().movedim(dim, -1)
+    if dim != x.ndim - 1:
+        x, out = x.movedim(dim, -1), out.movedim(dim, -1)
     if vector_bits is not None:
         _require_width(vector_bits, x=x, out=out)
 
@@ -44,7 +45,7 @@ def _as_rows(tensor: torch.Tensor) -> torch.Tensor | None:
     if not _rows_are_contiguous(tensor) or tensor.untyped_storage().data_ptr() % 16:
         return None
     try:
-        return tensor.view(-1, tensor.shape[-1])
+        return tensor if tensor.ndim == 2 else tensor.view(-1, tensor.shape[-1])
     except RuntimeError:
         return None
 
@@ -55,11 +56,13 @@ def _rows_are_contiguous(tensor: torch.Tensor) -> bool:
 
 def _counts(tensor: torch.Tensor) -> dict[str, int]:
     """Everything, in elements, that the width of a load must divide."""
-    counts = {"row length": tensor.shape[-1]}
-    outer = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
-    counts["row stride"] = math.gcd(*(stride for size, stride in outer if size > 1))
-    counts["offset from a 16-byte boundary"] = tensor.data_ptr() % 16 // tensor.itemsize
-    return counts
+    *outer, length = tensor.shape
+    strides = [stride for size, stride in zip(outer, tensor.stride(), strict=False) if size > 1]
+    return {
+        "row length": length,
+        "row stride": math.gcd(*strides),
+        "offset from a 16-byte boundary": tensor.data_ptr() % 16 // tensor.itemsize,
+    }
 
 
 def _require_width(vector_bits: int, **tensors: torch.Tensor) -> None:

@@ -184,7 +184,7 @@ def _torch_softmax(x: torch.Tensor) -> torch.Tensor:
 @cache
 def _compiled_softmax(shape: torch.Size, dtype: torch.dtype, compiler: str) -> Callable[..., Any]:
     """A function of its own for each case: after eight shapes, Dynamo stops compiling one."""
-    fresh = FunctionType(_torch_softmax.__code__.replace(), {"torch": torch})
+    fresh = FunctionType(_torch_softmax.__code__.replace(), globals())
     return torch.compile(fresh, backend=compiler, dynamic=False, fullgraph=True)
 
 

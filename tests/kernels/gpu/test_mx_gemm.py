@@ -90,6 +90,13 @@ def test_compiled_code(target, instruction, fp4):
     assert code.layouts
 
 
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx950"])
+def test_sizes_of_one_compile(target):
+    """The compiler turns an argument of 1 into a constant, which the interpreter does not."""
+    a = operand(1, 32, device="cpu")
+    assert wb.inspect(gpu_gemm, a, a, target=target)[0].matrix_ops
+
+
 def test_refusals():
     a = operand(4, 64)
     for b, error, message in [

@@ -78,3 +78,8 @@ def test_inspecting_leaves_the_output_alone():
     x = torch.ones(8, 8).T
     wb.inspect(wb.softmax, x, out=x)
     assert (x == 1).all()
+
+
+def test_narrow_rows_far_apart_keep_their_width():
+    x = torch.empty_strided((3, 8), (2**31, 1), dtype=torch.bfloat16, device="meta")
+    assert set(wb.inspect(wb.softmax, x, vector_bits=128)[0].loads) == {128}

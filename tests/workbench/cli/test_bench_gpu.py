@@ -7,6 +7,7 @@ import torch
 import workbench as wb
 from workbench.cli.bench import gpu as command
 from workbench.cli.main import main
+from workbench.experiment import store
 from workbench.studies import gpu, gpu_results
 
 pytest.importorskip("triton")
@@ -15,7 +16,7 @@ TINY = gpu.Plan(
     normal_shapes=((3, 40, "f16"),),
     special_widths=(24,),
     vector_shapes=((4, 64, "bf16"),),
-    widths=(64,),
+    widths=(8, 16, 32, 64, 128),  # In two dtypes, more shapes than Dynamo compiles for a function.
     elements=256,
     gemm_shapes=((3, 5, 64),),
     compiler="eager",  # Inductor would need a C++ compiler here, and half a minute.
@@ -40,7 +41,7 @@ def test_without_a_gpu(monkeypatch, tmp_path, capsys):
 
 def test_the_whole_flow(bench, tmp_path, capsys):
     assert bench() == 0
-    assert "2 not measured" in capsys.readouterr().out
+    assert "10 not measured" in capsys.readouterr().out
     parts = gpu_results.load_parts(tmp_path / "run")
     assert tuple(parts) == gpu_results.PARTS
     frame = pd.concat([results.frame for results in parts.values()])
@@ -60,7 +61,13 @@ def test_a_slightly_wrong_kernel_fails_it(bench, monkeypatch, tmp_path):
     assert set(frame.loc[frame["dtype"] == "f32", "status"]) == {"wrong"}
 
 
-def test_a_file_is_no_folder(bench, tmp_path, capsys):
+def test_a_folder_in_use(bench, tmp_path, capsys):
+    with store.locked(tmp_path / "run" / "correctness"):
+        assert bench() == 2
+    assert "Another run" in capsys.readouterr().err
+
+
+def test_a_file_is_no_folder(bench, tmp_path):
     (tmp_path / "run").write_text("mine")
     assert bench() == 2
     assert (tmp_path / "run").read_text() == "mine"

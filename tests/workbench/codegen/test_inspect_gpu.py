@@ -101,7 +101,7 @@ def test_scalar_loads_are_traced_to_their_cause(x, options, reason, target):
 
 def test_an_innocent_argument_is_not_blamed():
     (code,) = wb.inspect(wb.softmax, meta(1024), vector_bits=16)
-    assert "No argument is to blame" in code.warnings[0]
+    assert "No pointer or integer argument" in code.warnings[0]
 
 
 @pytest.mark.parametrize(("target", "warps"), [("sm_90", 32), ("gfx942", 16)])

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import filelock
 import pandas as pd
 import torch
 
@@ -30,23 +31,29 @@ def run(arguments: argparse.Namespace) -> int:
     def show(title: str, frame: pd.DataFrame) -> None:
         print(as_text(for_reading(frame, []), [title], rows=None), end="\n\n", flush=True)
 
-    parts = {}
+    all_ok = True
     try:
         for results in gpu.run(gpu.Plan(), device, arguments.out, overwrite=arguments.overwrite):
-            parts[results.name] = results
-            if results.name == "correctness":
+            all_ok &= results.ok
+            if results.name == "correctness" and results.ceilings:
                 print(results.ceilings, end="\n\n")
             print(results, end="\n\n", flush=True)
             if baseline := gpu_results.BASELINES.get(results.name):
                 show(f"Speedup over {baseline}", results.speedup(baseline))
+        parts = gpu_results.load_parts(arguments.out)
     except (OSError, ValueError) as error:
         raise UsageError(str(error).replace("overwrite=True", "--overwrite")) from error
+    except RuntimeError as error:
+        if isinstance(error.__context__, filelock.Timeout):  # Another run holds the folder.
+            raise UsageError(str(error)) from error
+        raise
 
-    targets = gpu_results.targets(parts)
-    show(gpu_results.describe_targets(targets), targets)
+    if "widths" in parts:
+        targets = gpu_results.targets(parts)
+        show(gpu_results.describe_targets(targets), targets)
     print(gpu_results.describe_correctness(parts))
     print(f"To chart them: workbench report gpu_results -p folder {arguments.out}")
-    return int(not all(results.ok for results in parts.values()))
+    return int(not all_ok)
 
 
 def _find_gpu() -> str:
