@@ -1,6 +1,7 @@
 """Put each variant of a case through the gate, so that none can borrow another's answer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -31,7 +32,10 @@ class Attempt:
 
 
 class Admission:
-    """The inputs of one case, their reference result, and what the variants have shown of them."""
+    """The inputs of one case, their reference result, and what the variants have shown of them.
+
+    `beat` is called before each call of the user's code, so that a timeout holds for one call.
+    """
 
     def __init__(
         self,
@@ -39,8 +43,9 @@ class Admission:
         inputs: Arguments,
         rtol: float | None,
         atol: float | None,
+        beat: Callable[[], None],
     ) -> None:
-        self._definition, self._inputs = definition, inputs
+        self._definition, self._inputs, self._beat = definition, inputs, beat
         self._outputs: list[Array] = []  # Held, or `torch.empty` would hand them to the next.
         self._write_only: dict[int, bool] = {}
         self._expected = self._reference(operands.private_copy(inputs))
@@ -55,6 +60,8 @@ class Admission:
         copies = operands.private_copy(self._inputs)
         if variant.prepare is None:
             return copies, copies
+        self._litter()
+        self._beat()
         with interpret_cpu_launches():
             prepared = variant.prepare(*copies)
         if prepared is None:
@@ -71,6 +78,7 @@ class Admission:
         return attempt
 
     def judge(self, attempt: Attempt) -> Judgement:
+        self._beat()
         return self._gate.judge(attempt.output)
 
     def blind_spots(self, attempt: Attempt) -> list[str]:
@@ -99,13 +107,14 @@ class Admission:
     def _reference(self, copies: Arguments) -> object:
         if self._definition.reference is None:
             return None
+        self._beat()
         with interpret_cpu_launches():
             return self._definition.reference(*copies)
 
     def _call(self, variant: Variant) -> Attempt:
-        self._litter()
         copies, arguments = self.fresh_arguments(variant)
         self._litter()
+        self._beat()
         with observe() as observation, interpret_cpu_launches():
             start = perf_counter()
             output = variant.function(*arguments)

@@ -41,7 +41,7 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
     seconds = verdicts.median_interval(row.samples)
     fraction, roof, flags = _against_roof(row, seconds.middle, ceilings)
     return {
-        **vars(row),
+        **{name: value for name, value in vars(row).items() if name in FRAME_COLUMNS},
         "message": "; ".join(filter(None, (row.message, *row.flags, *flags))),
         "seconds": seconds.middle,
         "seconds_low": seconds.low,

@@ -21,6 +21,8 @@ def case_keys(frame: pd.DataFrame) -> list[str]:
         raise ValueError(f"frame has no column {missing[0]!r}, only {list(frame)}; add it.")
     if frame.empty:
         raise ValueError("frame has no rows; give it a row for each timing.")
+    if "machine" in frame and frame["machine"].nunique() > 1:
+        raise ValueError("frame has rows of several machines; pass one machine's rows at a time.")
     return [str(name) for name in frame if name not in RESERVED]
 
 

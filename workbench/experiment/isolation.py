@@ -30,7 +30,7 @@ from workbench.experiment.worker import Pulse
 from workbench.machine import Machine, local_machines, this_machine
 
 _POLL_SECONDS = 0.1
-_STDERR_BYTES = 1500
+_STDERR_BYTES, _QUOTED_CHARACTERS = 2**16, 1500
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from workbench.experiment.worker import serve; serve(*map(int, sys.argv[2:]))"
@@ -109,6 +109,7 @@ class IsolatedRunner:
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job, self._timeout = job, timeout
         self._worker: _Worker | None = None
+        self._closed = False
 
     def machines(self) -> list[Machine]:
         return local_machines(self._job.threads)
@@ -122,14 +123,14 @@ class IsolatedRunner:
     def measure(self, case: Case) -> Finished:
         """Measure the case, again without each variant that takes the worker down."""
         losses: dict[str, tuple[str, str]] = {}
-        while True:
+        while not self._closed:
             used = self._worker is not None
             self._worker = self._worker or _Worker(self._job.payload)
             try:
                 finished: Finished = self._worker.ask((pack_case(case), losses), self._timeout)
                 return finished
             except _WorkerLostError as loss:
-                self.close()
+                self._stop_worker()
                 if loss.step >= 0 and self._job.variants[loss.step] not in losses:
                     losses[self._job.variants[loss.step]] = (loss.status, loss.message)
                 elif loss.step != HARNESS or not used:  # Else an earlier case may be to blame.
@@ -139,11 +140,17 @@ class IsolatedRunner:
                     machine = this_machine(threads=self._job.threads)
                     message = f"{place}: {loss.message}"
                     return all_lost(self._job, case, loss.status, message, machine)
+        raise RuntimeError("The run was called off.")
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.stop()
-            self._worker = None
+        """Stop for good. On a cluster this comes from another thread, in the middle of a case."""
+        self._closed = True
+        self._stop_worker()
+
+    def _stop_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.stop()
 
 
 @dataclasses.dataclass
@@ -167,7 +174,7 @@ class _Worker:
             handles = (theirs.fileno(), pulse_file.fileno())
             numbers = map(str, (*handles, os.getpid()))
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, json.dumps(list(map(str, sys.path))), *numbers],
+                [sys.executable, "-uc", _START, json.dumps(list(map(str, sys.path))), *numbers],
                 stdin=subprocess.DEVNULL,
                 stderr=self._stderr,
                 pass_fds=handles,
@@ -196,6 +203,7 @@ class _Worker:
         except (EOFError, OSError):
             message = self._with_stderr(self._cause_of_death())
             raise _WorkerLostError("crashed", message, self._pulse.read()[0]) from None
+        sys.stderr.write(self._stderr_tail())
         for caution in cautions:
             warnings.warn(caution, stacklevel=2)
         if isinstance(answer, KeyboardInterrupt):
@@ -219,11 +227,13 @@ class _Worker:
         hint = ", as when memory runs out" if name == "SIGKILL" else ""
         return f"the worker was killed by {name} ({-status}){hint}"
 
+    def _stderr_tail(self) -> str:
+        start = max(0, os.fstat(self._stderr.fileno()).st_size - _STDERR_BYTES)
+        return os.pread(self._stderr.fileno(), _STDERR_BYTES, start).decode(errors="replace")
+
     def _with_stderr(self, cause: str) -> str:
-        size = os.fstat(self._stderr.fileno()).st_size
-        tail = os.pread(self._stderr.fileno(), 8 * _STDERR_BYTES, max(0, size - 8 * _STDERR_BYTES))
-        said, fault, dump = tail.decode(errors="replace").partition("Fatal Python error")
+        said, fault, dump = self._stderr_tail().partition("Fatal Python error")
         # Of faulthandler's dump, the innermost frames say where; the rest is our own stack.
         where = "\n".join(line for line in (fault + dump).splitlines()[:5] if line)
-        text = f"{said[-_STDERR_BYTES:]}{where}".strip()
+        text = f"{said[-_QUOTED_CHARACTERS:]}{where}".strip()
         return f"{cause}; its stderr ends:\n{text}" if text else cause

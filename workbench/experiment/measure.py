@@ -57,7 +57,7 @@ class _Measurement:
         self, definition: Definition, case: Case, options: Options, threads: int, watch: Watch
     ) -> None:
         self._definition, self._case, self._options = definition, case, options
-        self._threads, self._watch = threads, watch
+        self._threads, self._watch, self._step = threads, watch, SET_UP
         self._rows = {name: Row(encode(case), name, "ok") for name in definition.variants}
         self._devices: dict[str, str] = {}
         self._written_bytes: dict[str, int] = {}
@@ -76,7 +76,7 @@ class _Measurement:
                     self.drop(name, "skipped", str(reason))
         if not self._standing():
             return
-        self._watch(SET_UP)
+        self._enter(SET_UP)
         stage = "flops, bytes, rtol or atol"
         try:
             amounts = {name: self._amount(name) for name in self._definition.amounts}
@@ -84,7 +84,9 @@ class _Measurement:
             with _seeded(self._options.seed):
                 inputs = operands.as_arguments(for_case(self._definition.inputs, self._case))
             stage = "the reference, or copying the inputs for it,"
-            admission = Admission(self._definition, inputs, amounts["rtol"], amounts["atol"])
+            admission = Admission(
+                self._definition, inputs, amounts["rtol"], amounts["atol"], self._beat
+            )
         except (Exception, SystemExit) as error:
             _require_device(error)
             for name in self._standing():
@@ -126,6 +128,13 @@ class _Measurement:
             warnings.warn(f"No ceilings for {device}: {_explain(error)}", stacklevel=2)
             return None
 
+    def _enter(self, step: int) -> None:
+        self._step = step
+        self._beat()
+
+    def _beat(self) -> None:
+        self._watch(self._step)
+
     def _standing(self) -> list[str]:
         return [name for name, row in self._rows.items() if row.status == "ok"]
 
@@ -135,7 +144,7 @@ class _Measurement:
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:
-        self._watch(list(self._rows).index(name))
+        self._enter(list(self._rows).index(name))
         pools.hold_torch_to(self._threads)
         try:
             yield
@@ -166,6 +175,7 @@ class _Measurement:
         interpreted = attempt.observation.untimed
         if self._definition.inspect or any(v.expect for v in self._definition.variants.values()):
             target = evidence.target(self._definition.inspect, attempt.device, bool(interpreted))
+            self._beat()
             evidence.record(row, variant.function, attempt.arguments, variant.expect, target)
         if interpreted:
             self.drop(name, "untimed", interpreted)
@@ -211,7 +221,9 @@ class _Measurement:
                 row.cache = self._options.cache or "warm"
                 if row.cache == "cold":
                     flush, row.working_set_bytes = flush or cache_flusher(), math.inf
-                timers[name] = HostTimer(variant.function, arguments[name], flush=flush)
+                timers[name] = HostTimer(
+                    variant.function, arguments[name], beat=self._beat, flush=flush
+                )
                 continue
             with self._guard(name):
                 copies, cold = 1, False

@@ -41,16 +41,18 @@ Guard = Callable[[str], AbstractContextManager[object]]
 
 
 class HostTimer:
-    """Times a call on the CPU by the wall clock."""
+    """Times a call on the CPU by the wall clock. `beat` is called before each batch."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         arguments: Arguments,
         *,
+        beat: Callable[[], None],
         flush: Callable[[], None] | None = None,
     ) -> None:
         self._function, self._arguments, self._flush = function, arguments, flush
+        self._beat = beat
         self._call_seconds = math.inf
         self._long_call: float | None = None
         self.calls = 1
@@ -95,6 +97,7 @@ class HostTimer:
 
     def _time(self, calls: int) -> float:
         function, arguments = self._function, self._arguments
+        self._beat()
         with collector_paused():
             start = perf_counter()
             for _ in repeat(None, calls):

@@ -60,7 +60,6 @@ def serve(pipe: int, pulse_file: int, parent: int) -> None:
                     )
                 except KeyboardInterrupt:
                     answer = KeyboardInterrupt()
-            sys.stdout.flush()
             connection.send((answer, list(dict.fromkeys(str(w.message) for w in caught))))
     except BaseException:
         traceback.print_exc()

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,24 @@ def test_a_small_softmax_moves_64_bytes(inputs, variants):
         "", cases=[{}], inputs=inputs, variants=variants, reference=reference
     )
     assert set(experiment.run(**QUICK).frame["bytes"]) == {64}
+
+
+def test_packed_operands_count_as_they_are_stored():
+    @dataclass(frozen=True)
+    class Block:
+        data: torch.Tensor
+        scales: torch.Tensor
+
+    def block():
+        return Block(torch.ones(1, 16, dtype=torch.uint8), torch.ones(1, 1, dtype=torch.uint8))
+
+    def gemm(a, b):
+        return a.data.float() @ b.data.float().T
+
+    experiment = wb.Experiment(
+        "", cases=[{}], inputs=lambda: (block(), block()), variants={"a": gemm}, reference=gemm
+    )
+    assert experiment.run(**QUICK).frame["bytes"][0] == 38
 
 
 def test_an_accumulator_is_both_read_and_written():

@@ -77,6 +77,7 @@ def test_its_own_frame_and_samples_can_be_read_back():
         (timings(seconds=[-1]), "row 0"),
         (timings(seconds=["1,5"]), "'1,5' is not a number"),
         (timings(seconds=[1], status="fine"), "'fine'"),
+        (timings(seconds=[1, 2], machine=["x", "y"]), "several machines"),
         ([1, 2], "DataFrame"),
     ],
 )

@@ -106,7 +106,7 @@ def test_operands_are_freed_after_each_case_without_the_collector():
 def test_counts_become_columns():
     def counting(x):
         wb.count(loads=len(x))
-        wb.count(loads=1)
+        wb.count(loads=1, samples=2)
         return x + x
 
     def clashing(x):
@@ -115,6 +115,7 @@ def test_counts_become_columns():
 
     results = doubling({"a": counting, "b": lambda x: x + x, "c": clashing}).run(**QUICK)
     assert results.frame["loads"].fillna(-1).tolist() == [9, -1, -1]
+    assert results.frame["samples"].count() == 1
     assert "'seconds' is already a column" in results.frame["message"][2]
 
 

@@ -14,6 +14,8 @@ import workbench as wb
 from tests.experiments import by_variant, doubling
 from workbench.experiment import admission, cuda_timing, pools, timing
 from workbench.experiment.cuda_timing import CudaTimer, copies_to_rotate
+from workbench.experiment.definition import Options
+from workbench.experiment.measure import measure_case
 
 
 class Clock:
@@ -111,6 +113,16 @@ def test_a_variant_that_raises_in_a_late_round_loses_its_time(clock):
     results = clock.run({"flaky": flaky, "steady": 2e-3})
     assert by_variant(results) == {"flaky": "error", "steady": "ok"}
     assert results.samples["variant"].tolist() == ["steady"] * 30
+
+
+def test_a_timeout_would_hold_for_one_call_at_a_time(clock):
+    variant = wb.Variant(clock.variant("call", 0.3), prepare=clock.variant("prepare", 0.3))
+    definition = doubling({"a": variant}, reference=lambda x: 4 * x)._definition
+    beats = []
+    measure_case(
+        definition, {"n": 8}, Options(ceilings=False), {}, lambda _: beats.append(clock.now)
+    )
+    assert np.diff(beats).max() == pytest.approx(0.3)
 
 
 def test_only_a_rivals_threads_are_waited_for(monkeypatch):
