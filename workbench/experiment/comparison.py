@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 DRIFT = 0.07
-_ROWS_TO_MEASURE_DRIFT = 8
+_ROWS_TO_MEASURE_DRIFT = 24
 _MOST_MEASURED_DRIFT = 0.15
 _COLUMNS = (
     *("variant", "old_status", "new_status", "old_seconds", "new_seconds"),
@@ -72,7 +72,7 @@ class Comparison:
         self.margin = drift_margin([change.unexplained for change in changes.values()], drift)
         self.differences = _differences(old, new)
         records = [
-            {"variant": key[1], **_record(*pair, changes.get(key), self.margin)}
+            {"variant": key[1], **_record(*pair, changes.get(key), self.margin, drift)}
             for key, pair in pairs.items()
         ]
         self.frame = frames.keyed_frame(self._keys, [case for case, _ in pairs], records, _COLUMNS)
@@ -161,7 +161,7 @@ def _newly_fails(old: Row | None, new: Row | None) -> bool:
 
 
 def _record(
-    old: Row | None, new: Row | None, change: _Change | None, margin: float
+    old: Row | None, new: Row | None, change: _Change | None, margin: float, drift: float
 ) -> dict[str, Any]:
     record: dict[str, Any] = dict.fromkeys(("speedup", "low", "high"), math.nan)
     for run, row in (("old", old), ("new", new)):
@@ -177,6 +177,8 @@ def _record(
             ratio = Interval(ratio.middle, ratio.middle, ratio.middle)
             notes.append("from a single timing")
         verdict = verdicts.verdict(ratio, margin)
+        if verdict == "same" and verdicts.verdict(ratio, drift_margin([], drift)) != "same":
+            verdict = "unresolved"  # Unusual for one row, though not for one among so many.
         if verdict == "unresolved":
             notes.append("timing both as variants of one experiment would settle it")
     return record | {"verdict": verdict, "note": "; ".join(notes)}

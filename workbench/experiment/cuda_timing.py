@@ -51,7 +51,7 @@ class CudaTimer:
             if call_seconds < _SHORT_CALL_SECONDS:
                 self._capture()
 
-    def sample(self, settle: Callable[[], None]) -> float:
+    def sample(self, settle: Callable[[], bool]) -> float:
         settle()
         run = self._launch if self._graph is None else self._graph.replay
         with torch.cuda.device(self._device):

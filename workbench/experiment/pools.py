@@ -74,9 +74,11 @@ class Pools:
         """Call just after the variant has run, from a quiet start."""
         self._own[variant] = running_threads() - {_SOME_THREAD}
 
-    def settle(self, variant: str) -> None:
+    def settle(self, variant: str) -> bool:
+        """Wait for every other pool to go quiet. Has the variant's own gone to sleep?"""
+        own, deadline = self._own.get(variant, set()), time.monotonic() + _PATIENCE_SECONDS
         # Polling keeps this core awake, where sleeping would lower its clock before the timing.
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while rivals := running_threads() - self._own.get(variant, set()) - self.restless:
+        while rivals := (running := running_threads()) - own - self.restless:
             if time.monotonic() > deadline:
                 self.restless |= rivals
+        return bool(own) and not own & running

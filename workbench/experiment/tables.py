@@ -56,12 +56,16 @@ def as_text(table: pd.DataFrame, lines: Iterable[str], *, rows: int | None = _RO
     shown = table if rows is None else table.head(rows)
     columns = []
     for name in shown:
-        cells = [re.sub(r"[\x00-\x1f]+", " ", cell) for cell in (str(name), *shown[name])]
+        cells = [_one_line(cell) for cell in (str(name), *shown[name])]
         width = max(map(len, cells))
         numeric = all(cell[:1].isdigit() for cell in cells[1:] if cell) and width < 16
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     body = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    return "\n".join([*lines, *body, *_remainder(table, shown)])
+    return "\n".join([*map(_one_line, lines), *body, *_remainder(table, shown)])
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f]+", " ", text)
 
 
 def as_html(table: pd.DataFrame, lines: Iterable[str]) -> str:
@@ -94,7 +98,7 @@ def as_markdown(table: pd.DataFrame, lines: Iterable[str]) -> str:
 def _markdown_text(text: str) -> str:
     # An underscore inside a word is no emphasis, and reads better bare.
     marks = r"[\\`*\[\]|$~#@!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=\s)"
-    return html.escape(re.sub(marks, r"\\\g<0>", " ".join(text.split())), quote=False)
+    return html.escape(re.sub(marks, r"\\\g<0>", _one_line(text).strip()), quote=False)
 
 
 def as_csv(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> str:

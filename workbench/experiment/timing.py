@@ -19,6 +19,8 @@ from workbench.experiment.pools import Pools
 
 SAMPLE_SECONDS = 1e-3
 """Calls are batched up to this: long next to the clock, short next to a neighbour's bursts."""
+WAKE_SECONDS = 6e-3
+"""A pool that has slept runs up to twice as slowly for its first 5 ms."""
 LONG_CALL_SECONDS = 0.1
 """Waking a pool and refilling the cache are lost in a call this long."""
 LEAST_ROUNDS = 3
@@ -32,8 +34,8 @@ class Timer(Protocol):
 
     def warm_up(self, seconds: float) -> None: ...
 
-    def sample(self, settle: Callable[[], None]) -> float:
-        """Seconds a call. `settle` waits for the threads of other variants."""
+    def sample(self, settle: Callable[[], bool]) -> float:
+        """Seconds a call. `settle` is `Pools.settle` for this variant."""
 
 
 Guard = Callable[[str], AbstractContextManager[object]]
@@ -71,29 +73,30 @@ class HostTimer:
         if latest > max(seconds, LONG_CALL_SECONDS) and self._flush is None:
             self._long_call = latest
 
-    def sample(self, settle: Callable[[], None]) -> float:
+    def sample(self, settle: Callable[[], bool]) -> float:
         seconds = self._sample(settle)
         self.yardsticks.append(_yardstick_seconds())
         return seconds
 
-    def _sample(self, settle: Callable[[], None]) -> float:
+    def _sample(self, settle: Callable[[], bool]) -> float:
         if self._long_call is not None:
             # The gate's call was warm-up enough for a call this dear, so this one counts.
             seconds, self._long_call = self._long_call, None
             return seconds
-        settle()
+        asleep = settle()
         if self._call_seconds < LONG_CALL_SECONDS:
             # Untimed: wake this variant's pool, and bring back what its rival evicted.
-            self._time(max(self.calls, 2 if self._call_seconds < 5 * SAMPLE_SECONDS else 1))
+            waking = math.ceil(WAKE_SECONDS / self._call_seconds) if asleep else 0
+            self._time(max(self.calls, waking, 2 if self._call_seconds < 5 * SAMPLE_SECONDS else 1))
         if self._flush is not None:
             self._flush()
             settle()
         return self._time(self.calls)
 
     def _size_batch(self, call_seconds: float) -> None:
-        self._call_seconds = call_seconds
+        self._call_seconds = max(call_seconds, 1e-8)
         if self._flush is None:
-            self.calls = math.ceil(SAMPLE_SECONDS / max(call_seconds, 1e-8))
+            self.calls = math.ceil(SAMPLE_SECONDS / self._call_seconds)
 
     def _time(self, calls: int) -> float:
         function, arguments = self._function, self._arguments

@@ -7,9 +7,9 @@ from tests.experiments import QUICK, doubling, made_up
 
 
 def test_a_regression_an_improvement_and_drift_are_told_apart():
-    old = made_up({"a": [1.0, 1.0, 1.0]})
-    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5]}, seed=1))
-    assert list(comparison.frame["verdict"]) == ["same", "slower", "faster"]
+    old = made_up({"a": [1.0] * 4})
+    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5, 1.17]}, seed=1))
+    assert list(comparison.frame["verdict"]) == ["same", "slower", "faster", "unresolved"]
     assert list(comparison.regressions["n"]) == [2]
     assert not comparison.ok
     assert "1 regression " in repr(comparison)
@@ -18,9 +18,9 @@ def test_a_regression_an_improvement_and_drift_are_told_apart():
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 1.0])
 def test_regressions_do_not_pass_for_drift_however_many_they_are(share):
-    slowed = [2.0 if index < 20 * share else 1.0 for index in range(20)]
-    comparison = wb.compare(made_up({"a": [1.0] * 20}), made_up({"a": slowed}, seed=1))
-    assert len(comparison.regressions) == 20 * share
+    slowed = [2.0 if index < 40 * share else 1.0 for index in range(40)]
+    comparison = wb.compare(made_up({"a": [1.0] * 40}), made_up({"a": slowed}, seed=1))
+    assert len(comparison.regressions) == 40 * share
 
 
 @pytest.mark.parametrize(("rows", "drift"), [(1, 0.05), (10, 0.05), (300, 0.05), (100, 0.09)])

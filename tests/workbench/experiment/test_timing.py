@@ -89,6 +89,14 @@ def test_a_variant_does_not_pay_for_what_its_rival_evicted(clock):
     assert results.samples["seconds"].to_numpy() == pytest.approx(2e-3)
 
 
+def test_a_pool_that_slept_gets_time_to_wake(clock, monkeypatch):
+    monkeypatch.setattr(pools, "running_threads", lambda: {"pool"} & set(clock.calls[-1:]))
+    monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.0)
+    drowsy = lambda calls: 1e-3 if "rival" not in calls[-3:] else 2e-3  # noqa: E731
+    samples = clock.run({"pool": drowsy, "rival": 1e-3}).samples
+    assert samples["seconds"].to_numpy() == pytest.approx(1e-3)
+
+
 def test_the_budget_bounds_a_slow_variant_and_spares_a_quick_one(clock):
     results = clock.run({"quick": 1e-3, "slow": 0.2, "glacial": 10.0}, budget=5)
     rounds = results.samples.groupby("variant").size()
