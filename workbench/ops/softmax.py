@@ -201,7 +201,9 @@ def _check_out(x: torch.Tensor, out: object) -> None:
     if out.dtype != x.dtype:
         raise TypeError(f"out has dtype {out.dtype} and x {x.dtype}; make them equal.")
     if out.shape != x.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)} and x {tuple(x.shape)}; make them equal.")
+        raise ValueError(
+            f"out has shape {tuple(out.shape)} and x {tuple(x.shape)}; make them equal."
+        )
     if not (out.is_cpu and x.is_cpu) and out.device != x.device:
         raise ValueError(f"out is on {out.device} and x on {x.device}; put them on one device.")
     if (x.requires_grad or out.requires_grad) and torch.is_grad_enabled():

@@ -74,6 +74,14 @@ def store(pointer: Pointer, index: Scalar, values: Vector) -> None:
 
 
 @inline
+def gather(pointer: Pointer, stride: Scalar, count: Scalar, model: Pointer) -> Vector:
+    """`count` elements a stride apart, and then the last again, as a load from `model` would be."""
+    access = replace(model.access, dtype=pointer.access.dtype, gather=True)
+    values = load(strided(replace(pointer, access=access), stride, count), 0)
+    return values.astype(model.access.compute_dtype)
+
+
+@inline
 def read(pointer: Pointer, index: Scalar) -> Scalar:
     """One element; an integer comes as int64, since Numba turns mixed signs into floats."""
     value = load(pointer.cast(pointer.access.dtype), index).lane(0)

@@ -1,0 +1,1 @@
+"""MX kernels: the codec, and an exact GEMM on small integers."""

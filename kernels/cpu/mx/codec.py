@@ -1,0 +1,150 @@
+"""Quantize to, and dequantize from, 4-bit floats with one power-of-two scale a block."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from ..launch import kernel
+from ..simd import host
+from ..simd.arithmetic import largest, magnitude, maximum, minimum, where
+from ..simd.bridge import inline
+from ..simd.memory import full, load, prefetch, read, step_of, store, write
+from ..simd.pointer import Access, Pointer
+from ..simd.vector import Scalar, Vector, bits_of
+
+_BYTES = Access("uint8")
+_ELEMENTS_PER_TASK = 1 << 16
+_ELEMENTS_PER_STEP = 32
+_PREFETCH_AHEAD = 512
+_SCALE_BIAS, _NAN_SCALE, _SIGN = 127, 255, 8
+
+
+class Format(Protocol):
+    @property
+    def mantissa_bits(self) -> int: ...
+    @property
+    def min_exponent(self) -> int: ...
+    @property
+    def max_exponent(self) -> int: ...
+    @property
+    def largest(self) -> float: ...
+
+
+@inline
+def magnitude_bits(values: Vector) -> Vector:
+    """Integers that order as the magnitudes do, with NaN above inf."""
+    return magnitude(values).view(f"int{bits_of(values.dtype)}")
+
+
+@inline
+def scale_byte(peak: Scalar, threshold: Scalar, element: Format) -> Scalar:
+    """From the bits of a block's largest magnitude. A mantissa from `threshold` up adds one."""
+    info = np.finfo(f"float{bits_of(peak.dtype)}")
+    peak = peak.astype("int64")
+    field = peak >> info.nmant
+    plus_one = ((peak & (1 << info.nmant) - 1) >= threshold).astype("int64")
+    byte = field + plus_one + (_SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
+    return where(field.equals(2 * info.maxexp - 1), _NAN_SCALE, minimum(maximum(byte, 0), 254))
+
+
+def _power_of_two(exponent: Scalar) -> Scalar:
+    return ((exponent + 1023) << 52).view("float64")
+
+
+@inline
+def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
+    """Packed nibbles. The float adder does the rounding to nearest even."""
+    info, word = np.finfo(values.dtype), f"uint{bits_of(values.dtype)}"
+    size = minimum(magnitude(values) * _power_of_two(_SCALE_BIAS - byte), element.largest)
+    binade = maximum(size, 2.0**element.min_exponent).view(word) >> info.nmant
+    # The last place of `magic` is the format's step in this binade, so the sum counts steps.
+    magic = ((binade + (info.nmant - element.mantissa_bits)) << info.nmant).view(values.dtype)
+    binades_up = binade - (info.maxexp - 1 + element.min_exponent)
+    codes = (size + magic).view(word) + (binades_up << element.mantissa_bits)
+    codes = codes & 7 | values.view(word) >> (info.bits - 4) & _SIGN
+    pairs = codes.joined().astype("uint8").view("uint16")
+    return (pairs | pairs >> 4).astype("uint8") & where(byte < _NAN_SCALE, byte.like(0xFF), 0)
+
+
+@inline
+def decode(data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: Format) -> Vector:
+    access = out.access
+    info, word = np.finfo(access.compute_dtype), f"int{bits_of(access.compute_dtype)}"
+    packed = load(data.cast("uint8", access.lanes // 2, access.loads), index >> 1)
+    words = packed.view(f"uint{4 * access.lanes}").shuffle([0] * access.lanes).astype(word)
+    codes = words >> [4 * lane for lane in range(access.lanes)]
+    unsigned = codes & 7
+    first_normal = (info.maxexp - 2 + element.min_exponent) << info.nmant
+    normal = (unsigned << info.nmant - element.mantissa_bits) + first_normal
+    step = 2.0 ** (element.min_exponent - element.mantissa_bits)
+    subnormal = (unsigned.astype("int32").astype(access.compute_dtype) * step).view(word)
+    size = where(unsigned < 1 << element.mantissa_bits, subnormal, normal)
+    values = (size | (codes & _SIGN) << info.bits - 4).view(access.compute_dtype)
+    return values * where(byte < _NAN_SCALE, _power_of_two(byte - _SCALE_BIAS), math.nan)
+
+
+@inline
+def store_packed(data: Pointer, index: Scalar, packed: Vector) -> None:
+    store(data.cast("uint8", packed.lanes), index >> 1, packed)
+
+
+def quantize_blocks(
+    task: int,
+    scratch: Pointer,
+    x: Pointer,
+    data: Pointer,
+    scales: Pointer,
+    element: Format,
+    blocks: int,
+    blocks_per_task: int,
+    block: int,
+    threshold: int,
+) -> None:
+    for index in range(task * blocks_per_task, min((task + 1) * blocks_per_task, blocks)):
+        start = index * block
+        peak = magnitude_bits(full(x, 0))
+        for at in range(start, start + block, step_of(x)):
+            prefetch(x, at + _PREFETCH_AHEAD)
+            peak = maximum(magnitude_bits(load(x, at)), peak)
+        byte = scale_byte(largest(peak), threshold, element)
+        write(scales, index, byte)
+        for at in range(start, start + block, step_of(x)):
+            store_packed(data, at, encode(load(x, at), byte, element))
+
+
+def dequantize_blocks(
+    task: int,
+    scratch: Pointer,
+    out: Pointer,
+    data: Pointer,
+    scales: Pointer,
+    element: Format,
+    blocks: int,
+    blocks_per_task: int,
+    block: int,
+) -> None:
+    for index in range(task * blocks_per_task, min((task + 1) * blocks_per_task, blocks)):
+        byte = read(scales, index)
+        for at in range(index * block, (index + 1) * block, step_of(out)):
+            store(out, at, decode(data, at, byte, out, element))
+
+
+def run_codec(
+    body: object,
+    dtype: str,
+    addresses: tuple[int, int, int],
+    element: Format,
+    blocks: int,
+    block: int,
+    threads: int,
+    *extra: int,
+) -> None:
+    """Launch either kernel on the addresses of contiguous values, data and scales."""
+    # Eight nibbles fill the word that `decode` spreads over its lanes.
+    lanes = min(block, 8, host.VECTOR_BITS // bits_of(Access(dtype).compute_dtype))
+    access = Access(dtype, lanes, min(block, _ELEMENTS_PER_STEP) // lanes)
+    per_task = max(1, _ELEMENTS_PER_TASK // block)
+    arguments = (blocks, per_task, block, *extra)
+    chosen = kernel(body, access, _BYTES, _BYTES, element, *[int] * len(arguments))
+    chosen.launch(math.ceil(blocks / per_task), threads, 0, *addresses, *arguments)

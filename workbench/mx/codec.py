@@ -1,0 +1,37 @@
+"""`wb.mx.quantize`."""
+
+import numpy as np
+import torch
+
+from workbench.kernels.cpu.mx.codec import quantize_blocks, run_codec
+from workbench.mx.formats import E2M1, SCALE_RULES, check_whole_blocks, checked_block
+from workbench.mx.tensor import MXTensor
+from workbench.tensors import as_tensor, empty, float_name
+
+
+def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "floor") -> MXTensor:
+    """Round `x` to MXFP4, in blocks along its last axis. The result is on `x`'s device.
+
+    `scale_rule` is "floor" (the OCP standard's), "even", "rceil" or "ceil". A block that holds
+    NaN or inf becomes NaN.
+    """
+    tensor = as_tensor("x", x)
+    dtype = float_name("x's dtype", tensor.dtype)
+    block = checked_block(block)
+    if not isinstance(scale_rule, str) or scale_rule not in SCALE_RULES:
+        raise ValueError(f"scale_rule = {scale_rule!r} is unknown; use {', '.join(SCALE_RULES)}.")
+    if tensor.ndim == 0:
+        raise ValueError("x has no axes; blocks run along the last one, so pass a row at least.")
+    *leading, k = tensor.shape
+    check_whole_blocks(k, block)
+
+    values = tensor.detach().cpu().contiguous()
+    data, scales = (
+        empty((*leading, k // 2), torch.uint8),
+        empty((*leading, k // block), torch.uint8),
+    )
+    threshold = SCALE_RULES[scale_rule].threshold(52 if dtype == "float64" else 23)
+    addresses = values.data_ptr(), data.data_ptr(), scales.data_ptr()
+    threads = torch.get_num_threads()
+    run_codec(quantize_blocks, dtype, addresses, E2M1, scales.numel(), block, threads, threshold)
+    return MXTensor(data, scales, block).to(tensor.device)

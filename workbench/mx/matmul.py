@@ -1,0 +1,172 @@
+"""`wb.mx.gemm`: check the operands, sum exactly, and finish."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from workbench.kernels.cpu.mx import gemm as fast
+from workbench.kernels.cpu.mx.tile import GROUP_BYTES
+from workbench.mx.epilogue import Epilogue, Values, round_once
+from workbench.mx.formats import E2M1, MAX_BLOCK, SCALE_BIAS
+from workbench.mx.tensor import MXTensor
+from workbench.reference import mx_gemm as slow
+from workbench.tensors import empty, float_name
+
+MAX_K = 1 << 24
+_PART_ELEMENTS = 1 << 17  # of float64 sums at a time, so that the epilogue stays in cache
+_DOUBLED_VALUES = tuple(int(2 * value) for value in E2M1.values)
+
+
+def gemm(
+    a: MXTensor,
+    b: MXTensor,
+    *,
+    alpha: Values = 1,
+    beta: float = 0,
+    c: Values | None = None,
+    bias: Values | None = None,
+    row_scale: Values | None = None,
+    col_scale: Values | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype = torch.float32,
+    method: str = "fast",
+) -> torch.Tensor:
+    """`activation(alpha · row_scale · col_scale · (a @ bᵀ) + beta · c + bias)`, summed exactly.
+
+    `a` is [..., M, K] and `b` [..., N, K]; leading axes broadcast. Without an epilogue the sum
+    is rounded once, to `out_dtype`. With one it is rounded to float64, in which the epilogue
+    runs. `alpha`, `c` and `bias` broadcast against [..., M, N]. `method` is "fast" or "slow";
+    both give the same bits.
+    """
+    epilogue = Epilogue.of(
+        output_shape(a, b),
+        alpha=alpha,
+        beta=beta,
+        c=c,
+        bias=bias,
+        row_scale=row_scale,
+        col_scale=col_scale,
+        activation=activation,
+    )
+    return gemm_with(a, b, epilogue, out_dtype, method)
+
+
+def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
+    """[..., M, N], or an error that says why the two cannot be multiplied."""
+    for name, operand in (("a", a), ("b", b)):
+        if not isinstance(operand, MXTensor):
+            raise TypeError(
+                f"{name} is a {type(operand).__name__}, and FP4 does not mix with other types; "
+                f"pass wb.mx.quantize({name})."
+            )
+        if len(operand.shape) < 2:
+            raise ValueError(
+                f"{name} has shape {tuple(operand.shape)}; pass a matrix, {name}[None]."
+            )
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(
+            f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass a as [M, K] and b as [N, K]."
+        )
+    if a.shape[-1] > MAX_K:
+        raise ValueError(f"K = {a.shape[-1]} is past the limit of 2^24; split the sum.")
+    if (a.scales is None) != (b.scales is None):
+        raise ValueError(
+            f"only {'b' if a.scales is None else 'a'} has scales; give both sides scales "
+            "(byte 127 is 1), or neither."
+        )
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device} and b on {b.device}; move one with .to(device).")
+    try:
+        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+    except ValueError:
+        raise ValueError(
+            f"the batch axes of a, {tuple(a.shape[:-2])}, and of b, {tuple(b.shape[:-2])}, do not "
+            "broadcast; make each pair equal, or one of them 1."
+        ) from None
+
+
+def gemm_with(
+    a: MXTensor, b: MXTensor, epilogue: Epilogue, out_dtype: torch.dtype, method: str
+) -> torch.Tensor:
+    float_name("out_dtype", out_dtype)
+    if method not in ("fast", "slow"):
+        raise ValueError(f"method = {method!r} is unknown; use 'fast' or 'slow'.")
+    shape, device = output_shape(a, b), a.device
+    if not a.data.is_cpu:
+        a, b = a.to("cpu"), b.to("cpu")
+    if epilogue.is_empty:
+        return _sums(a, b, shape, out_dtype, method).to(device)
+
+    out = empty(shape, out_dtype)
+    a, b = (operand[(None,) * (len(shape) - len(operand.shape))] for operand in (a, b))
+    for part in _parts(tuple(slice(0, size) for size in shape)):
+        *batch, rows, cols = part
+        sides = _part_of(a, batch, rows), _part_of(b, batch, cols)
+        sums = _sums(*sides, out[part].shape, torch.float64, method)
+        out[part] = round_once(epilogue.apply(sums, part), out_dtype)
+    return out.to(device)
+
+
+def _parts(whole: tuple[slice, ...]) -> Iterator[tuple[slice, ...]]:
+    """Halve the batch axes, and then the longer side, until each part is small."""
+    sizes = [each.stop - each.start for each in whole]
+    if math.prod(sizes) <= _PART_ELEMENTS:
+        yield whole
+        return
+    batch_axes = [axis for axis, size in enumerate(sizes[:-2]) if size > 1]
+    axis = batch_axes[0] if batch_axes else sizes.index(max(sizes))
+    start, stop = whole[axis].start, whole[axis].stop
+    for half in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
+        yield from _parts((*whole[:axis], half, *whole[axis + 1 :]))
+
+
+def _part_of(operand: MXTensor, batch: list[slice], rows: slice) -> MXTensor:
+    pairs = zip(batch, operand.shape[:-2], strict=True)
+    return operand[(*(slice(None) if size == 1 else each for each, size in pairs), rows)]
+
+
+def _sums(
+    a: MXTensor, b: MXTensor, shape: tuple[int, ...], dtype: torch.dtype, method: str
+) -> torch.Tensor:
+    out = empty(shape, dtype)
+    if out.numel() == 0 or a.shape[-1] == 0:
+        return out.zero_()
+    numbers = (np.arange(math.prod(each.shape[:-2])).reshape(each.shape[:-2]) for each in (a, b))
+    pairs = np.ascontiguousarray(np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2))
+    matrices, threads = out.view(-1, *shape[-2:]), torch.get_num_threads()
+    if method == "fast":
+        sides = (_in_whole_groups(_flattened(each), each.shape[-1]) for each in (a, b))
+        fast.exact_gemm(*sides, torch.from_numpy(pairs), matrices, _DOUBLED_VALUES, threads)
+        return out
+
+    operands, to_odd = (_flattened(a), _flattened(b)), dtype != torch.float64
+    for matrix, pair in zip(matrices, pairs, strict=True):
+        left, right = (
+            (data[index].numpy(), scales[index].numpy(), block)
+            for (data, scales, block), index in zip(operands, pair, strict=True)
+        )
+        exact = slow.exact_gemm(left, right, a.shape[-1], to_odd=to_odd, threads=threads)
+        matrix.copy_(round_once(torch.from_numpy(exact), dtype))
+    return out
+
+
+def _flattened(operand: MXTensor) -> fast.Operand:
+    """Contiguous, with one batch axis. An unscaled row is one long block with a scale of 1."""
+    data = operand.data.reshape(-1, *operand.data.shape[-2:]).contiguous()
+    if operand.scales is None:
+        return fast.Operand(data, data.new_full((*data.shape[:2], 1), SCALE_BIAS), MAX_BLOCK)
+    scales = operand.scales.reshape(*data.shape[:2], -1).contiguous()
+    return fast.Operand(data, scales, operand.block)
+
+
+def _in_whole_groups(operand: fast.Operand, k: int) -> fast.Operand:
+    if k % (2 * GROUP_BYTES) == 0:
+        return operand
+    *leading, row_bytes = operand.data.shape
+    data = operand.data.new_zeros((*leading, row_bytes + -row_bytes % GROUP_BYTES))
+    data[..., :row_bytes] = operand.data
+    if k % 2:
+        data[..., k // 2] &= 15
+    return operand._replace(data=data)
