@@ -20,7 +20,8 @@ from workbench.experiment.verdicts import Interval
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-DRIFT = 0.07
+DRIFT = 0.1
+"""What reruns on a shared two-core host need: there, threaded calls differ by up to 1.4×."""
 _ROWS_TO_MEASURE_DRIFT = 24
 _MOST_MEASURED_DRIFT = 0.15
 _COLUMNS = (

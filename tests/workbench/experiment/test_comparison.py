@@ -8,7 +8,7 @@ from tests.experiments import QUICK, doubling, made_up
 
 def test_a_regression_an_improvement_and_drift_are_told_apart():
     old = made_up({"a": [1.0] * 4})
-    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5, 1.17]}, seed=1))
+    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5, 1.25]}, seed=1))
     assert list(comparison.frame["verdict"]) == ["same", "slower", "faster", "unresolved"]
     assert list(comparison.regressions["n"]) == [2]
     assert not comparison.ok
@@ -23,7 +23,7 @@ def test_regressions_do_not_pass_for_drift_however_many_they_are(share):
     assert len(comparison.regressions) == 40 * share
 
 
-@pytest.mark.parametrize(("rows", "drift"), [(1, 0.05), (10, 0.05), (300, 0.05), (100, 0.09)])
+@pytest.mark.parametrize(("rows", "drift"), [(1, 0.06), (10, 0.06), (300, 0.06), (100, 0.1)])
 def test_false_alarms_do_not_grow_with_the_rows(rows, drift):
     random = np.random.default_rng(0)
     runs = [
