@@ -1,0 +1,136 @@
+"""`wb.mx.check`, and operands on which mistakes show."""
+
+import math
+from contextlib import nullcontext
+from numbers import Integral
+
+import numpy as np
+import torch
+
+from workbench.mx.bound import Accumulator, Problem
+from workbench.mx.diagnosis import Finding, diagnose
+from workbench.mx.epilogue import Epilogue, Values
+from workbench.mx.formats import SCALE_BIAS, check_whole_blocks, checked_block
+from workbench.mx.matmul import output_shape
+from workbench.mx.report import Report, percent
+from workbench.mx.tensor import MXTensor
+from workbench.tensors import as_tensor, float_name
+
+_UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")
+_LONG_K = 1 << 16  # Past it, scales must lie closer for float32 to stay exact.
+
+
+def check(
+    output: torch.Tensor | np.ndarray,
+    a: MXTensor,
+    b: MXTensor,
+    *,
+    alpha: Values = 1,
+    beta: float = 0,
+    c: Values | None = None,
+    bias: Values | None = None,
+    row_scale: Values | None = None,
+    col_scale: Values | None = None,
+    activation: str | None = None,
+    accumulator: torch.dtype | int = torch.float32,
+) -> Report:
+    """Judge a kernel's `output` against the exact `gemm(a, b, ...)`, and say why it is wrong.
+
+    Where the terms prove that the accumulator adds them exactly in any order, only the rounding
+    to `output`'s dtype is allowed; elsewhere, the worst case of any order. `accumulator` is a
+    dtype that rounds to nearest, or the number of significant bits of one that truncates.
+    """
+    found = as_tensor("output", output).detach().cpu()
+    float_name("output's dtype", found.dtype)
+    shape = output_shape(a, b)
+    is_transposed = found.shape != shape
+    if is_transposed and found.shape != (*shape[:-2], shape[-1], shape[-2]):
+        raise ValueError(
+            f"output has shape {tuple(found.shape)}, but a {tuple(a.shape)} and b "
+            f"{tuple(b.shape)} give {shape}; cut off any padding, or reshape it."
+        )
+    epilogue = Epilogue.of(
+        shape,
+        alpha=alpha,
+        beta=beta,
+        c=c,
+        bias=bias,
+        row_scale=row_scale,
+        col_scale=col_scale,
+        activation=activation,
+    )
+    problem = Problem(a.to("cpu"), b.to("cpu"), epilogue, Accumulator.of(accumulator))
+    # The context slows every torch call, so it is entered only where it changes something.
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        return _misshapen(problem, found) if is_transposed else _judged(problem, found)
+
+
+def _judged(problem: Problem, output: torch.Tensor) -> Report:
+    errors = problem.errors(output)
+    count = errors.numel()
+    error = float(errors.max()) if count else 0.0
+    if error == 0:
+        message = f"Passed: all {count:,} elements are the exact result, rounded."
+        return Report(True, None, message, 0.0, 0.0, None, errors)
+
+    worst = tuple(int(i) for i in np.unravel_index(errors.numpy().argmax(), errors.shape))
+    spot = tuple(slice(index, index + 1) for index in worst)
+    example = (
+        f"The worst, at {list(worst)}, is {float(output[spot]):.9g} for an exact "
+        f"{float(problem.exact(spot)):.9g}"
+    )
+    if math.isfinite(error):
+        example += f", {error:.3g} times its tolerance"
+    if error <= 1:
+        message = f"Passed: all {count:,} elements are within tolerance. {example}."
+        return Report(True, None, message, error, 0.0, worst, errors)
+
+    bad = int((errors > 1).sum())
+    first, *others = diagnose(problem, output, errors) or [_UNKNOWN]
+    message = (
+        f"{first.cause}: {first.detail}. {bad:,} of {count:,} elements ({percent(bad / count)}) "
+        f"are wrong. {example}."
+    )
+    if others:
+        message += (
+            f" On these operands {' and '.join(other.cause for other in others)} would give the "
+            "same output; wb.mx.revealing_operands tells them apart."
+        )
+    return Report(False, first.cause, message, error, bad / count, worst, errors)
+
+
+def _misshapen(problem: Problem, output: torch.Tensor) -> Report:
+    is_right = bool((problem.errors(output.mT) <= 1).all())
+    cause = "output_transposed" if is_right else _UNKNOWN.cause
+    message = (
+        f"{cause}: the output has shape {tuple(output.shape)}, not {problem.shape}, and its "
+        f"transpose is {'right' if is_right else 'wrong too'}."
+    )
+    errors = torch.full(output.shape, math.inf, dtype=torch.float32)
+    return Report(False, cause, message, math.inf, 1.0, (0,) * output.ndim, errors)
+
+
+def revealing_operands(
+    m: int, n: int, k: int, *, block: int = 32, seed: int = 0
+) -> tuple[MXTensor, MXTensor]:
+    """Random `a` [m, k] and `b` [n, k] on which each mistake that `check` knows gives its own
+    wrong output, given 16 rows and four blocks or more.
+
+    All 16 codes occur, and scales differ from block to block. They lie close enough for float32
+    to add exactly, up to k = 2^19, and too far apart for float16.
+    """
+    for name, value in (("m", m), ("n", n), ("k", k), ("seed", seed)):
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} = {value!r} is not an integer; pass one such as 128.")
+        if value < 0:
+            raise ValueError(f"{name} = {value} is negative; pass 0 or more.")
+    block = checked_block(block)
+    check_whole_blocks(k, block)
+    random, lowest = np.random.default_rng(seed), SCALE_BIAS - (3 if k <= _LONG_K else 1)
+
+    def operand(rows: int) -> MXTensor:
+        data = random.integers(0, 256, (rows, k // 2), np.uint8)
+        scales = random.integers(lowest, SCALE_BIAS + 1, (rows, k // block), np.uint8)
+        return MXTensor(data, scales, block)
+
+    return operand(m), operand(n)

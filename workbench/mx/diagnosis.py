@@ -1,0 +1,207 @@
+"""Name the mistake that reproduces a wrong output: try each on a sample, then on the whole."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.mx import misreadings
+from workbench.mx.bound import Problem, mapped
+from workbench.mx.misreadings import Misreading
+from workbench.mx.tensor import MXTensor
+
+_SAMPLE_SIDE, _SCREEN_SIDE = 32, 16
+_DECODED_ELEMENTS = 1 << 22  # of one operand of a sample
+_FITTED_OUTPUTS = 16
+_EVIDENCE_BITS = 24  # a few thousand candidates are tried, so chance stays out of reach
+_MAX_REPLAY_STEPS = 1 << 13
+_REPLAYED_ADDITIONS = 1 << 27
+_STEP_SUMS = 1 << 19
+_TIPPED_SHARE = 0.02  # a float32 rounding inside a step can tip a narrower one now and then
+_ROUNDINGS = [
+    (total, step) for total in (torch.float16, torch.bfloat16) for step in (torch.float32, total)
+]
+"""The accumulator's dtype, and that of a step's own sum."""
+
+
+class Finding(NamedTuple):
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some rows and columns of one output matrix: the worst ones, and others evenly spread."""
+
+    batch: tuple[int, ...]
+    rows: torch.Tensor
+    cols: torch.Tensor
+
+    @classmethod
+    def of(cls, errors: torch.Tensor, k: int, side: int = _SAMPLE_SIDE) -> "Sample":
+        *batch, row, col = (int(i) for i in np.unravel_index(int(errors.argmax()), errors.shape))
+        matrix, side = errors[tuple(batch)], max(1, min(side, _DECODED_ELEMENTS // max(1, k)))
+
+        def chosen(worst: int, scores: torch.Tensor) -> torch.Tensor:
+            if len(scores) <= side:
+                return torch.arange(len(scores))
+            spread = torch.linspace(0, len(scores) - 1, side // 2, dtype=torch.float64).long()
+            return torch.cat((torch.tensor([worst]), scores.topk(side // 2)[1], spread)).unique()
+
+        return cls(tuple(batch), chosen(row, matrix.amax(1)), chosen(col, matrix.amax(0)))
+
+    def of_output(self, output: torch.Tensor) -> torch.Tensor:
+        return output[self.batch][self.rows[:, None], self.cols]
+
+    def of_problem(self, problem: Problem) -> Problem:
+        a, b = self._of_operand(problem.a, self.rows), self._of_operand(problem.b, self.cols)
+        return Problem(a, b, mapped(problem.epilogue, self.of_output), problem.accumulator)
+
+    def _of_operand(self, side: MXTensor, rows: torch.Tensor) -> MXTensor:
+        sizes = side.shape[:-2]
+        own = zip(self.batch[len(self.batch) - len(sizes) :], sizes, strict=True)
+        return side[(*(min(index, size - 1) for index, size in own), rows)]
+
+
+@dataclass(frozen=True)
+class _Replayed(Problem):
+    """A problem whose sums are taken as given."""
+
+    given: torch.Tensor
+
+    @property
+    def sums(self) -> torch.Tensor:
+        return self.given
+
+    @property
+    def _magnitudes(self) -> torch.Tensor:
+        return self.given.abs()
+
+
+def diagnose(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> list[Finding]:
+    """A finding for each cause that reproduces `output`. Plain operands may fit several."""
+    if problem.a.shape[-1] == 0 or not output.nan_to_num(0, 0, 0).any():
+        return []  # Nothing but zeros, infs and NaNs could come from anywhere.
+    sample = Sample.of(errors, problem.a.shape[-1])
+    small, found = sample.of_problem(problem), sample.of_output(output)
+    telling = (sample.of_output(errors) > 1) & found.isfinite()
+
+    findings: dict[str, str] = {}
+    fitted = _fitted_misreadings(problem, small, found, telling)
+    for cause, detail, a, b in (*misreadings.fixed_misreadings(problem.a, problem.b), *fitted):
+        suspect = replace(problem, a=a, b=b)
+        if (
+            cause not in findings
+            and _passes(part := sample.of_problem(suspect), found)
+            and _evidence(small, part, found, telling) >= _EVIDENCE_BITS
+            and _passes(suspect, output)
+        ):
+            findings[cause] = detail
+    if _is_transposed(problem, output):
+        findings["output_transposed"] = "the output is stored transposed"
+    if not findings and (detail := _narrow_accumulator(problem, output, errors)):
+        findings["low_precision_accumulator"] = detail
+    return [Finding(*each) for each in findings.items()]
+
+
+def _passes(problem: Problem, output: torch.Tensor) -> bool:
+    return bool(problem.errors(output).max() <= 1)
+
+
+def _evidence(
+    right: Problem, suspect: Problem, found: torch.Tensor, telling: torch.Tensor
+) -> float:
+    """In bits, how rarely errors of this size would land within the suspect's tolerance."""
+    misses = (found - right.exact()).abs() / suspect.tolerance(found)
+    bits = misses.log2().nan_to_num(0).clamp(0, _EVIDENCE_BITS / 2)  # one output proves nothing
+    return float(bits[telling & (found != 0)].sum())
+
+
+def _is_transposed(problem: Problem, output: torch.Tensor) -> bool:
+    *batch, m, n = problem.shape
+    undone = [output.reshape(*batch, n, m).mT]
+    if m != n:
+        undone.append(output.mT.reshape(problem.shape))
+    return any(_passes(problem, each) for each in undone)
+
+
+def _fitted_misreadings(
+    problem: Problem, small: Problem, found: torch.Tensor, telling: torch.Tensor
+) -> Iterator[Misreading]:
+    """The power of two, and the length of K, that best fit a few wrong outputs."""
+    spots = (telling & small.sums.isfinite()).nonzero()
+    if not len(spots):
+        return
+    rows, cols = spots[:: math.ceil(len(spots) / _FITTED_OUTPUTS)].T
+    values = found[rows, cols].double()
+    sizes = (values - small.exact((rows, cols))).abs()
+
+    def best(candidates: torch.Tensor) -> list[int]:
+        results = small.epilogue.apply(candidates, (rows, cols))
+        misfits = ((results - values).abs() / sizes).nan_to_num(math.inf).sum(1)
+        return (misfits == misfits.min()).nonzero().flatten().tolist()
+
+    if problem.a.scales is not None:
+        exponents = torch.arange(-256, 257, dtype=torch.float64)
+        fit = best(exponents.exp2()[:, None] * small.sums[rows, cols])[0]
+        yield misreadings.with_scale_bias(problem.a, problem.b, int(exponents[fit]))
+    terms = small.a[rows].dequantize(torch.float64) * small.b[cols].dequantize(torch.float64)
+    lengths = [index + 1 for index in best(terms.cumsum(1).T)]
+    roundest = max(lengths, key=lambda length: length & -length)
+    yield misreadings.with_k_tail_dropped(problem.a, problem.b, roundest)
+
+
+def _narrow_accumulator(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> str | None:
+    """Replay the sum in 16 bits, for each usual count of elements between roundings."""
+    k = problem.a.shape[-1]
+    steps = {1 << power for power in range(k.bit_length())}
+    steps |= {math.ceil(k / splits) for splits in range(1, 9)}
+    screen = _Replay(Sample.of(errors, k, _SCREEN_SIDE), problem, output, errors)
+    for step in sorted((step for step in steps if k <= step * _MAX_REPLAY_STEPS), reverse=True):
+        for rounding in _ROUNDINGS:
+            if screen.explained(step, *rounding) is None:
+                continue
+            side = math.isqrt(_REPLAYED_ADDITIONS // math.ceil(k / step))
+            wide = _Replay(Sample.of(errors, k, side), problem, output, errors)
+            if (wide.explained(step, *rounding) or 0) >= _EVIDENCE_BITS:
+                when = "at its end" if step == k else f"after every {step} of K = {k} elements"
+                return f"the sum is rounded to {str(rounding[0]).removeprefix('torch.')} {when}"
+    return None
+
+
+class _Replay:
+    def __init__(
+        self, sample: Sample, problem: Problem, output: torch.Tensor, errors: torch.Tensor
+    ) -> None:
+        self._right, self._found = sample.of_problem(problem), sample.of_output(output)
+        self._wrong = sample.of_output(errors) > 1
+        self._decoded = [
+            side.dequantize(torch.float64).T for side in (self._right.a, self._right.b)
+        ]
+
+    def explained(self, step: int, dtype: torch.dtype, step_dtype: torch.dtype) -> float | None:
+        """The bits of evidence for this accumulator, or None if it gives another output."""
+        right, found = self._right, self._found
+        total = torch.zeros(found.shape, dtype=dtype)
+        for sums in self._step_sums(step):
+            for addend in sums.to(step_dtype):
+                total += addend
+        suspect = _Replayed(right.a, right.b, right.epilogue, right.accumulator, total.double())
+        missed, result = suspect.errors(found) > 1, suspect.exact()
+        tipped = 4 * torch.finfo(dtype).eps * result.nan_to_num(0, 0, 0).abs().max()
+        is_near = ((found - result).abs() <= tipped)[missed].all()
+        if not is_near or missed.sum() > _TIPPED_SHARE * self._wrong.sum():
+            return None
+        return _evidence(right, suspect, found, self._wrong & ~missed & found.isfinite())
+
+    def _step_sums(self, step: int) -> Iterator[torch.Tensor]:
+        """[steps, rows, columns], some steps at a time."""
+        length = step * max(1, _STEP_SUMS // self._found.numel())
+        for a, b in zip(*(side.split(length) for side in self._decoded), strict=True):
+            whole = len(a) - len(a) % step
+            yield a[:whole].unflatten(0, (-1, step)).mT @ b[:whole].unflatten(0, (-1, step))
+            if whole < len(a):
+                yield (a[whole:].T @ b[whole:])[None]

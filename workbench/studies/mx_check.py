@@ -1,0 +1,206 @@
+"""Planted mistakes in an MXFP4 kernel, what `wb.mx.check` says of each, and what that costs."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+import workbench as wb
+from workbench import mx
+from workbench.charts import style
+from workbench.mx import MXTensor
+
+SHAPES = {"small": (128, 128, 256), "default": (256, 256, 4096), "full": (2048, 2048, 4096)}
+TENSILELITE_ATOL = 0.5
+_WEIGHT_STD = 0.02
+
+Kernel = Callable[[MXTensor, MXTensor], torch.Tensor]
+
+
+def decode_and_multiply(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return a.dequantize() @ b.dequantize().T
+
+
+def high_nibble_first(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return a.dequantize().unflatten(1, (-1, 2)).flip(2).flatten(1) @ b.dequantize().T
+
+
+def swizzled_by_the_host_only(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    scales = _scales(b)
+    stored = mx.swizzle_scales(scales, "nvidia")[: scales.numel()]
+    return decode_and_multiply(a, MXTensor(b.data, stored.view_as(scales)))
+
+
+def bias_of_128(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return (a.dequantize() / 2) @ (b.dequantize() / 2).T
+
+
+def without_scales(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return decode_and_multiply(MXTensor(a.data, None), MXTensor(b.data, None))
+
+
+def one_block_short(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return a.dequantize()[:, : -a.block] @ b.dequantize()[:, : -a.block].T
+
+
+def stored_by_columns(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return decode_and_multiply(b, a).reshape(len(a), len(b))
+
+
+def added_in_float16(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    total = torch.zeros(len(a), len(b), dtype=torch.float16)
+    for left, right in zip(*(side.dequantize().split(32, 1) for side in (a, b)), strict=True):
+        total += left @ right.T
+    return total.float()
+
+
+def one_tile_left_unwritten(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    output = decode_and_multiply(a, b)
+    output[-len(a) // 4 :, -len(b) // 4 :] = 0
+    return output
+
+
+PLANTED: dict[str, Kernel] = {
+    "nibble_order": high_nibble_first,
+    "scale_layout": swizzled_by_the_host_only,
+    "scale_bias": bias_of_128,
+    "scales_ignored": without_scales,
+    "k_tail_dropped": one_block_short,
+    "output_transposed": stored_by_columns,
+    "low_precision_accumulator": added_in_float16,
+    "unknown": one_tile_left_unwritten,
+}
+"""A wrong kernel for each cause that `check` can give."""
+
+
+def shape_of(size: str) -> tuple[int, int, int]:
+    if size not in SHAPES:
+        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(SHAPES)}.")
+    return SHAPES[size]
+
+
+def check_planted(a: MXTensor, b: MXTensor) -> dict[str, mx.Report]:
+    return {name: mx.check(kernel(a, b), a, b) for name, kernel in PLANTED.items()}
+
+
+def causes(reports: Mapping[str, mx.Report]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "kernel": PLANTED[name].__name__.replace("_", " "),
+            "cause": report.cause,
+            "wrong elements": f"{report.bad_share:.1%}",
+        }
+        for name, report in reports.items()
+    )
+
+
+def causes_finding(reports: Mapping[str, mx.Report]) -> str:
+    failed = sum(not report.ok for report in reports.values())
+    named = sum(report.cause == name != "unknown" for name, report in reports.items())
+    return (
+        f"`check` fails **{failed} of {len(reports)}** wrong kernels and names **{named} of the "
+        f"{len(reports) - 1}** usual mistakes. For the unwritten tile, which is none of them, it "
+        f"says `{reports['unknown'].cause}`."
+    )
+
+
+def plot_error_maps(*reports: mx.Report) -> Figure:
+    figure = style.new_figure((4.6 * len(reports), 4))
+    panels = figure.subplots(1, len(reports), squeeze=False)[0]
+    for panel, report in zip(panels, reports, strict=True):
+        report.plot(panel)
+    return figure
+
+
+def against_fixed_tolerance(m: int, n: int, k: int) -> pd.DataFrame:
+    """Which wrong kernels each judge stops, on values of the size of a model's."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = (mx.quantize(_WEIGHT_STD * torch.randn(rows, k, generator=generator)) for rows in (m, n))
+    reference, rows = decode_and_multiply(a, b), {}
+    for name, kernel in PLANTED.items():
+        output = kernel(a, b)
+        distance = float((output - reference).abs().max())
+        rows[name] = {
+            "largest error": distance,
+            f"atol {TENSILELITE_ATOL}": "passes" if distance <= TENSILELITE_ATOL else "fails",
+            "check": "passes" if mx.check(output, a, b) else "fails",
+        }
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def tolerance_finding(frame: pd.DataFrame) -> str:
+    fixed, derived = (frame.iloc[:, 1:] == "passes").sum()
+    return (
+        f"On normal values with a deviation of {_WEIGHT_STD}, an absolute tolerance of "
+        f"{TENSILELITE_ATOL} lets **{fixed} of {len(frame)}** wrong kernels through, and `check` "
+        f"**{derived}**."
+    )
+
+
+def gated(m: int, n: int, k: int, results_dir: str | None = None) -> wb.Results:
+    """An experiment with `check` as its gate: wrong kernels get a reason, and no time."""
+    results = wb.Experiment(
+        "MXFP4 kernels behind check",
+        cases=[{"m": m, "n": n, "k": k}],
+        inputs=mx.revealing_operands,
+        variants={
+            kernel.__name__: kernel
+            for kernel in (decode_and_multiply, one_block_short, added_in_float16)
+        },
+        check=mx.check,
+    ).run(ceilings=False, budget=0.5, progress=False)
+    if results_dir is not None:
+        results.save(Path(results_dir) / "gated")
+    return results
+
+
+def check_cost(size: int = 2048) -> wb.Experiment:
+    """The exact GEMM beside a passing check of a float32 matmul.
+
+    On "normal" data float32 is exact. On "spread" data it rounds, so that `check` must also sum
+    the terms' magnitudes.
+    """
+
+    def inputs(size: int, data: str) -> tuple[torch.Tensor, MXTensor, MXTensor]:
+        a, b = (_quantized_normal(size, spread=8 if data == "spread" else 0) for _ in range(2))
+        return decode_and_multiply(a, b), a, b
+
+    def is_right(
+        result: torch.Tensor | mx.Report, output: torch.Tensor, a: MXTensor, b: MXTensor
+    ) -> mx.Report:
+        return result if isinstance(result, mx.Report) else mx.check(result, a, b)
+
+    return wb.Experiment(
+        "The cost of a passing check",
+        cases=wb.grid(size=[size], data=["normal", "spread"]),
+        inputs=inputs,
+        variants={"gemm": lambda output, a, b: mx.gemm(a, b), "check": mx.check},
+        check=is_right,
+        flops=lambda size: 2 * size**3,
+    )
+
+
+def diagnosis_seconds(size: int = 2048) -> pd.DataFrame:
+    """For each planted mistake, the cause that a failing check finds, and the seconds it takes."""
+    a, b = mx.revealing_operands(size, size, size)
+    mx.check(one_tile_left_unwritten(a[:8], b[:8]), a[:8], b[:8])  # compiles
+    rows = []
+    for name, kernel in PLANTED.items():
+        output = kernel(a, b)
+        start = time.perf_counter()
+        cause = mx.check(output, a, b).cause
+        rows.append({"planted": name, "cause": cause, "seconds": time.perf_counter() - start})
+    return pd.DataFrame(rows)
+
+
+def _quantized_normal(size: int, spread: int) -> MXTensor:
+    exponents = torch.randint(0, spread + 1, (size, size // 32, 1))
+    return mx.quantize((torch.randn(size, size // 32, 32) * exponents.exp2()).flatten(1))
+
+
+def _scales(operand: MXTensor) -> torch.Tensor:
+    assert operand.scales is not None
+    return operand.scales
