@@ -75,7 +75,8 @@ def record_cpu_code(call: Callable[[], object]) -> list[Code]:
 
     def run_and_record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = run(function, *args, **kwargs)
-        if threading.get_ident() == caller:
+        is_numbas_own = str(function.py_func.__module__).startswith("numba.")  # Typed lists, say.
+        if threading.get_ident() == caller and not is_numbas_own:
             launches.append((function, _signature(function, args, kwargs)))
         return result
 

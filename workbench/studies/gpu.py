@@ -14,7 +14,6 @@ from workbench import mx
 from workbench.codegen import device_target
 from workbench.experiment import Experiment, Results, Variant, grid
 from workbench.machine import Ceilings
-from workbench.mx.triton_gemm import gpu_gemm
 from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, Shape
@@ -145,13 +144,14 @@ def _gemm(plan: Plan, device: str) -> Experiment:
         inputs=inputs,
         variants={
             "ours": Variant(
-                lambda *parts: gpu_gemm(*operands(*parts), out_dtype=torch.bfloat16),
+                lambda *parts: mx.gpu_gemm(*operands(*parts), out_dtype=torch.bfloat16),
                 unit="fp4" if native else "bf16",
             ),
             "decode + matmul": Variant(lambda *parts: torch.matmul(*decoded(*parts)), unit="bf16"),
             "matmul, already decoded": Variant(torch.matmul, prepare=decoded, unit="bf16"),
         },
-        check=lambda output, *parts: mx.check(output, *operands(*parts)),
+        # Tensor cores keep f32's 24 bits, but may truncate where f32 rounds.
+        check=lambda output, *parts: mx.check(output, *operands(*parts), accumulator=24),
         flops=lambda m, n, k: 2 * m * n * k,
     )
 

@@ -5,7 +5,7 @@ import torch
 
 import workbench as wb
 from workbench.codegen import interpret_cpu_launches
-from workbench.mx.triton_gemm import gpu_gemm
+from workbench.mx import gpu_gemm
 
 triton = pytest.importorskip("triton")
 
@@ -32,8 +32,14 @@ def test_check_accepts_it(m, n, k, out_dtype):
     a, b = operand(m, k, (118, 128)), operand(n, k, (118, 128))
     output = gpu_gemm(a, b, out_dtype=out_dtype)
     assert (output.shape, output.dtype) == ((m, n), out_dtype)
-    report = wb.mx.check(output, a, b)
+    accumulator = torch.float32 if DEVICE == "cpu" else 24  # Tensor cores may truncate.
+    report = wb.mx.check(output, a, b, accumulator=accumulator)
     assert report.ok, report
+
+
+def test_operands_that_reveal_the_usual_mistakes():
+    a, b = (each.to(DEVICE) for each in wb.mx.revealing_operands(40, 24, 288))
+    assert torch.equal(gpu_gemm(a, b), wb.mx.gemm(a, b))
 
 
 def test_every_code_at_the_ends_of_the_scales():

@@ -47,6 +47,12 @@ def test_a_wrapper_shows_each_call_with_the_overload_that_it_used():
     assert type(strict).__call__ is usual
 
 
+def test_numbas_own_helpers_are_no_launches():
+    function = numba.njit(total)
+    found = wb.inspect(lambda: function(numba.typed.List([1.0])), target="cpu")
+    assert [code.name for code in found] == ["total"]
+
+
 def test_a_parallel_loop():
     @numba.njit(parallel=True)
     def square(x, y):
