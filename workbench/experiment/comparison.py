@@ -20,8 +20,8 @@ from workbench.experiment.verdicts import Interval
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-DRIFT = 0.1
-"""What reruns on a shared two-core host need: there, threaded calls differ by up to 1.4×."""
+DRIFT = 0.08
+"""What reruns on a shared host need, beyond the changes of speed that the yardsticks show."""
 _ROWS_TO_MEASURE_DRIFT = 24
 _MOST_MEASURED_DRIFT = 0.15
 _COLUMNS = (
@@ -126,23 +126,26 @@ def _model(results: Results, row: Row) -> str:
 
 class _Change(NamedTuple):
     speedup: Interval
-    """Its interval reaches to what the speedup would be had the core kept one speed."""
-    steadied: float
-    """That other speedup."""
-
-    @property
-    def unexplained(self) -> float:
-        return min(self.speedup.middle, self.steadied, key=lambda ratio: abs(math.log(ratio)))
+    """Its interval reaches to what the speedup would be had the CPU kept one speed."""
+    unexplained: float
+    """The least of the speedup that is left, once the CPU's own speed is allowed for."""
 
 
 def _change(old: Row, new: Row, same_model: bool) -> _Change:
-    ratio = verdicts.speedup(old.samples, new.samples, paired=False)
-    if not (same_model and old.yardsticks and new.yardsticks) or math.isnan(ratio.low):
-        return _Change(ratio, ratio.middle)
-    before, after = (np.divide(row.samples, row.yardsticks).tolist() for row in (old, new))
-    steadied = verdicts.speedup(before, after, paired=False)
-    low, high = min(ratio.low, steadied.low), max(ratio.high, steadied.high)
-    return _Change(Interval(ratio.middle, low, high), steadied.middle)
+    readings = [verdicts.speedup(old.samples, new.samples, paired=False)]
+    for before, after in (
+        (old.yardsticks, new.yardsticks),
+        (old.pool_yardsticks, new.pool_yardsticks),
+    ):
+        if same_model and before and after:
+            steadied = (
+                np.divide(old.samples, before).tolist(),
+                np.divide(new.samples, after).tolist(),
+            )
+            readings.append(verdicts.speedup(*steadied, paired=False))
+    middles, lows, highs = zip(*readings, strict=True)
+    unexplained = min(middles, key=lambda ratio: abs(math.log(ratio)))
+    return _Change(Interval(middles[0], min(lows), max(highs)), unexplained)
 
 
 def drift_margin(ratios: Sequence[float], drift: float) -> float:
@@ -171,8 +174,8 @@ def _record(
     notes, verdict = _remarks(old, new), "unresolved"
     if change is not None:
         ratio = change.speedup
-        if abs(math.log(pace := ratio.middle / change.steadied)) > math.log1p(margin):
-            notes.append(f"the core itself ran at {pace:.2f}× its old speed")
+        if abs(math.log(pace := ratio.middle / change.unexplained)) > math.log1p(margin):
+            notes.append(f"the CPU itself ran at {pace:.2f}× its old speed")
         record |= {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
         if math.isnan(ratio.low):
             ratio = Interval(ratio.middle, ratio.middle, ratio.middle)

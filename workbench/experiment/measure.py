@@ -251,7 +251,7 @@ class _Measurement:
             if threads.restless:
                 row.flags.append("other threads of this process kept running during the timing")
             if isinstance(timer, HostTimer):
-                row.yardsticks = timer.yardsticks
+                row.yardsticks, row.pool_yardsticks = timer.yardsticks.core, timer.yardsticks.pool
             if isinstance(timer, CudaTimer):
                 row.host_seconds = timer.host_seconds
                 if timer.host_seconds > (1.0 if timer.uses_graph else 0.8) * seconds:

@@ -36,6 +36,8 @@ class Row:
     """Seconds a call, by round. A slow variant sits out the later rounds."""
     yardsticks: list[float] = field(default_factory=list)
     """On a CPU, the seconds that a fixed piece of work took beside each sample."""
+    pool_yardsticks: list[float] = field(default_factory=list)
+    """Likewise for work shared among torch's threads, where the variant runs on them."""
     calls_per_sample: int = 0
     cache: str = ""
     compile_seconds: float = math.nan

@@ -37,7 +37,7 @@ _SCHEMA = pa.schema(
     | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
     | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())
-    | dict.fromkeys(("samples", "yardsticks"), pa.list_(pa.float64()))
+    | dict.fromkeys(("samples", "yardsticks", "pool_yardsticks"), pa.list_(pa.float64()))
     | {"flags": pa.list_(pa.string()), "counts": pa.map_(pa.string(), pa.float64())}
 )
 

@@ -4,7 +4,6 @@ import functools
 import gc
 import math
 import random
-import timeit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
@@ -16,6 +15,7 @@ import torch
 
 from workbench.experiment.operands import Arguments
 from workbench.experiment.pools import Pools
+from workbench.experiment.yardsticks import Yardsticks
 
 SAMPLE_SECONDS = 1e-3
 """Calls are batched up to this: long next to the clock, short next to a neighbour's bursts."""
@@ -58,8 +58,7 @@ class HostTimer:
         self._call_seconds = math.inf
         self._long_call: float | None = None
         self.calls = 1
-        self.yardsticks: list[float] = []
-        """The yardstick's seconds, just after each sample."""
+        self.yardsticks = Yardsticks()
 
     def warm_up(self, seconds: float) -> None:
         """Run until three batches in a row set no record, or for `seconds`."""
@@ -75,7 +74,7 @@ class HostTimer:
 
     def sample(self, settle: Callable[[], bool]) -> float:
         seconds = self._sample(settle)
-        self.yardsticks.append(_yardstick_seconds())
+        self.yardsticks.measure()
         return seconds
 
     def _sample(self, settle: Callable[[], bool]) -> float:
@@ -106,15 +105,6 @@ class HostTimer:
             for _ in repeat(None, calls):
                 function(*arguments)
             return (perf_counter() - start) / calls
-
-
-def _yardstick_seconds() -> float:
-    """The time of a fixed piece of work, which shows how fast this core is at the moment.
-
-    A shared host's core can run at half speed for seconds, while a neighbour is on its other
-    hardware thread. Stored results are compared by this, so the work must never change.
-    """
-    return min(timeit.repeat(lambda: sorted(map(str, range(300))), number=1, repeat=3))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from tests.experiments import QUICK, doubling, made_up
 
 def test_a_regression_an_improvement_and_drift_are_told_apart():
     old = made_up({"a": [1.0] * 4})
-    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5, 1.25]}, seed=1))
+    comparison = wb.compare(old, made_up({"a": [1.04, 1.5, 0.5, 1.19]}, seed=1))
     assert list(comparison.frame["verdict"]) == ["same", "slower", "faster", "unresolved"]
     assert list(comparison.regressions["n"]) == [2]
     assert not comparison.ok
@@ -23,7 +23,7 @@ def test_regressions_do_not_pass_for_drift_however_many_they_are(share):
     assert len(comparison.regressions) == 40 * share
 
 
-@pytest.mark.parametrize(("rows", "drift"), [(1, 0.06), (10, 0.06), (300, 0.06), (100, 0.1)])
+@pytest.mark.parametrize(("rows", "drift"), [(1, 0.05), (10, 0.05), (300, 0.05), (100, 0.09)])
 def test_false_alarms_do_not_grow_with_the_rows(rows, drift):
     random = np.random.default_rng(0)
     runs = [
@@ -35,12 +35,14 @@ def test_false_alarms_do_not_grow_with_the_rows(rows, drift):
 
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(1.9, "unresolved"), (3.8, "slower")])
-def test_a_slower_core_is_not_blamed_on_the_code(seconds, verdict):
+@pytest.mark.parametrize("yardstick", ["yardsticks", "pool_yardsticks"])
+def test_a_slower_cpu_is_not_blamed_on_the_code(yardstick, seconds, verdict):
     old, new = made_up({"a": [1.0]}), made_up({"a": [seconds]})
-    old._rows[0].yardsticks, new._rows[0].yardsticks = [1.0] * 30, [1.9] * 30
+    setattr(old._rows[0], yardstick, [1.0] * 30)
+    setattr(new._rows[0], yardstick, [1.9] * 30)
     row = wb.compare(old, new).frame.iloc[0]
     assert row["verdict"] == verdict
-    assert "the core itself ran at 0.53×" in row["note"]
+    assert "the CPU itself ran at 0.53×" in row["note"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from workbench.experiment import admission, cuda_timing, pools, timing
 from workbench.experiment.cuda_timing import CudaTimer, copies_to_rotate
 from workbench.experiment.definition import Options
 from workbench.experiment.measure import measure_case
+from workbench.experiment.yardsticks import Yardsticks
 
 
 class Clock:
@@ -141,6 +142,17 @@ def test_only_a_rivals_threads_are_waited_for(monkeypatch):
     threads.settle("numpy")
     threads.settle("torch")
     assert list(spinning) == [{"unread"}]
+
+
+@pytest.mark.parametrize(
+    ("running", "count"), [([set()], 0), ([{"omp"}, {"omp"}], 3), ([{"blas"}, {"blas", "omp"}], 0)]
+)
+def test_the_pools_yardstick_is_kept_for_variants_on_torchs_pool(monkeypatch, running, count):
+    monkeypatch.setattr(pools, "running_threads", iter(running).__next__)
+    yardsticks = Yardsticks()
+    for _ in range(3):
+        yardsticks.measure()
+    assert (len(yardsticks.core), len(yardsticks.pool)) == (3, count)
 
 
 def test_a_thread_that_never_rests_is_seen_and_flagged(monkeypatch):

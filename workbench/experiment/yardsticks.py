@@ -1,0 +1,37 @@
+"""Fixed pieces of work, timed beside each sample to show how fast the CPU is at that moment.
+
+A shared host's core can run at half speed for seconds, while a neighbour is on its other hardware
+thread. Stored runs are compared by these times, so the work must never change.
+"""
+
+import timeit
+
+import torch
+
+from workbench.experiment import pools
+
+
+class Yardsticks:
+    """Of one variant: on the calling core, and on torch's pool if that is where it runs."""
+
+    def __init__(self) -> None:
+        self.core: list[float] = []
+        self.pool: list[float] = []
+
+    def measure(self) -> None:
+        """Call just after a sample, while the variant's threads still spin."""
+        if self.pool:
+            self.pool.append(_pool_seconds())
+        elif not self.core and (own := pools.running_threads()):
+            seconds = _pool_seconds()
+            if pools.running_threads() <= own:  # Else it woke a pool that the variant does not use.
+                self.pool.append(seconds)
+        self.core.append(
+            min(timeit.repeat(lambda: sorted(map(str, range(300))), number=1, repeat=3))
+        )
+
+
+def _pool_seconds() -> float:
+    angles = torch.ones(4096 * torch.get_num_threads(), dtype=torch.float32, device="cpu")
+    sines = torch.empty_like(angles)
+    return min(timeit.repeat(lambda: torch.sin(angles, out=sines), number=8, repeat=2)) / 8
