@@ -1,6 +1,7 @@
 """The `workbench` command. Exit status: 0 for success, 1 for a failed check, 2 for a wrong call."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 from workbench.cli.dispatch import dispatch
@@ -12,15 +13,20 @@ COMMANDS = {
     "gemm": "run and validate one GEMM, with TensileLite's flags",
     "compare": "compare two stored runs",
 }
+_INTERRUPTED = "Interrupted after"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return dispatch(
-            "workbench", "workbench.cli", COMMANDS, sys.argv[1:] if argv is None else argv
-        )
+        with warnings.catch_warnings():
+            # After Ctrl-C an experiment warns and returns what it has; a command should stop.
+            warnings.filterwarnings("error", _INTERRUPTED, UserWarning)
+            words = sys.argv[1:] if argv is None else argv
+            return dispatch("workbench", "workbench.cli", COMMANDS, words)
     except SystemExit as stop:
         return int(stop.code or 0)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, UserWarning) as stop:
+        if isinstance(stop, UserWarning) and not str(stop).startswith(_INTERRUPTED):
+            raise
         print("workbench: interrupted", file=sys.stderr)
         return 130

@@ -47,6 +47,11 @@ def fold_max(vector: Vector) -> Vector:
 
 
 @inline
+def fold_sum(vector: Vector) -> Vector:
+    return vector.fold(operator.add)
+
+
+@inline
 def largest(vector: Vector) -> Scalar:
     return vector.reduce(maximum)
 

@@ -40,7 +40,7 @@ def narrow(values: Vector, access: Access) -> Vector:
     """Round to nearest even. A NaN must have an empty low half, as all that we make do."""
     word = values.view("uint32")
     if access.dtype == "bfloat16":
-        rounded = word + 0x7FFF + (word >> 16 & 1)
+        rounded = word + 0x8000 if access.never_ties else word + 0x7FFF + (word >> 16 & 1)
         if not _in_pairs(access):
             return (rounded >> 16).astype("uint16")
         half = access.lanes // 2

@@ -24,6 +24,8 @@ class Access:
     """Stores bypass the cache; they must be aligned to their size."""
     any_order: bool = False
     """Lanes may come in whichever order is cheapest; `lane_index` says which."""
+    never_ties: bool = False
+    """No true result lies halfway between two bfloat16, so rounding need not look for that."""
 
     @property
     def itemsize(self) -> int:

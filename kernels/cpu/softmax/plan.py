@@ -54,7 +54,8 @@ def plan(
     threads = max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
     vector_bits = vector_bits or host.VECTOR_BITS
     lanes = vector_bits // bits_of(dtype)
-    access = Access(dtype, lanes, any_order=True)
+    # A softmax of floats is irrational, 0 or 1/k, and none of those is a tie.
+    access = Access(dtype, lanes, any_order=True, never_ties=True)
 
     contiguous = along[1:] == (1, 1) and along.size >= lanes
     if not (contiguous or online) and across[0][1:] == (1, 1) and across[0].size >= lanes:
@@ -64,7 +65,7 @@ def plan(
     if contiguous:
         access = replace(access, loads=_REGISTERS_PER_STEP // registers_per_load)
     else:
-        access = Access(dtype, lanes // registers_per_load, gather=True)
+        access = replace(access, lanes=lanes // registers_per_load, gather=True, any_order=False)
     too_few_rows = elements // along.size < threads
     if online or too_few_rows or along.size > _WIDEST_SCRATCH_ROW:
         return _online(access, along, across, zero_masked, threads)

@@ -7,7 +7,7 @@ pass waits for the reduction before it.
 
 import math
 
-from ..simd.arithmetic import fold_max, largest, maximum, same_type, total
+from ..simd.arithmetic import fold_max, fold_sum, largest, maximum, same_type, total
 from ..simd.bridge import compiled
 from ..simd.memory import buffer_for, full, load, prefetch, single, step_of, store, strided
 from ..simd.pointer import Pointer
@@ -55,23 +55,23 @@ def softmax_rows(
     for index in range(count):
         following = row + (x_row_stride if index + 1 < count else 0)
         shift, weight = shift_for(row_max), 0.0
-        best = full(x, -math.inf)
+        best = full(tail, -math.inf)
         for start in range(0, whole, STEPS_PER_SUM * step):
-            sums = full(x, 0)
+            sums = full(tail, 0)
             for col in range(start, min(start + STEPS_PER_SUM * step, whole), step):
                 prefetch(following, col + _PREFETCH_AHEAD)
-                best = maximum(load(following, col), best)
-                weights = exp(load(row, col) - shift, out)
                 if index:
                     store(done, col, load(kept, col) * scale)
+                best = maximum(fold_max(load(following, col)), best)
+                weights = exp(load(row, col) - shift, out)
                 store(kept, col, weights)
-                sums += weights
+                sums += fold_sum(weights)
             weight += total(sums)
 
-        tail_best, tail_sums = fold_max(best), full(tail, 0)
+        tail_sums = full(tail, 0)
         for col in range(whole, width, lanes):
             at = tail_start(tail, col, width)
-            tail_best = maximum(load(single(following), at), tail_best)
+            best = maximum(load(single(following), at), best)
             tail_weights = exp(load(single(row), at) - shift, out)
             if index:
                 store(single(done), at, load(single(kept), col) * scale)
@@ -81,7 +81,7 @@ def softmax_rows(
             weight += total(tail_sums)
 
         scale = scale_for(same_type(weight, row_max), zero_masked)
-        row_max = largest(tail_best)
+        row_max = largest(best)
         row, done = following, done + out_row_stride
 
     for col in range(0, whole, step):

@@ -1,0 +1,21 @@
+"""Measure this CPU's ceilings anew, and check that no library beats them."""
+
+import argparse
+
+from workbench.machine import measured_ceilings
+from workbench.studies.ceilings import challenge
+
+_NOISE = 1.15
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="small matrices, to try the command")
+    parser.epilog = f"Exit status 1 if a library reaches over {_NOISE} times a ceiling."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    table = challenge(measured_ceilings(refresh=True), 256 if arguments.quick else 2048)
+    print("GB/s for memory, G operations/s for arithmetic")
+    formats = {"ceiling": "{:,.0f}".format, "reached": "{:,.0f}".format, "share": "{:.0%}".format}
+    print(table.to_string(index=False, formatters=[formats.get(name, str) for name in table]))
+    return int((table.share > _NOISE).any())

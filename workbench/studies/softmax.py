@@ -1,0 +1,164 @@
+"""Does vectorizing softmax pay? The experiments of that notebook and of `bench softmax`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.experiment import Experiment, Results, Variant
+from workbench.machine import Ceilings
+from workbench.ops.softmax import numba_softmax, softmax, widest_cpu_vector_bits
+from workbench.reference.softmax import softmax as exact_softmax
+from workbench.studies import softmax_peers as peers
+from workbench.studies.sizes import by_size
+from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
+
+Case = dict[str, Any]
+HAS_GPU = torch.cuda.is_available
+_FLOPS_PER_ELEMENT = 5  # maximum, subtraction, exponential, sum, division
+
+# From the fix for FlyDSL's issue 627, by its author: scalar and vector microseconds.
+_PUBLISHED = ((52.8, 49.5), (108.9, 103.7), (51.2, 49.8), (100.2, 102.1))
+_MI350X = Ceilings(gb_per_s=8000, gflops=144_200, name="MI350X, as published; datasheet ceilings")
+
+
+def cases(shapes: Iterable[Sequence[int]], dtypes: Iterable[str]) -> list[Case]:
+    dtypes = [dtypes] if isinstance(dtypes, str) else list(dtypes)
+    if unknown := [name for name in dtypes if name not in DTYPES]:
+        raise ValueError(f"dtypes holds {unknown[0]!r}; choose from {list(DTYPES)}.")
+    return [{"rows": m, "cols": n, "dtype": name} for m, n in shapes for name in dtypes]
+
+
+def notebook_cases(
+    size: str, shapes: Sequence[Sequence[int]] | None, dtypes: Sequence[str]
+) -> list[Case]:
+    usual = by_size(size, [(16, 200)], [(256, 1024), (128, 2000), (4096, 2048)])
+    chosen = cases(shapes or usual, dtypes[:1] if size == "small" else dtypes)
+    big = [case for m, n, name in FLYDSL_TIMED for case in cases([(m, n)], [name])]
+    return chosen + [case for case in big if size == "full" and case not in chosen]
+
+
+def experiment(
+    name: str, chosen: list[Case], variants: Mapping[str, Variant], device: str = "cpu", **more: Any
+) -> Experiment:
+    def inputs(rows: int, cols: int, dtype: str, axis: int = -1) -> tuple[torch.Tensor, int]:
+        return torch.randn(rows, cols, device=device).to(DTYPES[dtype]), axis
+
+    defaults = {"inputs": inputs, "reference": exact_softmax}
+    return Experiment(name, cases=chosen, variants=variants, flops=_flops, **defaults | more)
+
+
+def correctness(size: str) -> Experiment:
+    """FlyDSL's cases and IREE's, held to the documented accuracy instead of the default gate."""
+    flydsl = by_size(size, [(8, 2000, "bf16")], FLYDSL_CASES[:-1], FLYDSL_CASES)
+    chosen = [{"source": "FlyDSL", **cases([(m, n)], [name])[0]} for m, n, name in flydsl]
+    iree_rows = by_size(size, 8, 16 * 128)
+    chosen.append({"source": "IREE", "rows": iree_rows, "cols": 128, "dtype": "f32"})
+
+    def inputs(source: str, rows: int, cols: int, dtype: str) -> tuple[torch.Tensor, int]:
+        x = torch.randn(rows, cols) if source == "FlyDSL" else torch.full((rows, cols), 5.0)
+        return x.to(DTYPES[dtype]), -1
+
+    def triton(x: torch.Tensor, dim: int) -> torch.Tensor:
+        return softmax(x.cuda() if HAS_GPU() else x, dim, backend="triton").cpu()
+
+    variants = {
+        "Numba scalar": _at_width(None),
+        "Numba vector": peers.preallocated(peers.ours),
+        "Triton": Variant(triton, skip=None if find_spec("triton") else "Triton is not installed"),
+    }
+    return experiment(
+        "correctness",
+        chosen,
+        variants,
+        inputs=inputs,
+        rtol=lambda dtype: 2e-6 if dtype == "f32" else torch.finfo(DTYPES[dtype]).eps,
+        atol=lambda dtype: 2.0**-24 if dtype == "f16" else 0.0,
+    )
+
+
+def correctness_table(results: Results) -> pd.DataFrame:
+    frame, keys = results.frame, ["source", "rows", "cols", "dtype"]
+    errors = frame.abs_error.map(lambda error: "" if pd.isna(error) else f"{error:.1e}, ")
+    cells = frame.assign(cell=errors + frame.status.astype(str))
+    table = cells.pivot_table("cell", keys, "variant", aggfunc="first", sort=False)
+    return table.rename_axis(columns="largest absolute error, status")
+
+
+def vector_widths(chosen: list[Case], device: str = "cpu") -> Experiment:
+    widest = widest_cpu_vector_bits() if device == "cpu" else 128
+    widths = {f"{bits} bits": _at_width(bits) for bits in (32, 64, 128, 256, 512) if bits <= widest}
+    name = "vector width" if device == "cpu" else "vector width, Triton"
+    return experiment(name, chosen, {"scalar": _at_width(None), **widths}, device)
+
+
+def algorithms(chosen: list[Case]) -> Experiment:
+    def online(x: torch.Tensor, dim: int, out: torch.Tensor) -> torch.Tensor:
+        numba_softmax(x, out, dim % x.ndim, None, False, online=True)
+        return out
+
+    kernels = {"unfused": peers.unfused, "three-pass": peers.ours, "online": online}
+    # In 16 bits the unfused one rounds x - max, and is no longer the same function.
+    in_f32 = cases(dict.fromkeys((case["rows"], case["cols"]) for case in chosen), ["f32"])
+    variants = {name: peers.preallocated(kernel) for name, kernel in kernels.items()}
+    return experiment("algorithm", in_f32, variants)
+
+
+def against_torch(
+    chosen: list[Case], device: str = "cpu", name: str = "softmax", **others: Variant
+) -> Experiment:
+    kernels = {"torch": peers.torch_softmax, "ours": peers.ours}
+    variants = {label: peers.preallocated(kernel) for label, kernel in kernels.items()}
+    return experiment(name, chosen, variants | others, device)
+
+
+def sizes(size: str) -> Experiment:
+    """From a working set that fits L1 to one that only DRAM holds."""
+    rows = by_size(size, [4, 64], [4**power for power in range(1, 8)])
+    shapes = [(count, 1024) for count in rows]
+    return against_torch(cases(shapes, ["f32"]), name="f32 softmax", scalar=_at_width(None))
+
+
+def against_copy(chosen: list[Case]) -> Experiment:
+    """A copy moves the same bytes and computes nothing."""
+
+    def is_copy_or_softmax(output: torch.Tensor, x: torch.Tensor, dim: int) -> bool:
+        rtol = max(torch.finfo(x.dtype).eps * 2, 1e-5)
+        return torch.equal(output, x) or torch.allclose(output, x.softmax(dim), rtol, 2.0**-24)
+
+    kernels = {"copy": lambda x, dim, out: out.copy_(x), "ours": peers.ours}
+    variants = {name: peers.preallocated(kernel) for name, kernel in kernels.items()}
+    return experiment("copy", chosen, variants, reference=None, check=is_copy_or_softmax)
+
+
+def published() -> Results:
+    rows = [
+        {"rows": m, "cols": n, "dtype": dtype, "variant": variant, "seconds": microseconds * 1e-6}
+        for (m, n, dtype), times in zip(FLYDSL_TIMED, _PUBLISHED, strict=True)
+        for variant, microseconds in zip(("scalar", "128 bits"), times, strict=True)
+    ]
+    return Results.from_frame(
+        pd.DataFrame(rows),
+        ceilings=_MI350X,
+        name="FlyDSL's published timings",
+        flops=_flops,
+        bytes=lambda rows, cols, dtype: 2 * rows * cols * DTYPES[dtype].itemsize,
+    )
+
+
+def _flops(rows: int, cols: int) -> int:
+    return _FLOPS_PER_ELEMENT * rows * cols
+
+
+def _at_width(bits: int | None) -> Variant:
+    """None is the scalar path, whose width is the element's."""
+
+    def kernel(x: torch.Tensor, dim: int, out: torch.Tensor) -> torch.Tensor:
+        return softmax(x, dim, out=out, vector_bits=bits or 8 * x.itemsize)
+
+    def skip(dtype: str) -> str | None:
+        return "no wider than an element" if bits and bits <= 8 * DTYPES[dtype].itemsize else None
+
+    return peers.preallocated(kernel, skip=skip)
