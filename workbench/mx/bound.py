@@ -110,9 +110,7 @@ class Problem:
             return drift
         slip = (1 + torch.finfo(accumulator.dtype).eps / 2) ** (roundings + 1) - 1
         slip = max(slip, (roundings + 1) * 2.0**-52)  # the exact result's own epilogue rounds too
-        sizes = mapped(epilogue, lambda operand: operand[part].double().abs())
-        sizes = replace(sizes, beta=abs(epilogue.beta), relu=False)
-        return sizes.apply(reach.add_(drift, alpha=1 + 1 / slip)).mul_(slip)
+        return unsigned(epilogue, part).apply(reach.add_(drift, alpha=1 + 1 / slip)).mul_(slip)
 
     def _reach(self, part: Any) -> torch.Tensor:
         """The largest partial sum of any order: that of all the terms of one sign."""
@@ -165,12 +163,18 @@ def mapped(epilogue: Epilogue, change: Callable[[torch.Tensor], torch.Tensor]) -
     return replace(epilogue, factors=tuple(map(change, epilogue.factors)), c=c, bias=bias)
 
 
-def _quantum_of_each_row(unsigned: MXTensor) -> torch.Tensor:
-    """Half the smallest scale among a row's blocks that are not all zero."""
-    if unsigned.scales is None or unsigned.shape[-1] == 0:
-        return torch.full(unsigned.shape[:-1], 0.5, dtype=torch.float64, device="cpu")
-    is_zero = unsigned.data.unflatten(-1, (-1, unsigned.block // 2)).amax(-1) == 0
-    smallest = unsigned.scales.masked_fill(is_zero, NAN_SCALE).amin(-1)
+def unsigned(epilogue: Epilogue, part: Any = ...) -> Epilogue:
+    """The epilogue of `output[part]` on magnitudes: it bounds every value along the way."""
+    sizes = mapped(epilogue, lambda operand: operand[part].double().abs())
+    return replace(sizes, beta=abs(epilogue.beta), relu=False)
+
+
+def _quantum_of_each_row(side: MXTensor) -> torch.Tensor:
+    """Half the smallest scale among a row's blocks that are not all zero; `side` has no signs."""
+    if side.scales is None or side.shape[-1] == 0:
+        return torch.full(side.shape[:-1], 0.5, dtype=torch.float64, device="cpu")
+    is_zero = side.data.unflatten(-1, (-1, side.block // 2)).amax(-1) == 0
+    smallest = side.scales.masked_fill(is_zero, NAN_SCALE).amin(-1)
     return torch.exp2(smallest.double() - SCALE_BIAS - 1)
 
 
