@@ -1,6 +1,7 @@
-"""MXFP4: a codec, an exact GEMM, and a judge of other people's GEMMs."""
+"""MXFP4: a codec, an exact GEMM, a judge of other people's GEMMs, and checkpoint files."""
 
 from workbench.mx.checking import check, revealing_operands
+from workbench.mx.checkpoints import contents, load, save
 from workbench.mx.codec import quantize
 from workbench.mx.matmul import gemm
 from workbench.mx.report import Report
@@ -12,10 +13,13 @@ __all__ = [
     "MXTensor",
     "Report",
     "check",
+    "contents",
     "gemm",
     "gpu_gemm",
+    "load",
     "quantize",
     "revealing_operands",
+    "save",
     "swizzle_scales",
     "unswizzle_scales",
 ]

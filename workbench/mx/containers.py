@@ -1,0 +1,181 @@
+"""The raw tensors of a safetensors file, a sharded folder or a GGUF file, each read on demand."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path, PureWindowsPath
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+_LFS_POINTER = b"version https://git-lfs"
+_MAX_INDEX_BYTES = 256 << 20
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Stored:
+    dtype: str
+    """As the file names it: U8, F4, BF16, MXFP4."""
+    shape: tuple[int, ...]
+    """As the file states it, outermost axis first."""
+    read: Callable[[int | None], torch.Tensor]
+    """A copy of the whole, or of one index of the first axis. 4- and 8-bit floats are uint8."""
+
+
+Container = Mapping[str, Stored]
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path = {path!r:.60} is not a path; pass a str or a pathlib.Path.")
+    return Path(path).expanduser()
+
+
+def open_container(path: Path) -> Container:
+    if path.is_dir():
+        return _open_folder(path)
+    if _head(path).startswith(b"GGUF"):
+        return _merged(_open_gguf, _gguf_parts(path))
+    if path.suffix.lower() == ".gguf":
+        raise ValueError(f"{path} does not begin as a GGUF file does; download it again.")
+    return _Shards(path) if path.suffix.lower() == ".json" else _open_safetensors(path)
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file; pass a checkpoint or its folder.")
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run: git lfs pull")
+    return head
+
+
+def _open_folder(folder: Path) -> Container:
+    def files(pattern: str) -> list[Path]:
+        return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+    indexes = files("*.safetensors.index.json")
+    if not indexes and (shards := files("*.safetensors")):
+        return _merged(_open_safetensors, shards)
+    found = indexes or sorted({_gguf_parts(path)[0] for path in files("*.gguf")})
+    if not found:
+        raise ValueError(f"{folder} holds no safetensors or GGUF file; pass the model's folder.")
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise ValueError(f"{folder} holds several checkpoints ({names}); pass one of them.")
+    return open_container(found[0])
+
+
+def _merged(open_one: Callable[[Path], Container], paths: list[Path]) -> Container:
+    merged: dict[str, Stored] = {}
+    for path in paths:
+        tensors = open_one(path)
+        if repeated := merged.keys() & tensors.keys():
+            raise ValueError(
+                f"{min(repeated)!r} is in {path} and in a file beside it; pass one of the files."
+            )
+        merged.update(tensors)
+    return merged
+
+
+def _open_safetensors(path: Path) -> Container:
+    head, size = _head(path), path.stat().st_size
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        claimed = 8 + int.from_bytes(head[:8], "little")
+        if size > 8 and head[8:9] != b"{":
+            problem = "is neither a safetensors nor a GGUF file; convert it to one"
+        elif claimed > size:
+            problem = (
+                f"is truncated or damaged: its header claims {claimed:,} bytes, and the file "
+                f"holds {size:,}; download it again"
+            )
+        else:
+            problem = (
+                f"is truncated or damaged: its header does not describe the {size:,} bytes that "
+                f"it holds ({error}); download it again"
+            )
+        raise ValueError(f"{path} {problem}.") from None
+
+    def read(name: str, index: int | None) -> torch.Tensor:
+        tensor = file.get_tensor(name)  # mapped, so that only the part that is copied is read
+        if tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu):
+            tensor = tensor.view(torch.uint8)
+        return (tensor if index is None else tensor[index]).clone()
+
+    slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    return {
+        name: Stored(each.get_dtype(), tuple(each.get_shape()), partial(read, name))
+        for name, each in slices.items()
+    }
+
+
+def _gguf_parts(path: Path) -> list[Path]:
+    if not (match := _GGUF_PART.fullmatch(path.name)):
+        return [path]
+    stem, count = match.groups()
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
+
+
+def _open_gguf(path: Path) -> Container:
+    _head(path)
+    try:
+        from workbench.mx.gguf_reader import read_tensors
+    except ModuleNotFoundError as error:
+        if error.name != "gguf":
+            raise
+        raise ModuleNotFoundError(f"reading {path} needs gguf; run: pip install gguf") from None
+    return {name: Stored(*fields) for name, *fields in read_tensors(path)}
+
+
+class _Shards(Container):
+    """A shard is opened when a tensor of it is wanted, so the others need not be there."""
+
+    def __init__(self, index: Path) -> None:
+        self._index, self._shards = index, _weight_map(index)
+        self._open = cache(_open_safetensors)
+
+    def __getitem__(self, name: str) -> Stored:
+        shard = self._index.parent / self._shards[name]
+        claim = f"{self._index} puts {name!r} in {self._shards[name]!r}"
+        if not shard.is_file():
+            raise FileNotFoundError(f"{claim}, which is missing; download that shard.")
+        if name not in self._open(shard):
+            raise ValueError(f"{claim}, which does not hold it; download both again.")
+        return self._open(shard)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shards
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    if index.stat().st_size > _MAX_INDEX_BYTES:
+        raise ValueError(f"{index} is past the limit of 256 MiB for an index; pass a shard.")
+    try:
+        content = json.loads(index.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{index} is not valid JSON ({error}); download it again.") from None
+    shards = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
+        raise ValueError(
+            f"{index} has no \"weight_map\" from tensors' names to files' names; pass "
+            "model.safetensors.index.json, or its folder."
+        )
+    for shard in set(shards.values()):
+        place = PureWindowsPath(shard)  # which splits at both kinds of slash
+        if place.anchor or ".." in place.parts:
+            raise ValueError(f"{index} names {shard!r}, outside its folder; put shards beside it.")
+    return shards
