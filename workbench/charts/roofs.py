@@ -78,20 +78,16 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
         xlim=(left, right), ylim=(bottom, 2 * max([points["gflops"].max(), *panel.gflops.values()]))
     )
 
-    last_rate, start = math.inf, left * (right / left) ** 0.015
-    for level, rate in sorted(panel.gb_per_s.items(), key=lambda item: -item[1]):
+    for rate in rates:
         end = min(right, peak / rate)
         ax.plot([left, end], [rate * left, rate * end], color=style.MUTED, linewidth=1)
-        crowded = rate * 1.45 > last_rate  # Then the label goes under its line.
-        text = f"{level} {rate:,.0f} GB/s"
-        _label_roof(ax, text, start, rate * start, above=not crowded, slope=rate)
-        last_rate = rate
-    last_rate = math.inf
-    for unit, rate in sorted(panel.gflops.items(), key=lambda item: -item[1]):
+    for rate in panel.gflops.values():
         ax.plot([rate / max(rates), right], [rate, rate], color=style.INK, linewidth=1)
-        text = f"{unit} {rate:,.0f} GFLOP/s"
-        _label_roof(ax, text, right, rate, above=rate * 1.45 <= last_rate, align="right")
-        last_rate = rate
+    start, line_height = left * (right / left) ** 0.02, (ax.get_ylim()[1] / bottom) ** 0.05
+    for rate, names in _shared_labels(panel.gb_per_s, line_height).items():
+        _label_roof(ax, f"{names} GB/s", start, rate * start, slope=rate)
+    for rate, names in _shared_labels(panel.gflops, line_height).items():
+        _label_roof(ax, f"{names} GFLOP/s", right, rate, align="right")
 
     # Points of one intensity would hide each other, so variants stand a hair apart.
     entries = variant_entries(labels, points["variant"])
@@ -171,22 +167,27 @@ def _draw_points(
             ax.vlines(x[own], low, high, color=colour, linewidth=1, zorder=2)
 
 
+def _shared_labels(rates: Mapping[str, float], line_height: float) -> dict[float, str]:
+    """Roofs too close for a label each share one, on the highest of them."""
+    groups: dict[float, list[str]] = {}
+    highest = previous = math.inf
+    for name, rate in sorted(rates.items(), key=lambda item: -item[1]):
+        if rate * line_height < previous:
+            highest = rate
+        groups.setdefault(highest, []).append(f"{name} {rate:,.0f}")
+        previous = rate
+    return {rate: ", ".join(names) for rate, names in groups.items()}
+
+
 def _label_roof(
-    ax: Axes,
-    text: str,
-    x: float,
-    y: float,
-    *,
-    above: bool = True,
-    align: str = "left",
-    slope: float = 0.0,
+    ax: Axes, text: str, x: float, y: float, *, align: str = "left", slope: float = 0.0
 ) -> None:
     ax.text(
         x,
-        y * (1.03 if above else 0.94),
-        style.literal(text, 40),
+        y * 1.03,
+        style.literal(text, 60),
         ha=align,
-        va="bottom" if above else "top",
+        va="bottom",
         fontsize=8,
         color=style.INK,
         rotation=math.degrees(math.atan(slope)),

@@ -16,7 +16,7 @@ from workbench.charts.labels import (
 )
 
 _MOST_CASES, _MOST_POINTS = 40, 130
-_FLAGS = "broken expectation|expectation unchecked|same code as|weak gate|× above the"
+_FLAGS = "broken expectation|expectation unchecked|same code as|weak gate|busy machine|× above the"
 
 
 def plot_speedup(

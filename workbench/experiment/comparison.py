@@ -175,7 +175,7 @@ def _record(
     if change is not None:
         ratio = change.speedup
         if abs(math.log(pace := ratio.middle / change.unexplained)) > math.log1p(margin):
-            notes.append(f"the CPU itself ran at {pace:.2f}× its old speed")
+            notes.append(f"the CPU itself ran at {pace:.2g}× its old speed")
         record |= {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
         if math.isnan(ratio.low):
             ratio = Interval(ratio.middle, ratio.middle, ratio.middle)

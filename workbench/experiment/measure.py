@@ -252,6 +252,8 @@ class _Measurement:
                 row.flags.append("other threads of this process kept running during the timing")
             if isinstance(timer, HostTimer):
                 row.yardsticks, row.pool_yardsticks = timer.yardsticks.core, timer.yardsticks.pool
+                if timer.yardsticks.starved:
+                    row.flags.append("busy machine: its threads had to wait for cores")
             if isinstance(timer, CudaTimer):
                 row.host_seconds = timer.host_seconds
                 if timer.host_seconds > (1.0 if timer.uses_graph else 0.8) * seconds:

@@ -4,11 +4,14 @@ A shared host's core can run at half speed for seconds, while a neighbour is on 
 thread. Stored runs are compared by these times, so the work must never change.
 """
 
+import statistics
 import timeit
 
 import torch
 
 from workbench.experiment import pools
+
+_STARVED = 20  # The pool's yardstick usually takes less than the core's.
 
 
 class Yardsticks:
@@ -17,6 +20,12 @@ class Yardsticks:
     def __init__(self) -> None:
         self.core: list[float] = []
         self.pool: list[float] = []
+
+    @property
+    def starved(self) -> bool:
+        """Whether threads waited for cores, which turns microseconds into milliseconds."""
+        median = statistics.median
+        return bool(self.pool) and median(self.pool) > _STARVED * median(self.core)
 
     def measure(self) -> None:
         """Call just after a sample, while the variant's threads still spin."""

@@ -67,6 +67,12 @@ def test_the_roofline_puts_points_and_roofs_where_they_belong():
     assert {"L2 200 GB/s", "DRAM 30 GB/s", "f32 100 GFLOP/s"} <= set(texts(ax))
 
 
+def test_roofs_that_lie_close_share_a_label():
+    close = wb.Ceilings({"L2": 33, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6})
+    results = made_up({"a": [1e-3]}, ceilings=close, bytes=1e6, flops=1e6)
+    assert "L2 33, DRAM 30 GB/s" in texts(results.plot_roofline())
+
+
 def test_a_variant_keeps_its_colour():
     results = sweep(names=("base", "quick", "quicker"))
     charts = (results.plot_speedup("base"), results.where(variant="quicker").plot_bandwidth())

@@ -155,6 +155,12 @@ def test_the_pools_yardstick_is_kept_for_variants_on_torchs_pool(monkeypatch, ru
     assert (len(yardsticks.core), len(yardsticks.pool)) == (3, count)
 
 
+def test_threads_that_wait_for_cores_are_flagged(clock, monkeypatch):
+    monkeypatch.setattr(pools, "running_threads", lambda: {"a"} & set(clock.calls))
+    monkeypatch.setattr("workbench.experiment.yardsticks._pool_seconds", lambda: 1.0)
+    assert "busy machine" in clock.run({"a": 1e-3}).frame["message"][0]
+
+
 def test_a_thread_that_never_rests_is_seen_and_flagged(monkeypatch):
     monkeypatch.setattr(pools, "_PATIENCE_SECONDS", 0.0)
     stop, values = threading.Event(), np.ones(2**22)
