@@ -128,8 +128,8 @@ def _widths(plan: Plan, device: str) -> Experiment:
 
 def _gemm(plan: Plan, device: str) -> Experiment:
     def inputs(m: int, n: int, k: int) -> tuple[Any, ...]:
-        a, b = (mx.quantize(torch.randn(rows, k)) for rows in (m, n))
-        return tuple(part.to(device) for part in (a.data, a.scales, b.data, b.scales))
+        a, b = (mx.quantize(torch.randn(rows, k)).to(device) for rows in (m, n))
+        return a.data, a.scales, b.data, b.scales
 
     def operands(*parts: torch.Tensor) -> tuple[mx.MXTensor, mx.MXTensor]:
         return mx.MXTensor(parts[0], parts[1]), mx.MXTensor(parts[2], parts[3])
