@@ -72,7 +72,7 @@ class Problem:
             if torch.equal(found, rounded):  # usual, and it spares the GEMM of the magnitudes
                 errors[part] = 0
                 continue
-            ratio = (found - wanted).abs_().div_(self.tolerance(found, part))
+            ratio = (found - wanted).abs_().div_(self.tolerance(output.dtype, part))
             errors[part] = ratio.masked_fill_(found == rounded, 0)
             if not errors[part].max().isfinite():
                 errors[part].nan_to_num_(math.inf, math.inf)
@@ -83,10 +83,11 @@ class Problem:
         sums = self.sums[part]
         return sums if self.epilogue.is_empty else self.epilogue.apply(sums.clone(), part)
 
-    def tolerance(self, found: torch.Tensor, part: Any = ...) -> torch.Tensor:
+    def tolerance(self, dtype: torch.dtype, part: Any = ...) -> torch.Tensor:
         drift = self._drift(part)
-        size = self.exact(part).abs().add_(drift).clamp_(max=found.abs())
-        info = torch.finfo(found.dtype)
+        # A power of two needs no rounding, so it counts with the binade below it.
+        size = self.exact(part).abs().add_(drift).mul_(1 - 2.0**-53)
+        info = torch.finfo(dtype)
         size.clamp_(min=info.smallest_normal).view(torch.int64).bitwise_and_(_FLOAT64_EXPONENT)
         return drift.add_(size, alpha=info.eps / 2)
 

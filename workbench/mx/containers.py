@@ -104,7 +104,7 @@ def _open_safetensors(path: Path) -> Container:
         raise ValueError(f"{path} {problem}.") from None
 
     def read(name: str, index: int | None) -> torch.Tensor:
-        tensor = file.get_tensor(name)  # mapped, so that only the part that is copied is read
+        tensor: torch.Tensor = file.get_tensor(name)  # mapped: only what is copied is read
         if tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu):
             tensor = tensor.view(torch.uint8)
         return (tensor if index is None else tensor[index]).clone()
@@ -132,7 +132,7 @@ def _open_gguf(path: Path) -> Container:
         if error.name != "gguf":
             raise
         raise ModuleNotFoundError(f"reading {path} needs gguf; run: pip install gguf") from None
-    return {name: Stored(*fields) for name, *fields in read_tensors(path)}
+    return {name: Stored(dtype, shape, read) for name, dtype, shape, read in read_tensors(path)}
 
 
 class _Shards(Container):

@@ -49,7 +49,9 @@ class Sample:
             if len(scores) <= side:
                 return torch.arange(len(scores))
             spread = torch.linspace(0, len(scores) - 1, side // 2, dtype=torch.float64).long()
-            return torch.cat((torch.tensor([worst]), scores.topk(side // 2)[1], spread)).unique()
+            return torch.tensor(
+                sorted({worst, *scores.topk(side // 2)[1].tolist(), *spread.tolist()})
+            )
 
         return cls(tuple(batch), chosen(row, matrix.amax(1)), chosen(col, matrix.amax(0)))
 
@@ -102,8 +104,8 @@ def diagnose(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> li
             findings[cause] = detail
     if _is_transposed(problem, output):
         findings["output_transposed"] = "the output is stored transposed"
-    if not findings and (detail := _narrow_accumulator(problem, output, errors)):
-        findings["low_precision_accumulator"] = detail
+    if not findings and (rounding := _narrow_accumulator(problem, output, errors)):
+        findings["low_precision_accumulator"] = rounding
     return [Finding(*each) for each in findings.items()]
 
 
@@ -115,7 +117,7 @@ def _evidence(
     right: Problem, suspect: Problem, found: torch.Tensor, telling: torch.Tensor
 ) -> float:
     """In bits, how rarely errors of this size would land within the suspect's tolerance."""
-    misses = (found - right.exact()).abs() / suspect.tolerance(found)
+    misses = (found - right.exact()).abs() / suspect.tolerance(found.dtype)
     bits = misses.log2().nan_to_num(0).clamp(0, _EVIDENCE_BITS / 2)  # one output proves nothing
     return float(bits[telling & (found != 0)].sum())
 

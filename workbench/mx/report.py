@@ -48,7 +48,7 @@ class Report(Pictured):
         ax = style.axes(ax, (6.4, 5.2))
         ax.grid(False)
         verdict = "Passed" if self.ok else f"Failed: {self.cause}"
-        share = f"{percent(self.bad_share)} of elements are out of tolerance; grey ones are within"
+        share = f"{percent(self.bad_share)} out of tolerance; grey is within"
         style.set_title(ax, verdict, self.message if alone else share)
         ax.set(xlabel="column", ylabel="row" if self.errors.ndim == 2 else "row, batch by batch")
         if not self.errors.numel():
@@ -57,7 +57,8 @@ class Report(Pictured):
         table = self.errors.flatten(0, -2)
         cell = [math.ceil(size / _MAP_CELLS) for size in table.shape]
         cells = torch.nn.functional.max_pool2d(table[None], cell, ceil_mode=True)[0]
-        top = max(10.0, float(cells.nan_to_num(0, 0).quantile(0.99)))
+        wrong = cells[(cells > 1) & cells.isfinite()]
+        top = max(10.0, float(wrong.quantile(0.99)) if len(wrong) else 0.0)
         shown = cells.clamp(max=2 * top).masked_fill(cells <= 1, 0.5)
         image = ax.imshow(
             shown.numpy(),

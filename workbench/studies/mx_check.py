@@ -25,7 +25,7 @@ def decode_and_multiply(a: MXTensor, b: MXTensor) -> torch.Tensor:
 
 
 def high_nibble_first(a: MXTensor, b: MXTensor) -> torch.Tensor:
-    return a.dequantize().unflatten(1, (-1, 2)).flip(2).flatten(1) @ b.dequantize().T
+    return a.dequantize().reshape(len(a), -1, 2).flip(2).flatten(1) @ b.dequantize().T
 
 
 def swizzled_by_the_host_only(a: MXTensor, b: MXTensor) -> torch.Tensor:

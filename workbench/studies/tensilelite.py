@@ -145,7 +145,8 @@ def _epilogue(random: np.random.Generator, specification: Specification) -> Epil
         return torch.from_numpy(random.standard_normal(sizes, np.float32)).expand(shape)
 
     along = (m, 1) if specification.factor_dim == 0 else (1, n)
-    sizes = {"none": [], "Scalar": [(1,), (1,)], "Vector": [(m, 1), (n,)]}[specification.scale_ab]
+    scale_sizes = {"Scalar": [(1, 1), (1, 1)], "Vector": [(m, 1), (1, n)]}
+    sizes = scale_sizes.get(specification.scale_ab, [])
     factors = [drawn(*each) for each in sizes + [along] * specification.scale_alpha_vec]
     if factors or specification.alpha != 1:
         factors.insert(0, torch.tensor(specification.alpha, dtype=torch.float64).expand(shape))

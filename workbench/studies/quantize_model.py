@@ -1,0 +1,174 @@
+"""One weight matrix of a real model: what MXFP4 loses of it, and how fast it multiplies."""
+
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+import workbench as wb
+from workbench import mx
+from workbench.charts import style
+from workbench.mx.checkpoints import unknown_name
+from workbench.mx.containers import as_path, open_container
+from workbench.mx.formats import E2M1, SCALE_BIAS, SCALE_RULES
+
+MODEL, LAYER = "distilbert/distilgpt2", "transformer.h.0.mlp.c_fc.weight"
+BLOCKS = {"small": (32, 64), "default": (8, 16, 32, 64, 128), "full": (4, 8, 16, 32, 64, 128, 256)}
+TOKENS = {"small": (1, 64), "default": (1, 64, 1024), "full": (1, 16, 256, 4096)}
+EXACT, TORCH, NUMPY = "exact GEMM", "torch f32", "NumPy f32"
+_STANDARD_BLOCK = 32
+_READABLE = ("F64", "F32", "F16", "BF16", "MXFP4")
+
+
+def read_weights(
+    path: str = "", name: str = "", transpose: bool = False
+) -> tuple[str, torch.Tensor]:
+    """A description, and a float32 matrix [N, K]: of distilgpt2, or of the file at `path`.
+
+    Without a name, a file gives its largest matrix. Of several experts, the first is taken.
+    """
+    source = path or MODEL
+    if not path:
+        path, name = _download(), name or LAYER
+        transpose ^= ".h." in name  # GPT-2 stores the layers of its blocks as [K, N]
+    listing = mx.contents(path).set_index("name")
+    matrices = listing[listing["dtype"].isin(_READABLE) & (listing["shape"].map(len) >= 2)]
+    if not name and matrices.empty:
+        raise ValueError(f"{path} holds no matrix of {', '.join(_READABLE)}; pass another file.")
+    name = name or str(matrices["shape"].map(lambda shape: shape[-2] * shape[-1]).idxmax())
+    container = open_container(as_path(path))
+    if name not in listing.index:
+        raise ValueError(f"{path}: {unknown_name(container, name)}")
+    dtype, shape = listing["dtype"][name], listing["shape"][name]
+    if name not in matrices.index:
+        raise ValueError(f"{name!r} is {dtype} {shape}; name a matrix of {', '.join(_READABLE)}.")
+
+    expert = 0 if len(shape) > 2 else None
+    if dtype == "MXFP4":
+        values = mx.load(path, name, expert=expert).dequantize()
+    else:
+        values = container[name].read(expert).float()
+    weights = values.flatten(0, -2)
+    if not (weights.isfinite().all() and weights.any()):
+        raise ValueError(f"{name!r} holds NaN or inf, or only zeros; name another matrix.")
+    weights = (weights.T if transpose else weights).contiguous()
+    return f"{name} of {source}: {dtype}, N = {len(weights)}, K = {weights.shape[1]}", weights
+
+
+def _download() -> str:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            f"downloading {MODEL} needs huggingface_hub; run: pip install huggingface_hub, "
+            "or set path to a file of your own."
+        ) from None
+    return hf_hub_download(MODEL, "model.safetensors")
+
+
+def losses(weights: torch.Tensor, size: str = "default") -> pd.DataFrame:
+    """For each rule and block: the error's norm over the weights', and the share clipped at 6."""
+    if size not in BLOCKS:
+        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(BLOCKS)}.")
+    rows = []
+    for block in BLOCKS[size]:
+        padded = _padded(weights, block)
+        for rule in SCALE_RULES:
+            quantized = mx.quantize(padded, block, rule)
+            assert quantized.scales is not None
+            limits = E2M1.largest * torch.exp2(quantized.scales.float() - SCALE_BIAS)
+            clipped = padded.unflatten(1, (-1, block)).abs() > limits[..., None]
+            error = quantized.dequantize() - padded
+            lost = error.norm(dtype=torch.float64) / padded.norm(dtype=torch.float64)
+            rows.append(
+                {
+                    "rule": rule,
+                    "block": block,
+                    "relative_error": float(lost),
+                    "clipped_share": int(clipped.sum()) / weights.numel(),
+                }
+            )
+    return pd.DataFrame(rows)
+
+
+def plot_losses(frame: pd.DataFrame, description: str) -> Figure:
+    figure = style.new_figure((9.5, 4))
+    looks, blocks = style.looks(SCALE_RULES), sorted(set(frame["block"]))
+    panels = {
+        "relative_error": ("Error", "norm of the error, % of the weights' norm"),
+        "clipped_share": ("Clipped", "% of weights beyond 6 × their scale"),
+    }
+    for ax, (column, (title, label)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        style.axes(ax)
+        for rule, (colour, marker) in looks.items():
+            rows = frame[frame["rule"] == rule]
+            ax.plot(rows["block"], 100 * rows[column], color=colour, marker=marker, label=rule)
+        ax.set_xscale("log", base=2)
+        ax.set_xticks(blocks, map(str, blocks))
+        ax.set(xlabel="elements in a block", ylabel=label)
+        style.set_title(ax, title)
+    figure.suptitle(style.literal(description, 120), color=style.MUTED, fontsize=style.FONT_POINTS)
+    handles = figure.axes[0].lines
+    figure.legend(handles=handles, title="scale rule", loc="outside right center", frameon=False)
+    return figure
+
+
+def losses_finding(frame: pd.DataFrame) -> str:
+    standard = frame[frame["block"] == _STANDARD_BLOCK].set_index("rule")
+    errors, clipped = standard["relative_error"], standard["clipped_share"]
+    best = str(errors.idxmin())
+    by_block = frame[frame["rule"] == best].set_index("block")["relative_error"]
+    return (
+        f"In blocks of {_STANDARD_BLOCK}, **{best}** loses least, {errors[best]:.1%} of the "
+        f"weights' norm, and {errors.idxmax()} most, {errors.max():.1%}. The standard's floor rule "
+        f"clips {clipped['floor']:.1%} of the weights, and the even rule {clipped['even']:.1%}. Under "
+        f"{best}, the error is {by_block.iloc[0]:.1%} in blocks of {by_block.index[0]} and "
+        f"{by_block.iloc[-1]:.1%} in blocks of {by_block.index[-1]}."
+    )
+
+
+def speed(
+    weights: torch.Tensor, size: str = "default", results_dir: str | None = None
+) -> wb.Results:
+    """These weights times quantized normal activations: exact from packed bytes, against BLAS."""
+    packed = mx.quantize(_padded(weights, _STANDARD_BLOCK))
+    n, k = packed.shape
+    results = wb.Experiment(
+        "A model's weights",
+        cases=wb.grid(tokens=TOKENS[size]),
+        inputs=lambda tokens: (mx.quantize(torch.randn(tokens, k)), packed),
+        variants={
+            TORCH: wb.Variant(lambda a, b: a @ b.T, prepare=_decoded),
+            NUMPY: wb.Variant(lambda a, b: a.numpy() @ b.numpy().T, prepare=_decoded),
+            EXACT: mx.gemm,
+        },
+        check=mx.check,
+        flops=lambda tokens: 2 * tokens * n * k,
+    ).run(ceilings=False, budget=0.3 if size == "small" else 3.0)
+    if results_dir is not None:
+        results.save(Path(results_dir) / "speed")
+    return results
+
+
+def speed_finding(results: wb.Results) -> str:
+    both = pd.concat(results.speedup(peer) for peer in (TORCH, NUMPY)).dropna(subset="speedup")
+    rows = (
+        both[both["variant"] == EXACT].sort_values(["tokens", "speedup"]).drop_duplicates("tokens")
+    )
+    if rows.empty:
+        return "No case was timed; `results.frame` says why."
+    cases = ", ".join(
+        f"**{row['speedup']:.2g}×** for {row['tokens']:,} ({row['verdict']})"
+        for row in rows.to_dict("records")
+    )
+    return f"By the number of tokens, the exact GEMM's speed over the faster peer's is {cases}."
+
+
+def _decoded(a: mx.MXTensor, b: mx.MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return a.dequantize(), b.dequantize()
+
+
+def _padded(weights: torch.Tensor, block: int) -> torch.Tensor:
+    """Zeros fill the last block: they change no scale, and are kept exactly."""
+    return torch.nn.functional.pad(weights, (0, -weights.shape[1] % block))
