@@ -39,10 +39,12 @@ class Epilogue:
         """Check `gemm`'s arguments against an output of `shape`."""
         if activation not in (None, "none", "relu"):
             raise ValueError(f"activation = {activation!r} is unknown; use None or 'relu'.")
-        beta_value = _real("beta", beta)
-        if beta_value.numel() != 1:
-            raise ValueError(f"beta has shape {tuple(beta_value.shape)}; pass one number.")
-        if beta_value != 0 and c is None:
+        if type(beta) not in (int, float):
+            beta_tensor = _real("beta", beta)
+            if beta_tensor.numel() != 1:
+                raise ValueError(f"beta has shape {tuple(beta_tensor.shape)}; pass one number.")
+            beta = float(beta_tensor)
+        if beta != 0 and c is None:
             raise ValueError(f"beta = {beta} has nothing to scale; pass c, or leave beta at 0.")
         scales = [
             _along(name, scale, shape, axis)
@@ -53,8 +55,8 @@ class Epilogue:
         addend = None if c is None else _expanded("c", c, shape)
         return cls(
             factors=() if is_plain else (_expanded("alpha", alpha, shape), *scales),
-            beta=float(beta_value),
-            c=addend if beta_value != 0 else None,
+            beta=float(beta),
+            c=addend if beta != 0 else None,
             bias=None if bias is None else _expanded("bias", bias, shape),
             relu=activation == "relu",
         )
@@ -87,13 +89,14 @@ class Epilogue:
 
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """float64 to `dtype`, to nearest even, with one bit pattern for NaN."""
-    if dtype.itemsize == 2:
-        # torch goes through float32, which would round twice. Rounding to odd first undoes that.
-        nearest = values.float()
-        too_large = (nearest.abs() > values.abs()).int()
-        values = (nearest.view(torch.int32) - too_large | (nearest != values)).view(torch.float32)
-    rounded = values.to(dtype)
-    return rounded.masked_fill(rounded.isnan(), torch.nan)
+    if dtype.itemsize > 2:
+        return values.to(dtype).nan_to_num(torch.nan, torch.inf, -torch.inf)
+    # torch goes through float32, which would round twice. Rounding to odd first undoes that.
+    nearest = values.float()
+    too_large = (nearest.abs() > values.abs()).int()
+    odd = nearest.view(torch.int32) - too_large | (nearest != values)
+    rounded = odd.view(torch.float32).to(dtype)
+    return rounded.masked_fill_(rounded.isnan(), torch.nan)
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -79,7 +80,9 @@ def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} and b on {b.device}; move one with .to(device).")
     try:
-        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+        first, second = a.shape[:-2], b.shape[:-2]
+        batch = first if first == second else np.broadcast_shapes(first, second)
+        return (*batch, a.shape[-2], b.shape[-2])
     except ValueError:
         raise ValueError(
             f"the batch axes of a, {tuple(a.shape[:-2])}, and of b, {tuple(b.shape[:-2])}, do not "
@@ -130,35 +133,42 @@ def _part_of(operand: MXTensor, batch: list[slice], rows: slice) -> MXTensor:
 def _sums(
     a: MXTensor, b: MXTensor, shape: tuple[int, ...], dtype: torch.dtype, method: str
 ) -> torch.Tensor:
-    out = empty(shape, dtype)
-    if out.numel() == 0 or a.shape[-1] == 0:
+    out, k = empty(shape, dtype), a.shape[-1]
+    if out.numel() == 0 or k == 0:
         return out.zero_()
-    numbers = (np.arange(math.prod(each.shape[:-2])).reshape(each.shape[:-2]) for each in (a, b))
-    pairs = np.ascontiguousarray(np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2))
-    matrices, threads = out.view(-1, *shape[-2:]), torch.get_num_threads()
+    pairs, threads = _batch_pairs(a.shape[:-2], b.shape[:-2]), torch.get_num_threads()
+    operands = _contiguous(a), _contiguous(b)
     if method == "fast":
-        sides = (_in_whole_groups(_flattened(each), each.shape[-1]) for each in (a, b))
-        fast.exact_gemm(*sides, torch.from_numpy(pairs), matrices, _DOUBLED_VALUES, threads)
+        left, right = (_in_whole_groups(each, k) for each in operands)
+        fast.exact_gemm(left, right, pairs, out, _DOUBLED_VALUES, threads)
         return out
 
-    operands, to_odd = (_flattened(a), _flattened(b)), dtype != torch.float64
-    for matrix, pair in zip(matrices, pairs, strict=True):
-        left, right = (
-            (data[index].numpy(), scales[index].numpy(), block)
-            for (data, scales, block), index in zip(operands, pair, strict=True)
-        )
-        exact = slow.exact_gemm(left, right, a.shape[-1], to_odd=to_odd, threads=threads)
+    for matrix, pair in zip(out.view(-1, *shape[-2:]), pairs.tolist(), strict=True):
+        first, second = map(_matrix_of, operands, pair)
+        exact = slow.exact_gemm(first, second, k, to_odd=dtype != torch.float64, threads=threads)
         matrix.copy_(round_once(torch.from_numpy(exact), dtype))
     return out
 
 
-def _flattened(operand: MXTensor) -> fast.Operand:
-    """Contiguous, with one batch axis. An unscaled row is one long block with a scale of 1."""
-    data = operand.data.reshape(-1, *operand.data.shape[-2:]).contiguous()
+@lru_cache(maxsize=16)
+def _batch_pairs(a_batch: tuple[int, ...], b_batch: tuple[int, ...]) -> torch.Tensor:
+    """For each matrix of the output, which of a's and which of b's make it."""
+    numbers = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_batch))
+    pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
+    return torch.from_numpy(np.ascontiguousarray(pairs, np.int64))
+
+
+def _contiguous(operand: MXTensor) -> fast.Operand:
+    """An unscaled row becomes one long block with a scale of 1."""
+    data = operand.data.contiguous()
     if operand.scales is None:
-        return fast.Operand(data, data.new_full((*data.shape[:2], 1), SCALE_BIAS), MAX_BLOCK)
-    scales = operand.scales.reshape(*data.shape[:2], -1).contiguous()
-    return fast.Operand(data, scales, operand.block)
+        return fast.Operand(data, data.new_full((*data.shape[:-1], 1), SCALE_BIAS), MAX_BLOCK)
+    return fast.Operand(data, operand.scales.contiguous(), operand.block)
+
+
+def _matrix_of(operand: fast.Operand, index: int) -> slow.Operand:
+    data, scales = (each.view(-1, *each.shape[-2:])[index].numpy() for each in operand[:2])
+    return data, scales, operand.block
 
 
 def _in_whole_groups(operand: fast.Operand, k: int) -> fast.Operand:

@@ -1,7 +1,8 @@
-"""Launch the exact GEMM's three kernels."""
+"""Plan and launch the exact GEMM's three kernels."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,22 +14,32 @@ from ..simd.pointer import Access
 from .multiply import multiply, scratch_bytes
 from .packing import measure_rows, pack_a
 from .rounding import OUTPUTS
-from .tile import A_WORDS, CHUNK_STEPS, GROUP, GROUP_BYTES, ROWS, Method
+from .tile import A_WORDS, GROUP, ROWS, Method
+
+Launch = Callable[..., None]
+"""Takes the addresses that its kernel's pointers need."""
 
 _U8, _I32, _I64 = Access("uint8"), Access("int32"), Access("int64")
-_MAX_TILES_PER_TASK = 128
+_TILES_PER_TASK = 32, 128  # enough to repay packing B, and few enough for their sums to fit L2
 _PACKED_A_BYTES_PER_TASK = 256 << 10  # stays in L2 from one panel to the next
 _PANELS_PER_TASK = 8
+_TASKS_PER_THREAD = 8
 _ELEMENTS_PER_TASK = 1 << 17
 _PRODUCTS_PER_THREAD = 1 << 19
-_MAX_WEIGHT_SHIFT = 14  # B's shift is applied as an int16 factor
 
 
 class Operand(NamedTuple):
-    """Contiguous uint8 CPU tensors, [batch, rows, whole groups] and [batch, rows, blocks]."""
+    """Contiguous uint8 CPU tensors, [..., rows, whole groups] and [..., rows, blocks]."""
 
     data: torch.Tensor
     scales: torch.Tensor
+    block: int
+
+
+class _Side(NamedTuple):
+    batches: int
+    rows: int
+    blocks: int
     block: int
 
 
@@ -39,72 +50,97 @@ def exact_gemm(
     out: torch.Tensor,
     table: tuple[int, ...],
     threads: int,
-    dot: ByteDot | None = None,
 ) -> None:
     """`out[i] = a[p] @ b[q].T` for `p, q = batch_pairs[i]`; a code is worth `table[code] / 2`."""
-    method = Method(dot or best_byte_dot(), table)
-    batches, m, n = out.shape
+    sides = (_Side(math.prod(x.data.shape[:-2]), *x.scales.shape[-2:], x.block) for x in (a, b))
     k = 2 * a.data.shape[-1]
-    step = min(a.block, b.block, GROUP)
-    steps, log_steps_per_group = k // step, _log2(GROUP // step)
-    threads = max(1, min(threads, out.numel() * k // _PRODUCTS_PER_THREAD))
-    a_ranges, b_ranges = _ranges(a, threads), _ranges(b, threads)
+    launch = _plan(*sides, batch_pairs.shape[0], k, out.dtype, table, best_byte_dot(), threads)
+    launch(*(tensor.data_ptr() for tensor in (*a[:2], *b[:2], batch_pairs, out)))
 
-    tiles = math.ceil(m / ROWS)
-    all_tiles = len(a.data) * tiles
-    packed = torch.empty((all_tiles, k // GROUP, A_WORDS), dtype=torch.int32, device="cpu")
-    shifts = torch.empty((all_tiles, steps, ROWS), dtype=torch.int32, device="cpu")
+
+@lru_cache(maxsize=256)
+def _plan(
+    a: _Side,
+    b: _Side,
+    batches: int,
+    k: int,
+    dtype: torch.dtype,
+    table: tuple[int, ...],
+    dot: ByteDot,
+    threads: int,
+) -> Launch:
+    method, step = Method(dot, table), min(a.block, b.block, GROUP)
+    threads = max(1, min(threads, batches * a.rows * b.rows * k // _PRODUCTS_PER_THREAD))
+    measure_a, measure_b = _measuring(a, k, threads), _measuring(b, k, threads)
+    pack = _packing(a, k, step, method, threads)
+    finish = _multiplying(a, b, batches, k, step, dtype, method, threads)
+    # For each step of a group, the bytes that belong to it.
+    masks = torch.from_numpy(np.eye(GROUP // step, dtype=np.uint8).repeat(step // 2, axis=1) * 255)
+
+    tiles = a.batches * math.ceil(a.rows / ROWS)
+    sizes = [tiles * (k // GROUP) * A_WORDS * 4, tiles * (k // step) * ROWS * 4]
+    sizes += [side.batches * side.rows for side in (a, a, b, b)]
+    *offsets, total = np.cumsum([0, *sizes]).tolist()
+
+    def launch(
+        a_data: int, a_scales: int, b_data: int, b_scales: int, pairs: int, out: int
+    ) -> None:
+        memory = torch.empty(total, dtype=torch.uint8, device="cpu")
+        start = memory.data_ptr()
+        packed, shifts, *ranges = (start + offset for offset in offsets)
+        a_ranges, b_parts = ranges[:2], (b_data, b_scales, *ranges[2:])
+        measure_a(a_data, a_scales, *a_ranges)
+        measure_b(*b_parts)
+        pack(a_data, a_scales, *a_ranges, packed, shifts)
+        finish(packed, shifts, *a_ranges, *b_parts, pairs, masks.data_ptr(), out)
+
+    return launch
+
+
+def _measuring(side: _Side, k: int, threads: int) -> Launch:
+    rows, per_task = side.batches * side.rows, math.ceil(_ELEMENTS_PER_TASK / k)
+    sizes = (rows, per_task, k // 2, side.blocks, min(side.block, k) // 2)
+    chosen = kernel(measure_rows, _U8, Access("uint8", 16), _U8, _U8, *[int] * len(sizes))
+    return lambda *at: chosen.launch(math.ceil(rows / per_task), threads, 0, *at, *sizes)
+
+
+def _packing(a: _Side, k: int, step: int, method: Method, threads: int) -> Launch:
+    tiles = a.batches * math.ceil(a.rows / ROWS)
     per_task = math.ceil(_ELEMENTS_PER_TASK / (ROWS * k))
-    tensors = (a.data, a.scales, *a_ranges, packed, shifts)
-    sizes = (all_tiles, per_task, m, steps, log_steps_per_group, *_blocks(a, step))
+    sizes = (tiles, per_task, a.rows, *_steps(a, k, step))
     chosen = kernel(pack_a, *[_U8] * 4, _I32, _I32, method, *[int] * len(sizes))
-    chosen.launch(math.ceil(all_tiles / per_task), threads, 0, *_addresses(tensors), *sizes)
+    return lambda *at: chosen.launch(math.ceil(tiles / per_task), threads, 0, *at, *sizes)
 
-    most_tiles = min(_MAX_TILES_PER_TASK, max(32, _PACKED_A_BYTES_PER_TASK // (ROWS * k)))
-    row_tasks = math.ceil(tiles / most_tiles)
-    tiles_per_task = math.ceil(tiles / row_tasks)
+
+def _multiplying(
+    a: _Side,
+    b: _Side,
+    batches: int,
+    k: int,
+    step: int,
+    dtype: torch.dtype,
+    method: Method,
+    threads: int,
+) -> Launch:
+    tiles, panels = math.ceil(a.rows / ROWS), math.ceil(b.rows / method.columns)
+    most_tiles = int(np.clip(_PACKED_A_BYTES_PER_TASK // (ROWS * k), *_TILES_PER_TASK))
+    tiles_per_task = math.ceil(tiles / math.ceil(tiles / most_tiles))
     row_tasks = batches * math.ceil(tiles / tiles_per_task)
-    panels = math.ceil(n / method.columns)
-    columns = method.columns * max(1, min(_PANELS_PER_TASK, row_tasks * panels // (8 * threads)))
-    largest_product = max(table) ** 2
-    int32_spread = 31 - (largest_product * min(k, CHUNK_STEPS * step)).bit_length()
+    spare_panels = row_tasks * panels // (_TASKS_PER_THREAD * threads)
+    columns = method.columns * int(np.clip(spare_panels, 1, _PANELS_PER_TASK))
+    tasks, scratch = row_tasks * math.ceil(b.rows / columns), scratch_bytes(tiles_per_task, method)
+
+    largest_product = max(method.table) ** 2
+    int32_steps = (2**31 - 1) // (largest_product * GROUP)
     float64_spread = 53 - (largest_product * k).bit_length()
-    tensors = (packed, shifts, *a_ranges, *b[:2], *b_ranges, batch_pairs, _masks(step), out)
-    sizes = (m, n, steps, log_steps_per_group, *_blocks(b, step), tiles_per_task, columns)
-    sizes += (min(int32_spread, _MAX_WEIGHT_SHIFT), float64_spread)
-    sizes += (OUTPUTS.index(str(out.dtype).removeprefix("torch.")), out.itemsize)
+    output = OUTPUTS.index(str(dtype).removeprefix("torch."))
+    sizes = (a.rows, b.rows, *_steps(b, k, step), tiles_per_task, columns)
+    sizes += (int32_steps, float64_spread, output, dtype.itemsize)
     chosen = kernel(multiply, _I32, _I32, *[_U8] * 6, _I64, _I32, _U8, method, *[int] * len(sizes))
-    tasks, scratch = row_tasks * math.ceil(n / columns), scratch_bytes(tiles_per_task, method)
-    chosen.launch(tasks, threads, scratch, *_addresses(tensors), *sizes)
+    return lambda *at: chosen.launch(tasks, threads, scratch, *at, *sizes)
 
 
-def _ranges(operand: Operand, threads: int) -> tuple[torch.Tensor, ...]:
-    """Each row's base and spread."""
-    batches, rows, row_bytes = operand.data.shape
-    rows, blocks = batches * rows, operand.scales.shape[-1]
-    ranges = torch.empty((2, rows), dtype=torch.uint8, device="cpu").unbind()
-    per_task = math.ceil(_ELEMENTS_PER_TASK * GROUP_BYTES / (GROUP * row_bytes))
-    sizes = (rows, per_task, row_bytes, blocks, min(operand.block // 2, row_bytes))
-    chosen = kernel(measure_rows, *[_U8] * 4, *[int] * len(sizes))
-    addresses = _addresses((operand.data, operand.scales, *ranges))
-    chosen.launch(math.ceil(rows / per_task), threads, 0, *addresses, *sizes)
-    return ranges
-
-
-@cache
-def _masks(step: int) -> torch.Tensor:
-    """For each step of a group, the bytes that belong to it."""
-    belongs = np.eye(GROUP // step, dtype=np.uint8).repeat(step // 2, axis=1)
-    return torch.from_numpy(belongs * 0xFF)
-
-
-def _blocks(operand: Operand, step: int) -> tuple[int, int]:
-    return operand.scales.shape[-1], _log2(operand.block // step)
-
-
-def _log2(power: int) -> int:
-    return power.bit_length() - 1
-
-
-def _addresses(tensors: tuple[torch.Tensor, ...]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors]
+def _steps(side: _Side, k: int, step: int) -> tuple[int, ...]:
+    """Steps in all, their log2 in a group, blocks in a row, and the steps' log2 in a block."""
+    per_group, per_block = GROUP // step, side.block // step
+    return k // step, per_group.bit_length() - 1, side.blocks, per_block.bit_length() - 1

@@ -1,7 +1,8 @@
 """The exact GEMM: each tile is added up in the cheapest accumulator that provably holds it.
 
 A tile's sums need log2(144 K + 1) bits, plus the spreads of its rows and of its columns. They go
-into int32 for a chunk and then float64, or into float64 at every step, or into wide integers.
+into int32 for as many steps as that holds and then into float64, or into float64 at every step,
+or into wide integers.
 """
 
 import math
@@ -18,25 +19,25 @@ from .tile import (
     B_VECTORS,
     CHUNK_STEPS,
     GROUP_BYTES,
+    MAX_B_SHIFT,
     ROWS,
     Method,
     add_scaled,
+    add_shifted,
     columns_of,
     pack_b_step,
     power_of_two,
     prefetch_b_step,
     products,
     shift_of,
-    shifted_products,
     tile_row,
     whole_tile,
 )
 
-# A thread's scratch, in bytes for each column of the panel: packed B, its shifts, the same as
-# factors, and a spare tile. The sums of every row follow.
+# A thread's scratch, in bytes for each column of the panel: packed B, its shifts, and a spare
+# tile. The sums of every row follow.
 _SHIFTS_AT = CHUNK_STEPS * B_VECTORS * 4
-_FACTORS_AT = _SHIFTS_AT + CHUNK_STEPS * 4
-_SPARE_AT = _FACTORS_AT + CHUNK_STEPS * 8
+_SPARE_AT = _SHIFTS_AT + CHUNK_STEPS * 4
 _SUMS_AT = _SPARE_AT + ROWS * 8
 
 
@@ -48,6 +49,26 @@ def scratch_bytes(tiles: int, method: Method) -> int:
 def unit_of(base: Vector) -> Vector:
     """The worth of an integer 1 at a row's base: half its scale."""
     return where(base < NAN_SCALE, power_of_two(base - 128), math.nan)
+
+
+@compiled
+def add_in_int32(
+    sums: Pointer,
+    a: Pointer,
+    a_shifts: Pointer,
+    b: Pointer,
+    count: int,
+    period: int,
+    log_steps_per_group: int,
+    method: Method,
+) -> None:
+    for first in range(0, count, period):
+        totals = full(cast(sums, "int32"), 0)
+        for step in range(first, min(first + period, count)):
+            a_step = a + (step >> log_steps_per_group) * A_WORDS
+            b_step = b + step * B_VECTORS * columns_of(method)
+            totals = add_shifted(totals, a_step, a_shifts + step * ROWS, b_step, method)
+        store(sums, 0, load(sums, 0) + astype(totals, "float64"))
 
 
 @compiled
@@ -82,7 +103,7 @@ def multiply(
     log_steps_per_b_block: int,
     tiles_per_task: int,
     columns_per_task: int,
-    int32_spread: int,
+    int32_steps: int,
     float64_spread: int,
     output: int,
     itemsize: int,
@@ -90,7 +111,6 @@ def multiply(
     width = columns_of(method)
     b = tile_row(scratch, "int32", method)
     b_shifts = tile_row(scratch + _SHIFTS_AT * width, "int32", method)
-    b_factors = tile_row(scratch + _FACTORS_AT * width, "float64", method)
     spare = scratch + _SPARE_AT * width
     dots = whole_tile(spare, "int32", method)
     all_sums = tile_row(scratch + _SUMS_AT * width, "float64", method)
@@ -118,7 +138,6 @@ def multiply(
                 scales = gather(b_scales + (b_row * b_blocks + block), b_blocks, valid, b)
                 shifts = shift_of(scales, bases, spreads)
                 store(b_shifts, step * width, shifts)
-                store(b_factors, step * width, power_of_two(shifts))
                 group = (chunk + step) >> log_steps_per_group
                 mask = masks + 4 * (chunk + step - (group << log_steps_per_group))
                 packed, source = b + step * B_VECTORS * width, panel + group * GROUP_BYTES
@@ -143,27 +162,38 @@ def multiply(
                     for row in range(ROWS):
                         prefetch(target, (row * n + width) * itemsize - 1)
 
-                if tile_spread <= int32_spread:
-                    totals = full(dots, 0)
-                    for step in range(count):
-                        a_step = a + ((start + step) >> log_steps_per_group) * A_WORDS
-                        b_step, a_shift = b + step * B_VECTORS * width, (start + step) * ROWS
-                        totals += shifted_products(a_step, a_shifts + a_shift, b_step, method)
-                    store(tile_sums, 0, load(tile_sums, 0) + astype(totals, "float64"))
+                a_tile = a + (start >> log_steps_per_group) * A_WORDS
+                tile_shifts = a_shifts + start * ROWS
+                period = int32_steps >> min(tile_spread, 31) if panel_spread <= MAX_B_SHIFT else 0
+                if period and rows == 1:
+                    add_in_int32(
+                        sums, a_tile, tile_shifts, b, count, period, log_steps_per_group, method
+                    )
+                elif period:
+                    add_in_int32(
+                        tile_sums,
+                        a_tile,
+                        tile_shifts,
+                        b,
+                        count,
+                        period,
+                        log_steps_per_group,
+                        method,
+                    )
                 else:
                     is_wide = tile_spread > float64_spread
                     if is_wide and chunk == 0:
                         for index in range(ROWS * width * LIMBS):
                             write(limbs, index, 0)
                     for step in range(count):
-                        a_step = a + ((start + step) >> log_steps_per_group) * A_WORDS
+                        a_step = a_tile + (step >> log_steps_per_group) * A_WORDS
                         step_dots = products(a_step, b + step * B_VECTORS * width, method)
-                        row_shifts = a_shifts + (start + step) * ROWS
+                        row_shifts = tile_shifts + step * ROWS
                         if is_wide:
                             store(dots, 0, step_dots)
                             add_wide(limbs, dots, row_shifts, b_shifts + step * width, width)
                         else:
-                            add_scaled(sums, step_dots, row_shifts, load(b_factors, step * width))
+                            add_scaled(sums, step_dots, row_shifts, load(b_shifts, step * width))
                     if is_wide and is_last:
                         for index in range(rows * width):
                             write(sums, index, wide_to_float(limbs + index * LIMBS, output != 0))

@@ -1,7 +1,8 @@
 """The passes before a GEMM: find each row's range of scales, and pack A."""
 
+from ..simd.arithmetic import astype, largest, maximum, minimum, smallest
 from ..simd.bridge import compiled
-from ..simd.memory import read, write
+from ..simd.memory import full, load, read, step_of, write
 from ..simd.pointer import Pointer
 from .tile import A_WORDS, CHUNK_STEPS, GROUP_BYTES, QUADS, ROWS, Method, pack_a_group, shift_of
 
@@ -32,8 +33,13 @@ def measure_rows(
     """A row's base is its smallest scale byte, or 255 if any is; its spread reaches the largest."""
     for row in range(task * rows_per_task, min((task + 1) * rows_per_task, rows)):
         row_scales = scales + row * blocks
-        low, high = NAN_SCALE, 0
-        for block in range(blocks):
+        lows, highs = full(scales, NAN_SCALE), full(scales, 0)
+        whole = blocks - blocks % step_of(scales)
+        for block in range(0, whole, step_of(scales)):
+            some = load(row_scales, block)
+            lows, highs = minimum(some, lows), maximum(some, highs)
+        low, high = astype(smallest(lows), "int64"), astype(largest(highs), "int64")
+        for block in range(whole, blocks):
             low, high = min(low, read(row_scales, block)), max(high, read(row_scales, block))
         if low == 0:  # the byte of an all-zero block, which must not widen the spread
             low = high

@@ -9,7 +9,7 @@ Scales become *shifts*: a block's scale byte less the smallest in its row.
 
 from dataclasses import dataclass
 
-from ..simd.arithmetic import maximum, minimum, multiply_add
+from ..simd.arithmetic import maximum, minimum, multiply_add, opaque
 from ..simd.bridge import inline
 from ..simd.integers import ByteDot
 from ..simd.memory import full, load, prefetch, read, store
@@ -27,6 +27,8 @@ B_VECTORS = QUADS + 2
 """Of packed B, for a step: its quads, the start of its sums, and its weight."""
 CHUNK_STEPS = 32
 """A panel of B is packed this many steps at a time, which fit L1."""
+MAX_B_SHIFT = 14
+"""For int32 sums, since B's shift is applied as an int16 factor."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ def pack_b_step(
             excess = dot.add(excess, quad.like(method.offset * 0x01010101), quad)
     # The sums start below zero by what A's offset will add.
     store(packed, QUADS * columns, dot.negate(excess))
-    store(packed, (QUADS + 1) * columns, dot.weight(minimum(shifts, 14)))
+    store(packed, (QUADS + 1) * columns, dot.weight(minimum(shifts, MAX_B_SHIFT)))
 
 
 @inline
@@ -131,30 +133,33 @@ def prefetch_b_step(data: Pointer, group: Scalar, method: Method) -> None:
     prefetch(data.cast("uint8", step_bytes), group * step_bytes)
 
 
-def _sums(a: Pointer, b: Pointer, method: Method) -> list[Vector]:
-    sums = [load(b, QUADS * method.columns)] * ROWS
+def _sums(a: Pointer, b: Pointer, rows: int, method: Method) -> list[Vector]:
+    sums = [load(b, QUADS * method.columns)] * rows
     for quad in range(QUADS):
         columns = load(b, quad * method.columns)
-        for row in range(ROWS):
-            sums[row] = method.dot.add(sums[row], columns.like(load_word(a, row, quad)), columns)
+        for row in range(rows):
+            same_in_each_lane = columns.like(load(a, row * QUADS + quad).lane(0))
+            sums[row] = method.dot.add(sums[row], same_in_each_lane, columns)
     return sums
 
 
-def load_word(a: Pointer, row: int, quad: int) -> Scalar:
-    return load(a, row * QUADS + quad).lane(0)
-
-
 @inline
-def shifted_products(a: Pointer, a_shifts: Pointer, b: Pointer, method: Method) -> Vector:
-    """A step's products with both shifts applied, where they are known to fit int32."""
-    sums, weight = _sums(a, b, method), load(b, (QUADS + 1) * method.columns)
-    rows = [method.dot.finish(each, weight) for each in sums]
-    return stack([each << load(a_shifts, row).lane(0) for row, each in enumerate(rows)])
+def add_shifted(
+    totals: Vector, a: Pointer, a_shifts: Pointer, b: Pointer, method: Method
+) -> Vector:
+    """Add a step's products, with both shifts applied, to as many rows as `totals` has."""
+    sums = _sums(a, b, len(totals.registers) // REGISTERS, method)
+    weight, rows = load(b, (QUADS + 1) * method.columns), []
+    for row, each in enumerate(sums):
+        # A shift by a vector is one operation, and one by a scalar is two.
+        shift = opaque(load(a_shifts, row).lane(0).splat(each.lanes))
+        rows.append(method.dot.finish(each, weight) << shift)
+    return totals + stack(rows)
 
 
 @inline
 def products(a: Pointer, b: Pointer, method: Method) -> Vector:
-    sums = stack(_sums(a, b, method))
+    sums = stack(_sums(a, b, ROWS, method))
     return method.dot.finish(sums, method.dot.weight(sums.like(0)))
 
 
@@ -164,9 +169,10 @@ def power_of_two(exponent: Vector) -> Vector:
 
 
 @inline
-def add_scaled(sums: Pointer, dots: Vector, a_shifts: Pointer, b_factors: Vector) -> None:
+def add_scaled(sums: Pointer, dots: Vector, a_shifts: Pointer, b_shifts: Vector) -> None:
     """Add a step's products to a tile's float64 sums. A's shift is added to B's exponent."""
     columns, registers = REGISTERS * dots.lanes, dots.split()
+    b_factors = power_of_two(b_shifts)
     for row in range(ROWS):
         factors = (b_factors.view("int64") + (read(a_shifts, row) << 52)).view("float64")
         terms = stack(registers[row * REGISTERS : (row + 1) * REGISTERS]).astype("float64")

@@ -57,6 +57,11 @@ def largest(vector: Vector) -> Scalar:
 
 
 @inline
+def smallest(vector: Vector) -> Scalar:
+    return vector.reduce(minimum)
+
+
+@inline
 def total(vector: Vector) -> Scalar:
     return vector.reduce(operator.add)
 
