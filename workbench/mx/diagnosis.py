@@ -116,9 +116,10 @@ def _passes(problem: Problem, output: torch.Tensor) -> bool:
 def _evidence(
     right: Problem, suspect: Problem, found: torch.Tensor, telling: torch.Tensor
 ) -> float:
-    """In bits, how rarely errors of this size would land within the suspect's tolerance."""
+    """In bits, how rarely chance would put errors at just these places, and with these values."""
     misses = (found - right.exact()).abs() / suspect.tolerance(found.dtype)
-    bits = misses.log2().nan_to_num(0).clamp(0, _EVIDENCE_BITS / 2)  # one output proves nothing
+    odds = misses * (telling.numel() / max(1, int(telling.sum())))
+    bits = odds.log2().nan_to_num(0).clamp(0, _EVIDENCE_BITS / 2)  # one output proves nothing
     return float(bits[telling & (found != 0)].sum())
 
 

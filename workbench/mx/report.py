@@ -49,7 +49,7 @@ class Report(Pictured):
         ax.grid(False)
         verdict = "Passed" if self.ok else f"Failed: {self.cause}"
         share = f"{percent(self.bad_share)} out of tolerance; grey is within"
-        style.set_title(ax, verdict, self.message if alone else share)
+        style.set_title(ax, verdict, self.message.partition(": ")[2] if alone else share)
         ax.set(xlabel="column", ylabel="row" if self.errors.ndim == 2 else "row, batch by batch")
         if not self.errors.numel():
             return ax

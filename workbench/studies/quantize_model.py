@@ -122,8 +122,8 @@ def losses_finding(frame: pd.DataFrame) -> str:
     return (
         f"In blocks of {_STANDARD_BLOCK}, **{best}** loses least, {errors[best]:.1%} of the "
         f"weights' norm, and {errors.idxmax()} most, {errors.max():.1%}. The standard's floor rule "
-        f"clips {clipped['floor']:.1%} of the weights, and the even rule {clipped['even']:.1%}. Under "
-        f"{best}, the error is {by_block.iloc[0]:.1%} in blocks of {by_block.index[0]} and "
+        f"clips {clipped['floor']:.1%} of the weights, and the even rule {clipped['even']:.1%}. "
+        f"Under {best}, the error is {by_block.iloc[0]:.1%} in blocks of {by_block.index[0]} and "
         f"{by_block.iloc[-1]:.1%} in blocks of {by_block.index[-1]}."
     )
 

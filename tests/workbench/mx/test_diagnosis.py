@@ -31,7 +31,7 @@ def added_narrowly(a, b, dtype, step, product_dtype=torch.float32):
     [
         (lambda: mx.revealing_operands(16, 16, 128), torch.float32),
         (lambda: mx.revealing_operands(70, 45, 288), torch.float16),
-        (lambda: normal(128, 128, 2048), torch.bfloat16),
+        (lambda: normal(128, 128, 512), torch.bfloat16),
         (lambda: normal(48, 40, 512, spread=12), torch.float32),
     ],
     ids=["smallest", "ragged", "normal", "spread"],

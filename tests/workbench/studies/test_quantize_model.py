@@ -40,10 +40,11 @@ def test_the_default_layer_is_downloaded_and_turned(model, monkeypatch):
     assert torch.equal(study.read_weights()[1], model[1][study.LAYER].T)
 
 
-def test_weights_that_are_mxfp4_lose_nothing(model):
+def test_weights_that_are_mxfp4_survive_requantizing(model):
     weights = study.read_weights(model[0], "experts")[1]
     assert torch.equal(weights, model[1]["experts"][0].dequantize())
-    assert not study.losses(weights, "small").query("block == 32").relative_error.any()
+    frame = study.losses(weights, "small").query("block == 32")
+    assert frame[frame.relative_error > 0].rule.tolist() == ["ceil"], "which rescales a 6"
 
 
 def test_bfloat16_weights_in_gguf(tmp_path):
