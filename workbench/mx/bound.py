@@ -72,11 +72,12 @@ class Problem:
             if torch.equal(found, rounded):  # usual, and it spares the GEMM of the magnitudes
                 errors[part] = 0
                 continue
-            ratio = (found - wanted).abs_().div_(self.tolerance(output.dtype, part))
-            errors[part] = ratio.masked_fill_(found == rounded, 0)
-            if not errors[part].max().isfinite():
-                errors[part].nan_to_num_(math.inf, math.inf)
-                errors[part].masked_fill_(self._is_honest_overflow_or_nan(found, part), 0)
+            # Comparing in place gives factors of 0 and 1, much faster than masks are.
+            ratio = errors[part]
+            ratio.copy_((found - wanted).abs_().div_(self.tolerance(output.dtype, part)))
+            if not ratio.mul_(rounded.clone().ne_(found)).max().isfinite():
+                honest = (found == rounded) | self._is_honest_overflow_or_nan(found, part)
+                ratio.nan_to_num_(math.inf, math.inf).masked_fill_(honest, 0)
         return errors
 
     def exact(self, part: Any = ...) -> torch.Tensor:
@@ -98,8 +99,8 @@ class Problem:
         quanta, worst = a_quanta[part] * b_quanta[part], k * accumulator.roundoff
         smallest = torch.finfo(accumulator.dtype).smallest_normal
         flushed = (quanta < smallest).double() * (k * smallest) if self._may_underflow else None
-        is_exact = reach < quanta.mul_(2.0**accumulator.bits)
-        drift = (reach * (worst * (1 + worst))).masked_fill_(is_exact, 0)
+        may_round = quanta.mul_(2.0**accumulator.bits).le_(reach)
+        drift = may_round.mul_(reach).mul_(worst * (1 + worst))
         if flushed is not None:
             drift += flushed
 

@@ -3,7 +3,6 @@
 import json
 import os
 import struct
-import sys
 from pathlib import Path
 
 import gguf
@@ -75,7 +74,7 @@ def test_each_layout_loads_under_each_of_its_names(path, kind):
     assert holds(mx.load(path.parent, "mlp.up", expert=2), DATA[2], SCALES[2])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux")
 @pytest.mark.parametrize("kind", ["torch", "gguf"])
 def test_one_expert_is_read_without_the_rest(tmp_path, kind):
     def peak_kib():
