@@ -9,7 +9,7 @@ import hashlib
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, cached_property
 from pathlib import Path
@@ -87,6 +87,10 @@ class Kernel:
         except Exception:
             # No writable folder, a full disk or a damaged file. A real error is raised again.
             self._code = self._compile(cached=False)
+            with suppress(Exception):
+                self._code.enable_caching()
+                self._code._cache.flush()
+                self._code._cache.save_overload(self._code._sig, self._code._compile_uncached())
         return ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._code.address)
 
     def _compile(self, *, cached: bool) -> Any:
@@ -129,7 +133,7 @@ def _source_digest() -> str:
 
 
 def _scratch(nbytes: int) -> tuple[torch.Tensor, int]:
-    """Aligned memory and its address. A small piece is kept, since allocating takes a microsecond."""
+    """Aligned memory and its address. A small piece is kept: allocating takes a microsecond."""
     size, owner, address = getattr(_kept, "scratch", (-1, None, 0))
     if owner is None or size < nbytes:
         owner = torch.empty(nbytes, dtype=torch.uint8, device="cpu")

@@ -56,7 +56,7 @@ def multiply_only(task: int, scratch: Pointer, memory: Pointer, dot: ByteDot, st
 
 
 def run_memory_probe(pattern: str, address: int, share: int, passes: int, threads: int) -> int:
-    """Each thread passes over its own `share` bytes, a multiple of 4096. Returns the bytes moved."""
+    """Each thread passes over its own `share` bytes, a multiple of 4096. Returns bytes moved."""
     stream = pattern.startswith("streaming")
     access = Access("uint8", host.VECTOR_BITS // 8, _LOADS_PER_STEP, stream=stream)
     span = share // 2 if pattern.endswith("copy") else share

@@ -25,10 +25,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def thread_count() -> int:
-    return torch.get_num_threads()
-
-
 @cache
 def _openmp_parallel() -> Any:
     """The GOMP_parallel that torch is linked against, if any."""

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     given = dict(arguments.parameter)
     if arguments.full and given.setdefault("size", "full") != "full":
         raise UsageError(f"--full and -p size {given['size']} disagree; pass only one.")
-    notebooks = read_notebooks(arguments.notebooks or shipped.DEFAULT_REPORT)
+    notebooks = read_notebooks(arguments.notebooks or shipped.default_report())
     check_parameters(given, notebooks)
     folder = ReportFolder(arguments.out, [notebook.name for notebook in notebooks])
 

@@ -68,7 +68,7 @@ def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
             )
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(
-            f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass a as [M, K] and b as [N, K]."
+            f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass [M, K] and [N, K]."
         )
     if a.shape[-1] > MAX_K:
         raise ValueError(f"K = {a.shape[-1]} is past the limit of 2^24; split the sum.")

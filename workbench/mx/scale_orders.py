@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.mx.tensor import Bytes, _as_bytes, _sizes
+from workbench.mx.tensor import Bytes, as_bytes, checked_sizes
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
 
     `order` is "nvidia", "gfx950_16x16" or "gfx950_32x32".
     """
-    layout, table = _order(order), _as_bytes("scales", scales, torch.float8_e8m0fnu)
+    layout, table = _order(order), as_bytes("scales", scales, torch.float8_e8m0fnu)
     if table.ndim < 2:
         raise ValueError(f"scales has shape {tuple(table.shape)}; pass [..., rows, K/block].")
     rows, cols = table.shape[-2:]
@@ -59,8 +59,8 @@ def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
 
 def unswizzle_scales(buffer: Bytes, order: str, shape: Sequence[int]) -> torch.Tensor:
     """Undo `swizzle_scales`, into uint8 of `shape`, [..., rows, K/block]. Padding is dropped."""
-    layout, stored = _order(order), _as_bytes("buffer", buffer, torch.float8_e8m0fnu)
-    size = _sizes(shape)
+    layout, stored = _order(order), as_bytes("buffer", buffer, torch.float8_e8m0fnu)
+    size = checked_sizes(shape)
     if len(size) < 2:
         raise ValueError(f"shape = {size} is no matrix; pass (..., rows, K/block).")
     *batch, rows, cols = size

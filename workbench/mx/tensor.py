@@ -39,11 +39,11 @@ class MXTensor:
         *,
         shape: Sequence[int] | None = None,
     ) -> None:
-        packed = _as_bytes("data", data, torch.float4_e2m1fn_x2)
+        packed = as_bytes("data", data, torch.float4_e2m1fn_x2)
         if packed.ndim == 0:
             raise ValueError("data has no axes; pass [..., rows, K/2] bytes.")
         *leading, row_bytes = packed.shape
-        size = torch.Size((*leading, 2 * row_bytes) if shape is None else _sizes(shape))
+        size = torch.Size((*leading, 2 * row_bytes) if shape is None else checked_sizes(shape))
         if not size or (*size[:-1], (size[-1] + 1) // 2) != packed.shape:
             raise ValueError(
                 f"shape = {tuple(size)} does not fit data of shape {tuple(packed.shape)}; "
@@ -51,7 +51,7 @@ class MXTensor:
             )
         block = checked_block(block)
         if scales is not None:
-            scales = _as_bytes("scales", scales, torch.float8_e8m0fnu)
+            scales = as_bytes("scales", scales, torch.float8_e8m0fnu)
             check_whole_blocks(size[-1], block)
             if scales.shape != (wanted := (*leading, size[-1] // block)):
                 raise ValueError(
@@ -80,10 +80,10 @@ class MXTensor:
         `scales` has the same axis order, with its K extent tight or padded to a multiple of
         128 / block; the buffer's size tells which.
         """
-        size, block = _sizes(shape), checked_block(block)
+        size, block = checked_sizes(shape), checked_block(block)
         if len(size) < 2:
             raise ValueError(f"shape = {size} is no matrix; pass (..., rows, K).")
-        flat, count = _as_bytes("data", data, torch.float4_e2m1fn_x2).flatten(), math.prod(size)
+        flat, count = as_bytes("data", data, torch.float4_e2m1fn_x2).flatten(), math.prod(size)
         if len(flat) != (count + 1) // 2:
             raise ValueError(
                 f"data has {len(flat)} bytes, but shape = {size} needs {(count + 1) // 2}; "
@@ -94,7 +94,7 @@ class MXTensor:
             return cls(pack_nibbles(codes), None, block, shape=size)
 
         check_whole_blocks(size[-1], block)
-        flat = _as_bytes("scales", scales, torch.float8_e8m0fnu).flatten()
+        flat = as_bytes("scales", scales, torch.float8_e8m0fnu).flatten()
         rows, tight = math.prod(size[:-1]), size[-1] // block
         padded = tight + -tight % max(1, _SCALE_PADDING_ELEMENTS // block)
         if len(flat) not in (rows * tight, rows * padded):
@@ -183,7 +183,7 @@ def _axes_taken(part: Any) -> int:
     return 1
 
 
-def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
+def checked_sizes(shape: Sequence[int]) -> tuple[int, ...]:
     try:
         sizes = tuple(operator.index(size) for size in shape)
     except TypeError:
@@ -193,7 +193,7 @@ def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
-def _as_bytes(name: str, value: Bytes, packed_dtype: torch.dtype) -> torch.Tensor:
+def as_bytes(name: str, value: Bytes, packed_dtype: torch.dtype) -> torch.Tensor:
     tensor = as_tensor(name, value)
     if tensor.dtype not in (torch.uint8, packed_dtype):
         raise TypeError(

@@ -1,9 +1,12 @@
 """Whether an output tensor can be written without spoiling the input or itself."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 _MAX_WORK = 100_000  # deciding overlap is NP-hard in general, so a hard case is refused
+_PARTLY = "out partly overlaps x; pass out=x to work in place, or separate memory."
 
 
 def check_no_overlap(x: torch.Tensor, out: torch.Tensor) -> None:
@@ -17,9 +20,15 @@ def check_no_overlap(x: torch.Tensor, out: torch.Tensor) -> None:
                 "may share memory; pass a tensor from torch.empty."
             )
         same = x.data_ptr() == out.data_ptr() and _axes(x) == _axes(out)
-        clash = not same and _share_memory(x, out)
+        clash = not same and _share_memory(_Extent(x), _Extent(out))
     if clash:
-        raise ValueError("out partly overlaps x; pass out=x to work in place, or separate memory.")
+        raise ValueError(_PARTLY)
+
+
+def check_arrays_apart(x: np.ndarray, out: np.ndarray) -> None:
+    same = x.ctypes.data == out.ctypes.data and x.strides == out.strides
+    if not same and _share_memory(x, out):
+        raise ValueError(_PARTLY)
 
 
 def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
@@ -36,9 +45,9 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _share_memory(first: Any, second: Any) -> bool:
     try:
-        return bool(np.shares_memory(_Extent(first), _Extent(second), max_work=_MAX_WORK))
+        return bool(np.shares_memory(first, second, max_work=_MAX_WORK))
     except np.exceptions.TooHardError:
         return True
 

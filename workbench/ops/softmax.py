@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.observation import gpu_target
-from workbench.ops.overlap import check_no_overlap
+from workbench.ops.overlap import check_arrays_apart, check_no_overlap
 from workbench.reference.softmax import softmax as reference_softmax
 from workbench.tensors import FLOAT_NAMES, as_tensor, empty, float_name
 
@@ -18,6 +18,7 @@ Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
 
 _BACKENDS = ("auto", "numba", "triton", "reference")
 _SMALL_ELEMENTS = 1 << 19
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def softmax(
@@ -49,7 +50,7 @@ def softmax(
 
     if out is None:
         if tensor.requires_grad and torch.is_grad_enabled():
-            return _WithGradient.apply(tensor, call)  # type: ignore[no-any-return]
+            return _WithGradient.apply(tensor, call)  # type: ignore[no-any-return,no-untyped-call]
         return _run(tensor, _new_like(tensor), *call)
     _check_out(tensor, out)
     _run(tensor, out, *call)
@@ -155,17 +156,16 @@ def _softmax_of_array(
         raise TypeError(f"out is a {type(out).__name__} and x a NumPy array; pass the same kind.")
     elif not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array.")
+    else:  # torch may be handed a copy of either, in which no overlap would show
+        check_arrays_apart(x, out)
     target = as_tensor("out", out)
     softmax(
         tensor, dim, out=target, backend=backend, vector_bits=vector_bits, masked_rows=masked_rows
     )
     if target.data_ptr() != out.ctypes.data:  # torch could not describe it, and wrote a copy
-        written = target.view(_RAW[target.itemsize])
+        written = target.view(_INTEGERS[target.itemsize])
         out[...] = written.numpy().view(out.dtype.newbyteorder("="))
     return out  # type: ignore[no-any-return]
-
-
-_RAW = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _checked_dim(dim: int, rank: int) -> int:

@@ -11,6 +11,7 @@ import torch
 from workbench.experiment import Experiment, Results, Variant
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.studies.findings import speedups
+from workbench.studies.sizes import by_size
 
 Shape = Sequence[int]
 """M, N and K."""
@@ -22,12 +23,17 @@ _BLOCK = 32
 _SLOW_PRODUCTS = 1500 * 1500 * 512
 
 
+def notebook_shapes(size: str) -> list[Shape]:
+    usual: list[Shape] = [*TENSILELITE_GAINS, (16, 4096, 4096)]
+    return by_size(size, [(32, 32, 256)], usual, [*usual, (1, 4096, 4096), (2048, 2048, 2048)])
+
+
 def normal_operands(m: int, n: int, k: int) -> tuple[MXTensor, MXTensor]:
     return quantize(torch.randn(m, k)), quantize(torch.randn(n, k))
 
 
 def with_spread(operand: MXTensor, spread: int) -> MXTensor:
-    """The same codes, under scales drawn evenly from `spread + 1` neighbouring powers of two."""
+    """The same codes, under scales drawn evenly from `spread + 1` neighbouring bytes."""
     lowest, shape = 127 - spread // 2, (*operand.shape[:-1], operand.shape[-1] // _BLOCK)
     scales = torch.randint(lowest, lowest + spread + 1, shape, dtype=torch.uint8)
     return MXTensor(operand.data, scales)
@@ -45,7 +51,7 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
     def decoded_arrays(a: MXTensor, b: MXTensor) -> tuple[Any, ...]:
         return tuple(operand.numpy() for operand in decoded(a, b))
 
-    def torchao(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    def torchao(a: MXTensor, b: MXTensor) -> Any:
         return _torchao_decode(a) @ _torchao_decode(b).T
 
     variants = {

@@ -12,12 +12,13 @@ from workbench.machine import Ceilings
 from workbench.ops.softmax import numba_softmax, softmax, widest_cpu_vector_bits
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies import softmax_peers as peers
+from workbench.studies.findings import speedup_phrase
 from workbench.studies.sizes import by_size
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
 
 Case = dict[str, Any]
-HAS_GPU = torch.cuda.is_available
 _FLOPS_PER_ELEMENT = 5  # maximum, subtraction, exponential, sum, division
+_INSTRUCTIONS_PER_REGISTER = 15  # the arithmetic in the f32 loop of kernels/cpu/softmax/rows.py
 
 # From the fix for FlyDSL's issue 627, by its author: scalar and vector microseconds.
 _PUBLISHED = ((52.8, 49.5), (108.9, 103.7), (51.2, 49.8), (100.2, 102.1))
@@ -46,7 +47,7 @@ def experiment(
     def inputs(rows: int, cols: int, dtype: str, axis: int = -1) -> tuple[torch.Tensor, int]:
         return torch.randn(rows, cols, device=device).to(DTYPES[dtype]), axis
 
-    defaults = {"inputs": inputs, "reference": exact_softmax}
+    defaults: dict[str, Any] = {"inputs": inputs, "reference": exact_softmax}
     return Experiment(name, cases=chosen, variants=variants, flops=_flops, **defaults | more)
 
 
@@ -62,7 +63,7 @@ def correctness(size: str) -> Experiment:
         return x.to(DTYPES[dtype]), -1
 
     def triton(x: torch.Tensor, dim: int) -> torch.Tensor:
-        return softmax(x.cuda() if HAS_GPU() else x, dim, backend="triton").cpu()
+        return softmax(x.cuda() if torch.cuda.is_available() else x, dim, backend="triton").cpu()
 
     variants = {
         "Numba scalar": _at_width(None),
@@ -85,6 +86,19 @@ def correctness_table(results: Results) -> pd.DataFrame:
     cells = frame.assign(cell=errors + frame.status.astype(str))
     table = cells.pivot_table("cell", keys, "variant", aggfunc="first", sort=False)
     return table.rename_axis(columns="largest absolute error, status")
+
+
+def prediction(ceilings: Ceilings) -> str:
+    lanes = widest_cpu_vector_bits() // 32
+    instructions_per_ns = ceilings.gflops["f32"] / (2 * lanes)
+    scalar = 8 * instructions_per_ns / _INSTRUCTIONS_PER_REGISTER
+    dram = ceilings.gb_per_s["DRAM"]
+    return (
+        f"This machine issues {instructions_per_ns:.0f} G multiply-adds a second, of any width. "
+        f"At that rate scalar f32 code moves **{scalar:.0f} GB/s**, and {lanes} lanes move "
+        f"**{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So vectors should give "
+        f"about {lanes}× in cache, and {max(1, min(lanes, dram / scalar)):.1f}× beyond it."
+    )
 
 
 def vector_widths(chosen: list[Case], device: str = "cpu") -> Experiment:
@@ -145,6 +159,16 @@ def published() -> Results:
         name="FlyDSL's published timings",
         flops=_flops,
         bytes=lambda rows, cols, dtype: 2 * rows * cols * DTYPES[dtype].itemsize,
+    )
+
+
+def published_finding(results: Results) -> str:
+    rates = results.frame.gb_per_s / 1000
+    return (
+        f"**On the MI350X, as published, vectors gave "
+        f"{speedup_phrase(results, '128 bits', 'scalar')}.** Both paths already move "
+        f"{rates.min():.1f} to {rates.max():.1f} TB/s, of the datasheet's "
+        f"{_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
     )
 
 

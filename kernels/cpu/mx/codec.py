@@ -1,13 +1,14 @@
 """Quantize to, and dequantize from, 4-bit floats with one power-of-two scale a block."""
 
 import math
+from collections.abc import Hashable
 from typing import Protocol
 
 import numpy as np
 
 from ..launch import kernel
 from ..simd import host
-from ..simd.arithmetic import largest, magnitude, maximum, minimum, where
+from ..simd.arithmetic import largest, magnitude, maximum, minimum, power_of_two, where
 from ..simd.bridge import inline
 from ..simd.memory import full, load, prefetch, read, step_of, store, write
 from ..simd.pointer import Access, Pointer
@@ -20,7 +21,7 @@ _PREFETCH_AHEAD = 512
 _SCALE_BIAS, _NAN_SCALE, _SIGN = 127, 255, 8
 
 
-class Format(Protocol):
+class Format(Hashable, Protocol):
     @property
     def mantissa_bits(self) -> int: ...
     @property
@@ -48,15 +49,11 @@ def scale_byte(peak: Scalar, threshold: Scalar, element: Format) -> Scalar:
     return where(field.equals(2 * info.maxexp - 1), _NAN_SCALE, minimum(maximum(byte, 0), 254))
 
 
-def _power_of_two(exponent: Scalar) -> Scalar:
-    return ((exponent + 1023) << 52).view("float64")
-
-
 @inline
 def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
     """Packed nibbles. The float adder does the rounding to nearest even."""
     info, word = np.finfo(values.dtype), f"uint{bits_of(values.dtype)}"
-    size = minimum(magnitude(values) * _power_of_two(_SCALE_BIAS - byte), element.largest)
+    size = minimum(magnitude(values) * power_of_two(_SCALE_BIAS - byte), element.largest)
     binade = maximum(size, 2.0**element.min_exponent).view(word) >> info.nmant
     # The last place of `magic` is the format's step in this binade, so the sum counts steps.
     magic = ((binade + (info.nmant - element.mantissa_bits)) << info.nmant).view(values.dtype)
@@ -81,7 +78,7 @@ def decode(data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: Fo
     subnormal = (unsigned.astype("int32").astype(access.compute_dtype) * step).view(word)
     size = where(unsigned < 1 << element.mantissa_bits, subnormal, normal)
     values = (size | (codes & _SIGN) << info.bits - 4).view(access.compute_dtype)
-    return values * where(byte < _NAN_SCALE, _power_of_two(byte - _SCALE_BIAS), math.nan)
+    return values * where(byte < _NAN_SCALE, power_of_two(byte - _SCALE_BIAS), math.nan)
 
 
 @inline

@@ -52,10 +52,14 @@ def exact_gemm(
     threads: int,
 ) -> None:
     """`out[i] = a[p] @ b[q].T` for `p, q = batch_pairs[i]`; a code is worth `table[code] / 2`."""
-    sides = (_Side(math.prod(x.data.shape[:-2]), *x.scales.shape[-2:], x.block) for x in (a, b))
-    k = 2 * a.data.shape[-1]
-    launch = _plan(*sides, batch_pairs.shape[0], k, out.dtype, table, best_byte_dot(), threads)
+    batches, k = batch_pairs.shape[0], 2 * a.data.shape[-1]
+    launch = _plan(_side(a), _side(b), batches, k, out.dtype, table, best_byte_dot(), threads)
     launch(*(tensor.data_ptr() for tensor in (*a[:2], *b[:2], batch_pairs, out)))
+
+
+def _side(operand: Operand) -> _Side:
+    *batch, rows, blocks = operand.scales.shape
+    return _Side(math.prod(batch), rows, blocks, operand.block)
 
 
 @lru_cache(maxsize=256)

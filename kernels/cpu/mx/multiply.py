@@ -7,7 +7,7 @@ or into wide integers.
 
 import math
 
-from ..simd.arithmetic import astype, largest, where
+from ..simd.arithmetic import astype, largest, power_of_two, where
 from ..simd.bridge import compiled, inline
 from ..simd.memory import cast, full, gather, load, prefetch, read, store, write
 from ..simd.pointer import Pointer
@@ -26,7 +26,6 @@ from .tile import (
     add_shifted,
     columns_of,
     pack_b_step,
-    power_of_two,
     prefetch_b_step,
     products,
     shift_of,

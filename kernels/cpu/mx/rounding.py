@@ -2,12 +2,11 @@
 
 import math
 
-from ..simd.arithmetic import magnitude, maximum, where, with_sign_of
+from ..simd.arithmetic import magnitude, maximum, power_of_two, where, with_sign_of
 from ..simd.bridge import compiled, inline
 from ..simd.memory import read, store, write
 from ..simd.pointer import Pointer
 from ..simd.vector import Scalar, Vector
-from .tile import power_of_two
 
 LIMBS = 17
 """Base-2^32 digits of a wide sum: two shifts of up to 254, and 144 K below 2^32."""
@@ -73,4 +72,5 @@ def wide_to_float(limbs: Pointer, to_odd: bool) -> float:
     value = high + low
     if to_odd:
         value = _to_odd(value, low - (value - high))
-    return sign * value * power_of_two(32 * (top - 2))  # type: ignore[arg-type,return-value]
+    unit: float = power_of_two(32 * (top - 2))
+    return sign * value * unit

@@ -9,7 +9,7 @@ Scales become *shifts*: a block's scale byte less the smallest in its row.
 
 from dataclasses import dataclass
 
-from ..simd.arithmetic import maximum, minimum, multiply_add, opaque
+from ..simd.arithmetic import maximum, minimum, multiply_add, opaque, power_of_two
 from ..simd.bridge import inline
 from ..simd.integers import ByteDot
 from ..simd.memory import full, load, prefetch, read, store
@@ -161,11 +161,6 @@ def add_shifted(
 def products(a: Pointer, b: Pointer, method: Method) -> Vector:
     sums = stack(_sums(a, b, ROWS, method))
     return method.dot.finish(sums, method.dot.weight(sums.like(0)))
-
-
-@inline
-def power_of_two(exponent: Vector) -> Vector:
-    return ((exponent.astype("int64") + 1023) << 52).view("float64")
 
 
 @inline

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from . import host
 from .bridge import inline
-from .vector import Scalar, Vector, broadcast
+from .vector import Scalar, Vector, bits_of, broadcast
 
 
 @inline
@@ -67,13 +67,19 @@ def total(vector: Vector) -> Scalar:
 
 
 @inline
-def astype(vector: Vector, dtype: str) -> Vector:
+def astype(vector: Vector, dtype: str) -> Any:
     return vector.astype(dtype)
 
 
 @inline
 def same_type(vector: Vector, model: Vector) -> Vector:
     return vector.astype(model.dtype)
+
+
+@inline
+def power_of_two(exponent: Any) -> Any:
+    """As float64."""
+    return ((exponent.astype("int64") + 1023) << 52).view("float64")
 
 
 def magnitude(vector: Vector) -> Vector:
@@ -87,7 +93,8 @@ def with_sign_of(vector: Vector, source: Vector) -> Vector:
 @inline
 def opaque(vector: Vector) -> Vector:
     """The same value, which the optimizer may not see through, reorder into or fold away."""
-    if not (host.IS_X86 or host.IS_ARM):
+    fits_a_register = vector.lanes * bits_of(vector.dtype) <= host.VECTOR_BITS
+    if not (fits_a_register and (host.IS_X86 or host.IS_ARM)):
         return vector
     kind = vector.registers[0].type
     constraint = "=v,0" if host.IS_X86 else "=w,0"

@@ -1,7 +1,7 @@
 """16-bit floats, which live in memory as integers and in registers as float32."""
 
 from . import host
-from .arithmetic import magnitude, minimum, where
+from .arithmetic import magnitude, minimum, opaque, where
 from .pointer import Access
 from .vector import Vector
 
@@ -27,6 +27,8 @@ def widen(bits: Vector, access: Access) -> Vector:
     if access.dtype == "bfloat16":
         return (bits.astype("uint32") << 16).view("float32")
     if host.CONVERTS_F16:
+        # A load that fills a register would otherwise be split in two, one for each conversion.
+        bits = opaque(bits) if 16 * access.lanes == host.VECTOR_BITS else bits
         return bits.view("float16").astype("float32")
     word = bits.astype("uint32")
     unsigned = word & 0x7FFF

@@ -16,6 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     table = challenge(measured_ceilings(refresh=True), 256 if arguments.quick else 2048)
     print("GB/s for memory, G operations/s for arithmetic")
-    formats = {"ceiling": "{:,.0f}".format, "reached": "{:,.0f}".format, "share": "{:.0%}".format}
-    print(table.to_string(index=False, formatters=[formats.get(name, str) for name in table]))
+    rates = {name: table[name].map("{:,.0f}".format) for name in ("ceiling", "reached")}
+    print(table.assign(**rates, share=table.share.map("{:.0%}".format)).to_string(index=False))
     return int((table.share > _NOISE).any())

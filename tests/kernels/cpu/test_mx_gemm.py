@@ -1,0 +1,150 @@
+"""The fast GEMM, its portable path and the slow loop, against exact fractions."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, from_terms, random_operand
+from workbench.kernels.cpu.mx import gemm as launcher
+from workbench.kernels.cpu.simd.integers import ByteDot
+
+ONE, MINUS_ONE = 2, 10
+
+
+@pytest.fixture(params=["fast", "portable", "slow"], scope="module")
+def gemm(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "portable":
+            patch.setattr(launcher, "best_byte_dot", lambda: ByteDot("portable"))
+        yield partial(wb.mx.gemm, method="slow" if request.param == "slow" else "fast")
+
+
+def assert_exact(gemm, a, b, dtypes=FORMATS):
+    for dtype in dtypes:
+        assert_same_bits(gemm(a, b, out_dtype=dtype), exact_gemm(a, b, dtype))
+
+
+@pytest.mark.parametrize("spread", [0, 6, 9, 12, 17, 20, 60, 254])
+def test_spreads_that_need_each_accumulator(gemm, spread):
+    # 5 rows leave a tile of one; 19 columns a ragged panel; 1088 elements a second chunk.
+    low = 127 - spread // 2
+    a, b = (random_operand((rows, 1088), low, low + spread) for rows in (5, 19))
+    assert_exact(gemm, a, b)
+
+
+@pytest.mark.parametrize("k", [32, 1024, 4096])
+def test_the_largest_sums_at_every_accumulators_edge(gemm, k):
+    def sixes(spread, byte):
+        scales = torch.full((2, k // 32), 100 + spread, dtype=torch.uint8)
+        scales[:, 0] = 100
+        data = torch.full((2, k // 2), byte, dtype=torch.uint8)
+        data[:, 0] = 0x01  # an odd lowest bit, which any rounding would lose
+        return wb.mx.MXTensor(data, scales)
+
+    for total in range(42):
+        for b_spread in {0, min(total, 14), min(total, 15), total}:
+            a, b = sixes(total - b_spread, 0x77), sixes(b_spread, 0xFF if total % 2 else 0x77)
+            assert_exact(gemm, a, b, [torch.float64])
+
+
+def test_cancellation_between_scales_far_apart(gemm):
+    a = from_terms([(254, ONE), (0, ONE), (254, MINUS_ONE)])
+    b = from_terms([(254, ONE), (0, 3), (254, ONE)])
+    assert gemm(a, b, out_dtype=torch.float64).item() == 1.5 * 2.0**-254
+    assert_exact(gemm, a, b)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("sign", [0, 8])
+def test_ties_go_to_even_and_a_speck_breaks_them(gemm, dtype, sign):
+    half = 127 - FORMATS[dtype][0]
+    for last_place in ([], [(half + 1, ONE)]):
+        for speck in ([], *([(at, code)] for at in (half - 20, 0) for code in (ONE, MINUS_ONE))):
+            terms = [(127, ONE), (half, ONE), *last_place, *speck]
+            a = from_terms([(byte, code ^ sign) for byte, code in terms])
+            assert_exact(gemm, a, from_terms([(127, ONE)] * len(terms)), [dtype])
+
+
+@pytest.mark.parametrize("low", [0, 52, 60, 112, 129, 187, 250])
+def test_subnormal_and_overflowing_outputs(gemm, low):
+    assert_exact(gemm, *(random_operand((6, 32), low, low + 4) for _ in "ab"))
+
+
+def test_scales_that_f32_cannot_decode(gemm):
+    a = wb.mx.MXTensor(torch.full((1, 16), 0x77).byte(), torch.tensor([[254]]).byte())
+    b = wb.mx.MXTensor(torch.full((1, 16), 0x22).byte(), torch.tensor([[0]]).byte())
+    assert gemm(a, b).item() == 192
+
+
+def test_an_exact_zero_is_positive(gemm):
+    for terms in ([(127, 8)], [(127, ONE), (127, MINUS_ONE)], [(0, 8), (200, 8)]):
+        assert_exact(gemm, from_terms(terms), from_terms([(127, MINUS_ONE)] * len(terms)))
+
+
+def test_byte_255_spoils_just_what_it_feeds(gemm):
+    a, b = random_operand((6, 96)), random_operand((20, 96), 0, 254)
+    a.scales[1, 2] = b.scales[17, 0] = 255
+    a.data[1, 32:] = 0  # NaN even where the block's codes are zeros
+    assert gemm(a, b, out_dtype=torch.float64).isnan().sum() == 20 + 6 - 1
+    assert_exact(gemm, a, b)
+
+
+def test_zero_blocks_beside_real_blocks_at_byte_zero(gemm):
+    a, b = random_operand((6, 640)), random_operand((6, 640))
+    a.scales[:, 3] = b.scales[:, 18] = a.scales[5] = 0
+    a.data[:2, 48:64], a.data[2, 48:64], b.data[:3, 288:304], a.data[5] = 0, 0x88, 0, 0
+    assert_exact(gemm, a, b)
+
+
+@pytest.mark.parametrize(
+    ("a_block", "b_block", "k"),
+    [(32, 64, 128), (64, 32, 64), (16, 32, 96), (16, 16, 48), (2, 8, 200), (256, 2048, 4096)],
+)
+def test_different_blocks(gemm, a_block, b_block, k):
+    a, b = random_operand((5, k), block=a_block), random_operand((3, k), block=b_block)
+    assert_exact(gemm, a, b, [torch.float64])
+
+
+@pytest.mark.parametrize("k", [1, 33, 1101])
+def test_the_spare_nibble_of_an_odd_k_does_not_count(gemm, k):
+    data = torch.randint(0, 256, (5, k // 2 + 1), dtype=torch.uint8)
+    data[:, -1] |= 0x70
+    a = wb.mx.MXTensor(data, None, shape=(5, k))
+    assert_exact(gemm, a, a[:3], [torch.float32])
+
+
+@given(st.data())
+def test_any_operands(gemm, data):
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    blocks = [2 ** data.draw(st.integers(1, 7)) for _ in "ab"]
+    k = max(blocks) * data.draw(st.integers(1, 5))
+    operands = []
+    for block, most_rows in zip(blocks, (9, 35), strict=True):
+        low = data.draw(st.integers(0, 254))
+        high = min(low + data.draw(st.sampled_from([0, 3, 9, 16, 30, 255])), 255)
+        operands.append(random_operand((data.draw(st.integers(1, most_rows)), k), low, high, block))
+    assert_exact(gemm, *operands, [data.draw(st.sampled_from(list(FORMATS)))])
+
+
+def test_many_tasks_give_the_same_bits_on_any_number_of_threads():
+    a, b = random_operand((530, 1056), 125, 129), random_operand((150, 1056), 125, 129)
+    a.scales[::50, 0], a.scales[25::50, 1], b.scales[100, 5] = 105, 0, 111  # mixed accumulators
+    expected, usual = wb.mx.gemm(a, b, method="slow"), torch.get_num_threads()
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            assert_same_bits(wb.mx.gemm(a, b), expected)
+    finally:
+        torch.set_num_threads(usual)
+
+
+def test_the_tile_of_a_512_bit_cpu(monkeypatch):
+    """LLVM splits the portable path's vectors, so its 32-column indexing runs on any CPU."""
+    monkeypatch.setattr(launcher, "best_byte_dot", lambda: ByteDot("portable", 512))
+    for spread in (2, 14, 100):
+        a, b = (random_operand((rows, 1056), 100, 100 + spread) for rows in (5, 37))
+        assert_exact(wb.mx.gemm, a, b, [torch.bfloat16, torch.float64])

@@ -1,0 +1,160 @@
+"""Each Numba softmax kernel against float64, at the shapes where its loops change."""
+
+import mmap
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.softmax_cases import assert_softmax
+from workbench.kernels.cpu import launch
+from workbench.kernels.cpu.launch import record_launches
+from workbench.kernels.cpu.simd.host import VECTOR_BITS
+from workbench.kernels.cpu.softmax import plan
+from workbench.ops.softmax import numba_softmax
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def hard_rows(rows, width, dtype):
+    """Wide-ranging values, with masked, NaN and infinite rows between ordinary ones."""
+    x = torch.randn(rows, width, dtype=torch.float64) * 8 + 100 * torch.randn(rows, 1)
+    x[1, : width // 2] = x[2] = x[3] = -torch.inf
+    x[3, -1], x[4, width // 2], x[5, 0] = torch.nan, torch.inf, -torch.nan
+    return x.to(dtype)
+
+
+def online(x, masked_rows="nan", out=None):
+    out = torch.empty_like(x) if out is None else out
+    numba_softmax(x, out, x.ndim - 1, None, masked_rows == "zero", online=True)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [
+        (dtype, bits)
+        for dtype in DTYPES
+        for bits in (16, 32, 64, 128, 256, 512)
+        if 8 * dtype.itemsize <= bits <= VECTOR_BITS
+    ],
+    ids=str,
+)
+def test_every_tail_at_every_vector_width(dtype, bits):
+    lanes = bits // (8 * dtype.itemsize)
+    first = 1 if bits == VECTOR_BITS else lanes  # narrower rows are another kernel to compile
+    for width in [*range(first, 9 * lanes + 2), 5000]:
+        x, mode = hard_rows(7, width, dtype), ("nan", "zero")[width % 2]
+        guarded = torch.full((9, width + 2), 7.0, dtype=dtype)
+        out = wb.softmax(x, out=guarded[1:-1, 1:-1], vector_bits=bits, masked_rows=mode)
+        assert_softmax(out, x, masked_rows=mode)
+        assert (guarded == 7).sum() == guarded.numel() - out.numel()
+
+
+@each_dtype
+def test_columns_kernel(dtype):
+    # 70 rows pass a change of sum; 2100 columns make several panels, the last with a tail.
+    for height, columns, mode in ((1, 64, "nan"), (70, 33, "zero"), (70, 2100, "nan")):
+        x = hard_rows(columns, height, dtype).T.contiguous()
+        result = x.clone()
+        with record_launches() as launches:
+            wb.softmax(result, 0, out=result, masked_rows=mode)
+        assert launches[0].name == "softmax_columns"
+        assert_softmax(result, x, 0, masked_rows=mode)
+
+
+@each_dtype
+def test_online_kernel(dtype):
+    for width, mode in ((32, "nan"), (77, "zero"), (9001, "zero"), (20000, "nan")):
+        x = hard_rows(6, width, dtype)
+        assert_softmax(online(x, mode), x, masked_rows=mode)
+        for row in x.repeat(1, 5):  # alone, a row is cut into segments
+            result = row.clone()
+            assert_softmax(online(result, mode, out=result), row, masked_rows=mode)
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_online_kernel_gathers(step):
+    for width in (3, 100_003):
+        x = torch.randn(width * step)[::step]
+        assert_softmax(online(x), x)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [65537, 1048577])
+def test_wide_rows_are_right_to_the_last_element(dtype, width):
+    x = torch.randn(2, width).to(dtype)
+    x[:, -1] = 12
+    assert_softmax(wb.softmax(x), x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((1, 1048577), 1), ((2, 1048576), 1), ((131073, 16), 0)]
+)
+def test_long_sums_do_not_drift(shape, dim):
+    x = torch.full(shape, -1.0)
+    x.select(dim, 0).zero_()
+    assert_softmax(wb.softmax(x, dim), x, dim, relative_error=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(512, 1024), (8, 131072), (1, 1 << 21), (4096, 10)])
+def test_normal_f32_input_is_within_2e_6(shape):
+    x = torch.randn(shape)
+    assert_softmax(wb.softmax(x), x, relative_error=2e-6)
+
+
+@each_dtype
+def test_the_whole_range_of_exp(dtype):
+    x = torch.zeros(8000, 33, dtype=torch.float64)
+    x[:, 1:] = -torch.rand(8000, 32) * (800 if dtype == torch.float64 else 110)
+    assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sixteen_bit_results_are_rounded_to_nearest(dtype):
+    x = torch.randn(64, 1000).to(dtype)
+    assert (wb.softmax(x) == x.double().softmax(-1).to(dtype)).double().mean() > 0.97
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_streaming_stores_and_their_unaligned_fallback(dtype, monkeypatch):
+    monkeypatch.setattr(plan, "cache_bytes", lambda threads: {3: 0})
+    x, buffer = hard_rows(41, 1056, dtype), torch.empty(41 * 1056 + 1, dtype=dtype)
+    with record_launches() as launches:
+        for out in (buffer[:-1], buffer[1:]):
+            assert_softmax(wb.softmax(x, out=out.view(x.shape)), x)
+    assert launches[0] is not launches[1]
+
+
+def test_offsets_past_32_bits():
+    rows, stride = 32769, 65536
+    untouched = mmap.mmap(-1, 2 * rows * stride)  # 4 GiB of addresses, of which few get memory
+    x = torch.frombuffer(untouched, dtype=torch.bfloat16).view(rows, stride)[:, :40]
+    values = torch.randn(rows, 40).bfloat16()
+    x.copy_(values)
+    assert_softmax(wb.softmax(x, out=x), values)
+
+
+def test_scratch_is_a_row_a_thread(monkeypatch):
+    asked, scratch = [], launch._scratch
+    monkeypatch.setattr(launch, "_scratch", lambda size: asked.append(size) or scratch(size))
+    wb.softmax(torch.randn(512, 4096))
+    assert 0 < max(asked) <= torch.get_num_threads() * 2 * 4096 * 4
+
+
+@given(st.data())
+def test_any_rank_axis_and_strides(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 9, 34]), min_size=1, max_size=4))
+
+    def view():
+        steps = [data.draw(st.sampled_from([1, 1, 2])) for _ in shape]
+        order = data.draw(st.permutations(range(len(shape))))
+        stored = torch.randn([shape[axis] * steps[axis] for axis in order])
+        restored = stored.permute([order.index(axis) for axis in range(len(shape))])
+        return restored[tuple(slice(None, None, step) for step in steps)]
+
+    x, dim = view(), data.draw(st.integers(0, len(shape) - 1))
+    assert_softmax(wb.softmax(x, dim, out=view()), x, dim)
