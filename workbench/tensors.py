@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -19,15 +20,15 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 def as_tensor(name: str, value: object) -> torch.Tensor:
     """`value` as a plain tensor, sharing its memory if torch can describe it."""
+    if isinstance(value, torch.Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{name} is sparse or nested ({value.layout}); pass a dense tensor.")
+        return value.resolve_neg() if value.is_neg() else value
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         return _from_numpy(name, value)
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}; pass a torch tensor or a plain NumPy array."
-        )
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name} is sparse or nested ({value.layout}); pass a dense tensor.")
-    return value.resolve_neg()
+    raise TypeError(
+        f"{name} is a {type(value).__name__}; pass a torch tensor or a plain NumPy array."
+    )
 
 
 def float_name(name: str, dtype: torch.dtype) -> str:
@@ -46,8 +47,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _from_numpy(name: str, array: np.ndarray) -> torch.Tensor:

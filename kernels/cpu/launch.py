@@ -6,10 +6,11 @@ counter, so a slow core takes fewer; each thread has its own `scratch` bytes.
 
 import ctypes
 import hashlib
+import struct
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, cached_property
 from pathlib import Path
@@ -24,6 +25,9 @@ from .simd.bridge import OPTIONS, ConstantType, inline
 from .simd.memory import pointer_to, publish_stores, read, take_ticket
 from .simd.pointer import Access, Pointer
 from .threads import run_on_threads
+
+Launch = Callable[..., None]
+"""Takes the arguments that `Kernel.bind` left open: addresses, as a rule."""
 
 # The block of int64 that a launch hands to every thread. The first two are counters.
 _NEXT_THREAD, _NEXT_TASK, _TASKS, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(6)
@@ -60,17 +64,26 @@ class Kernel:
         self.name = body.__name__
         self._body, self._parameters = body, parameters
 
-    def launch(self, tasks: int, threads: int, scratch_bytes: int, *arguments: int) -> None:
-        if (launches := _launches.get()) is not None:
-            launches.append(self)
+    def bind(self, tasks: int, threads: int, scratch_bytes: int, *last: int) -> Launch:
+        """Fix the last arguments. What remains is quick, since a small softmax is mostly call."""
         threads = max(min(threads, tasks), 1)
         scratch_bytes += -scratch_bytes % host.CACHE_LINE_BYTES
-        _owner, scratch = _scratch(threads * scratch_bytes)
-        block = array("q", (0, 0, tasks, scratch, scratch_bytes, *arguments))
-        if threads == 1:
-            self._function(block.buffer_info()[0])
-        else:
-            run_on_threads(self._function, block.buffer_info()[0], threads)
+        passed = sum(each is int or isinstance(each, Access) for each in self._parameters)
+        template = array("q", (0, 0, tasks, 0, scratch_bytes, *[0] * (passed - len(last)), *last))
+        fill = struct.Struct(f"{passed - len(last)}q").pack_into
+
+        def launch(*first: int) -> None:
+            if (launches := _launches.get()) is not None:
+                launches.append(self)
+            block = template[:]
+            _owner, block[_SCRATCH] = _scratch(threads * scratch_bytes)
+            fill(block, 8 * _ARGUMENTS, *first)
+            if threads == 1:
+                self._function(block.buffer_info()[0])
+            else:
+                run_on_threads(self._function, block.buffer_info()[0], threads)
+
+        return launch
 
     def assembly(self) -> str:
         """The machine code as text. The disk cache keeps none, so this compiles again."""
@@ -87,10 +100,6 @@ class Kernel:
         except Exception:
             # No writable folder, a full disk or a damaged file. A real error is raised again.
             self._code = self._compile(cached=False)
-            with suppress(Exception):
-                self._code.enable_caching()
-                self._code._cache.flush()
-                self._code._cache.save_overload(self._code._sig, self._code._compile_uncached())
         return ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._code.address)
 
     def _compile(self, *, cached: bool) -> Any:

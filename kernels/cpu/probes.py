@@ -61,7 +61,7 @@ def run_memory_probe(pattern: str, address: int, share: int, passes: int, thread
     access = Access("uint8", host.VECTOR_BITS // 8, _LOADS_PER_STEP, stream=stream)
     span = share // 2 if pattern.endswith("copy") else share
     chosen = kernel(move_bytes, access, pattern, int, int, int)
-    chosen.launch(threads, threads, 0, address, share, span, passes)
+    chosen.bind(threads, threads, 0, share, span, passes)(address)
     return threads * passes * share * (2 if pattern == "in place" else 1)
 
 
@@ -70,6 +70,6 @@ def run_arithmetic_probe(unit: str, address: int, steps: int, threads: int) -> i
     dtype = {"f32": "float32", "f64": "float64", "int8": "int32"}[unit]
     lanes = host.VECTOR_BITS // bits_of(dtype)
     chosen = kernel(multiply_only, Access(dtype, lanes, _CHAINS), best_byte_dot(), int)
-    chosen.launch(threads, threads, 0, address, steps)
+    chosen.bind(threads, threads, 0, steps)(address)
     products = 4 * lanes * (_CHAINS - 1) if unit == "int8" else lanes * _CHAINS
     return 2 * products * steps * threads

@@ -40,7 +40,7 @@ def with_spread(operand: MXTensor, spread: int) -> MXTensor:
 
 
 def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experiment:
-    """Ours starts from packed operands. BLAS gets them decoded for free. All allocate the output."""
+    """Ours starts from packed operands; BLAS gets them decoded. All allocate their output."""
 
     def too_slow(m: int, n: int, k: int) -> str | None:
         return "takes too long at this size" if m * n * k > _SLOW_PRODUCTS else None

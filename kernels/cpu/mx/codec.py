@@ -144,4 +144,4 @@ def run_codec(
     per_task = max(1, _ELEMENTS_PER_TASK // block)
     arguments = (blocks, per_task, block, *extra)
     chosen = kernel(body, access, _BYTES, _BYTES, element, *[int] * len(arguments))
-    chosen.launch(math.ceil(blocks / per_task), threads, 0, *addresses, *arguments)
+    chosen.bind(math.ceil(blocks / per_task), threads, 0, *arguments)(*addresses)

@@ -1,14 +1,13 @@
 """Plan and launch the exact GEMM's three kernels."""
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..launch import kernel
+from ..launch import Launch, kernel
 from ..simd.integers import ByteDot, best_byte_dot
 from ..simd.pointer import Access
 from .multiply import multiply, scratch_bytes
@@ -16,14 +15,11 @@ from .packing import measure_rows, pack_a
 from .rounding import OUTPUTS
 from .tile import A_WORDS, GROUP, ROWS, Method
 
-Launch = Callable[..., None]
-"""Takes the addresses that its kernel's pointers need."""
-
 _U8, _I32, _I64 = Access("uint8"), Access("int32"), Access("int64")
 _TILES_PER_TASK = 32, 128  # enough to repay packing B, and few enough for their sums to fit L2
 _PACKED_A_BYTES_PER_TASK = 256 << 10  # stays in L2 from one panel to the next
 _PANELS_PER_TASK = 8
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD = 32
 _ELEMENTS_PER_TASK = 1 << 17
 _PRODUCTS_PER_THREAD = 1 << 19
 
@@ -105,7 +101,7 @@ def _measuring(side: _Side, k: int, threads: int) -> Launch:
     rows, per_task = side.batches * side.rows, math.ceil(_ELEMENTS_PER_TASK / k)
     sizes = (rows, per_task, k // 2, side.blocks, min(side.block, k) // 2)
     chosen = kernel(measure_rows, _U8, Access("uint8", 16), _U8, _U8, *[int] * len(sizes))
-    return lambda *at: chosen.launch(math.ceil(rows / per_task), threads, 0, *at, *sizes)
+    return chosen.bind(math.ceil(rows / per_task), threads, 0, *sizes)
 
 
 def _packing(a: _Side, k: int, step: int, method: Method, threads: int) -> Launch:
@@ -113,7 +109,7 @@ def _packing(a: _Side, k: int, step: int, method: Method, threads: int) -> Launc
     per_task = math.ceil(_ELEMENTS_PER_TASK / (ROWS * k))
     sizes = (tiles, per_task, a.rows, *_steps(a, k, step))
     chosen = kernel(pack_a, *[_U8] * 4, _I32, _I32, method, *[int] * len(sizes))
-    return lambda *at: chosen.launch(math.ceil(tiles / per_task), threads, 0, *at, *sizes)
+    return chosen.bind(math.ceil(tiles / per_task), threads, 0, *sizes)
 
 
 def _multiplying(
@@ -141,7 +137,7 @@ def _multiplying(
     sizes = (a.rows, b.rows, *_steps(b, k, step), tiles_per_task, columns)
     sizes += (int32_steps, float64_spread, output, dtype.itemsize)
     chosen = kernel(multiply, _I32, _I32, *[_U8] * 6, _I64, _I32, _U8, method, *[int] * len(sizes))
-    return lambda *at: chosen.launch(tasks, threads, scratch, *at, *sizes)
+    return chosen.bind(tasks, threads, scratch, *sizes)
 
 
 def _steps(side: _Side, k: int, step: int) -> tuple[int, ...]:

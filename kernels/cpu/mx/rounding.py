@@ -72,5 +72,4 @@ def wide_to_float(limbs: Pointer, to_odd: bool) -> float:
     value = high + low
     if to_odd:
         value = _to_odd(value, low - (value - high))
-    unit: float = power_of_two(32 * (top - 2))
-    return sign * value * unit
+    return float(sign * value * power_of_two(32 * (top - 2)))

@@ -36,14 +36,8 @@ def minimum(first: Any, second: Any) -> Vector:
 @inline
 def multiply_add(first: Any, second: Any, addend: Any) -> Vector:
     """`first * second + addend`, fused where the CPU can."""
-    first, *others = broadcast(first, second, addend)
-    return first.intrinsic(f"llvm.fmuladd.{first.suffix}", *others)
-
-
-@inline
-def fold_max(vector: Vector) -> Vector:
-    """The lane-wise maximum of the registers."""
-    return vector.fold(maximum)
+    left, *others = broadcast(first, second, addend)
+    return left.intrinsic(f"llvm.fmuladd.{left.suffix}", *others)
 
 
 @inline
@@ -72,7 +66,7 @@ def astype(vector: Vector, dtype: str) -> Any:
 
 
 @inline
-def same_type(vector: Vector, model: Vector) -> Vector:
+def same_type(vector: Any, model: Any) -> Any:
     return vector.astype(model.dtype)
 
 
@@ -91,12 +85,15 @@ def with_sign_of(vector: Vector, source: Vector) -> Vector:
 
 
 @inline
-def opaque(vector: Vector) -> Vector:
-    """The same value, which the optimizer may not see through, reorder into or fold away."""
+def opaque(vector: Vector, pinned: bool = True) -> Vector:
+    """The same value, which the optimizer may not see through.
+
+    If `pinned`, it may not drop it either, nor move it past a memory access.
+    """
     fits_a_register = vector.lanes * bits_of(vector.dtype) <= host.VECTOR_BITS
     if not (fits_a_register and (host.IS_X86 or host.IS_ARM)):
         return vector
     kind = vector.registers[0].type
     constraint = "=v,0" if host.IS_X86 else "=w,0"
     signature = ir.FunctionType(kind, [kind])
-    return vector.map(lambda value: vector.builder.asm(signature, "", constraint, [value], True))
+    return vector.map(lambda value: vector.builder.asm(signature, "", constraint, [value], pinned))

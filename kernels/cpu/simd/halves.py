@@ -27,15 +27,23 @@ def widen(bits: Vector, access: Access) -> Vector:
     if access.dtype == "bfloat16":
         return (bits.astype("uint32") << 16).view("float32")
     if host.CONVERTS_F16:
-        # A load that fills a register would otherwise be split in two, one for each conversion.
-        bits = opaque(bits) if 16 * access.lanes == host.VECTOR_BITS else bits
-        return bits.view("float16").astype("float32")
+        return _convert_f16(bits)
     word = bits.astype("uint32")
     unsigned = word & 0x7FFF
     normal = (unsigned << 13) + _REBIAS
     subnormal = (unsigned.astype("int32").astype("float32") * 2.0**-24).view("uint32")
     result = where(unsigned < 0x400, subnormal, where(unsigned < 0x7C00, normal, normal + _REBIAS))
     return (result | (word & 0x8000) << 16).view("float32")
+
+
+def _convert_f16(bits: Vector) -> Vector:
+    if 16 * bits.lanes == host.VECTOR_BITS:
+        half = bits.lanes // 2
+        low, high = (_convert_f16(bits.shuffle(range(at, at + half))) for at in (0, half))
+        return low.shuffle(range(bits.lanes), high)
+    values = bits.view("float16").astype("float32")
+    # Seeing through the conversion, LLVM would take maxima in float16, which x86 cannot.
+    return opaque(values, pinned=False) if 32 * bits.lanes >= 128 else values
 
 
 def narrow(values: Vector, access: Access) -> Vector:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,16 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..caches import cache_bytes
-from ..launch import kernel
+from ..launch import Launch, kernel
 from ..simd import host
 from ..simd.pointer import Access
 from ..simd.vector import bits_of
 from .columns import SCRATCH_BYTES_PER_COLUMN, softmax_columns
 from .online import MEASURE, WRITE, softmax_online
 from .rows import softmax_rows
-
-Launch = Callable[[int, int], None]
-"""Takes the addresses of x and out."""
 
 _REGISTERS_PER_STEP = 4  # enough independent exponentials to hide a multiply-add's latency
 _ELEMENTS_PER_THREAD = 16_384  # less work than this is over before a second thread wakes
@@ -47,6 +44,7 @@ def plan(
     threads: int,
     online: bool = False,
 ) -> Launch:
+    """The result takes the addresses of x and out."""
     axes = [Axis(*each) for each in zip(shape, x_strides, out_strides, strict=True)]
     along = axes.pop(dim)
     across = _merged(axes)
@@ -115,13 +113,15 @@ def _rows(access: Access, along: Axis, across: list[Axis], zero: bool, threads: 
     arguments = (*along, *rows, rows_per_task, zero)
     alignment = _streaming_alignment(access, along, across, threads)
     cached, streaming = (
-        kernel(softmax_rows, access, replace(access, stream=stream), _AXES, *[int] * len(arguments))
+        kernel(
+            softmax_rows, access, replace(access, stream=stream), _AXES, *[int] * len(arguments)
+        ).bind(tasks, threads, scratch, *arguments)
         for stream in (False, True)
     )
 
     def launch(x: int, out: int) -> None:
         chosen = streaming if alignment and out != x and out % alignment == 0 else cached
-        chosen.launch(tasks, threads, scratch, x, out, table.buffer_info()[0], *arguments)
+        chosen(x, out, table.buffer_info()[0])
 
     return launch
 
@@ -132,13 +132,13 @@ def _online(access: Access, along: Axis, across: list[Axis], zero: bool, threads
     segments = max(1, min(_pieces(threads, rows), along.size // step))
     arguments = (*along, segments, along.size // segments // step * step, zero)
     parameters = (access, access, _AXES, Access("float64"), *[int] * (1 + len(arguments)))
-    chosen = kernel(softmax_online, *parameters)
+    chosen = kernel(softmax_online, *parameters).bind(rows * segments, threads, 0, *arguments)
 
     def launch(x: int, out: int) -> None:
         statistics = np.empty((rows * segments, 2))
         addresses = x, out, table.buffer_info()[0], statistics.ctypes.data
         for phases in (MEASURE, WRITE) if segments > 1 else (MEASURE | WRITE,):
-            chosen.launch(rows * segments, threads, 0, *addresses, phases, *arguments)
+            chosen(*addresses, phases)
 
     return launch
 
@@ -153,8 +153,5 @@ def _columns(access: Access, along: Axis, across: list[Axis], zero: bool, thread
     scratch = (widest + access.lanes) * SCRATCH_BYTES_PER_COLUMN
     arguments = (*along, columns, panels, panel_width, zero)
     chosen = kernel(softmax_columns, access, access, _AXES, *[int] * len(arguments))
-
-    def launch(x: int, out: int) -> None:
-        chosen.launch(outer * panels, threads, scratch, x, out, table.buffer_info()[0], *arguments)
-
-    return launch
+    launch = chosen.bind(outer * panels, threads, scratch, *arguments)
+    return lambda x, out: launch(x, out, table.buffer_info()[0])

@@ -5,24 +5,75 @@ r - 1 is scaled and written. Memory is then read and written all through the ari
 pass waits for the reduction before it.
 """
 
-import math
-
-from ..simd.arithmetic import fold_max, fold_sum, largest, maximum, same_type, total
+from ..simd.arithmetic import fold_sum, same_type, total
 from ..simd.bridge import compiled
 from ..simd.memory import buffer_for, full, load, prefetch, single, step_of, store, strided
 from ..simd.pointer import Pointer
+from ..simd.vector import Scalar
 from .common import STEPS_PER_SUM, exp, locate, only_new, scale_for, shift_for, tail_start
+from .peak import no_peak, peak_value, raise_peak
 
 _PREFETCH_AHEAD = 512
 
 
 @compiled
-def find_max(row: Pointer, width: int) -> float:
+def find_max(row: Pointer, width: int) -> Scalar:
     tail = single(row)
-    best = full(tail, -math.inf)
+    peak = no_peak(row)
     for col in range(0, width, step_of(tail)):
-        best = maximum(load(tail, tail_start(tail, col, width)), best)
-    return largest(best)
+        peak = raise_peak(peak, tail, tail_start(tail, col, width))
+    return peak_value(peak, row)
+
+
+@compiled
+def three_passes(
+    following: Pointer,
+    row: Pointer,
+    done: Pointer,
+    kept: Pointer,
+    width: int,
+    shift: Scalar,
+    scale: Scalar,
+    writes: bool,
+) -> tuple[Scalar, Scalar]:
+    """Returns the maximum of `following`, and the sum of the weights of `row`."""
+    tail, step = single(row), step_of(row)
+    whole = width - width % step
+    peak, weight = no_peak(row), 0.0
+    for start in range(0, whole, STEPS_PER_SUM * step):
+        sums = full(tail, 0)
+        for col in range(start, min(start + STEPS_PER_SUM * step, whole), step):
+            prefetch(following, col + _PREFETCH_AHEAD)
+            prefetch(done, col + _PREFETCH_AHEAD // 2)
+            peak = raise_peak(peak, following, col)
+            weights = exp(load(row, col) - shift, done)
+            if writes:
+                store(done, col, load(kept, col) * scale)
+            store(kept, col, weights)
+            sums += fold_sum(weights)
+        weight += total(sums)
+
+    if whole < width:
+        sums = full(tail, 0)
+        for col in range(whole, width, step_of(tail)):
+            at = tail_start(tail, col, width)
+            peak = raise_peak(peak, single(following), at)
+            last_weights = exp(load(tail, at) - shift, done)
+            if writes:
+                store(single(done), at, load(single(kept), col) * scale)
+            store(single(kept), col, last_weights)
+            sums += only_new(last_weights, tail, col, width)
+        weight += total(sums)
+    return peak_value(peak, row), same_type(weight, shift)
+
+
+@compiled
+def write_row(done: Pointer, kept: Pointer, width: int, scale: Scalar) -> None:
+    tail, whole = single(done), width - width % step_of(done)
+    for col in range(0, whole, step_of(done)):
+        store(done, col, load(kept, col) * scale)
+    for col in range(whole, width, step_of(tail)):
+        store(tail, tail_start(tail, col, width), load(single(kept), col) * scale)
 
 
 def softmax_rows(
@@ -45,46 +96,17 @@ def softmax_rows(
     count = min(rows_per_task, rows - first)
     x_offset, out_offset = locate(outer, outer_axes)
     row = strided(x + (x_offset + first * x_row_stride), x_stride, width)
-    done = strided(out + (out_offset + (first - 1) * out_row_stride), out_stride, width)
-    kept, tail = buffer_for(x, scratch), single(x)
-    step, lanes = step_of(x), step_of(tail)
-    whole = width - width % step
+    done = strided(out + (out_offset + first * out_row_stride), out_stride, width)
+    kept = buffer_for(x, scratch)
 
-    row_max = find_max(row, width)
-    scale = row_max
-    for index in range(count):
-        following = row + (x_row_stride if index + 1 < count else 0)
-        shift, weight = shift_for(row_max), 0.0
-        best = full(tail, -math.inf)
-        for start in range(0, whole, STEPS_PER_SUM * step):
-            sums = full(tail, 0)
-            for col in range(start, min(start + STEPS_PER_SUM * step, whole), step):
-                prefetch(following, col + _PREFETCH_AHEAD)
-                if index:
-                    store(done, col, load(kept, col) * scale)
-                best = maximum(fold_max(load(following, col)), best)
-                weights = exp(load(row, col) - shift, out)
-                store(kept, col, weights)
-                sums += fold_sum(weights)
-            weight += total(sums)
-
-        tail_sums = full(tail, 0)
-        for col in range(whole, width, lanes):
-            at = tail_start(tail, col, width)
-            best = maximum(load(single(following), at), best)
-            tail_weights = exp(load(single(row), at) - shift, out)
-            if index:
-                store(single(done), at, load(single(kept), col) * scale)
-            store(single(kept), col, tail_weights)
-            tail_sums += only_new(tail_weights, tail, col, width)
-        if whole < width:
-            weight += total(tail_sums)
-
-        scale = scale_for(same_type(weight, row_max), zero_masked)
-        row_max = largest(best)
-        row, done = following, done + out_row_stride
-
-    for col in range(0, whole, step):
-        store(done, col, load(kept, col) * scale)
-    for col in range(whole, width, lanes):
-        store(single(done), tail_start(tail, col, width), load(single(kept), col) * scale)
+    # The first row has none before it to write. It gets its own copy of the loop, since a
+    # branch inside would cost every row a tenth.
+    following = row + (x_row_stride if count > 1 else 0)
+    shift = shift_for(find_max(row, width))
+    row_max, weight = three_passes(following, row, done, kept, width, shift, shift, False)
+    for index in range(1, count):
+        row, following = following, following + (x_row_stride if index + 1 < count else 0)
+        shift, scale = shift_for(row_max), scale_for(weight, zero_masked)
+        row_max, weight = three_passes(following, row, done, kept, width, shift, scale, True)
+        done = done + out_row_stride
+    write_row(done, kept, width, scale_for(weight, zero_masked))
