@@ -16,7 +16,11 @@ from workbench.charts.labels import (
 )
 
 _MOST_CASES, _MOST_POINTS = 40, 130
-_FLAGS = "broken expectation|expectation unchecked|same code as|weak gate|busy machine|× above the"
+_BAND = "#F5F5F5"
+_FLAGS = (
+    "broken expectation|expectation unchecked|same code as|weak gate|busy machine|× above the"
+    "|overwrites inputs|returns .*, where|kept running|launch-bound"
+)
 
 
 def plot_speedup(
@@ -42,7 +46,7 @@ def plot_speedup(
     ax.tick_params(axis="y", length=0)
     ax.grid(False, axis="y")
     for band in range(1, len(names), 2):
-        ax.axhspan(band - 0.5, band + 0.5, color="#F5F5F5", linewidth=0, zorder=0)
+        ax.axhspan(band - 0.5, band + 0.5, color=_BAND, linewidth=0, zorder=0)
     # A wild interval runs off the edge rather than squeezing all the others.
     edge = 1 + max(0.1, drift_margin)
     low = min(
@@ -80,6 +84,7 @@ def _list_cases(
             va="center",
             fontsize=7.5,
             color=style.ALERT if doubted else style.MUTED,
+            bbox={"facecolor": _BAND if lines[case] % 2 else "white", "linewidth": 0, "pad": 0.3},
         )
     if (frame["verdict"] == "unresolved").any():
         entries["hollow: unresolved"] = Line2D(

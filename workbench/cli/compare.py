@@ -30,7 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
             comparison = compare(arguments.old, arguments.new, drift=arguments.drift)
         print(comparison.to_markdown() if arguments.markdown else comparison)
         if arguments.csv:
-            arguments.csv.parent.mkdir(parents=True, exist_ok=True)
             comparison.to_csv(arguments.csv)
         if arguments.chart:
             from matplotlib.figure import Figure

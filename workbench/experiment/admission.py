@@ -92,9 +92,20 @@ class Admission:
         if attempt.arguments is not attempt.copies:
             return attempt.arguments
         return tuple(
-            shared if _unchanged(own, shared) else own
+            shared if _same_bits(own, shared) else own
             for own, shared in zip(attempt.copies, self._inputs, strict=True)
         )
+
+    def overwritten_inputs(self, attempt: Attempt) -> list[int]:
+        """The places of the inputs that the call changed, and did not return."""
+        if attempt.arguments is not attempt.copies:
+            return []
+        outputs = arrays(attempt.output)
+        return [
+            place
+            for place, (own, shared) in enumerate(zip(attempt.copies, self._inputs, strict=True))
+            if _same_bits(own, shared) is False and not any(overlap(own, x) for x in outputs)
+        ]
 
     def read_bytes(self) -> int:
         """Of the inputs, less those that have proved to be output buffers."""
@@ -175,14 +186,15 @@ def _may_be_recycled(output: Array, variant: Variant) -> bool:
     return variant.prepare is not None or not on_cpu or output.nbytes <= _RECYCLED_BYTES
 
 
-def _unchanged(own: object, shared: object) -> bool:
+def _same_bits(own: object, shared: object) -> bool | None:
+    """None where that cannot be told."""
     mine, theirs = arrays(own), arrays(shared)
     if not isinstance(own, torch.Tensor | np.ndarray) or len(mine) != 1:
-        return False
+        return None
     try:
         return operands.same_bits(mine[0], theirs[0])
     except (TypeError, RuntimeError):  # A dtype that torch cannot compare.
-        return False
+        return None
 
 
 def _scalar_dtype(inputs: Arguments) -> torch.dtype:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from workbench.experiment import torch_settings
 from workbench.experiment.cases import Case, encode
 from workbench.experiment.isolation import IsolatedRunner, Job, all_lost, pack_case
 from workbench.experiment.measure import DeviceLostError, measure_case
@@ -127,8 +128,9 @@ def _enrol(token: str, job: Job) -> _Seat:
 def _measure(token: str, packed_case: bytes, isolate: bool, timeout: float | None) -> Finished:
     case = pickle.loads(packed_case)
     if not isolate and token not in _runners:
-        definition, options, _ = pickle.loads(_jobs[token].payload)
-        with suppress(DeviceLostError):  # This process is of no more use, but its children are.
+        definition, options, settings = pickle.loads(_jobs[token].payload)
+        # With its GPU lost this process is of no more use, but its children are.
+        with suppress(DeviceLostError), torch_settings.applied(settings):
             return measure_case(definition, case, options)
     return _runners.setdefault(token, IsolatedRunner(_jobs[token], timeout)).measure(case)
 

@@ -102,6 +102,9 @@ class Comparison:
     def __repr__(self) -> str:
         return tables.as_text(self._table(), self._headline())
 
+    def __str__(self) -> str:
+        return tables.as_text(self._table(), self._headline(), rows=None)
+
     def _repr_html_(self) -> str:
         return tables.as_html(self._table(), self._headline())
 
@@ -193,7 +196,7 @@ def _remarks(old: Row | None, new: Row | None) -> list[str]:
         return ["only in the old run"]
     notes = ["only in the new run"] if old is None else []
     if _newly_fails(old, new):
-        notes.append(f"newly {new.status}: {new.message}".partition("\n")[0])
+        notes.append(f"newly {new.outcome}")
     elif old is not None and (old.status, new.status) != ("ok", "ok"):
         same = old.status == new.status
         notes.append(f"still {new.status}" if same else f"was {old.status}, now {new.status}")
@@ -212,6 +215,11 @@ def _differences(old: Results, new: Results) -> list[str]:
         if before.get(key, "") != after.get(key, "")
     ]
     marks, new_marks = old._header.digests, new._header.digests
+    lines += [
+        f"the {age} run left {run._unfinished:,} of its cases unfinished"
+        for age, run in (("old", old), ("new", new))
+        if run._unfinished
+    ]
     return lines + [
         f"{p} has changed" for p, mark in marks.items() if new_marks.get(p, mark) != mark
     ]

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from workbench.experiment import evidence
-from workbench.experiment.cases import Case, describe, encode, require_keys
+from workbench.experiment.cases import Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
 from workbench.machine import Ceilings
 
@@ -68,6 +68,13 @@ class Definition:
         for name in ("reference", "check"):
             if getattr(self, name) is not None:
                 _require_function(name, getattr(self, name))
+        signature = signature_of(self.check) if self.check else None
+        wanted = signature.parameters.get("expected") if signature else None
+        if self.reference is None and wanted and wanted.default is wanted.empty:
+            raise ValueError(
+                "check has a parameter named expected, for the reference's result; "
+                "pass reference=, or rename the parameter."
+            )
         if self.check is not None and (self.rtol is not None or self.atol is not None):
             raise ValueError(
                 "check= replaces the gate that rtol= and atol= tune; drop one or other."
@@ -153,6 +160,11 @@ def require_amount(argument: str, value: object) -> float:
             f"{argument} = {value!r} is out of range; pass a finite number, 0 or more."
         )
     return float(value)
+
+
+def require_flag(argument: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{argument} = {value!r} is not a bool; pass True or False.")
 
 
 def _require_count(argument: str, value: object, least: int) -> None:

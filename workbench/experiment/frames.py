@@ -25,7 +25,9 @@ def keyed_frame(
     decoded = {case: decode(case) for case in set(cases)}
     frame = pd.DataFrame(list(records), columns=list(columns))
     for position, key in enumerate(keys):
-        frame.insert(position, key, pd.Series([decoded[case].get(key) for case in cases]))
+        values = [decoded[case].get(key) for case in cases]
+        # pandas would turn [None, 128] into [NaN, 128.0].
+        frame.insert(position, key, pd.Series(values, dtype=object if None in values else None))
     return frame
 
 
@@ -113,5 +115,5 @@ def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[
 def _doubts(header: Header, row: Row) -> list[str]:
     seconds = verdicts.median_interval(row.samples).middle
     *_, roof_flags = _against_roof(row, seconds, header.machines[row.machine].ceilings)
-    status = [] if row.samples else [f"{row.status}: {row.message}".partition("\n")[0]]
+    status = [] if row.samples else [row.outcome]
     return [*status, *row.flags, *roof_flags]

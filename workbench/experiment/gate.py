@@ -128,6 +128,9 @@ class CustomGate:
             self._keywords = {"expected": expected}
             if list(signature.parameters)[1:] == ["expected"]:
                 self._inputs = ()
+        self._refusal = "check refused the output"
+        if expected is not None and not self._keywords:
+            self._refusal += "; to get the reference's result, it needs a parameter named expected"
 
     def judge(self, output: object) -> Judgement:
         start = time.perf_counter()
@@ -140,9 +143,12 @@ class CustomGate:
         if isinstance(ok, torch.Tensor | np.ndarray | np.generic) and math.prod(ok.shape) == 1:
             ok = ok.item()
         if not isinstance(ok, bool):
-            raise TypeError(f"check returned {answer!r:.60}; return a bool, or an object with .ok.")
+            raise TypeError(
+                f"check returned {answer!r:.60}; return a bool (True, after assertions), "
+                "or an object with .ok."
+            )
         size = getattr(answer, "error", None)
-        message = "" if ok else str(getattr(answer, "message", "") or "check refused the output")
+        message = "" if ok else str(getattr(answer, "message", "") or self._refusal)
         return Judgement(ok, math.nan if size is None else float(size), message=message)
 
     def blind_spots(self, output: object) -> list[str]:

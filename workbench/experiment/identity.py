@@ -8,6 +8,7 @@ are recorded instead), and state that the function itself writes, such as a coun
 import dis
 import functools
 import hashlib
+import importlib.util
 import os
 import site
 import sys
@@ -75,7 +76,7 @@ def _parts(value: object) -> Iterator[object]:
     elif isinstance(value, ModuleType):
         yield _own_sources() if _is_own(_file_of(value)) else value.__name__
     elif isinstance(value, type):
-        yield from (value.__qualname__, *_methods(value))
+        yield from (value.__qualname__, *_methods(value), _class_settings(value))
     elif wrapped := [getattr(value, name) for name in _WRAPPED if _holds_function(value, name)]:
         yield wrapped[0]
         yield from (getattr(value, name, None) for name in _WRAPPER_OPTIONS)
@@ -107,6 +108,8 @@ def _function_parts(function: FunctionType) -> Iterator[object]:
     else:
         loaded = [step.argval for step in instructions if step.opname == "LOAD_GLOBAL"]
         named |= {n: function.__globals__[n] for n in loaded if n in function.__globals__}
+        imported = (step.argval for step in instructions if step.opname == "IMPORT_NAME")
+        yield from (_users_sources(name.partition(".")[0]) for name in imported if name)
     written = _written(code)
     values = [v for name, v in named.items() if name not in written or isinstance(v, ModuleType)]
     attributes = [name for inner in _codes(code) for name in inner.co_names if name not in written]
@@ -150,10 +153,27 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _methods(kind: type) -> list[FunctionType]:
+def _members(kind: type) -> list[tuple[str, object]]:
     bases = [base for base in kind.__mro__ if is_users(sys.modules.get(base.__module__))]
-    members = (getattr(m, "__func__", m) for base in bases for m in vars(base).values())
+    return [member for base in bases for member in vars(base).items()]
+
+
+def _methods(kind: type) -> list[FunctionType]:
+    members = (
+        m.fget if isinstance(m, property) else getattr(m, "__func__", m) for _, m in _members(kind)
+    )
     return [member for member in members if isinstance(member, FunctionType)]
+
+
+def _class_settings(kind: type) -> list[tuple[str, object]]:
+    """The plain values in a class's body, such as `BLOCK = 64`."""
+    written = {name for method in _methods(kind) for name in _written(method.__code__)}
+    plain = (int, float, str, tuple, list, dict, torch.dtype)
+    return [
+        (name, value)
+        for name, value in _members(kind)
+        if isinstance(value, plain) and not name.startswith("_") and name not in written
+    ]
 
 
 def _holds_function(value: object, name: str) -> bool:
@@ -164,7 +184,10 @@ def is_users(module: ModuleType | None) -> bool:
     """Whether a module is the user's own work: not installed, not built in, and not ours."""
     if module is not None and module.__name__ == "__main__":
         return True
-    file = _file_of(module)
+    return _is_users_file(_file_of(module))
+
+
+def _is_users_file(file: str) -> bool:
     return bool(file) and not file.startswith(_LIBRARY_FOLDERS) and not _is_own(file)
 
 
@@ -179,8 +202,25 @@ def _is_own(file: str) -> bool:
 @functools.cache
 def _own_sources() -> str:
     """Our operations choose kernels at run time, so any edit to the package counts."""
+    return _folder_sources(_PACKAGE)
+
+
+def _users_sources(name: str) -> bytes | str | None:
+    """A module that a function imports when it runs is not loaded yet, so its text stands in."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None or not (file := spec.origin or "").endswith(".py") or not _is_users_file(file):
+        return None
+    if spec.submodule_search_locations:
+        return _folder_sources(str(Path(file).parent))
+    return Path(file).read_bytes()
+
+
+def _folder_sources(root: str) -> str:
     hasher = hashlib.sha256()
-    for folder, _, files in sorted(os.walk(_PACKAGE, followlinks=True)):
+    for folder, _, files in sorted(os.walk(root, followlinks=True)):
         for name in sorted(name for name in files if name.endswith(".py")):
             hasher.update(Path(folder, name).read_bytes())
     return hasher.hexdigest()

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiment.cases import describe, encode, for_case
+from workbench.experiment.cases import describe, encode, for_case, require_keys
 from workbench.experiment.definition import PerCase, require_amount
 from workbench.experiment.records import RESERVED, STATUSES, Row
 from workbench.machine import Machine
@@ -30,6 +30,12 @@ def rows_of(
     frame: pd.DataFrame, machine: Machine, amounts: Mapping[str, PerCase], units: Mapping[str, str]
 ) -> list[Row]:
     keys = case_keys(frame)
+    names = list(map(str, frame["variant"].unique()))
+    if not isinstance(units, Mapping) or not all(name in names for name in units):
+        raise ValueError(f"units = {units!r}; pass a dict whose keys are among {names}.")
+    for name, setting in amounts.items():
+        if callable(setting):
+            require_keys(name, setting, dict.fromkeys(keys))
     rows: dict[tuple[str, str], Row] = {}
     for label, line in zip(frame.index, frame.to_dict("records"), strict=True):
         given: dict[Any, Any] = {k: v for k, v in line.items() if pd.isna(v) is not True}

@@ -21,6 +21,7 @@ import cloudpickle
 import torch
 
 from workbench.codegen import pickle_with_kernels
+from workbench.experiment import torch_settings
 from workbench.experiment.cases import Case, encode
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.identity import is_users
@@ -52,7 +53,7 @@ def pack_job(definition: Definition, options: Options, *, here: bool = False) ->
         options = dataclasses.replace(options, threads=options.threads or torch.get_num_threads())
     with _unimportable_modules_by_value():
         try:
-            payload = pickle_with_kernels((definition, options, torch.get_default_dtype()))
+            payload = pickle_with_kernels((definition, options, torch_settings.current()))
         except Exception as error:
             parts = {f"variant {name!r}": part for name, part in definition.variants.items()}
             parts |= {name: part for name, part in vars(definition).items() if name != "variants"}

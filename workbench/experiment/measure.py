@@ -73,7 +73,7 @@ class _Measurement:
         for name in self._standing():
             with self._guard(name):
                 if reason := for_case(self._definition.variants[name].skip, self._case):
-                    self.drop(name, "skipped", str(reason))
+                    self.drop(name, "skipped", reason if isinstance(reason, str) else "")
         if not self._standing():
             return
         self._enter(SET_UP)
@@ -167,6 +167,8 @@ class _Measurement:
             self._blind_spots[dtypes] = admission.blind_spots(attempt)
         if spots := self._blind_spots[dtypes]:
             row.flags.append(f"weak gate: {' and '.join(spots)} would pass too")
+        for place in admission.overwritten_inputs(attempt):
+            row.flags.append(f"overwrites inputs[{place}], and is timed on what it leaves there")
         row.unit = variant.unit or ("f64" if "float64" in _dtypes(attempt.copies) else "f32")
         if admission.works_in_place(attempt):
             self._in_place.add(name)

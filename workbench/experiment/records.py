@@ -50,6 +50,11 @@ class Row:
     load_bits: int | None = None
     code_hash: str | None = None
 
+    @property
+    def outcome(self) -> str:
+        """The status, and the first line of its reason."""
+        return ": ".join(filter(None, (self.status, self.message))).partition("\n")[0]
+
 
 @dataclass
 class Finished:

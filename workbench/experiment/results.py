@@ -12,7 +12,7 @@ import pandas as pd
 
 from workbench.experiment import frames, importing, store, tables
 from workbench.experiment.cases import decode, encode
-from workbench.experiment.definition import PerCase, require_amount
+from workbench.experiment.definition import PerCase, require_amount, require_flag
 from workbench.experiment.records import FAILURES, Header, Row
 from workbench.machine import Ceilings, Machine
 
@@ -30,7 +30,8 @@ _SUMMARY = ("variant", "status", "error", "seconds", "gb_per_s", "gflops", "roof
 class Results:
     """What `Experiment.run`, `wb.load` and `Results.from_frame` return."""
 
-    def __init__(self, header: Header, rows: Sequence[Row], planned: int = 0) -> None:
+    def __init__(self, header: Header, rows: Sequence[Row], planned: Sequence[str] = ()) -> None:
+        rows = _on_whole_machines(rows, header.machines)
         used = {row.machine: header.machines[row.machine] for row in rows}
         self._header, self._planned = dataclasses.replace(header, machines=used), planned
         self._cases: dict[str, list[Row]] = {}
@@ -59,6 +60,8 @@ class Results:
         """
         if not isinstance(ceilings, Ceilings | None):
             raise TypeError(f"ceilings = {ceilings!r}; pass wb.Ceilings(gb_per_s, gflops).")
+        if not isinstance(name, str) or not isinstance(machine, str | None):
+            raise TypeError(f"name = {name!r} and machine = {machine!r}; pass text for each.")
         model = machine or (ceilings.name if ceilings else "") or "measured elsewhere"
         origin = Machine(model, ceilings=ceilings)
         rows = importing.rows_of(frame, origin, {"flops": flops, "bytes": bytes}, units or {})
@@ -74,7 +77,11 @@ class Results:
     def ok(self) -> bool:
         """Whether every case finished, and no variant was wrong, raised, crashed or hung."""
         failed = any(row.status in FAILURES for row in self._rows)
-        return not failed and len(self._cases) >= self._planned
+        return not failed and not self._unfinished
+
+    @property
+    def _unfinished(self) -> int:
+        return sum(case not in self._cases for case in self._planned)
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -112,7 +119,7 @@ class Results:
             raise ValueError("The rows are from several machines; pick one with where(machine=).")
         return found[0] if found else None
 
-    def where(self, **wanted: Any) -> "Results":
+    def where(self, /, **wanted: Any) -> "Results":
         """The rows with these values of case keys, `variant` or `machine`. A list means any of."""
         rows = self._rows
         for key, value in wanted.items():
@@ -131,6 +138,8 @@ class Results:
         """
         if baseline not in (variants := self._header.variants):
             raise ValueError(f"baseline = {baseline!r} is not a variant; choose from {variants}.")
+        if self._rows and all(row.variant != baseline for row in self._rows):
+            raise ValueError(f"baseline = {baseline!r} has no rows here; keep it in where().")
         margin = self._header.margin if margin is None else require_amount("margin", margin)
         return frames.speedup_frame(self._header, self._cases, baseline, margin)
 
@@ -172,7 +181,8 @@ class Results:
     def save(self, folder: store.Folder, *, overwrite: bool = False) -> None:
         """Write Parquet and JSON that `wb.load` opens, in this release and in later ones."""
         path = store.as_folder("folder", folder)
-        store.save(path, self._header, self._cases, overwrite=overwrite)
+        require_flag("overwrite", overwrite)
+        store.save(path, self._header, self._cases, self._planned, overwrite=overwrite)
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """`frame` as CSV, also written to `path` if there is one."""
@@ -202,7 +212,7 @@ class Results:
         statuses = Counter(row.status for row in self._rows)
         tally = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
         done = len(self._cases)
-        cases = f"{done:,} of {self._planned:,}" if done < self._planned else f"{done:,}"
+        cases = f"{done:,} of {done + self._unfinished:,}" if self._unfinished else f"{done:,}"
         counted = f"{self.name}: {cases} case{'s' * (cases != '1')}{'; ' * bool(tally)}{tally}"
         return [line for line in (counted, self._conditions()) if line]
 
@@ -242,6 +252,21 @@ class Results:
         return panels
 
 
+def _on_whole_machines(rows: Sequence[Row], machines: Mapping[str, Machine]) -> list[Row]:
+    """A case that timed nothing measured no ceilings, which does not make it another machine's."""
+    timed = {row.machine for row in rows if row.samples}
+    twins = {
+        key: other
+        for key in machines.keys() - timed
+        for other in sorted(timed)
+        if dataclasses.replace(machines[other], ceilings=None) == machines[key]
+    }
+    return [
+        dataclasses.replace(row, machine=twins[row.machine]) if row.machine in twins else row
+        for row in rows
+    ]
+
+
 def load(folder: store.Folder) -> Results:
     """The results in a folder that `save` or `run(store=)` wrote, finished or not."""
     path = store.as_folder("folder", folder)
@@ -249,8 +274,10 @@ def load(folder: store.Folder) -> Results:
         raise FileNotFoundError(f"folder = '{folder}' does not exist; name a folder of results.")
     contents = store.read(path)
     if contents.header is None:
-        inside = sorted(str(found.parent) for found in path.glob(f"*/{store.MANIFEST}"))
-        advice = f"try '{inside[0]}'" if inside else "name one that save() or run(store=) wrote"
+        # A report keeps them three levels down.
+        manifests = (m for depth in (1, 2, 3) for m in path.glob("*/" * depth + store.MANIFEST))
+        inside = next((manifest.parent for manifest in manifests), None)
+        advice = f"try '{inside}'" if inside else "name one that save() or run(store=) wrote"
         raise ValueError(f"folder = '{folder}' holds no readable results; {advice}.")
     rows = [row for rows in contents.cases.values() for row in rows]
-    return Results(contents.header, rows, planned=len(contents.order))
+    return Results(contents.header, rows, planned=contents.order)

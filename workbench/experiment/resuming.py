@@ -4,15 +4,20 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from workbench.experiment import store
+from workbench.experiment import store, torch_settings
 from workbench.experiment.cases import Case, describe
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.identity import digest
 from workbench.experiment.records import Header
 from workbench.machine import Machine
 
+_MAY_CHANGE = ("rounds", "budget", "timeout", "ceilings")
+"""Timings stay comparable across these, so a change is worth a warning and no more."""
 
-def digests(definition: Definition, cases: Iterable[Case], options: Options) -> dict[str, str]:
+
+def digests(
+    definition: Definition, cases: Iterable[Case], options: Options, timeout: float | None
+) -> dict[str, str]:
     parts: dict[str, object] = {
         "the inputs function": definition.inputs,
         "the reference": definition.reference,
@@ -21,13 +26,23 @@ def digests(definition: Definition, cases: Iterable[Case], options: Options) -> 
         "inspect": definition.inspect,
         "seed": options.seed,
         "cache": options.cache,
+        "rounds": int(options.rounds),
+        "budget": float(options.budget),
+        "timeout": timeout and float(timeout),
+        "ceilings": options.ceilings,
+        **torch_settings.current(),
     }
     for name, variant in definition.variants.items():
         parts[_variant(name)] = (variant.function, variant.prepare)
         parts[f"the settings of {_variant(name)}"] = (variant.unit, variant.expect, variant.skip)
     for case in cases:
-        parts |= {describe({key: value}): value for key, value in case.items() if callable(value)}
+        parts |= {describe({key: v}): v for key, v in case.items() if _is_only_named(v)}
     return {name: digest(part) for name, part in parts.items()}
+
+
+def _is_only_named(value: object) -> bool:
+    """Whether the text that stands for a case's value leaves out what is in it."""
+    return callable(value) or type(value).__repr__ is object.__repr__
 
 
 def _variant(name: str) -> str:
@@ -66,7 +81,7 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
                 "so its old timings are kept.",
                 stacklevel=4,
             )
-    changes += [f"{part} has changed" for part in edited]
+    changes += [f"{part} has changed" for part in edited if part not in _MAY_CHANGE]
     if not old.digests:
         changes.append("its timings were made elsewhere")
     changes += _machine_changes(list(old.machines.values()), available)
@@ -74,6 +89,12 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
         raise ValueError(
             f"store = '{folder}' holds results that this run does not continue: "
             f"{'; '.join(changes)}. Name another folder, or pass overwrite=True to discard them."
+        )
+    if edited:
+        warnings.warn(
+            f"The cases in '{folder}' ran with another {' and '.join(f'{e}=' for e in edited)}, "
+            "and are kept as they are. To run them again, pass overwrite=True.",
+            stacklevel=4,
         )
 
 

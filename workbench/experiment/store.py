@@ -22,7 +22,8 @@ from filelock import FileLock, Timeout
 
 from workbench.experiment.records import Header, Row
 from workbench.machine import Machine
-from workbench.machine.files import write_atomically
+from workbench.machine.files import LEFTOVERS, write_atomically
+from workbench.machine.fingerprint import known_fields
 
 FORMAT, FORMAT_VERSION = "kernel-workbench results", 1
 MANIFEST = "experiment.json"
@@ -129,9 +130,8 @@ def _parse_header(stored: dict[str, Any], path: Path) -> Header:
             f"{path} has format version {stored['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade kernel-workbench to open it."
         )
-    known = {f.name: stored[f.name] for f in dataclasses.fields(Header) if f.name in stored}
     machines = {key: Machine.from_dict(machine) for key, machine in stored["machines"].items()}
-    return dataclasses.replace(Header(**known), machines=machines)
+    return dataclasses.replace(Header(**known_fields(Header, stored)), machines=machines)
 
 
 def _stored_header(header: Header) -> dict[str, Any]:
@@ -180,14 +180,21 @@ def locked(folder: Path) -> Iterator[None]:
             f"Another run is writing to '{folder}'; wait for it, or name another folder."
         ) from None
     try:
-        for leftover in [*folder.glob(".*.partial"), *folder.glob("cases/.*.partial")]:
+        for leftover in [*folder.glob(LEFTOVERS), *folder.glob(f"cases/{LEFTOVERS}")]:
             leftover.unlink()
         yield
     finally:
         lock.release()
 
 
-def save(folder: Path, header: Header, cases: dict[str, list[Row]], *, overwrite: bool) -> None:
+def save(
+    folder: Path,
+    header: Header,
+    cases: dict[str, list[Row]],
+    planned: Sequence[str],
+    *,
+    overwrite: bool,
+) -> None:
     with locked(folder):
         if is_occupied(folder) and not overwrite:
             raise ValueError(
@@ -202,7 +209,7 @@ def save(folder: Path, header: Header, cases: dict[str, list[Row]], *, overwrite
         for start in range(0, len(groups), step):
             rows = [row for group in groups[start : start + step] for row in group]
             _write_rows(staging / "cases", header, rows)
-        _write_manifest(staging, header, cases)
+        _write_manifest(staging, header, dict.fromkeys([*planned, *cases]))
         _clear(folder)
         (folder / "cases").mkdir(exist_ok=True)
         for path in [staging / MANIFEST, *_case_files(staging)]:

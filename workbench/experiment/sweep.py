@@ -21,6 +21,7 @@ from workbench.experiment.definition import (
     checked_cases,
     checked_variants,
     require_amount,
+    require_flag,
 )
 from workbench.experiment.isolation import IsolatedRunner, pack_job
 from workbench.experiment.measure import DeviceLostError, measure_case
@@ -107,8 +108,10 @@ class Experiment:
         options = Options(rounds, budget, cache, threads, seed, ceilings)
         if timeout is not None and require_amount("timeout", timeout) == 0:
             raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
+        require_flag("isolate", isolate)
+        require_flag("overwrite", overwrite)
         folder = None if store is None else storage.as_folder("store", store)
-        header = self._header(options, require_amount("margin", margin))
+        header = self._header(options, require_amount("margin", margin), timeout)
         done: dict[str, list[Row]] = {}
 
         with ExitStack() as stack:
@@ -140,20 +143,20 @@ class Experiment:
             except DeviceLostError as error:
                 self._warn_of_stop("Stopped", done, f" {error} Restart, and pass isolate=True.")
         rows = [row for text in self._cases for row in done.get(text, ())]
-        return Results(header, rows, planned=len(self._cases))
+        return Results(header, rows, planned=list(self._cases))
 
     def __repr__(self) -> str:
         variants = list(self._definition.variants)
         return f"Experiment({self.name!r}, {len(self._cases):,} cases, variants={variants})"
 
-    def _header(self, options: Options, margin: float) -> Header:
+    def _header(self, options: Options, margin: float, timeout: float | None) -> Header:
         variants = self._definition.variants
         return Header(
             name=self.name,
             keys=list(dict.fromkeys(key for case in self._cases.values() for key in case)),
             variants=list(variants),
             margin=margin,
-            digests=resuming.digests(self._definition, self._cases.values(), options),
+            digests=resuming.digests(self._definition, self._cases.values(), options, timeout),
             versions={
                 name: str(v.version) for name, v in variants.items() if v.version is not None
             },

@@ -10,8 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.machine.files import write_atomically
-
 _ROWS_SHOWN = 60
 
 
@@ -42,9 +40,11 @@ def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
     """Every cell as text, numbers rounded and with units, and empty columns left out."""
 
     def cell(column: str, value: Any) -> str:
+        if column in keys:
+            return str(value)
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
-        if isinstance(value, float) and column not in keys:
+        if isinstance(value, float):
             return _FORMATS.get(column, _count)(value)
         return str(value)
 
@@ -108,7 +108,9 @@ def as_csv(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> str:
         safe[name] = safe[name].map(_spreadsheet_text)
     text = safe.to_csv(index=False, lineterminator="\r\n")
     if path is not None:
-        write_atomically(Path(path), text.encode())
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text.encode())
     return text
 
 

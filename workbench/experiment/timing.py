@@ -7,7 +7,6 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
-from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ import torch
 from workbench.experiment.operands import Arguments
 from workbench.experiment.pools import Pools
 from workbench.experiment.yardsticks import Yardsticks
+from workbench.kernels.cpu.caches import cache_bytes
 
 SAMPLE_SECONDS = 1e-3
 """Calls are batched up to this: long next to the clock, short next to a neighbour's bursts."""
@@ -120,21 +120,13 @@ def collector_paused() -> Iterator[None]:
 
 def cache_flusher() -> Callable[[], None]:
     """A call that reads, on all of torch's threads, enough to displace every CPU cache."""
-    filler = torch.ones(_total_cache_bytes() // 2)  # four bytes each: twice the caches
+    capacity = sum(cache_bytes(torch.get_num_threads()).values())
+    filler = torch.ones(capacity // 2, dtype=torch.float32)  # four bytes each: twice the caches
 
     def flush() -> None:
         filler.sum()
 
     return flush
-
-
-@functools.cache
-def _total_cache_bytes() -> int:
-    caches = {
-        (size.parent.name, size.with_name("shared_cpu_list").read_text()): size.read_text()
-        for size in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*/size")
-    }
-    return 1024 * sum(int(size.strip().removesuffix("K")) for size in caches.values()) or 2**27
 
 
 def paired_rounds(

@@ -12,6 +12,7 @@ from scipy import special
 TAIL = 0.025
 """On each side of a 95% interval."""
 _BOOTSTRAP_FROM = 10
+_WIDEST_MARGIN_PERCENT = 25
 
 
 class Interval(NamedTuple):
@@ -81,6 +82,8 @@ def what_would_settle(ratio: Interval, margin: float, rounds: int) -> str:
     room = abs(abs(math.log(ratio.middle)) - math.log1p(margin))
     if reach > 10 * room:
         wider = math.ceil(100 * (max(ratio.high, 1 / ratio.low) - 1))
+        if wider > _WIDEST_MARGIN_PERCENT:
+            return f"too noisy in {rounds} rounds; raise rounds= and budget=, or quiet the machine"
         return f"too near the margin for more rounds to settle it; margin={wider / 100} would"
     needed = max(2 * rounds, 10 * math.ceil(rounds * (reach / room) ** 2 / 10))
-    return f"about {needed} rounds would settle it; it had {rounds}"
+    return f"about {needed} rounds would settle it; it had {rounds} (see rounds= and budget=)"

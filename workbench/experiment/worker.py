@@ -14,8 +14,7 @@ import traceback
 import warnings
 from multiprocessing.connection import Connection
 
-import torch
-
+from workbench.experiment import torch_settings
 from workbench.experiment.measure import HARNESS, measure_case
 
 _PR_SET_PDEATHSIG = 1
@@ -48,12 +47,11 @@ def serve(pipe: int, pulse_file: int, parent: int) -> None:
     connection, pulse = Connection(pipe), Pulse(pulse_file)
     os.set_inheritable(pipe, False)
     try:
-        definition, options, default_dtype = pickle.loads(connection.recv())
-        torch.set_default_dtype(default_dtype)
+        definition, options, settings = pickle.loads(connection.recv())
         connection.send((None, []))
         while True:
             case, losses = connection.recv()
-            with warnings.catch_warnings(record=True) as caught:
+            with warnings.catch_warnings(record=True) as caught, torch_settings.applied(settings):
                 try:
                     answer: object = measure_case(
                         definition, pickle.loads(case), options, losses, pulse.beat

@@ -4,6 +4,9 @@ import os
 import uuid
 from pathlib import Path
 
+LEFTOVERS = f".{'[0-9a-f]' * 32}.partial"
+"""A glob for what a crash in `write_atomically` leaves behind."""
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import platform
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,15 @@ class Machine:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Machine":
-        known = {name: stored[name] for name in cls.__dataclass_fields__ if name in stored}
+        known = known_fields(cls, stored)
         if known.get("ceilings"):
-            known["ceilings"] = Ceilings(**known["ceilings"])
+            known["ceilings"] = Ceilings(**known_fields(Ceilings, known["ceilings"]))
         return cls(**known)
+
+
+def known_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """What a later release has added to a stored dataclass is left out."""
+    return {f.name: stored[f.name] for f in fields(kind) if f.name in stored}
 
 
 def this_machine(device: str = "cpu", threads: int | None = None) -> Machine:

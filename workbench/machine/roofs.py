@@ -61,11 +61,20 @@ class Ceilings:
         self, intensity: float, *, level: str | None = None, unit: str = "f32"
     ) -> float:
         """The roof at `intensity` operations a byte, from the last level unless one is named."""
-        return min(self.gflops[unit], intensity * self.gb_per_s[level or self.level()])
+        peak, bandwidth = self._roofs(level, unit)
+        return min(peak, intensity * bandwidth)
 
     def ridge(self, *, level: str | None = None, unit: str = "f32") -> float:
         """The intensity above which arithmetic is the limit, not memory."""
-        return self.gflops[unit] / self.gb_per_s[level or self.level()]
+        peak, bandwidth = self._roofs(level, unit)
+        return peak / bandwidth
+
+    def _roofs(self, level: str | None, unit: str) -> tuple[float, float]:
+        level = level or self.level()
+        for argument, name, rates in (("level", level, self.gb_per_s), ("unit", unit, self.gflops)):
+            if name not in rates:
+                raise ValueError(f"{argument} = {name!r} has no ceiling; choose from {[*rates]}.")
+        return self.gflops[unit], self.gb_per_s[level]
 
     @property
     def frame(self) -> pd.DataFrame:

@@ -30,3 +30,10 @@ def test_exports(runs, tmp_path, capsys):
 def test_a_missing_folder_is_a_wrong_call(runs, tmp_path, capsys):
     assert main(["compare", runs[0], str(tmp_path / "nowhere")]) == 2
     assert "nowhere" in capsys.readouterr().err
+
+
+def test_every_row_is_printed(tmp_path, capsys):
+    made_up({"a": [1.0] * 70}, rounds=3).save(tmp_path / "old")
+    made_up({"a": [9.0] * 70}, rounds=3).save(tmp_path / "new")
+    assert main(["compare", str(tmp_path / "old"), str(tmp_path / "new")]) == 1
+    assert capsys.readouterr().out.count("  slower") == 70

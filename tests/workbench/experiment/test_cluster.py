@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.experiments import doubling
+from tests.experiments import QUICK, doubling
+from workbench.experiment import torch_settings
 
 distributed = pytest.importorskip("distributed")
 
@@ -76,3 +77,15 @@ def test_a_variant_that_always_kills_its_worker_is_singled_out(client):
     variants = {"add": lambda x: x + x, "exits": lambda x: os._exit(1)}
     results = doubling(variants).run(cluster=client, rounds=3, ceilings=False)
     assert list(results.frame["status"]) == ["ok", "crashed"]
+
+
+def test_workers_take_over_torchs_settings_and_give_them_back(client):
+    def reporting_settings(x):
+        wb.count(bytes_each=x.itemsize, grad=int(torch.is_grad_enabled()))
+        return x + x
+
+    wanted = {"torch's default dtype": torch.float64, "torch's grad mode": False}
+    with torch_settings.applied(wanted):
+        results = doubling({"a": reporting_settings}).run(cluster=client, **QUICK)
+    assert results.frame[["bytes_each", "grad"]].values.tolist() == [[8, 0]]
+    assert set(client.run(lambda: str(torch.get_default_dtype())).values()) == {"torch.float32"}

@@ -171,3 +171,15 @@ def test_recycled_memory_lends_no_answer():
     }
     frame = doubling(variants, [16, 1000, 100_000]).run(**QUICK).frame
     assert list(frame["status"]) == ["ok", "wrong"] * 6
+
+
+def test_a_variant_that_overwrites_an_input_it_does_not_return_is_flagged():
+    variants = {"in place": lambda x: x.mul_(2), "clobbers": lambda x: (2 * x, x.zero_())[0]}
+    messages = by_variant(doubling(variants).run(**QUICK), "message")
+    assert messages["in place"] == ""
+    assert messages["clobbers"].startswith("overwrites inputs[0]")
+
+
+def test_a_check_that_never_saw_the_reference_says_how_to_get_it():
+    results = doubling(check=lambda output, wanted: torch.allclose(output, wanted)).run(**QUICK)
+    assert "a parameter named expected" in results.frame["message"][0]

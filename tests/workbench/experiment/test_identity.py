@@ -27,6 +27,8 @@ def defined(source):
         "f = numba.njit(lambda x: x, fastmath={} == 1)",
         "class C:\n def __call__(self, x): return x * {}\nf = C()",
         "class C:\n def run(self, x): return x * self.k\nc = C(); c.k = {}; f = c.run",
+        "class C:\n BLOCK = {}\nf = lambda x: x * C.BLOCK",
+        "class C:\n k = property(lambda self: {})\nc = C()\nf = lambda x: x * c.k",
         "def f(x): return f(x - {})",
         "W = torch.randn({})\nf = lambda x: x * W",
     ],
@@ -44,6 +46,8 @@ def test_an_edit_changes_the_digest_and_nothing_else_does(source):
         "cache = {}\ndef f(x): cache[x] = x",
         "calls = 0\ndef f(x):\n global calls\n calls += 1",
         "class C:\n def __call__(self, x): self.last = x\nf = C()",
+        "class C:\n calls = 0\n def __call__(self, x): C.calls += 1\nf = C()",
+        "def f(x): import colorsys",
         "out = torch.zeros(1)\nf = lambda x: out.add_(x)",
         "f = numba.njit(lambda x: x)",
     ],
@@ -64,6 +68,17 @@ def test_an_edit_in_the_users_own_module_is_seen(tmp_path, monkeypatch):
         digests.add(digest(defined("import my_kernels\nf = lambda x: my_kernels.kernel(x)")))
         del sys.modules["my_kernels"]
     assert len(digests) == 2
+
+
+def test_a_module_that_a_function_imports_when_it_runs_counts(tmp_path, monkeypatch):
+    (tmp_path / "late_kernels.py").write_text("FACTOR = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = defined("def f(x):\n from late_kernels import FACTOR\n return x * FACTOR")
+    before = digest(function)
+    function(1)
+    assert digest(function) == before
+    (tmp_path / "late_kernels.py").write_text("FACTOR = 2")
+    assert digest(function) != before
 
 
 def test_the_arguments_of_our_own_operations_count():

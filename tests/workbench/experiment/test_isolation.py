@@ -37,7 +37,7 @@ def test_each_death_costs_one_variant_of_one_case():
         def variant(x):
             if len(x) == n:
                 death()
-            wb.count(pid=os.getpid())
+            wb.count(pid=os.getpid(), grad=int(torch.is_grad_enabled()))
             return x + x
 
         return variant
@@ -60,7 +60,9 @@ def test_each_death_costs_one_variant_of_one_case():
         "killed": in_case(8, killed_while_timed),
         "last": lambda x: x * 2,
     }
-    results = doubling(variants, [8, 9]).run(isolate=True, **QUICK)
+    with torch.no_grad():
+        results = doubling(variants, [8, 9]).run(isolate=True, **QUICK)
+    assert results.frame["grad"].max() == 0
     assert list(results.frame["status"]) == ["ok", *["crashed"] * 3, *["ok"] * 6]
     messages = by_variant(results.where(n=8), "message")
     assert "SIGSEGV" in messages["segfault"]

@@ -129,8 +129,8 @@ def test_names_stay_text_in_markdown(awkward, baseline):
 
 
 def test_names_stay_text_in_csv(awkward, tmp_path):
-    text = awkward.to_csv(tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_bytes().decode() == text
+    text = awkward.to_csv(tmp_path / "new" / "out.csv")
+    assert (tmp_path / "new" / "out.csv").read_bytes().decode() == text
     rows = list(csv.DictReader(io.StringIO(text, newline="")))
     assert [row["variant"] for row in rows] == [*NAMES[:4], "'=1+1", NAMES[5]]
     assert (rows[0]["'=key"], float(rows[0]["seconds"])) == ("'@value", 1e-3)
@@ -140,3 +140,28 @@ def test_names_never_reach_file_names(awkward, tmp_path):
     awkward.save(tmp_path / "store")
     assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".parquet", ""}
     assert list(wb.load(tmp_path / "store").frame["variant"]) == NAMES
+
+
+def test_none_among_a_keys_values_leaves_the_others_as_they_are():
+    results = doubling({"a": lambda x: x + x}, cases=wb.grid(n=[8], bits=[None, 128])).run(**QUICK)
+    assert list(map(repr, results.frame["bits"])) == ["None", "128"]
+    assert "| 8 | None | a |" in results.to_markdown()
+    assert len(results.where(bits=None).frame) == 1
+
+
+def test_a_baseline_that_where_left_out_is_named():
+    with pytest.raises(ValueError, match="'a' has no rows"):
+        made_up({"a": [1.0], "b": [1.0]}).where(variant="b").speedup("a")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ({"units": {"b": "int8"}}, r"among \['a'\]"),
+        ({"flops": lambda rows: rows}, "flops cannot be called"),
+        ({"name": 3}, "name = 3"),
+    ],
+)
+def test_bad_options_for_timings_are_refused(mistake, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        wb.Results.from_frame(timings(seconds=[1.0]), **mistake)

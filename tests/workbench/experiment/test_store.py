@@ -30,6 +30,11 @@ def logged(ran):
     return lambda *sizes, **changes: doubling(sizes=sizes, **{"inputs": inputs} | changes)
 
 
+class Tuning:
+    def __init__(self, block):
+        self.block = block
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
 
@@ -217,7 +222,7 @@ def test_a_second_writer_is_refused_while_readers_may_look(tmp_path):
 def test_a_wrong_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         wb.load(tmp_path / "nowhere")
-    made_up({"a": [1.0]}).save(tmp_path / "inner")
+    made_up({"a": [1.0]}).save(tmp_path / "results" / "notebook" / "inner")
     with pytest.raises(ValueError, match=r"try .*inner"):
         wb.load(tmp_path)
 
@@ -226,3 +231,53 @@ def test_ten_thousand_rows_take_few_files(tmp_path):
     made_up({"a": [1.0] * 5000, "b": [2.0] * 5000}, rounds=1).save(tmp_path)
     assert len(list(tmp_path.glob("cases/*"))) == 157
     assert list(wb.load(tmp_path).frame["n"][::2]) == list(range(1, 5001))
+
+
+def test_an_interrupted_run_stays_unfinished_when_saved_or_compared(tmp_path):
+    def inputs(n):
+        if n == 9:
+            raise KeyboardInterrupt
+        return (torch.randn(n),)
+
+    with pytest.warns(UserWarning, match="Interrupted"):
+        doubling(sizes=[8, 9], inputs=inputs).run(**QUICK).save(tmp_path)
+    assert not wb.load(tmp_path).ok
+    assert "1 of 2 cases" in repr(wb.load(tmp_path))
+    comparison = wb.compare(doubling(sizes=[8, 9]).run(**QUICK), tmp_path)
+    assert "the new run left 1 of its cases unfinished" in comparison.differences
+
+
+def test_asking_for_more_rounds_says_that_stored_cases_keep_theirs(tmp_path):
+    first = doubling().run(store=tmp_path, **QUICK)
+    with pytest.warns(UserWarning, match="another rounds=, and are kept"):
+        assert doubling().run(store=tmp_path, **QUICK | {"rounds": 60}).frame.equals(first.frame)
+
+
+def test_a_change_inside_a_case_value_or_to_torch_is_refused(tmp_path):
+    def run(block):
+        return doubling(cases=[{"n": 8, "tuning": Tuning(block)}]).run(store=tmp_path, **QUICK)
+
+    run(64)
+    assert run(64).ok
+    with pytest.raises(ValueError, match=r"tuning=.* has changed"):
+        run(128)
+    with torch.no_grad(), pytest.raises(ValueError, match="grad mode has changed"):
+        run(64)
+
+
+def test_fields_from_a_later_release_are_ignored(tmp_path):
+    made_up({"a": [1.0]}, ceilings=wb.Ceilings(30, 100)).save(tmp_path)
+    manifest = json.loads((tmp_path / "experiment.json").read_text())
+    (machine,) = manifest["machines"].values()
+    for part in (manifest, machine, machine["ceilings"]):
+        part["watts"] = 300
+    (tmp_path / "experiment.json").write_text(json.dumps(manifest))
+    assert not store.read(tmp_path).damaged
+
+
+def test_only_our_own_leftovers_are_cleared(tmp_path):
+    ours, theirs = tmp_path / f".{'a' * 32}.partial", tmp_path / ".download.partial"
+    ours.touch()
+    theirs.touch()
+    made_up({"a": [1.0]}).save(tmp_path)
+    assert (ours.exists(), theirs.exists()) == (False, True)

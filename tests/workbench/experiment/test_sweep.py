@@ -150,6 +150,13 @@ def test_ceilings_are_measured_for_the_threads_in_use_and_kept(monkeypatch):
     assert results.frame["roof_fraction"].tolist() == pytest.approx(results.frame["gb_per_s"])
 
 
+def test_a_case_that_timed_nothing_is_not_another_machine(monkeypatch):
+    monkeypatch.setattr(measure, "measured_ceilings", lambda _, threads: wb.Ceilings(9, 9))
+    results = doubling(sizes=[-1, 8]).run(rounds=3)
+    assert list(results.frame["status"]) == ["error", "error", "ok", "ok"]
+    assert len(results.machines) == results.frame["machine"].nunique() == 1
+
+
 def test_a_progress_bar_counts_cases(capsys):
     doubling(sizes=[8, 9]).run(progress=True, **QUICK)
     assert "0/2" in capsys.readouterr().err
@@ -183,6 +190,8 @@ def test_a_progress_bar_counts_cases(capsys):
         (lambda: doubling().run(cache="hot"), "cache = 'hot'"),
         (lambda: doubling().run(timeout=-1), "timeout = -1"),
         (lambda: doubling().run(cluster="somewhere"), "dask.distributed.Client"),
+        (lambda: doubling().run(overwrite="no"), "overwrite = 'no'"),
+        (lambda: doubling(reference=None, check=lambda y, expected: True), "pass reference="),
         (lambda: doubling().run(store=3), "store = 3"),
         (lambda: doubling().run(**QUICK).speedup("sub"), r"choose from \['add', 'mul'\]"),
     ],

@@ -47,3 +47,8 @@ def test_verdicts(low, high, word):
 def test_unresolved_says_what_would_settle_it():
     assert "about 130 rounds" in what_would_settle(Interval(1, 1 / 1.041, 1.041), 0.02, 30)
     assert "margin=0.04" in what_would_settle(Interval(1.02, 1.01, 1.035), 0.02, 30)
+
+
+def test_a_wild_interval_is_not_answered_with_a_wild_margin():
+    advice = what_would_settle(Interval(1.1, 0.05, 130), 0.02, 3)
+    assert advice.startswith("too noisy in 3 rounds")

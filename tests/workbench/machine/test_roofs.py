@@ -35,3 +35,10 @@ def test_every_cache_needs_its_size():
 def test_it_shows_itself():
     assert "L1 300 GB/s, L2 100 GB/s, DRAM 30 GB/s, f32 100 GFLOP/s" in repr(LEVELS)
     assert "&lt;b&gt;" in wb.Ceilings(1, 1, name="<b>")._repr_html_()
+
+
+def test_an_unknown_level_or_unit_is_named():
+    with pytest.raises(ValueError, match=r"unit = 'int8'.*\['f32'\]"):
+        LEVELS.ridge(unit="int8")
+    with pytest.raises(ValueError, match="level = 'L3'"):
+        LEVELS.attainable_gflops(1, level="L3")
