@@ -37,14 +37,17 @@ def _load_operand(
 
 @triton.jit
 def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The low nibbles of `codes`, times their scales, as bf16."""
+    """A quarter of the low nibbles of `codes` times their scales, as bf16.
+
+    6 × 2^127 is past bf16's range. A quarter of it is not, nor is that of 0.5 × 2^-127 below it.
+    """
     codes = codes.to(tl.uint16).reshape(scales.shape[0], scales.shape[1], _BLOCK_BYTES)
     # At the bottom of bf16's exponent, a code reads as its value times 2^-126; 0.5 is subnormal.
     tiny = (((codes & 7) << 6) | ((codes & 8) << 12)).to(tl.bfloat16, bitcast=True)
     # The top bit of the mantissa makes 2^-127 of byte 0, and NaN of byte 255.
     scales = scales.to(tl.uint16)
     bits = tl.where((scales == 0) | (scales == 255), (scales << 7) | 64, scales << 7)
-    values = tiny * 2.0**126 * bits.to(tl.bfloat16, bitcast=True)[:, :, None]
+    values = tiny * 2.0**124 * bits.to(tl.bfloat16, bitcast=True)[:, :, None]
     return values.reshape(scales.shape[0], scales.shape[1] * _BLOCK_BYTES)
 
 
@@ -83,6 +86,8 @@ def mxfp4_gemm(
             # A sum takes any order: all even k and then all odd k, so nothing is interleaved.
             total = tl.dot(_decode(a, a_scales), _decode(b, b_scales).trans(), total)
             total = tl.dot(_decode(a >> 4, a_scales), _decode(b >> 4, b_scales).trans(), total)
+    if not NATIVE:
+        total *= 16  # Each side was decoded to a quarter.
 
     rows, cols = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     tl.store(out_ptr + (rows * n + cols), total, (rows < rows_left) & (cols < cols_left))

@@ -45,3 +45,6 @@ TARGETS = {
         Target("gfx950", "hip", "gfx950", 64, 160 * 1024, 256),  # MI350X
     )
 }
+
+FP4_TARGETS = ("sm_100", "gfx950")
+"""Those on which `tl.dot_scaled` is known to become native FP4 instructions."""

@@ -8,10 +8,10 @@ from workbench.codegen.code import Code, Inspection
 from workbench.codegen.instructions import Instruction
 from workbench.codegen.scalar_loads import scalar_load_warning
 from workbench.kernels.gpu.private_api import Launch, cuobjdump_path
+from workbench.kernels.gpu.targets import FP4_TARGETS
 from workbench.lanes import Layout
 
 _FP4_INSTRUCTION = re.compile(r"mxf4|f8f6f4")
-_TARGETS_WITH_FP4 = ("sm_100", "gfx950")
 
 
 def read_usage(launch: Launch) -> tuple[int, int]:
@@ -94,7 +94,7 @@ class GpuCode(Code):
                 f"Cannot launch: {self.shared_bytes} bytes of shared memory are past the limit of "
                 f"{target.shared_bytes}; use smaller blocks or lower num_stages."
             )
-        if self.fp4 == "emulated" and self.target in _TARGETS_WITH_FP4:
+        if self.fp4 == "emulated" and self.target in FP4_TARGETS:
             found.append(
                 f"FP4 is emulated, though {self.target} has instructions for it; "
                 "they need larger tiles (128 rows on sm_100)."

@@ -3,31 +3,28 @@
 import torch
 
 from workbench.codegen.launching import launching
+from workbench.kernels.gpu.targets import FP4_TARGETS, TARGETS
+from workbench.mx.matmul import output_shape
 from workbench.mx.tensor import MXTensor
 
 _BLOCK = 32
 _MAX_SIDE = 2**24  # Offsets within a tile of 128 rows are 32-bit.
-_NATIVE_ARCHITECTURES = (100, "gfx950")
+_NATIVE_ARCHITECTURES = [TARGETS[name].arch for name in FP4_TARGETS]
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """[M, K] × [N, K] → [M, N], added in f32 as a real kernel does: `gemm` is the exact one.
 
-    sm_100 and gfx950 use their scaled FP4 instructions. Elsewhere the kernel decodes to bf16, where
-    scale bytes 253 and 254 can overflow. On CPU tensors it runs in Triton's interpreter.
+    sm_100 and gfx950 use their scaled FP4 instructions. Elsewhere the kernel decodes to bf16.
+    On CPU tensors it runs in Triton's interpreter.
     """
     operands = [*_data_and_scales("a", a), *_data_and_scales("b", b)]
-    if a.shape[1] != b.shape[1]:
-        raise ValueError(
-            f"a has K = {a.shape[1]} and b has K = {b.shape[1]}; pass a as [M, K] and b as [N, K]."
-        )
-    if a.device != b.device:
-        raise ValueError(f"a is on {a.device} and b on {b.device}; move one of them.")
+    shape = output_shape(a, b)
     if out_dtype not in _OUT_DTYPES:
         raise ValueError(f"out_dtype = {out_dtype!r} is not supported; pass one of {_OUT_DTYPES}.")
 
-    out = torch.empty(a.shape[0], b.shape[0], dtype=out_dtype, device=a.device)
+    out = torch.empty(shape, dtype=out_dtype, device=a.device)
     if out.numel() == 0 or a.shape[1] == 0:
         return out.zero_()
     with launching(out.device) as gpu:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from workbench import mx
-from workbench.codegen import device_target
+from workbench.codegen.inspection import device_target
 from workbench.experiment import Experiment, Results, Variant, grid
+from workbench.kernels.gpu.targets import FP4_TARGETS
 from workbench.machine import Ceilings
 from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
@@ -137,7 +138,7 @@ def _gemm(plan: Plan, device: str) -> Experiment:
     def decoded(*parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return _decode(*parts[:2]), _decode(*parts[2:]).T
 
-    native = device_target(device) in ("sm_100", "gfx950")
+    native = device_target(device) in FP4_TARGETS
     return Experiment(
         "gemm",
         cases=[{"m": m, "n": n, "k": k} for m, n, k in plan.gemm_shapes],

@@ -46,7 +46,7 @@ def test_every_code_at_the_ends_of_the_scales():
     # One element a row of A, so that each output is a single exact product.
     data = torch.zeros(16, 16, dtype=torch.uint8)
     data[:8, 0], data[8:, 0] = torch.arange(8), torch.arange(8, 16) << 4
-    for a_byte, b_byte in [(0, 252), (1, 200), (252, 0), (127, 127)]:
+    for a_byte, b_byte in [(0, 254), (1, 200), (254, 0), (253, 100), (127, 127), (64, 64)]:
         a = wb.mx.MXTensor(data.to(DEVICE), torch.full((16, 1), a_byte, device=DEVICE).byte())
         b = operand(9, 32, (b_byte, b_byte + 1))
         assert torch.equal(gpu_gemm(a, b), wb.mx.gemm(a, b))
