@@ -59,21 +59,25 @@ class Launch:
     other_configs: Callable[[], list["Launch"]] = list
 
     @property
-    def constants(self) -> set[str]:
-        """The arguments whose values were compiled in."""
-        return {name for name, kind in self.compiled.src.signature.items() if kind == "constexpr"}
+    def variables(self) -> dict[str, Any]:
+        """The arguments whose values were not compiled in. A tuple's are named as `p[0]`."""
+        constants = self.compiled.src.constants
+        return {name: value for name, path, value in self._leaves() if path not in constants}
 
     @property
     def aligned(self) -> set[str]:
         """The arguments that the compiler knew to be multiples of 16."""
-        names = self.compiled.src.fn.arg_names
-        facts = self.compiled.src.attrs.items()
-        return {names[path[0]] for path, known in facts if "tt.divisibility" in dict(known)}
+        facts = self.compiled.src.attrs
+        return {
+            name
+            for name, path, _ in self._leaves()
+            if "tt.divisibility" in dict(facts.get(path, ()))
+        }
 
     def recompile(self, *, aligned: list[str], ones: list[str]) -> Any:
         """What the kernel would be if some arguments were multiples of 16, and others were 1."""
         source = self.compiled.src
-        paths = {name: (index,) for index, name in enumerate(source.fn.arg_names)}
+        paths = {name: path for name, path, _ in self._leaves()}
         facts = dict(source.attrs)
         for name in set(aligned) - set(ones):
             facts[paths[name]] = [*facts.get(paths[name], []), ["tt.divisibility", 16]]
@@ -84,6 +88,20 @@ class Launch:
         with compiling(self.target), _compiler(source.fn, self.target):
             changed = type(source)(source.fn, signature, constants, facts)
             return triton.compile(changed, options=self.options)
+
+    def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+        """Each argument's name, its path as Triton counts it, and its value."""
+
+        def walk(name: str, path: tuple[int, ...], value: Any) -> Iterator[Any]:
+            if not isinstance(value, tuple):
+                yield name, path, value
+                return
+            for index, member in enumerate(value):
+                yield from walk(f"{name}[{index}]", (*path, index), member)
+
+        for index, name in enumerate(self.compiled.src.fn.arg_names):
+            if name in self.arguments:
+                yield from walk(name, (index,), self.arguments[name])
 
 
 def cuobjdump_path() -> str:
@@ -182,7 +200,8 @@ def _divert(route: _Route, kernel: Any, /, *args: Any, grid: Any, warmup: bool, 
             compiled = _launch(kernel, *args, grid=grid, warmup=True, **kw)
         finally:
             kernel.device_caches.pop(route.target.name, None)
-    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kw
+    defaults = {each.name: each.default for each in kernel.params if each.has_default}
+    arguments = defaults | dict(zip(kernel.arg_names, args, strict=False)) | kw
     options = {name: arguments.pop(name) for name in kw if name not in kernel.arg_names}
     handle = _Handle(Launch(compiled, route.target, arguments, options), route)
     if not warmup:
@@ -248,7 +267,10 @@ def _compiler(kernel: Any, target: Target) -> Iterator[None]:
             causes: list[BaseException] = [error]
             while cause := causes[-1].__cause__:
                 causes.append(cause)
-            reasons = "\n".join(dict.fromkeys(str(cause).strip() for cause in causes))
+            reasons = ""
+            for cause in causes:
+                if (reason := str(cause).strip()) not in reasons:
+                    reasons = f"{reasons}\n{reason}".lstrip()
             if "PassManager" in reasons:
                 reasons += ". One of Triton's passes failed, and wrote why to standard error."
             raise CompileError(

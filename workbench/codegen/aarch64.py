@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from workbench.codegen.control_flow import Registers, on_every_path
 from workbench.codegen.instructions import Instruction
 
 VECTOR_REGISTER = re.compile(r"\b[vqdshbz](\d+)\b")
@@ -19,7 +20,7 @@ _DOT_PRODUCT = re.compile(r"\w*(dot|mmla)")
 def read_aarch64(lines: list[str]) -> Iterator[tuple[int, Instruction]]:
     """The instructions of one function that matter, each with the index of its line."""
     stack = {"sp", "x29"} if any(re.match(r"(mov|add) x29, sp", t) for t in lines) else {"sp"}
-    constants: set[str] = set()  # The registers that now point at the compiler's own tables.
+    tables = on_every_path(lines, _table_pointers)
     for index, text in enumerate(lines):
         mnemonic, _, rest = text.partition(" ")
         name = mnemonic.partition(".")[0]
@@ -48,9 +49,15 @@ def read_aarch64(lines: list[str]) -> Iterator[tuple[int, Instruction]]:
             if address[1] in stack:
                 if direction == "st" and is_vector:
                     yield index, Instruction("spill", text, bits * count, address[0])
-            elif address[1] not in constants and "CPI" not in rest:
+            elif address[1] not in tables[index] and "CPI" not in rest:
                 moved = Instruction("load" if direction == "ld" else "store", text, bits)
                 yield from [(index, moved)] * count
 
-        if first[:1] in ("x", "w") and not re.match(r"st|cmp|cmn|tst|[ct]bn?z", name):
-            (constants.add if "CPI" in rest else constants.discard)(f"x{first[1:]}")
+
+def _table_pointers(text: str, before: Registers) -> Registers:
+    """The registers that point at the compiler's own tables after this line."""
+    written = re.match(r"(?!st|cmp|cmn|tst|[ct]bn?z)\S+ [xw](\d+)", text)
+    if not written:
+        return before
+    register = {f"x{written[1]}"}
+    return before | register if "CPI" in text else before - register

@@ -2,16 +2,10 @@
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Iterator
-
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from workbench.codegen import aarch64, x86
+from workbench.codegen.control_flow import find_loops, jumps
 from workbench.codegen.instructions import Instruction, by_width
-
-Edge = tuple[int, int]
 
 # Numba adds wrappers that unbox Python objects, and its reference counting.
 _PLUMBING = re.compile(r"_?(_ZN7cpython|cfunc\.|NRT_|nrt_)")
@@ -69,7 +63,7 @@ class Listing:
         read = x86.read_x86 if self._is_x86 else aarch64.read_aarch64
         innermost, looping, everywhere = [], [], []
         for code in self._functions.values():
-            loops = list(_loops(_jumps(code)))
+            loops = list(find_loops(jumps(code)))
             leaves = [loop for loop in loops if not any(other < loop for other in loops)]
             for index, instruction in read(code):
                 everywhere.append(instruction)
@@ -96,35 +90,3 @@ class Listing:
 
 def _is_code(line: str) -> bool:
     return bool(re.match(r"\.?LBB", line)) or not (line.startswith(".") or line.endswith(":"))
-
-
-def _jumps(code: list[str]) -> list[Edge]:
-    """Where control can go from each line."""
-    labels = {line[:-1]: index for index, line in enumerate(code) if line.endswith(":")}
-    edges = []
-    for index, line in enumerate(code):
-        if (target := line.rpartition(" ")[2]) in labels:
-            edges.append((index, labels[target]))
-        elif re.match(r"jmpq? \*|br ", line):  # A jump table may lead to any label.
-            edges += [(index, label) for label in labels.values()]
-        if not re.match(r"(jmpq?|retq?|br?)( |$)", line):
-            edges.append((index, index + 1))
-    return edges
-
-
-def _loops(edges: list[Edge]) -> Iterator[set[int]]:
-    """The lines of each loop. Cutting the ways into a loop's entries leaves those within it."""
-    if not edges:
-        return
-    lines = max(map(max, edges)) + 1
-    graph = coo_array(([1] * len(edges), tuple(zip(*edges, strict=True))), shape=(lines, lines))
-    component = connected_components(graph, connection="strong")[1].tolist()
-    for number, size in Counter(component).items():
-        if size > 1:
-            loop = {line for line in range(lines) if component[line] == number}
-            entries = {to for start, to in edges if to in loop and start not in loop}
-            inside = loop - (entries or {min(loop)})
-            yield loop
-            yield from _loops(
-                [(start, to) for start, to in edges if start in loop and to in inside]
-            )

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench.codegen.code import Inspection
+from workbench.codegen.portable import interpret_cpu_launches
 from workbench.kernels.gpu import targets
 from workbench.observation import gpu_target
 
@@ -66,7 +67,8 @@ def device_target(device: torch.device | str) -> str:
 def _on_cpu(call: Callable[[], object]) -> Inspection:
     from workbench.codegen.cpu_code import record_cpu_code
 
-    return Inspection(record_cpu_code(call))
+    with interpret_cpu_launches():  # or a Triton launch would fail for want of a driver
+        return Inspection(record_cpu_code(call))
 
 
 def _on_gpu(call: Callable[[], object], target: str) -> Inspection:

@@ -7,7 +7,7 @@ import torch
 
 from workbench.codegen.gpu_assembly import read_instructions
 from workbench.codegen.instructions import by_width
-from workbench.codegen.triton_ir import loaded_tiles
+from workbench.codegen.triton_ir import LoadedTile, loaded_tiles
 from workbench.kernels.gpu.private_api import Launch
 from workbench.kernels.gpu.targets import CompileError
 
@@ -17,11 +17,17 @@ _MOST_SUSPECTS = 16  # Each costs a compilation.
 
 def scalar_load_warning(launch: Launch) -> str | None:
     tiles = loaded_tiles(launch.compiled.asm.get("ttir", ""))
-    tile = max(tiles, key=lambda tile: tile.elements * tile.element_bits, default=None)
-    if tile is None or tile.elements == 1:
+    blocks = [tile for tile in tiles if tile.elements > 1]
+    if not blocks:
         return None
-    lone_values = sum(other.elements == 1 for other in tiles)
+    # A load as wide as any other tile's element may well be a vector of narrower ones.
+    largest = max(blocks, key=lambda tile: tile.elements * tile.element_bits)
+    narrowest = max(blocks, key=lambda tile: (-tile.element_bits, tile.elements))
+    lone_values = len(tiles) - len(blocks)
+    return _warning(launch, largest, lone_values) or _warning(launch, narrowest, lone_values)
 
+
+def _warning(launch: Launch, tile: LoadedTile, lone_values: int) -> str | None:
     def scalar_share(compiled: Any) -> float:
         loads = by_width(read_instructions(compiled.asm), "load")
         scalar = max(loads.get(tile.element_bits, 0) - lone_values, 0) * tile.element_bits
@@ -65,17 +71,21 @@ def scalar_load_warning(launch: Launch) -> str | None:
 
 def _suspects(launch: Launch) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
     """Arguments not known to be multiples of 16, and integers that look like strides."""
-    free = {k: v for k, v in launch.arguments.items() if k not in launch.constants}
+    free = launch.variables
     tensors = {name: value for name, value in free.items() if isinstance(value, torch.Tensor)}
     integers = {name: value for name, value in free.items() if type(value) is int}
     inner_strides = {tensor.stride(-1) for tensor in tensors.values() if tensor.ndim}
     alignments = [(name, "aligned") for name in tensors | integers if name not in launch.aligned]
-    strides = [(name, "one") for name, value in integers.items() if value in inner_strides]
+    strides = [
+        (name, "one")
+        for name, value in integers.items()
+        if value in inner_strides and name in launch.arguments  # A tuple's member cannot be fixed.
+    ]
     return alignments[:_MOST_SUSPECTS], strides[:_MOST_SUSPECTS]
 
 
 def _explain(launch: Launch, name: str, change: str) -> str:
-    value = launch.arguments[name]
+    value = launch.variables[name]
     is_tensor = isinstance(value, torch.Tensor)
     remainder = (value.data_ptr() if is_tensor else value) % 16
     if change == "one" and value != 1:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from workbench.codegen.control_flow import Registers, on_every_path
 from workbench.codegen.instructions import Instruction
 
 VECTOR_REGISTER = re.compile(r"%[xyz]mm(\d+)")
@@ -23,11 +24,10 @@ _DOT_PRODUCT = re.compile(r"pmadd|pdp|dpbf16|tdp")
 def read_x86(lines: list[str]) -> Iterator[tuple[int, Instruction]]:
     """The instructions of one function that matter, each with the index of its line."""
     stack = {"rsp", "rbp"} if "movq %rsp, %rbp" in lines else {"rsp"}
-    constants = {"rip"}  # The registers that now point at the compiler's own tables.
+    tables = on_every_path(lines, _table_pointers)
     for index, text in enumerate(lines):
-        mnemonic, _, rest = re.sub(r"^\{\w+\} ", "", text).partition(" ")
+        mnemonic, rest, operands = _split(text)
         name = mnemonic.removeprefix("v")
-        operands = re.split(r", (?![^(]*\))", rest)
         register = max(map(_REGISTER_BITS.__getitem__, re.findall(r"%([xyz])mm", rest)), default=0)
 
         if re.match(r"fn?m(add|sub)", name):
@@ -47,18 +47,29 @@ def read_x86(lines: list[str]) -> Iterator[tuple[int, Instruction]]:
             if address[1] in stack:
                 if writes and register:
                     yield index, Instruction("spill", text, bits, address[0])
-            elif bits and address[1] not in constants:
+            elif bits and address[1] not in ("rip", *tables[index]):
                 if not (writes and _WRITE_ONLY.match(name)):
                     yield index, Instruction("load", text, bits)
                 if writes:
                     yield index, Instruction("store", text, bits)
 
-        if not _READ_ONLY.match(name) and (written := re.fullmatch(r"%(\w+)", operands[-1])):
-            full_name = re.sub(r"^e|(?<=\d)d$", lambda part: "r" * (part[0] == "e"), written[1])
-            if "LCPI" in operands[0] or (name == "movq" and operands[0][1:] in constants):
-                constants.add(full_name)
-            else:
-                constants.discard(full_name)
+
+def _split(text: str) -> tuple[str, str, list[str]]:
+    """The mnemonic, what follows it, and that as operands."""
+    mnemonic, _, rest = re.sub(r"^\{\w+\} ", "", text).partition(" ")
+    return mnemonic, rest, re.split(r", (?![^(]*\))", rest)
+
+
+def _table_pointers(text: str, before: Registers) -> Registers:
+    """The registers that point at the compiler's own tables after this line."""
+    mnemonic, _, operands = _split(text)
+    written = re.fullmatch(r"%(\w+)", operands[-1])
+    if not written or _READ_ONLY.match(mnemonic):
+        return before
+    full_name = re.sub(r"^e|(?<=\d)d$", lambda part: "r" * (part[0] == "e"), written[1])
+    if "LCPI" in operands[0] or (mnemonic == "movq" and operands[0][1:] in before):
+        return before | {full_name}
+    return before - {full_name}
 
 
 def _operand_bits(name: str, register: int) -> int:

@@ -80,6 +80,12 @@ def test_amdgcn(line, expected):
             "movabsq $.LCPI0_0, %rax; vmovaps (%rax), %ymm0; xorl %eax, %eax; movb (%rax), %cl",
             "load 8",
         ),
+        # %rdx points at a table on one path only, and %rax on both.
+        (
+            "movabsq $.LCPI0_0, %rax; je .LBB0_1; movabsq $.LCPI0_1, %rdx; retq; .LBB0_1:; "
+            "vmovups (%rdx), %ymm0; vmovss (%rax), %xmm1",
+            "load 256",
+        ),
     ],
 )
 def test_x86(lines, expected):
@@ -95,6 +101,7 @@ def test_x86(lines, expected):
         ("ld2 { v0.4h, v1.4h }, [x8], #16", "load 64, load 64"),
         ("ld1.s { v0 }[1], [x8]", "load 32"),
         ("ld1r { v0.8h }, [x8]", "load 16"),
+        ("cbz x0, .LBB0_1; adrp x8, .LCPI0_0; ret; .LBB0_1:; ldr q0, [x8]", "load 128"),
         ("st1w { z0.s }, p0, [x8]", "store 128"),
         ("adrp x8, .LCPI0_0; ldr q0, [x8, :lo12:.LCPI0_0]; ldr q1, [sp, #16]", ""),
     ],

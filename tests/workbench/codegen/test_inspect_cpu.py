@@ -97,3 +97,8 @@ def test_our_softmax_loads_the_width_asked_for(dtype, bits):
     x = torch.randn(4, 1000, dtype=dtype)
     (code,) = wb.inspect(wb.softmax, x, vector_bits=bits, target="cpu")
     assert code.load_bits == bits
+
+
+def test_an_array_expression_whose_branches_reuse_registers():
+    (code,) = wb.inspect(numba.njit(lambda x: x * 2 + 1), X, target="cpu")
+    assert max(code.loads) >= 128

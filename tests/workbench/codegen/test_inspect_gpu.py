@@ -248,3 +248,24 @@ def test_the_global_interpreter_is_explained(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(RuntimeError, match="Unset it"):
         wb.inspect(launch, meta(1024))
+
+
+@triton.jit
+def weigh(operands, out_ptr, BLOCK: tl.constexpr, n=1024):
+    index = tl.arange(0, BLOCK)
+    x, weights = tl.load(operands[0] + index, index < n), tl.load(operands[1] + index, index < n)
+    tl.store(out_ptr + index, x * weights, index < n)
+
+
+def test_a_narrow_operand_in_a_tuple_is_blamed_too():
+    x, weights = torch.empty(1024), torch.empty(1025, dtype=torch.float16)
+    (code,) = wb.inspect(weigh[(1,)], (x, weights[1:]), x, 1024)
+    assert code.warnings == (
+        "Scalar loads: 16 bits, one element, at a time. They would be vectors, but operands[1] "
+        "points 2 bytes past a 16-byte boundary.",
+    )
+
+
+def test_a_triton_launcher_under_the_cpu_target():
+    with pytest.raises(NoLaunchError, match="pass a GPU target"):
+        wb.inspect(launch, torch.ones(64), target="cpu")
