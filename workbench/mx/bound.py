@@ -80,6 +80,12 @@ class Problem:
                 ratio.nan_to_num_(math.inf, math.inf).masked_fill_(honest, 0)
         return errors
 
+    def blind_share(self, dtype: torch.dtype) -> float:
+        """The share of elements, in the first slab, that the drift alone could take to zero."""
+        part = next(_slabs(self.shape))
+        sizes = self.exact(part).to(dtype).abs()
+        return float(((sizes > 0) & (sizes <= self._drift(part))).double().mean())
+
     def exact(self, part: Any = ...) -> torch.Tensor:
         sums = self.sums[part]
         return sums if self.epilogue.is_empty else self.epilogue.apply(sums.clone(), part)

@@ -13,10 +13,11 @@ from workbench.mx.epilogue import Epilogue, Values
 from workbench.mx.formats import SCALE_BIAS, check_whole_blocks, checked_block
 from workbench.mx.matmul import output_shape
 from workbench.mx.report import Report, percent
-from workbench.mx.tensor import MXTensor
+from workbench.mx.tensor import MXTensor, require_values
 from workbench.tensors import as_tensor, float_name
 
 _UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")
+_BLIND_SHARE_WORTH_A_WARNING = 0.25
 _LONG_K = 1 << 16  # Past it, scales must lie closer for float32 to stay exact.
 
 
@@ -40,7 +41,9 @@ def check(
     to `output`'s dtype is allowed; elsewhere, the worst case of any order. `accumulator` is a
     dtype that rounds to nearest, or the number of significant bits of one that truncates.
     """
-    found = as_tensor("output", output).detach().cpu()
+    found = as_tensor("output", output)
+    require_values("output", found)
+    found = found.detach().cpu()
     float_name("output's dtype", found.dtype)
     shape = output_shape(a, b)
     is_transposed = found.shape != shape
@@ -83,6 +86,11 @@ def _judged(problem: Problem, output: torch.Tensor) -> Report:
         example += f", {error:.3g} times its tolerance"
     if error <= 1:
         message = f"Passed: all {count:,} elements are within tolerance. {example}."
+        if (blind := problem.blind_share(output.dtype)) >= _BLIND_SHARE_WORTH_A_WARNING:
+            message += (
+                f" This proves little: the worst case is so wide here that 0 would pass for about "
+                f"{blind:.0%} of the elements. Test at a smaller K, or with closer scales."
+            )
         return Report(True, None, message, error, 0.0, worst, errors)
 
     bad = int((errors > 1).sum())

@@ -12,7 +12,7 @@ import torch
 
 from workbench.machine.files import write_atomically
 from workbench.mx.containers import Container, as_path, open_container
-from workbench.mx.tensor import MXTensor, pack_nibbles
+from workbench.mx.tensor import MXTensor, pack_nibbles, require_values
 from workbench.tensors import as_tensor
 
 if TYPE_CHECKING:
@@ -114,6 +114,7 @@ def save(
         for key, part in parts.items():
             if key in stored or key == "__metadata__":
                 raise ValueError(f"the name {key!r}, which {name!r} needs, is taken; rename it.")
+            require_values(f"tensors[{name!r}]", part)
             stored[key] = part.detach().cpu().contiguous()
     content = safetensors.torch.save(_unshared(stored), metadata={"format": "pt"})
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -211,7 +212,9 @@ def _described(container: Container, name: str) -> Packed:
     )
     if data.dtype == "NVFP4" or any(_stem(name) + end in container for end in _NVFP4_SUFFIXES):
         raise nvfp4
-    scales_name = next((each for each in _scale_names(name) if each in container), None)
+    # A scale named after the whole name is this tensor's, whatever suffix the name ends in.
+    places = (f"{name}_scale", *_scale_names(name))
+    scales_name = next((each for each in places if each in container), None)
     if scales_name is None:
         raise _NotMXFP4Error(
             f"the scale tensor of {name!r}, {_scale_names(name)[0]!r}, is missing; if it is in "

@@ -25,11 +25,13 @@ def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "f
     *leading, k = tensor.shape
     check_whole_blocks(k, block)
 
+    shapes = (*leading, k // 2), (*leading, k // block)
+    if tensor.is_meta:
+        data, scales = (tensor.new_empty(shape, dtype=torch.uint8) for shape in shapes)
+        return MXTensor(data, scales, block)
+
     values = tensor.detach().cpu().contiguous()
-    data, scales = (
-        empty((*leading, k // 2), torch.uint8),
-        empty((*leading, k // block), torch.uint8),
-    )
+    data, scales = (empty(shape, torch.uint8) for shape in shapes)
     threshold = SCALE_RULES[scale_rule].threshold(52 if dtype == "float64" else 23)
     addresses = values.data_ptr(), data.data_ptr(), scales.data_ptr()
     threads = torch.get_num_threads()

@@ -170,7 +170,9 @@ def _narrow_accumulator(problem: Problem, output: torch.Tensor, errors: torch.Te
             side = math.isqrt(_REPLAYED_ADDITIONS // math.ceil(k / step))
             wide = _Replay(Sample.of(errors, k, side), problem, output, errors)
             if (wide.explained(step, *rounding) or 0) >= _EVIDENCE_BITS:
-                when = "at its end" if step == k else f"after every {step} of K = {k} elements"
+                when = f"after every {step} of K = {k} elements"
+                if step == k:
+                    when = "at its end; if the kernel wrote that dtype, pass its output unconverted"
                 return f"the sum is rounded to {str(rounding[0]).removeprefix('torch.')} {when}"
     return None
 

@@ -115,12 +115,18 @@ class MXTensor:
         return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def to(self, device: torch.device | str) -> "MXTensor":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device = {device} is a dtype; for values, use .dequantize({device}).")
         device = torch.device(device)
+        if device.type != "meta":
+            require_values(repr(self), self.data)
         return self._map(lambda tensor: tensor.to(device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, rounded to nearest even in `dtype`; float64 holds all of them exactly."""
         name = float_name("dtype", dtype)
+        if self.data.is_meta:
+            return self.data.new_empty(self.shape, dtype=dtype)
         source = self.to("cpu")
         data = source.data.contiguous()
         out = empty((*data.shape[:-1], 2 * data.shape[-1]), dtype)
@@ -158,6 +164,11 @@ class MXTensor:
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MXTensor":
         data, scales = change(self.data), None if self.scales is None else change(self.scales)
         return MXTensor(data, scales, self.block, shape=(*data.shape[:-1], self.shape[-1]))
+
+
+def require_values(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no values; pass a real tensor.")
 
 
 def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:

@@ -244,3 +244,20 @@ def test_the_report_reads_as_text_and_as_a_map():
 def test_refusals(output, keywords, error, text):
     with pytest.raises(error, match=text):
         mx.check(output, *mx.revealing_operands(4, 6, 32), **keywords)
+
+
+def test_a_pass_under_a_bound_that_passes_anything_says_so():
+    a, b = operands(8, 8, 4096)
+    report = mx.check(torch.zeros(8, 8), a, b, accumulator=torch.bfloat16)
+    assert report.ok
+    assert "proves little" in report.message
+
+    a, b = operands(8, 8, 4096, spread=12)
+    report = mx.check(added(terms_of(a, b)), a, b)
+    assert 0 < report.error <= 1
+    assert "proves little" not in report.message
+
+
+def test_an_output_that_was_widened_gets_the_way_out():
+    a, b = mx.revealing_operands(16, 16, 128)
+    assert "unconverted" in mx.check(mx.gemm(a, b).bfloat16().float(), a, b).message

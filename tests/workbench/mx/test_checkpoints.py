@@ -295,3 +295,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         mx.save(path, {"other": tensor})
     assert list(path.parent.iterdir()) == [path]
     assert holds(mx.load(path, "w"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_names_that_end_like_a_layouts_suffix_keep_their_own_scales(path, layout):
+    names = ["w", "w_packed", "net.blocks"]
+    tensors = {name: mx.MXTensor(DATA, SCALES + index) for index, name in enumerate(names)}
+    mx.save(path, tensors, layout=layout)
+    for name, tensor in tensors.items():
+        assert holds(mx.load(path, name), scales=tensor.scales)

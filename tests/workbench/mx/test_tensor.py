@@ -105,3 +105,26 @@ DATA, SCALES = torch.zeros(2, 32, dtype=torch.uint8), torch.zeros(2, 2, dtype=to
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_meta_tensors_have_shapes_and_no_values(tmp_path):
+    huge = wb.mx.quantize(torch.empty(2**20, 2**20, device="meta"), block=16)
+    assert (huge.device.type, huge.scales.shape) == ("meta", (2**20, 2**16))
+    values = huge.dequantize(torch.bfloat16)
+    assert (values.is_meta, values.shape, values.dtype) == (True, huge.shape, torch.bfloat16)
+
+    real = wb.mx.quantize(torch.ones(2, 32))
+    meta, output = real.to("meta"), torch.ones(2, 2)
+    for call in (
+        lambda: wb.mx.gemm(meta, meta),
+        lambda: wb.mx.check(output, meta, meta),
+        lambda: wb.mx.check(output.to("meta"), real, real),
+        lambda: wb.mx.save(tmp_path / "model.safetensors", {"w": meta}),
+    ):
+        with pytest.raises(ValueError, match="has no values"):
+            call()
+
+
+def test_a_dtype_is_no_device():
+    with pytest.raises(TypeError, match="dequantize"):
+        wb.mx.quantize(torch.ones(2, 32)).to(torch.float32)
