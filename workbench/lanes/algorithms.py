@@ -10,10 +10,10 @@ from workbench.lanes.constructors import blocked
 from workbench.lanes.kinds import Kind, layout_for
 from workbench.lanes.layout import Layout
 from workbench.lanes.memory import memory_access
-from workbench.lanes.precision import Array, Precision, as_array
+from workbench.lanes.precision import Array, Precision, as_array, broadcast
 from workbench.lanes.reduction import Method
 from workbench.lanes.shapes import MAX_SLOTS, Shape, spell
-from workbench.lanes.tile import Tile, broadcast
+from workbench.lanes.tile import Tile
 from workbench.lanes.trace import Step, Trace
 
 _USUAL_TILE = (16, 16)
@@ -108,10 +108,11 @@ def attention(
             f"query, key and value have shapes {q.shape}, {k.shape} and {v.shape}; "
             "pass [..., M, D], [..., N, D] and [..., N, E] with the same leading axes."
         )
-    keep = as_array(True if mask is None else mask)
+    keep = as_array("mask", True if mask is None else mask)
     if keep.dtype != bool:
         raise TypeError(f"mask has dtype {keep.dtype}; pass booleans, true where a key is seen.")
     keep = broadcast("mask", keep, (*q.shape[:-1], k.shape[-2]))
+    factor = broadcast("scale", 1 / math.sqrt(q.shape[-1]) if scale is None else scale, ())
     _check_limit("query @ keyᵀ", keep.size)
     tiling = layout_for(kind, layout, _USUAL_TILE)
     matrix_tiling = tiling.reshape((tiling.size // tiling.shape[-1], tiling.shape[-1]))
@@ -129,7 +130,7 @@ def attention(
     masks = kernel.strips(kernel.row_blocks(keep), False)
     for key_strip, value_strip, seen in zip(keys, values, masks, strict=True):
         scores = kernel.tile(zeros).add_product(queries, key_strip)
-        scores.rowwise_scale(1 / math.sqrt(q.shape[-1]) if scale is None else scale).mask(seen)
+        scores.rowwise_scale(factor).mask(seen)
         decay = running.absorb(scores)
         for output, columns in zip(outputs, kernel.strips(value_strip, 0), strict=True):
             output.scale_mul(decay).add_product(scores, columns)
@@ -208,7 +209,7 @@ class _Kernel:
 
 
 def _rows_of(name: str, values: Any) -> Array:
-    if (array := as_array(values)).ndim == 0 or array.size == 0:
+    if (array := as_array(name, values)).ndim == 0 or array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}; pass at least one row with values.")
     _check_limit(name, array.size)
     return array

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench.lanes.layout import Indices
-from workbench.lanes.precision import Array
+from workbench.lanes.precision import Array, broadcast
 from workbench.lanes.shapes import as_integer, as_integers, check_size
 from workbench.lanes.trace import Operation, Step, Trace
 from workbench.observation import mark_untimed
@@ -55,7 +55,7 @@ class Block:
         if sources.dtype.kind not in "iu" or ((sources < 0) | (sources >= self.lanes)).any():
             raise ValueError(f"source_lane = {sources} is no lane; use 0 to {self.lanes - 1}.")
         by_warp = self._by_warp("values", values)
-        sources = np.broadcast_to(sources, np.shape(values)).reshape(by_warp.shape)
+        sources = broadcast("source_lane", sources, np.shape(values)).reshape(by_warp.shape)
         self._record("shuffle_index", by_warp.size // self.lanes)
         return np.take_along_axis(by_warp, sources, axis=-1).reshape(np.shape(values))
 
@@ -105,7 +105,7 @@ class SharedMemory:
 
     def store(self, addresses: ArrayLike, values: ArrayLike) -> None:
         active, slots, warps = self._access("shared_store", addresses)
-        stored = np.broadcast_to(values, (*self._block.batch, *active.shape))
+        stored = broadcast("values", values, (*self._block.batch, *active.shape))
         self._values[..., slots] = stored[..., active]
         self._written[slots] = True
         _widen(self._writers, slots, warps)

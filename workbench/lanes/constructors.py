@@ -35,7 +35,7 @@ def distribute(shape: ShapeLike, per_lane: ShapeLike, *, lanes: int | None = Non
     With more `lanes` than blocks, the blocks are dealt out again and so replicated.
     """
     shape, per_lane = as_shape("shape", shape), as_shape("per_lane", per_lane)
-    if not divides(per_lane, shape):
+    if not divides(_per_axis("per_lane", per_lane, shape), shape):
         raise ValueError(
             f"per_lane = {spell(per_lane)} does not divide the shape {spell(shape)}; "
             "give each axis a size that divides it."

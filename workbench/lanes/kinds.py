@@ -18,7 +18,7 @@ def layout_for(kind: Kind | None, layout: Layout | None, shape: Shape) -> Layout
     if kind is not None and kind not in KINDS:
         raise ValueError(f"kind = {kind!r} is not a kind of tile; pass one of {KINDS}.")
     if layout is None:
-        return distribute(shape, shape) if kind in _PRIVATE else fragment(shape)
+        layout = distribute(shape, shape) if kind in _PRIVATE else _usual_fragment(shape)
     check_layout("layout", layout)
     if not layout.shape:
         raise ValueError(f"layout = {layout!r} has no rows; reshape it to (1,).")
@@ -33,6 +33,16 @@ def layout_for(kind: Kind | None, layout: Layout | None, shape: Shape) -> Layout
             "pass wb.lanes.fragment(shape), or kind='whitebox'."
         )
     return layout
+
+
+def _usual_fragment(shape: Shape) -> Layout:
+    try:
+        return fragment(shape)
+    except ValueError as error:
+        raise ValueError(
+            f"layout is left out, and the usual fragment does not fit these values ({error}) "
+            "Pass a layout; wb.lanes.blocked pads to any shape."
+        ) from None
 
 
 def opaque_layout(layout: Layout) -> Layout:

@@ -30,11 +30,26 @@ def is_tensor(values: object) -> bool:
     return torch is not None and isinstance(values, torch.Tensor)
 
 
-def as_array(values: Any) -> Array:
-    if not is_tensor(values):
-        return np.asarray(values)
-    values = values.detach().cpu()
-    return np.asarray(values.float() if values.dtype == sys.modules["torch"].bfloat16 else values)
+def as_array(name: str, values: Any) -> Array:
+    if is_tensor(values):
+        if values.is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values; pass real ones.")
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == sys.modules["torch"].bfloat16 else values
+    array = np.asarray(values)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{name} = {values!r:.40} has dtype {array.dtype}; pass real numbers.")
+    return array
+
+
+def broadcast(name: str, values: Any, shape: tuple[int, ...]) -> Array:
+    array = as_array(name, values)
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {array.shape}; pass one that broadcasts to {shape}."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,17 @@ class Precision:
         if self.name == "bf16":
             return -(2 - 2**-7) * 2.0**127
         return float(np.finfo(self.storage).min) if self.is_float else np.iinfo(self.storage).min
+
+    def take(self, name: str, values: Any) -> Array:
+        """A user's values, rounded. An integer dtype takes only those that it holds."""
+        array = as_array(name, values)
+        with np.errstate(invalid="ignore"):
+            stored = self.round(array)
+        if not self.is_float and (lost := array[stored != array]).size:
+            raise ValueError(
+                f"{name} holds {lost[0]}, which {self.name} cannot; make the tile with dtype='f32'."
+            )
+        return stored
 
     def round(self, values: Any) -> Array:
         with np.errstate(over="ignore"):

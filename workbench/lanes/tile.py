@@ -11,7 +11,7 @@ import numpy as np
 from workbench.lanes.block import Block, SharedMemory, mark_simulated
 from workbench.lanes.kinds import Kind, layout_for, opaque_layout
 from workbench.lanes.layout import PADDING, Layout
-from workbench.lanes.precision import Array, Precision, as_array
+from workbench.lanes.precision import Array, Precision, as_array, broadcast
 from workbench.lanes.reduction import METHODS, Method, Reducer, Stage
 from workbench.lanes.rows import row_map
 from workbench.lanes.shapes import MAX_SLOTS, Shape, spell
@@ -49,8 +49,8 @@ class Tile:
         barrier_before_reuse: bool = True,
         trace: Trace | None = None,
     ) -> None:
+        array = as_array("values", values)
         self._precision = Precision.of(values, dtype)
-        array = as_array(values)
         self.shape: Shape = array.shape
         self.layout = layout_for(kind, layout, self.shape[-2:])
         self.kind = kind
@@ -66,7 +66,7 @@ class Tile:
         )
         self._resting = opaque_layout(self.layout) if kind == "bounce" else self.layout
         self._held_as = self._resting
-        self._registers = self._deal(self._precision.round(array))
+        self._registers = self._deal(self._precision.take("values", array))
 
     @property
     def trace(self) -> Trace:
@@ -119,7 +119,7 @@ class Tile:
     def mask(self, keep: Any) -> Self:
         """Put -inf wherever the boolean `keep` is false."""
         self._require_float("mask")
-        if (keep := as_array(keep)).dtype != bool:
+        if (keep := as_array("keep", keep)).dtype != bool:
             raise TypeError(
                 f"keep has dtype {keep.dtype}; pass booleans, true where a value stays."
             )
@@ -134,9 +134,15 @@ class Tile:
         if isinstance(a, Tile):
             a._move_to(a._resting)
             a = a._stored()
+        a, b = as_array("a", a), as_array("b", b)
         wide = np.promote_types(self._precision.storage, np.float32)
-        with np.errstate(all="ignore"):
-            product = np.matmul(as_array(a), as_array(b), dtype=wide)
+        try:
+            with np.errstate(all="ignore"):
+                product = np.matmul(a, b, dtype=wide)
+        except ValueError:
+            raise ValueError(
+                f"a has shape {a.shape} and b {b.shape}; pass [..., M, K] and [..., K, N]."
+            ) from None
         product = broadcast("a @ b", product, self.shape)
         self._move_to(self._resting)
         self.trace.steps.append(Step("matmul", self._blocks))
@@ -171,7 +177,7 @@ class Tile:
         return _collect(self._registers, elements, self.layout.size).reshape(self.shape)
 
     def _per_row(self, name: str, values: Any) -> Array:
-        return broadcast(name, self._precision.round(as_array(values)), self.shape[:-1])
+        return broadcast(name, self._precision.take(name, values), self.shape[:-1])
 
     def _spread(self, per_row: Array) -> Array:
         """Give each slot its row's value, which a reduction has left in that very lane."""
@@ -207,15 +213,6 @@ class Tile:
                 f"{operation} needs floats and this tile holds {self._precision.name}; "
                 "make it with dtype='f32'."
             )
-
-
-def broadcast(name: str, values: Array, shape: Shape) -> Array:
-    try:
-        return np.broadcast_to(values, shape)
-    except ValueError:
-        raise ValueError(
-            f"{name} has shape {values.shape}; pass one that broadcasts to {shape}."
-        ) from None
 
 
 def _count_blocks(shape: Shape, layout: Layout) -> int:

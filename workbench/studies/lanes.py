@@ -59,13 +59,13 @@ def plot_ways_to_load(vector_bits: int = 128, dtype: str = "f32", lane_count: in
     return figure
 
 
-def loads_finding() -> str:
-    scalar, vector, strided = ways_to_load(128, "f32", 32).values()
+def loads_finding(vector_bits: int, dtype: str, lane_count: int) -> str:
+    scalar, vector, strided = ways_to_load(vector_bits, dtype, lane_count).values()
     return (
-        f"For f32 on 32 lanes, scalar loads move **{scalar.sectors} sectors** in {scalar.loads} "
-        f"instructions and a 128-bit load moves **{vector.sectors}** in {vector.loads}. The vector "
-        f"layout read with scalar loads moves {strided.sectors}, and uses "
-        f"{strided.efficiency:.0%} of each."
+        f"For {dtype} on {lane_count} lanes, scalar loads move **{scalar.sectors} sectors** in "
+        f"{scalar.loads} instructions and {vector_bits}-bit loads move **{vector.sectors}** in "
+        f"{vector.loads}. The vector layout read with scalar loads moves {strided.sectors}, "
+        f"and uses {strided.efficiency:.0%} of each."
     )
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import ipywidgets
 import matplotlib.pyplot as plt
+from IPython.display import DisplayHandle, Markdown, display
 
-from workbench.studies.lanes import plot_ways_to_load
+from workbench.studies.lanes import loads_finding, plot_ways_to_load
 
 _WIDTH_PIXELS = 900
 
@@ -22,16 +23,27 @@ class LoadExplorer:
         }
         self.picture = ipywidgets.Image(format="png", width=_WIDTH_PIXELS)
         self._box = ipywidgets.VBox([ipywidgets.HBox(list(self.controls.values())), self.picture])
+        self._sentence: DisplayHandle | None = None
         for control in self.controls.values():
             control.observe(lambda _: self._redraw(), "value")
         self._redraw()
 
+    def show(self) -> None:
+        """Display the explorer, and under it a sentence that follows the controls."""
+        display(self)
+        self._sentence = display(Markdown(loads_finding(**self._settings())), display_id=True)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
+
     def _redraw(self) -> None:
-        figure = plot_ways_to_load(**{name: c.value for name, c in self.controls.items()})
+        figure = plot_ways_to_load(**self._settings())
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
         plt.close(figure)
         self.picture.value = png.getvalue()
+        if self._sentence:
+            self._sentence.update(Markdown(loads_finding(**self._settings())))
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         shown = self._box._repr_mimebundle_(**options)
@@ -39,5 +51,5 @@ class LoadExplorer:
         return shown, {"image/png": {"width": _WIDTH_PIXELS}}
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={control.value}" for name, control in self.controls.items())
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
         return f"<a warp's loads: {settings}>"

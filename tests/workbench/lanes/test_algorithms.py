@@ -93,6 +93,7 @@ ONES = np.ones((4, 8))
         (lambda: lanes.attention(ONES, ONES, ONES, mask=ONES), "pass booleans"),
         (lambda: lanes.attention(ONES, ONES, ONES, mask=ONES > 0), "mask has shape"),
         (lambda: lanes.online_softmax(np.broadcast_to(1.0, (2**20, 2**20))), "limit"),
+        (lambda: lanes.attention(ONES, ONES, ONES, scale=np.ones(16)), "scale has shape"),
         (lambda: lanes.online_softmax(np.ones(10**5)), "a wider layout"),
         (lambda: lanes.attention(*[np.ones((2**16, 1))] * 3), "limit"),
     ],

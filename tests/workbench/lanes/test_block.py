@@ -49,3 +49,7 @@ def test_refusals():
         block.shuffle_xor(np.ones(6), 1)
     with pytest.raises(ValueError, match="is no lane"):
         block.shuffle(THREAD, 4)
+    with pytest.raises(ValueError, match="source_lane has shape"):
+        block.shuffle(THREAD, [0, 1, 2])
+    with pytest.raises(ValueError, match="values has shape"):
+        block.shared(8).store(THREAD, [0, 1, 2])

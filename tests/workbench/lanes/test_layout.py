@@ -106,7 +106,7 @@ def test_replication_makes_a_conversion_cheap_one_way_only():
     ("call", "message"),
     [
         (lambda: lanes.distribute((10,), (4,)), "does not divide"),
-        (lambda: lanes.distribute((4, 4), (4,)), "does not divide"),
+        (lambda: lanes.distribute((4, 4), (4,)), "one size an axis"),
         (lambda: lanes.distribute((8,), (1,), lanes=12), "multiple of 8"),
         (lambda: lanes.distribute((0,), (1,)), r"shape\[0\] = 0"),
         (lambda: lanes.distribute((4.0,), (1,)), "not an integer"),

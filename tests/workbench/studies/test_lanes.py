@@ -1,4 +1,5 @@
 import itertools
+from unittest.mock import Mock
 
 import workbench as wb
 from workbench.studies import lanes as study
@@ -29,3 +30,14 @@ def test_a_control_redraws_the_picture_that_a_still_page_shows():
     shown, _ = explorer._repr_mimebundle_()
     assert "application/vnd.jupyter.widget-view+json" in shown
     assert before != shown["image/png"] == bytes(explorer.picture.value)
+
+
+def test_the_sentence_follows_the_controls(monkeypatch):
+    display = Mock()
+    monkeypatch.setattr("workbench.studies.load_explorer.display", display)
+    explorer = LoadExplorer()
+    explorer.show()
+    assert "on 32 lanes, scalar loads move **16 sectors**" in display.call_args.args[0].data
+    explorer.controls["lane_count"].value = 64
+    (sentence,) = display.return_value.update.call_args.args
+    assert "on 64 lanes, scalar loads move **32 sectors**" in sentence.data
