@@ -96,7 +96,9 @@ class Kernel:
     @cached_property
     def _function(self) -> Any:
         try:
-            self._code = self._compile(cached=True)
+            # The digest that guards the cache covers only this package's source.
+            ours = self._body.__module__.startswith(__name__.rpartition(".")[0])
+            self._code = self._compile(cached=ours)
         except Exception:
             # No writable folder, a full disk or a damaged file. A real error is raised again.
             self._code = self._compile(cached=False)

@@ -85,7 +85,7 @@ def correctness_table(results: Results) -> pd.DataFrame:
     errors = frame.abs_error.map(lambda error: "" if pd.isna(error) else f"{error:.1e}, ")
     cells = frame.assign(cell=errors + frame.status.astype(str))
     table = cells.pivot_table("cell", keys, "variant", aggfunc="first", sort=False)
-    return table.rename_axis(columns="largest absolute error, status")
+    return table.rename_axis(columns=None)
 
 
 def prediction(ceilings: Ceilings) -> str:
@@ -96,8 +96,8 @@ def prediction(ceilings: Ceilings) -> str:
     return (
         f"This machine issues {instructions_per_ns:.0f} G multiply-adds a second, of any width. "
         f"At that rate scalar f32 code moves **{scalar:.0f} GB/s**, and {lanes} lanes move "
-        f"**{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So vectors should give "
-        f"about {lanes}× in cache, and {max(1, min(lanes, dram / scalar)):.1f}× beyond it."
+        f"**{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So in f32, vectors can "
+        f"give at most **{max(1, min(lanes, dram / scalar)):.1f}×** on data in DRAM."
     )
 
 
@@ -132,7 +132,9 @@ def sizes(size: str) -> Experiment:
     """From a working set that fits L1 to one that only DRAM holds."""
     rows = by_size(size, [4, 64], [4**power for power in range(1, 8)])
     shapes = [(count, 1024) for count in rows]
-    return against_torch(cases(shapes, ["f32"]), name="f32 softmax", scalar=_at_width(None))
+    others = {"ours": peers.ours, "torch": peers.torch_softmax}
+    variants = {name: peers.preallocated(kernel) for name, kernel in others.items()}
+    return experiment("f32 softmax", cases(shapes, ["f32"]), {"scalar": _at_width(None)} | variants)
 
 
 def against_copy(chosen: list[Case]) -> Experiment:
@@ -151,7 +153,7 @@ def published() -> Results:
     rows = [
         {"rows": m, "cols": n, "dtype": dtype, "variant": variant, "seconds": microseconds * 1e-6}
         for (m, n, dtype), times in zip(FLYDSL_TIMED, _PUBLISHED, strict=True)
-        for variant, microseconds in zip(("scalar", "128 bits"), times, strict=True)
+        for variant, microseconds in zip(("scalar", "vector"), times, strict=True)
     ]
     return Results.from_frame(
         pd.DataFrame(rows),
@@ -166,7 +168,7 @@ def published_finding(results: Results) -> str:
     rates = results.frame.gb_per_s / 1000
     return (
         f"**On the MI350X, as published, vectors gave "
-        f"{speedup_phrase(results, '128 bits', 'scalar')}.** Both paths already move "
+        f"{speedup_phrase(results, 'vector', 'scalar')}.** Both paths already move "
         f"{rates.min():.1f} to {rates.max():.1f} TB/s, of the datasheet's "
         f"{_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
     )

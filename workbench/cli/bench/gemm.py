@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     size = 256 if card.quick else 2048
     checking = card.run(mx_check.check_cost(size), "gemm")
-    card.at_most("a passing check, over the GEMM", mean_speedup(checking, "gemm", "check"), 3)
+    cost = 1 / least(speedups(checking, "check", "gemm"))
+    card.at_most("a passing check: worst cost over the GEMM", cost, 3)
     diagnoses = mx_check.diagnosis_seconds(size)
     print(diagnoses.to_string(index=False, float_format="{:.2f}".format), end="\n\n")
     card.at_most("the slowest diagnosis", diagnoses.seconds.max(), 5, " s")

@@ -1,0 +1,61 @@
+"""What importing the package does, and that an install holds all of it."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import workbench as wb
+
+ROOT = Path(__file__).parents[1]
+
+WITHOUT_EXTRAS = """
+import sys
+import workbench as wb
+assert not {"torch", "numba", "pandas", "matplotlib"} & set(sys.modules), "importing is lazy"
+
+absent = "triton IPython ipywidgets papermill nbconvert nbformat gguf distributed torchao"
+sys.modules.update(dict.fromkeys(absent.split()))
+import torch
+from workbench.cli.main import main
+
+x = torch.randn(32, 64)
+results = wb.Experiment(
+    "bare",
+    cases=[{}],
+    inputs=lambda: (x,),
+    variants={"ours": wb.softmax, "triton": lambda x: wb.softmax(x, backend="triton")},
+    reference=lambda x: x.double().softmax(-1),
+).run(rounds=3, ceilings=False)
+assert list(results.frame.status) == ["ok", "error"], results
+assert "Triton" in results.frame.message[1]
+assert wb.inspect(wb.softmax, x, target="cpu")[0].load_bits >= 128
+a = wb.mx.quantize(x)
+assert wb.mx.check(wb.mx.gemm(a, a), a, a).ok
+assert wb.lanes.shape_cast((8,), (2, 4), (2, 2)).exact is None
+assert main(["report"]) == 2
+"""
+
+
+def test_a_bare_checkout_works_without_triton_or_notebook_packages():
+    command = [sys.executable, "-c", WITHOUT_EXTRAS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_public_name_resolves():
+    for package in (wb, wb.mx, wb.lanes):
+        assert all(hasattr(package, name) for name in package.__all__)
+
+
+def test_every_folder_of_code_is_packaged():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    files = [
+        file
+        for top in ("workbench", "kernels", "reference")
+        for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    folders = {".".join(file.parent.relative_to(ROOT).parts) for file in files}
+    assert {
+        f"workbench.{name}".replace("workbench.workbench", "workbench") for name in folders
+    } <= set(listed)
