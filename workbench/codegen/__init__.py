@@ -1,8 +1,10 @@
 """Compile for a target, and read what the compiler emitted. Importing this imports no compiler."""
 
 from workbench.codegen.code import Code, Inspection
-from workbench.codegen.inspection import TARGETS, NoLaunchError, device_target, inspect
-from workbench.codegen.portable import interpret_cpu_launches, pickle_with_kernels
+from workbench.codegen.inspection import TARGETS, NoLaunchError, inspect
+from workbench.codegen.inspection import device_target as device_target
+from workbench.codegen.portable import interpret_cpu_launches
+from workbench.codegen.portable import pickle_with_kernels as pickle_with_kernels
 from workbench.kernels.gpu.targets import CompileError
 
 __all__ = [
@@ -11,8 +13,6 @@ __all__ = [
     "CompileError",
     "Inspection",
     "NoLaunchError",
-    "device_target",
     "inspect",
     "interpret_cpu_launches",
-    "pickle_with_kernels",
 ]

@@ -19,11 +19,11 @@ class ElementFormat:
 
     @property
     def min_exponent(self) -> int:
-        return 2 - 2 ** (self.exponent_bits - 1)
+        return 2 - self.max_exponent
 
     @property
     def max_exponent(self) -> int:
-        return 2 ** (self.exponent_bits - 1)
+        return 1 << (self.exponent_bits - 1)
 
     @property
     def largest(self) -> float:
