@@ -66,8 +66,9 @@ def _loop(
                 a_scale = np.int64(a_scales[row, start // a_block])
                 b_scale = np.int64(b_scales[col, start // b_block])
                 is_nan |= a_scale == 255 or b_scale == 255
-                places[a_scale + b_scale] += dot
-                lowest, highest = min(lowest, a_scale + b_scale), max(highest, a_scale + b_scale)
+                place = int(a_scale + b_scale)
+                places[place] += dot
+                lowest, highest = min(lowest, place), max(highest, place)
             value = _rounded(places, lowest, highest, to_odd)
             out[row, col] = math.nan if is_nan else value
 

@@ -32,7 +32,7 @@ def as_tensor(name: str, value: object) -> torch.Tensor:
 
 
 def float_name(name: str, dtype: torch.dtype) -> str:
-    if dtype not in FLOAT_NAMES:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_NAMES:
         raise TypeError(
             f"{name} is {dtype!r}; use torch.float16, torch.bfloat16, torch.float32 or "
             "torch.float64."

@@ -110,6 +110,8 @@ def _real(name: str, value: object) -> torch.Tensor:
             value = np.array(value, dtype=np.float64)
         except (TypeError, ValueError):
             raise TypeError(f"{name} = {value!r} is not made of numbers; pass a tensor.") from None
+    elif not isinstance(value, torch.Tensor | np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a number, a tensor or an array.")
     tensor = as_tensor(name, value)
     if tensor.is_complex():
         raise TypeError(f"{name} has dtype {tensor.dtype}; pass real numbers.")

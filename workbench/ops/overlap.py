@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_MAX_WORK = 100_000  # deciding overlap is NP-hard in general, so a hard case is refused
+_MAX_WORK: Any = 100_000  # deciding overlap is NP-hard in general, so a hard case is refused
 _PARTLY = "out partly overlaps x; pass out=x to work in place, or separate memory."
 
 

@@ -20,7 +20,7 @@ from .rows import softmax_rows
 
 _REGISTERS_PER_STEP = 4  # enough independent exponentials to hide a multiply-add's latency
 _ELEMENTS_PER_THREAD = 16_384  # less work than this is over before a second thread wakes
-_TASKS_PER_THREAD = 4  # so that a core that is held up leaves its share to the others
+_TASKS_PER_THREAD = 2  # so that a core that is held up leaves its share to the others
 _WIDEST_SCRATCH_ROW = 1 << 20
 _PANEL_COLUMNS = 1024
 _AXES = Access("int64")
