@@ -8,8 +8,9 @@ INSTALLED := $(VENV)/.installed
 report: install
 	$(BIN)/workbench report --out reports $(ARGS)
 
+# Idle OpenMP threads must sleep, or the test processes spin against each other.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lab: install
 	$(BIN)/workbench lab

@@ -75,6 +75,8 @@ class Kernel:
         def launch(*first: int) -> None:
             if (launches := _launches.get()) is not None:
                 launches.append(self)
+            if tasks and 0 in first:
+                raise ValueError("A tensor has no memory (fake, or freed); pass a real one.")
             block = template[:]
             _owner, block[_SCRATCH] = _scratch(threads * scratch_bytes)
             fill(block, 8 * _ARGUMENTS, *first)

@@ -55,7 +55,7 @@ def softmax(
     _check_out(tensor, out)
     _run(tensor, out, *call)
     # Autograd must learn of the write, or it would use a saved tensor that has changed.
-    torch._C._increment_version((out,))
+    torch.autograd.graph.increment_version(out)
     return out
 
 

@@ -32,6 +32,9 @@ class Axis(NamedTuple):
     out_stride: int
 
 
+_NO_AXIS = Axis(1, 0, 0)
+
+
 @lru_cache(maxsize=1024)
 def plan(
     dtype: str,
@@ -78,12 +81,12 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
             merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
         else:
             merged.append(axis)
-    return merged or [Axis(1, 0, 0)]
+    return merged or [_NO_AXIS]
 
 
 def _table(axes: Sequence[Axis]) -> tuple["array[int]", int]:
     """The axes as `locate` reads them, and how many positions they span."""
-    table = array("q", [value for axis in axes for value in axis])
+    table = array("q", [value for axis in axes or [_NO_AXIS] for value in axis])
     return table, math.prod(axis.size for axis in axes)
 
 

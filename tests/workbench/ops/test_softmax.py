@@ -148,6 +148,7 @@ X = BUFFER[:16].view(4, 4)
         (np.ones(2, np.complex64), {}, TypeError, "complex64"),
         (np.ma.masked_array([1.0]), {}, TypeError, "MaskedArray"),
         (X.to_sparse(), {}, TypeError, "sparse"),
+        (torch._efficientzerotensor((4, 4)), {}, ValueError, "no memory"),
         (X, {"dim": 2}, ValueError, "dim = 2"),
         (X, {"dim": 1.0}, TypeError, "dim = 1.0"),
         (X, {"backend": "cuda"}, ValueError, "backend = 'cuda'"),
