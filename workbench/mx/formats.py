@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
 
-SCALE_BIAS = 127
-NAN_SCALE = 255
+from workbench.kernels.cpu.mx.e8m0 import NAN_SCALE as NAN_SCALE
+from workbench.kernels.cpu.mx.e8m0 import SCALE_BIAS as SCALE_BIAS
+
 MAX_BLOCK = 1 << 24
 
 

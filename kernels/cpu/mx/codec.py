@@ -13,12 +13,13 @@ from ..simd.bridge import inline
 from ..simd.memory import full, load, prefetch, read, step_of, store, write
 from ..simd.pointer import Access, Pointer
 from ..simd.vector import Scalar, Vector, bits_of
+from .e8m0 import NAN_SCALE, SCALE_BIAS
 
 _BYTES = Access("uint8")
 _ELEMENTS_PER_TASK = 1 << 16
 _ELEMENTS_PER_STEP = 32
 _PREFETCH_AHEAD = 512
-_SCALE_BIAS, _NAN_SCALE, _SIGN = 127, 255, 8
+_SIGN = 8
 
 
 class Format(Hashable, Protocol):
@@ -45,15 +46,15 @@ def scale_byte(peak: Scalar, threshold: Scalar, element: Format) -> Scalar:
     peak = peak.astype("int64")
     field = peak >> info.nmant
     plus_one = ((peak & (1 << info.nmant) - 1) >= threshold).astype("int64")
-    byte = field + plus_one + (_SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
-    return where(field.equals(2 * info.maxexp - 1), _NAN_SCALE, minimum(maximum(byte, 0), 254))
+    byte = field + plus_one + (SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
+    return where(field.equals(2 * info.maxexp - 1), NAN_SCALE, minimum(maximum(byte, 0), 254))
 
 
 @inline
 def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
     """Packed nibbles. The float adder does the rounding to nearest even."""
     info, word = np.finfo(values.dtype), f"uint{bits_of(values.dtype)}"
-    size = minimum(magnitude(values) * power_of_two(_SCALE_BIAS - byte), element.largest)
+    size = minimum(magnitude(values) * power_of_two(SCALE_BIAS - byte), element.largest)
     binade = maximum(size, 2.0**element.min_exponent).view(word) >> info.nmant
     # The last place of `magic` is the format's step in this binade, so the sum counts steps.
     magic = ((binade + (info.nmant - element.mantissa_bits)) << info.nmant).view(values.dtype)
@@ -61,7 +62,7 @@ def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
     codes = (size + magic).view(word) + (binades_up << element.mantissa_bits)
     codes = codes & 7 | values.view(word) >> (info.bits - 4) & _SIGN
     pairs = codes.joined().astype("uint8").view("uint16")
-    return (pairs | pairs >> 4).astype("uint8") & where(byte < _NAN_SCALE, byte.like(0xFF), 0)
+    return (pairs | pairs >> 4).astype("uint8") & where(byte < NAN_SCALE, byte.like(0xFF), 0)
 
 
 @inline
@@ -78,7 +79,7 @@ def decode(data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: Fo
     subnormal = (unsigned.astype("int32").astype(access.compute_dtype) * step).view(word)
     size = where(unsigned < 1 << element.mantissa_bits, subnormal, normal)
     values = (size | (codes & _SIGN) << info.bits - 4).view(access.compute_dtype)
-    return values * where(byte < _NAN_SCALE, power_of_two(byte - _SCALE_BIAS), math.nan)
+    return values * where(byte < NAN_SCALE, power_of_two(byte - SCALE_BIAS), math.nan)
 
 
 @inline

@@ -12,7 +12,8 @@ from ..simd.bridge import compiled, inline
 from ..simd.memory import cast, full, gather, load, prefetch, read, store, write
 from ..simd.pointer import Pointer
 from ..simd.vector import Vector
-from .packing import NAN_SCALE, tile_start
+from .e8m0 import NAN_SCALE, SCALE_BIAS
+from .packing import tile_start
 from .rounding import LIMBS, store_output, wide_to_float
 from .tile import (
     A_WORDS,
@@ -47,7 +48,7 @@ def scratch_bytes(tiles: int, method: Method) -> int:
 @inline
 def unit_of(base: Vector) -> Vector:
     """The worth of an integer 1 at a row's base: half its scale."""
-    return where(base < NAN_SCALE, power_of_two(base - 128), math.nan)
+    return where(base < NAN_SCALE, power_of_two(base - SCALE_BIAS - 1), math.nan)
 
 
 @compiled
