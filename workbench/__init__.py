@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from workbench import lanes, mx
     from workbench.codegen import inspect
+    from workbench.emulator import emulate
     from workbench.experiment import Experiment, Results, Variant, compare, grid, load
     from workbench.machine import Ceilings
     from workbench.observation import count
@@ -21,6 +22,7 @@ __all__ = [
     "Variant",
     "compare",
     "count",
+    "emulate",
     "grid",
     "inspect",
     "lanes",
@@ -38,6 +40,7 @@ _HOMES = {
     "Variant": "experiment",
     "compare": "experiment",
     "count": "observation",
+    "emulate": "emulator",
     "grid": "experiment",
     "inspect": "codegen",
     "load": "experiment",

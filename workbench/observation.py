@@ -32,7 +32,7 @@ def observe() -> Iterator[Observation]:
 
 
 def mark_untimed(reason: str) -> None:
-    """Say that the running code is interpreted or simulated, so that its time means nothing."""
+    """Say that the running code is emulated or simulated, so that its time means nothing."""
     if (observation := _current.get()) is not None:
         observation.untimed = reason
 

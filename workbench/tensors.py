@@ -31,6 +31,12 @@ def as_tensor(name: str, value: object) -> torch.Tensor:
     )
 
 
+def tensor_behind(value: object) -> torch.Tensor | None:
+    """A kernel argument's tensor, also inside a tensor descriptor or `triton.reinterpret`."""
+    tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+    return tensor if isinstance(tensor, torch.Tensor) else None
+
+
 def float_name(name: str, dtype: torch.dtype) -> str:
     if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_NAMES:
         raise TypeError(

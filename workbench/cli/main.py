@@ -9,6 +9,7 @@ from workbench.cli.dispatch import dispatch
 COMMANDS = {
     "report": "run the notebooks and write an HTML report",
     "lab": "open the notebooks in JupyterLab",
+    "emulate": "run a script that was written for a GPU, without one",
     "bench": "run a benchmark",
     "gemm": "run and validate one GEMM, with TensileLite's flags",
     "compare": "compare two stored runs",

@@ -5,7 +5,7 @@ from workbench.codegen.inspection import TARGETS, NoLaunchError, inspect
 from workbench.codegen.inspection import device_target as device_target
 from workbench.codegen.portable import interpret_cpu_launches
 from workbench.codegen.portable import pickle_with_kernels as pickle_with_kernels
-from workbench.kernels.gpu.targets import CompileError
+from workbench.triton_support.targets import CompileError
 
 __all__ = [
     "TARGETS",

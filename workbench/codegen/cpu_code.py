@@ -12,10 +12,12 @@ from numba.core.dispatcher import Dispatcher
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.codegen.instructions import Instruction
+from workbench.kernels.cpu import access
 from workbench.kernels.cpu.launch import Kernel, record_launches
 from workbench.kernels.cpu.simd.host import VECTOR_BITS
 from workbench.kernels.cpu.simd.pointer import Access
 
+_PLUMBING = ("numba.", access.__name__)  # Typed lists, say, and the emulator's loops.
 _one_at_a_time = threading.RLock()
 
 
@@ -75,8 +77,8 @@ def record_cpu_code(call: Callable[[], object]) -> list[Code]:
 
     def run_and_record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = run(function, *args, **kwargs)
-        is_numbas_own = str(function.py_func.__module__).startswith("numba.")  # Typed lists, say.
-        if threading.get_ident() == caller and not is_numbas_own:
+        is_plumbing = str(function.py_func.__module__).startswith(_PLUMBING)
+        if threading.get_ident() == caller and not is_plumbing:
             launches.append((function, _signature(function, args, kwargs)))
         return result
 

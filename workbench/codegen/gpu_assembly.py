@@ -3,15 +3,16 @@
 import hashlib
 import re
 import struct
-import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from workbench.codegen.instructions import Instruction, Role
 
-_PTX_ACCESS = re.compile(r"(ld|st)\.(?:\S+\.)?global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+ATOMIC = "atomic"
+
+_PTX_ACCESS = re.compile(
+    r"(ld|st|atom|red)\.(?:\S+\.)?global\S*?(?:\.v(\d))?\.(?:bf|[bfsu])(\d+)(?:x(\d))?\s"
+)
 _PTX_ASYNC_LOAD = re.compile(r"cp\.async\.c[ag]\.shared.*?\],.*?\],\s*(\w+)")
 _PTX_KINDS: dict[Role, re.Pattern[str]] = {
     "bulk copy": re.compile(r"cp\.(reduce\.)?async\.bulk(\.tensor)?(?=\S*\.global)"),
@@ -22,6 +23,7 @@ _PTX_KINDS: dict[Role, re.Pattern[str]] = {
 _AMD_ACCESS = re.compile(
     r"(?:buffer|global|flat)_(load|store)_(?:lds_)?[us]?(byte|short|dword)(?:x(\d))?"
 )
+_AMD_ATOMIC = re.compile(r"(?:buffer|global|flat)_atomic_\w+?(_x2|_[biuf]64)?\b")
 _AMD_BITS = {"byte": 8, "short": 16, "dword": 32}
 _AMD_KINDS: dict[Role, re.Pattern[str]] = {
     "cross-lane": re.compile(r"\w*?(dpp|permlane|readlane|ds_swizzle|ds_b?permute)"),
@@ -34,13 +36,17 @@ def read_instructions(stages: Mapping[str, Any]) -> list[Instruction]:
 
 
 def read_ptx(assembly: str) -> Iterator[Instruction]:
+    # libdevice reads its own tables, for a sine say, through the read-only path. Triton does not.
+    has_tables = "__cudart_" in assembly
     # Triton's inline assembly puts several statements, or a predicate, on a line.
     for statement in re.split(r"[;\n]", re.sub(r"//.*", "", assembly)):
         text = " ".join(statement.split())
         body = re.sub(r"^\{? ?(@\S+ )?", "", text)
         if access := _PTX_ACCESS.match(body):
-            bits = int(access[2] or 1) * int(access[3])
-            yield Instruction("load" if access[1] == "ld" else "store", text, bits)
+            bits = int(access[2] or 1) * int(access[3]) * int(access[4] or 1)
+            if not (has_tables and body.startswith("ld.global.nc.")):
+                kind = ATOMIC if access[1] in ("atom", "red") else ""
+                yield Instruction("load" if access[1] == "ld" else "store", text, bits, kind)
         elif copy := _PTX_ASYNC_LOAD.match(body):
             yield Instruction("load", text, 8 * int(copy[1], 0))
         for role, pattern in _PTX_KINDS.items():
@@ -54,27 +60,11 @@ def read_amdgcn(assembly: str) -> Iterator[Instruction]:
         if access := _AMD_ACCESS.match(text):
             bits = _AMD_BITS[access[2]] * int(access[3] or 1)
             yield Instruction("load" if access[1] == "load" else "store", text, bits)
+        elif atomic := _AMD_ATOMIC.match(text):
+            yield Instruction("store", text, 64 if atomic[1] else 32, ATOMIC)
         for role, pattern in _AMD_KINDS.items():
             if line[:1].isspace() and (found := pattern.match(text)):
                 yield Instruction(role, text, kind=found[1])
-
-
-def cubin_usage(cubin: bytes, cuobjdump: str) -> tuple[int, int]:
-    """Registers and spilled bytes, which show as the stack."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        report = subprocess.check_output([cuobjdump, "-res-usage", path], text=True)
-    return _largest(r"REG:(\d+)", report), _largest(r"STACK:(\d+)", report)
-
-
-def amdgcn_usage(assembly: str) -> tuple[int, int]:
-    registers = _largest(r"\.vgpr_count:\s+(\d+)", assembly)
-    return registers, 4 * _largest(r"\.vgpr_spill_count:\s+(\d+)", assembly)
-
-
-def _largest(pattern: str, report: str) -> int:
-    return max(map(int, re.findall(pattern, report)))
 
 
 def binary_hash(elf: bytes) -> str:

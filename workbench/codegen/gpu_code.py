@@ -6,20 +6,13 @@ from functools import cached_property
 from workbench.codegen import gpu_assembly, triton_ir
 from workbench.codegen.code import Code, Inspection
 from workbench.codegen.instructions import Instruction
-from workbench.codegen.scalar_loads import scalar_load_warning
-from workbench.kernels.gpu.private_api import Launch, cuobjdump_path
-from workbench.kernels.gpu.targets import FP4_TARGETS
+from workbench.codegen.scalar_accesses import scalar_access_warning
 from workbench.lanes import Layout
+from workbench.triton_support.launch import Launch
+from workbench.triton_support.targets import FP4_TARGETS
+from workbench.triton_support.usage import read_usage
 
 _FP4_INSTRUCTION = re.compile(r"mxf4|f8f6f4")
-
-
-def read_usage(launch: Launch) -> tuple[int, int]:
-    """Registers and spilled bytes."""
-    code = launch.compiled.asm
-    if "cubin" in code:
-        return gpu_assembly.cubin_usage(code["cubin"], cuobjdump_path())
-    return gpu_assembly.amdgcn_usage(code["amdgcn"])
 
 
 class GpuCode(Code):
@@ -58,7 +51,7 @@ class GpuCode(Code):
 
     @property
     def fp4(self) -> str | None:
-        if not re.search(r"tt\.dot_scaled.*= e2m1", self._stages.get("ttir", "")):
+        if not self._fp4_formats:
             return None
         return "native" if any(map(_FP4_INSTRUCTION.search, self.matrix_ops)) else "emulated"
 
@@ -78,7 +71,7 @@ class GpuCode(Code):
     def warnings(self) -> tuple[str, ...]:
         target = self._launch.target
         threads = self._launch.compiled.metadata.num_warps * target.warp_size
-        found = [scalar_load_warning(self._launch)]
+        found = [scalar_access_warning(self._launch)]
         if self.spill_bytes:
             found.append(
                 f"Spills: {self.spill_bytes} bytes a thread do not fit in its {self.registers} "
@@ -95,15 +88,24 @@ class GpuCode(Code):
                 f"{target.shared_bytes}; use smaller blocks or lower num_stages."
             )
         if self.fp4 == "emulated" and self.target in FP4_TARGETS:
+            wide = sorted(self._fp4_formats & {"bf16", "fp16"})
+            need = (
+                f"both operands in FP4 or FP8, and one is {wide[0]}"
+                if wide
+                else "larger tiles (128 rows on sm_100)"
+            )
             found.append(
-                f"FP4 is emulated, though {self.target} has instructions for it; "
-                "they need larger tiles (128 rows on sm_100)."
+                f"FP4 is emulated, though {self.target} has instructions for it; they need {need}."
             )
         return tuple(filter(None, found))
 
     @cached_property
+    def _fp4_formats(self) -> set[str]:
+        return triton_ir.scaled_dot_formats(self._stages.get("ttir", ""))
+
+    @cached_property
     def _usage(self) -> tuple[int, int]:
-        return read_usage(self._launch)
+        return read_usage(self._launch.compiled)
 
     @cached_property
     def _instructions(self) -> list[Instruction]:

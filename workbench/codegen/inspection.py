@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.codegen.code import Inspection
 from workbench.codegen.portable import interpret_cpu_launches
-from workbench.kernels.gpu import targets
 from workbench.observation import gpu_target
+from workbench.triton_support import require_triton, targets
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +26,9 @@ def inspect(
 ) -> Inspection:
     """Show the code that `function(*args, **kwargs)` launches, an entry a launch.
 
-    For a GPU target, its Triton kernels are compiled and not run: no GPU is needed, and the tensors
-    may be on any device, `meta` too. For `"cpu"`, its Numba functions do run.
+    For a GPU target, it sees that GPU as under `wb.emulate`, and its Triton kernels are compiled.
+    The tensors may be on any device, `meta` too, and stay as they were. For `"cpu"`, its Numba
+    functions do run.
     """
     if target not in TARGETS:
         raise ValueError(f"target = {target!r} is not known; pass one of {', '.join(TARGETS)}.")
@@ -71,17 +72,14 @@ def _on_cpu(call: Callable[[], object]) -> Inspection:
         return Inspection(record_cpu_code(call))
 
 
-def _on_gpu(call: Callable[[], object], target: str) -> Inspection:
-    from workbench.codegen.launching import require_triton
-
+def _on_gpu(call: partial[object], target: str) -> Inspection:
     require_triton()
-    from workbench.codegen.gpu_code import GpuCode, read_usage
-    from workbench.kernels.gpu.private_api import compiling
+    from workbench.codegen.gpu_code import GpuCode
+    from workbench.emulator.rehearsal import rehearse
 
     token = gpu_target.set(target)
     try:
-        with compiling(targets.TARGETS[target], read_usage) as launches:
-            call()
+        launches = rehearse(call, (*call.args, *call.keywords.values()), targets.TARGETS[target])
     finally:
         gpu_target.reset(token)
     return Inspection(map(GpuCode, launches))

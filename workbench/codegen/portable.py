@@ -1,20 +1,17 @@
 """Run a user's Triton kernels where Triton alone would not: on the CPU, and in another process."""
 
 import io
-import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cloudpickle
 
+from workbench.emulator import emulating_cpu_launches
+
 
 def interpret_cpu_launches() -> AbstractContextManager[object]:
-    """Run Triton launches whose tensors are all on the CPU in the interpreter, as untimed."""
-    if sys.modules.get("triton") is None:
-        return nullcontext()
-    from workbench.kernels.gpu.private_api import interpreting
-
-    return interpreting()
+    """Run Triton launches whose tensors are all on the CPU in the emulator, as untimed."""
+    return emulating_cpu_launches()
 
 
 def pickle_with_kernels(value: object) -> bytes:
@@ -27,7 +24,7 @@ def pickle_with_kernels(value: object) -> bytes:
 class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if type(value).__module__.startswith("triton."):
-            from workbench.kernels.gpu.private_api import reduce_kernel
+            from workbench.triton_support.pickling import reduce_kernel
 
             if (recipe := reduce_kernel(value)) is not NotImplemented:
                 return recipe

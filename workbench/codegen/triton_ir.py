@@ -1,4 +1,4 @@
-"""Read the loaded tiles and the layouts from Triton's IR."""
+"""Read the loaded and stored tiles and the layouts from Triton's IR."""
 
 import json
 import math
@@ -7,22 +7,29 @@ from typing import Any, NamedTuple
 
 from workbench import lanes
 
-_LOAD = re.compile(r"tt\.load .*: (?:tensor<([\dx]+)x)?!tt\.ptr<[a-z]+(\d+)")
+_ACCESS = re.compile(r"tt\.(load|store) .*: (?:tensor<([\dx]+)x)?!tt\.ptr<[a-z]+(\d+)")
 _LOADING = re.compile(r"tt\.load |buffer_load|async_copy_global")
 _DEFINITION = re.compile(r"^(#\w+) = #ttg\.(blocked|linear|nvidia_mma|amd_mfma)<\{(.*)\}>", re.M)
 _TILE = re.compile(r"tensor<([\dx]+)x[^,\s]+, (#\w+)>")
 
 
-class LoadedTile(NamedTuple):
+class Tile(NamedTuple):
     elements: int
     element_bits: int
 
 
-def loaded_tiles(ttir: str) -> list[LoadedTile]:
+def accessed_tiles(ttir: str, role: str) -> list[Tile]:
     return [
-        LoadedTile(math.prod(_shape(shape or "1")), max(int(bits), 8))
-        for shape, bits in _LOAD.findall(ttir)
+        Tile(math.prod(_shape(shape or "1")), max(int(bits), 8))
+        for access, shape, bits in _ACCESS.findall(ttir)
+        if access == role
     ]
+
+
+def scaled_dot_formats(ttir: str) -> set[str]:
+    """The operands' formats, of each `tl.dot_scaled` that has an FP4 one."""
+    pairs = re.findall(r"tt\.dot_scaled.* lhs = (\w+) rhs = (\w+)", ttir)
+    return {name for pair in pairs if "e2m1" in pair for name in pair}
 
 
 def layouts(ttgir: str) -> tuple[lanes.Layout, ...]:

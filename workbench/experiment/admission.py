@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from workbench.codegen import interpret_cpu_launches
+from workbench.emulator.findings import Findings
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
 from workbench.experiment.gate import CustomGate, Judgement, ToleranceGate
@@ -29,6 +30,7 @@ class Attempt:
     seconds: float
     device: str
     observation: Observation
+    findings: Findings
 
 
 class Admission:
@@ -48,7 +50,7 @@ class Admission:
         self._definition, self._inputs, self._beat = definition, inputs, beat
         self._outputs: list[Array] = []  # Held, or `torch.empty` would hand them to the next.
         self._write_only: dict[int, bool] = {}
-        self._expected = self._reference(operands.private_copy(inputs))
+        self._expected = self._reference(self._copy_inputs())
         self._gate: CustomGate | ToleranceGate
         if definition.check is not None:
             self._gate = CustomGate(definition.check, inputs, self._expected)
@@ -57,12 +59,12 @@ class Admission:
 
     def fresh_arguments(self, variant: Variant) -> tuple[Arguments, Arguments]:
         """A private copy of the inputs, and the arguments that the variant makes of it."""
-        copies = operands.private_copy(self._inputs)
+        copies = self._copy_inputs()
         if variant.prepare is None:
             return copies, copies
         self._litter()
         self._beat()
-        with interpret_cpu_launches():
+        with self._definition.running():
             prepared = variant.prepare(*copies)
         if prepared is None:
             raise TypeError("prepare returned None; return the function's arguments.")
@@ -79,10 +81,15 @@ class Admission:
 
     def judge(self, attempt: Attempt) -> Judgement:
         self._beat()
-        return self._gate.judge(attempt.output)
+        with self._judging():
+            judgement = self._gate.judge(attempt.output)
+        if errors := attempt.findings.errors:
+            return replace(judgement, ok=False, message=repr(errors))
+        return judgement
 
     def blind_spots(self, attempt: Attempt) -> list[str]:
-        return self._gate.blind_spots(attempt.output)
+        with self._judging():
+            return self._gate.blind_spots(attempt.output)
 
     def timing_arguments(self, attempt: Attempt) -> Arguments:
         """The attempt's arguments, with the shared inputs in place of copies that it only read.
@@ -115,27 +122,35 @@ class Admission:
     def works_in_place(self, attempt: Attempt) -> bool:
         return any(not self._write_only.get(index) for index in _returned_inputs(attempt))
 
+    def _judging(self) -> AbstractContextManager[None]:
+        return self._definition.running() if self._definition.check else nullcontext()
+
+    def _copy_inputs(self) -> Arguments:
+        with self._definition.running():  # A copy of a stand-in GPU tensor must be one too.
+            return operands.private_copy(self._inputs)
+
     def _reference(self, copies: Arguments) -> object:
         if self._definition.reference is None:
             return None
         self._beat()
-        with interpret_cpu_launches():
+        with self._definition.running():
             return self._definition.reference(*copies)
 
     def _call(self, variant: Variant) -> Attempt:
         copies, arguments = self.fresh_arguments(variant)
         self._litter()
         self._beat()
-        with observe() as observation, interpret_cpu_launches():
+        findings = Findings()
+        with observe() as observation, self._definition.running(findings):
             start = perf_counter()
             output = variant.function(*arguments)
-            device = operands.device_of((arguments, output))
+            device = "cpu" if self._definition.target else operands.device_of((arguments, output))
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)
             seconds = perf_counter() - start
         if output is None:
             raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
-        return Attempt(copies, arguments, output, seconds, device, observation)
+        return Attempt(copies, arguments, output, seconds, device, observation, findings)
 
     def _litter(self) -> None:
         """Leave NaNs in the free blocks that a new output may get: they held right answers."""
@@ -168,7 +183,7 @@ class Admission:
         if self._expected is None:
             return True
         try:
-            copies = operands.private_copy(self._inputs)
+            copies = self._copy_inputs()
             operands.spoil(arrays(copies)[index])
             return ToleranceGate(self._expected, 0, 0).judge(self._reference(copies)).ok
         except Exception:  # The reference did look at it.

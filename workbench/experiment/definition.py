@@ -1,15 +1,19 @@
 """What the user states: variants, cases and options. All is checked before anything runs."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
+from workbench.emulator.findings import Findings
 from workbench.experiment import evidence
 from workbench.experiment.cases import Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
 from workbench.machine import Ceilings
+from workbench.triton_support.targets import find_target
 
 Function = Callable[..., Any]
 PerCase = float | Callable[..., float | None] | None
@@ -60,6 +64,7 @@ class Definition:
     rtol: PerCase
     atol: PerCase
     inspect: bool | str
+    target: str | None = None
 
     def __post_init__(self) -> None:
         _require_function("inputs", self.inputs)
@@ -83,10 +88,25 @@ class Definition:
             if setting is not None and not callable(setting):
                 require_amount(name, setting)
         evidence.require_target(self.inspect)
+        if self.target is not None:
+            find_target(self.target)
 
     @property
     def amounts(self) -> dict[str, PerCase]:
         return {"flops": self.flops, "bytes": self.bytes, "rtol": self.rtol, "atol": self.atol}
+
+    @contextmanager
+    def running(self, findings: Findings | None = None) -> Iterator[None]:
+        """For a call of the user's code. Without `findings`, a fault in a kernel is raised."""
+        if self.target is None:
+            with emulating_cpu_launches(findings):
+                yield
+            return
+        with emulate(self.target) as gpu:
+            gpu.findings = gpu.findings if findings is None else findings
+            yield
+        if findings is None and gpu.findings.errors:
+            raise EmulationError(repr(gpu.findings.errors))
 
     def require_fit(self, cases: Iterable[Case]) -> None:
         """Refuse functions whose parameters are not among the cases' keys."""

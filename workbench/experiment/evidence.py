@@ -30,11 +30,11 @@ def require_target(inspect: object) -> None:
         raise ValueError(f"inspect = {inspect!r}; pass True, False or one of {codegen.TARGETS}.")
 
 
-def target(inspect: bool | str, device: str, interpreted: bool) -> str:
+def target(inspect: bool | str, device: str, emulated: bool) -> str:
     """The code that ran, where there is any; else what the named GPU would run."""
     if device != "cpu":
         return codegen.device_target(torch.device(device))
-    if not interpreted:
+    if not emulated:
         return "cpu"
     return inspect if isinstance(inspect, str) and inspect != "cpu" else "sm_90"
 

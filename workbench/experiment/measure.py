@@ -81,7 +81,7 @@ class _Measurement:
         try:
             amounts = {name: self._amount(name) for name in self._definition.amounts}
             stage = "inputs"
-            with _seeded(self._options.seed):
+            with _seeded(self._options.seed), self._definition.running():
                 inputs = operands.as_arguments(for_case(self._definition.inputs, self._case))
             stage = "the reference, or copying the inputs for it,"
             admission = Admission(
@@ -174,13 +174,15 @@ class _Measurement:
             self._in_place.add(name)
         arguments = admission.timing_arguments(attempt)
 
-        interpreted = attempt.observation.untimed
+        untimed = attempt.observation.untimed
         if self._definition.inspect or any(v.expect for v in self._definition.variants.values()):
-            target = evidence.target(self._definition.inspect, attempt.device, bool(interpreted))
+            wanted = self._definition.inspect
+            wanted = wanted if isinstance(wanted, str) else self._definition.target or wanted
+            target = evidence.target(wanted, attempt.device, bool(untimed))
             self._beat()
             evidence.record(row, variant.function, attempt.arguments, variant.expect, target)
-        if interpreted:
-            self.drop(name, "untimed", interpreted)
+        if untimed:
+            self.drop(name, "untimed", untimed)
         return arguments
 
     def _note(self, name: str, attempt: Attempt) -> None:

@@ -24,6 +24,7 @@ def digests(
         "the check": definition.check,
         **definition.amounts,
         "inspect": definition.inspect,
+        "target": definition.target,
         "seed": options.seed,
         "cache": options.cache,
         "rounds": int(options.rounds),
@@ -70,7 +71,8 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
     """Raise unless `new` continues `old`, on one of the `available` machines."""
     changes = [f"{_variant(name)} is new" for name in new.variants if name not in old.variants]
     changes += [f"{_variant(name)} is gone" for name in old.variants if name not in new.variants]
-    edited = [part for part, mark in new.digests.items() if old.digests.get(part, mark) != mark]
+    stored = {"target": digest(None)} | old.digests  # A store from before `target=` had none.
+    edited = [part for part, mark in new.digests.items() if stored.get(part, mark) != mark]
     for name in (name for name in new.variants if name in old.variants):
         if old.versions.get(name) != new.versions.get(name):
             changes.append(f"the version of {_variant(name)} has changed")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Never
 
 from tqdm.auto import tqdm
 
+from workbench.emulator.emulation import current_target, suspended
 from workbench.experiment import resuming
 from workbench.experiment import store as storage
 from workbench.experiment.cases import Case
@@ -46,7 +47,9 @@ class Experiment:
     check: `check(output, *inputs)` replaces the default gate. It returns a bool, or an object
         with `.ok` and, if it likes, `.error` and `.message`.
     inspect: record each variant's load width and code hash. Name a GPU target to choose what
-        interpreted Triton kernels are compiled for.
+        emulated Triton kernels are compiled for.
+    target: run the inputs, the reference, the check and the variants as under `wb.emulate`.
+        Nothing is then timed.
     """
 
     def __init__(
@@ -63,13 +66,15 @@ class Experiment:
         atol: PerCase = None,
         check: Function | None = None,
         inspect: bool | str = False,
+        target: str | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name = {name!r} is not text; give the experiment a name.")
         self.name = name
         self._cases = checked_cases(cases)
+        amounts = flops, bytes, rtol, atol
         self._definition = Definition(
-            inputs, checked_variants(variants), reference, check, flops, bytes, rtol, atol, inspect
+            inputs, checked_variants(variants), reference, check, *amounts, inspect, target
         )
         self._definition.require_fit(self._cases.values())
 
@@ -111,11 +116,15 @@ class Experiment:
         require_flag("isolate", isolate)
         require_flag("overwrite", overwrite)
         folder = None if store is None else storage.as_folder("store", store)
-        header = self._header(options, require_amount("margin", margin), timeout)
+        definition = self._definition
+        if definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
+            definition = dataclasses.replace(definition, target=current_target())
+        header = self._header(definition, options, require_amount("margin", margin), timeout)
         done: dict[str, list[Row]] = {}
 
         with ExitStack() as stack:
-            runner = self._runner(options, isolate or timeout is not None, timeout, cluster)
+            stack.enter_context(suspended())
+            runner = _runner(definition, options, isolate or timeout is not None, timeout, cluster)
             writer = None
             if folder is not None:
                 stack.enter_context(storage.locked(folder))
@@ -149,27 +158,20 @@ class Experiment:
         variants = list(self._definition.variants)
         return f"Experiment({self.name!r}, {len(self._cases):,} cases, variants={variants})"
 
-    def _header(self, options: Options, margin: float, timeout: float | None) -> Header:
-        variants = self._definition.variants
+    def _header(
+        self, definition: Definition, options: Options, margin: float, timeout: float | None
+    ) -> Header:
+        variants = definition.variants
         return Header(
             name=self.name,
             keys=list(dict.fromkeys(key for case in self._cases.values() for key in case)),
             variants=list(variants),
             margin=margin,
-            digests=resuming.digests(self._definition, self._cases.values(), options, timeout),
+            digests=resuming.digests(definition, self._cases.values(), options, timeout),
             versions={
                 name: str(v.version) for name, v in variants.items() if v.version is not None
             },
         )
-
-    def _runner(
-        self, options: Options, isolate: bool, timeout: float | None, cluster: "Client | None"
-    ) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
-        if cluster is not None:
-            return ClusterRunner(cluster, pack_job(self._definition, options), isolate, timeout)
-        if isolate:
-            return IsolatedRunner(pack_job(self._definition, options, here=True), timeout)
-        return _LocalRunner(self._definition, options)
 
     def _bar(self, progress: bool | None, initial: int) -> "tqdm[Never]":
         return tqdm(
@@ -185,6 +187,20 @@ class Experiment:
         count = sum(text in done for text in self._cases)
         message = f"{what} after {count} of {len(self._cases)} cases, which are kept.{advice}"
         warnings.warn(message, stacklevel=3)
+
+
+def _runner(
+    definition: Definition,
+    options: Options,
+    isolate: bool,
+    timeout: float | None,
+    cluster: "Client | None",
+) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
+    if cluster is not None:
+        return ClusterRunner(cluster, pack_job(definition, options), isolate, timeout)
+    if isolate:
+        return IsolatedRunner(pack_job(definition, options, here=True), timeout)
+    return _LocalRunner(definition, options)
 
 
 @dataclasses.dataclass

@@ -3,9 +3,9 @@
 import torch
 
 from workbench.codegen.launching import launching
-from workbench.kernels.gpu.targets import FP4_TARGETS, TARGETS
 from workbench.mx.matmul import output_shape
 from workbench.mx.tensor import MXTensor
+from workbench.triton_support.targets import FP4_TARGETS, TARGETS
 
 _BLOCK = 32
 _MAX_SIDE = 2**24  # Offsets within a tile of 128 rows are 32-bit.
@@ -17,7 +17,7 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
     """[M, K] × [N, K] → [M, N], added in f32 as a real kernel does: `gemm` is the exact one.
 
     sm_100 and gfx950 use their scaled FP4 instructions. Elsewhere the kernel decodes to bf16.
-    On CPU tensors it runs in Triton's interpreter.
+    On CPU tensors it runs in the emulator.
     """
     operands = [*_data_and_scales("a", a), *_data_and_scales("b", b)]
     shape = output_shape(a, b)

@@ -32,7 +32,7 @@ def softmax(
 ) -> Array:
     """Softmax of a torch tensor or NumPy array along `dim`, as the same kind of array.
 
-    `out` may be `x`. `backend` is "numba", "triton" (interpreted on a CPU tensor), "reference"
+    `out` may be `x`. `backend` is "numba", "triton" (emulated on a CPU tensor), "reference"
     or "auto". `vector_bits` is the width of one load, from one element's size to the widest
     that is legal, which is the default. A row of nothing but -inf gives NaN, or zeros with
     `masked_rows="zero"`.

@@ -13,11 +13,11 @@ import torch
 from workbench import mx
 from workbench.codegen.inspection import device_target
 from workbench.experiment import Experiment, Results, Variant, grid
-from workbench.kernels.gpu.targets import FP4_TARGETS
 from workbench.machine import Ceilings
 from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, Shape
+from workbench.triton_support.targets import FP4_TARGETS
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Triton MXFP4 GEMM: on a GPU if there is one, and else in the interpreter."""
+"""The Triton MXFP4 GEMM: on a GPU if there is one, and else in the emulator."""
 
 import pytest
 import torch
@@ -64,11 +64,7 @@ def test_strided_and_empty_operands():
     assert gpu_gemm(a[:0], b).shape == (0, 3)
 
 
-@pytest.mark.skipif(
-    tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8),
-    reason="the interpreter has tl.dot_scaled from Triton 3.8",
-)
-def test_the_native_path_in_the_interpreter():
+def test_the_native_path_in_the_emulator():
     from workbench.kernels.gpu.mx_gemm import launch
 
     a, b = operand(130, 288, device="cpu"), operand(9, 288, device="cpu")
@@ -98,7 +94,7 @@ def test_compiled_code(target, instruction, fp4):
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx950"])
 def test_sizes_of_one_compile(target):
-    """The compiler turns an argument of 1 into a constant, which the interpreter does not."""
+    """The compiler turns an argument of 1 into a constant."""
     a = operand(1, 32, device="cpu")
     assert wb.inspect(gpu_gemm, a, a, target=target)[0].matrix_ops
 

@@ -1,4 +1,4 @@
-"""The Triton softmax's results: on a GPU if there is one, and else in the interpreter."""
+"""The Triton softmax's results: on a GPU if there is one, and else in the emulator."""
 
 import sys
 
@@ -133,10 +133,10 @@ def test_a_width_must_fit_the_output_too():
         softmax(randn(2, 8), out=randn(2, 9)[:, :8], vector_bits=128)
 
 
-def test_the_interpreter_is_untimed():
+def test_the_emulator_is_untimed():
     with observe() as seen:
         softmax(torch.randn(4))
-    assert "interpreter" in seen.untimed
+    assert "emulator" in seen.untimed
 
 
 def test_meta_tensors_need_no_launch():

@@ -269,3 +269,64 @@ def test_a_narrow_operand_in_a_tuple_is_blamed_too():
 def test_a_triton_launcher_under_the_cpu_target():
     with pytest.raises(NoLaunchError, match="pass a GPU target"):
         wb.inspect(launch, torch.ones(64), target="cpu")
+
+
+@triton.jit
+def finish(x_ptr, out_ptr, n, HOW: tl.constexpr):
+    index = tl.arange(0, 1024)
+    x = tl.load(x_ptr + index)
+    if HOW == "sine":
+        tl.store(out_ptr + index, tl.sin(x) + tl.cos(2 * x))
+    elif HOW == "atomic":
+        tl.atomic_add(out_ptr + index, x, index < n, sem="relaxed")
+    elif HOW == "sums":
+        tl.store(out_ptr + tl.arange(0, 16), tl.sum(x.reshape(16, 64), 1))
+    else:
+        tl.store(out_ptr + index, x, index < n)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_libdevices_tables_and_scratch_are_no_loads_and_no_spills(dtype):
+    (code,) = wb.inspect(finish[(1,)], meta(1024, dtype), meta(1024, dtype), 1024, "sine")
+    assert (set(code.loads), code.spill_bytes, code.warnings) == ({128}, 0, ())
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_atomics_count_as_stores(target, dtype):
+    (code,) = wb.inspect(
+        finish[(1,)], meta(1024, dtype), meta(1024, dtype), 1024, "atomic", target=target
+    )
+    threads = 128 if target == "sm_90" else 256
+    assert (
+        sum(bits * count for bits, count in code.stores.items()) * threads == 8192 * dtype.itemsize
+    )
+    assert not code.warnings
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_scalar_stores_beside_wide_loads(target):
+    def warnings(n, how):
+        return wb.inspect(finish[(1,)], meta(1024), meta(1024), n, how, target=target)[0].warnings
+
+    assert warnings(1000, "plain") == (
+        "Scalar stores: 16 bits, one element, at a time. They would be vectors, but n = 1000 is "
+        "not a multiple of 16.",
+    )
+    assert warnings(1024, "plain") == warnings(1000, "sums") == ()
+
+
+@triton.jit
+def mixed_matmul(a_ptr, b_ptr, out_ptr):
+    rows = tl.arange(0, 128)
+    a = tl.load(a_ptr + rows[:, None] * 128 + rows[None, :])
+    b = tl.load(b_ptr + tl.arange(0, 64)[:, None] * 128 + rows[None, :])
+    scales = tl.load(b_ptr + rows[:, None] * 4 + tl.arange(0, 4)[None, :])
+    product = tl.dot_scaled(a, None, "bf16", b, scales, "e2m1")
+    tl.store(out_ptr + rows[:, None] * 128 + rows[None, :], product)
+
+
+@pytest.mark.parametrize("target", ["sm_100", "gfx950"])
+def test_a_wide_operand_is_why_fp4_is_emulated(target):
+    (code,) = wb.inspect(mixed_matmul[(1,)], meta(1), meta(1, torch.uint8), meta(1), target=target)
+    assert code.warnings[-1].endswith("both operands in FP4 or FP8, and one is bf16.")

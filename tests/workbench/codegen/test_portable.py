@@ -53,7 +53,7 @@ def test_autotuned_launch_is_interpreted_and_leaves_no_trace(cell):
     x = torch.randn(50)
     with observe() as seen, interpret_cpu_launches():
         assert torch.equal(cell["add_three"](x), x + 3)
-    assert "interpreter" in seen.untimed
+    assert "emulator" in seen.untimed
     assert set(cell) == names
     assert not cell["kernel"].cache
     with pytest.raises(RuntimeError, match="outside of the scope"):

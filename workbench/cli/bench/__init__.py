@@ -6,5 +6,6 @@ COMMANDS = {
     "ceilings": "this machine's measured limits, and whether a library beats them",
     "calibration": "how often the harness gives a wrong verdict",
     "lanes": "the time that a large shape_cast and a simulated softmax take",
+    "emulator": "the emulator against Triton's interpreter, and its memory at ten times the size",
     "gpu": "the Triton kernels on a GPU",
 }

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from workbench.cli.dispatch import UsageError
-from workbench.codegen.launching import require_triton
+from workbench.triton_support import require_triton
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

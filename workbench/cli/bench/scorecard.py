@@ -18,11 +18,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status 1 if a variant is wrong. A missed target is only reported."
 
 
-class Scorecard:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.quick: bool = arguments.quick
-        self._out: Path | None = arguments.out
+class Targets:
+    def __init__(self, quick: bool) -> None:
+        self.quick = quick
         self._targets: list[dict[str, str]] = []
+
+    def at_least(self, name: str, measured: float, target: float, unit: str = "×") -> None:
+        self._add(name, measured, f"≥ {target:g}{unit}", measured >= target, unit)
+
+    def at_most(self, name: str, measured: float, target: float, unit: str = "×") -> None:
+        self._add(name, measured, f"≤ {target:g}{unit}", measured <= target, unit)
+
+    def print_targets(self, machine: str) -> None:
+        print(as_text(pd.DataFrame(self._targets), [machine], rows=None))
+
+    def _add(self, name: str, measured: float, target: str, met: bool, unit: str) -> None:
+        verdict = "not measured" if math.isnan(measured) else "met" if met else "MISSED"
+        figure = "" if math.isnan(measured) else f"{measured:.2f}{unit}"
+        verdict = "(quick run)" if self.quick else verdict
+        self._targets.append({"figure": name, "measured": figure, "target": target, "": verdict})
+
+
+class Scorecard(Targets):
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        super().__init__(arguments.quick)
+        self._out: Path | None = arguments.out
         self._all_right = True
         if self._out is not None:
             try:
@@ -55,23 +75,10 @@ class Scorecard:
         print(flush=True)
         return results
 
-    def at_least(self, name: str, measured: float, target: float, unit: str = "×") -> None:
-        self._add(name, measured, f"≥ {target:g}{unit}", measured >= target, unit)
-
-    def at_most(self, name: str, measured: float, target: float, unit: str = "×") -> None:
-        self._add(name, measured, f"≤ {target:g}{unit}", measured <= target, unit)
-
     def finish(self, results: Results) -> int:
-        machine = results.machines.iloc[0]
-        lines = [", ".join(f"{name} {value}" for name, value in machine.drop("host").items())]
-        print(as_text(pd.DataFrame(self._targets), lines, rows=None))
+        machine = results.machines.iloc[0].drop("host")
+        self.print_targets(", ".join(f"{name} {value}" for name, value in machine.items()))
         return int(not self._all_right)
-
-    def _add(self, name: str, measured: float, target: str, met: bool, unit: str) -> None:
-        verdict = "not measured" if math.isnan(measured) else "met" if met else "MISSED"
-        figure = "" if math.isnan(measured) else f"{measured:.2f}{unit}"
-        verdict = "(quick run)" if self.quick else verdict
-        self._targets.append({"figure": name, "measured": figure, "target": target, "": verdict})
 
 
 def least(values: Iterable[float]) -> float:

@@ -1,45 +1,51 @@
-"""Find scalar loads, and their cause, by compiling again as if the arguments were otherwise."""
+"""Find scalar accesses, and their cause, by compiling again as if the arguments were otherwise."""
 
 from functools import cache
 from typing import Any
 
 import torch
 
-from workbench.codegen.gpu_assembly import read_instructions
-from workbench.codegen.instructions import by_width
-from workbench.codegen.triton_ir import LoadedTile, loaded_tiles
-from workbench.kernels.gpu.private_api import Launch
-from workbench.kernels.gpu.targets import CompileError
+from workbench.codegen.gpu_assembly import ATOMIC, read_instructions
+from workbench.codegen.instructions import Role, by_width
+from workbench.codegen.triton_ir import Tile, accessed_tiles
+from workbench.triton_support.launch import Launch
+from workbench.triton_support.targets import CompileError
 
 _SHARE_WORTH_A_WARNING = 0.25
 _MOST_SUSPECTS = 16  # Each costs a compilation.
 
 
-def scalar_load_warning(launch: Launch) -> str | None:
-    tiles = loaded_tiles(launch.compiled.asm.get("ttir", ""))
-    blocks = [tile for tile in tiles if tile.elements > 1]
+def scalar_access_warning(launch: Launch) -> str | None:
+    """Of the loads; or, where those are vectors, of the stores. They mostly share a cause."""
+    return _warning_of(launch, "load") or _warning_of(launch, "store")
+
+
+def _warning_of(launch: Launch, role: Role) -> str | None:
+    tiles = accessed_tiles(launch.compiled.asm.get("ttir", ""), role)
+    # A reduction's few results are rightly stored one a thread.
+    blocks = [tile for tile in tiles if tile.elements > (1 if role == "load" else launch.threads)]
     if not blocks:
         return None
-    # A load as wide as any other tile's element may well be a vector of narrower ones.
+    # An access as wide as any other tile's element may well be a vector of narrower ones.
     largest = max(blocks, key=lambda tile: tile.elements * tile.element_bits)
     narrowest = max(blocks, key=lambda tile: (-tile.element_bits, tile.elements))
     lone_values = len(tiles) - len(blocks)
-    return _warning(launch, largest, lone_values) or _warning(launch, narrowest, lone_values)
+    warnings = (_warning(launch, role, tile, lone_values) for tile in (largest, narrowest))
+    return next(filter(None, warnings), None)
 
 
-def _warning(launch: Launch, tile: LoadedTile, lone_values: int) -> str | None:
+def _warning(launch: Launch, role: Role, tile: Tile, lone_values: int) -> str | None:
     def scalar_share(compiled: Any) -> float:
-        loads = by_width(read_instructions(compiled.asm), "load")
-        scalar = max(loads.get(tile.element_bits, 0) - lone_values, 0) * tile.element_bits
-        return scalar / max(sum(bits * count for bits, count in loads.items()), 1)
+        widths = by_width((x for x in read_instructions(compiled.asm) if x.kind != ATOMIC), role)
+        scalar = max(widths.get(tile.element_bits, 0) - lone_values, 0) * tile.element_bits
+        return scalar / max(sum(bits * count for bits, count in widths.items()), 1)
 
     if (share := scalar_share(launch.compiled)) < _SHARE_WORTH_A_WARNING:
         return None
-    finding = f"Scalar loads: {tile.element_bits} bits, one element, at a time."
-    threads = launch.compiled.metadata.num_warps * launch.target.warp_size
-    if tile.elements <= threads:
+    finding = f"Scalar {role}s: {tile.element_bits} bits, one element, at a time."
+    if tile.elements <= launch.threads:
         return (
-            f"{finding} A tile of {tile.elements} elements gives {threads} threads no more "
+            f"{finding} A tile of {tile.elements} elements gives {launch.threads} threads no more "
             "than one each; use a larger block or fewer warps."
         )
 

@@ -1,0 +1,88 @@
+"""`wb.inspect` on launchers that use `torch.cuda`, and that read what their kernels wrote."""
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.emulator import EmulationError
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+
+@triton.jit
+def count(x_ptr, n_ptr, ASSEMBLY: tl.constexpr = False):
+    n = tl.sum(tl.load(x_ptr + tl.arange(0, 16)) > 0)
+    if ASSEMBLY:
+        n = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n], tl.int32, True, 1)
+    tl.store(n_ptr, n)
+
+
+@triton.jit
+def work(x_ptr):
+    tl.store(x_ptr + tl.program_id(0), -1.0)
+
+
+def launcher(x, assembly=False):
+    assert x.is_cuda
+    n = torch.empty(1, dtype=torch.int32, device="cuda")
+    with torch.cuda.device(x.device):
+        x.add_(1)
+        count[(1,)](x, n, assembly)
+    for _ in range((n + 1).item() // 4):
+        work[(16,)](x, num_warps=2 if torch.version.hip else 4)
+    return x.sum()
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_launches_that_follow_from_a_kernels_result(target):
+    x = torch.arange(16.0) - 5
+    for _ in range(2):
+        found = wb.inspect(lambda: launcher(x), target=target)
+        assert [code.name for code in found] == ["count", "work", "work", "work"]
+        assert torch.equal(x, torch.arange(16.0) - 5)
+    assert f'"ttg.num-warps" = {2 if target == "gfx950" else 4}' in found[1].ir["ttgir"]
+
+
+@pytest.mark.parametrize(
+    ("device", "assembly", "reason"), [("meta", False, "meta tensor"), ("cpu", True, "inline_asm")]
+)
+def test_it_says_why_it_cannot_know_them(device, assembly, reason):
+    with pytest.raises(EmulationError, match=f"reads, with item.*count cannot be run.*{reason}"):
+        wb.inspect(launcher, torch.ones(16, device=device), assembly)
+
+
+def test_a_kernel_that_cannot_run_is_no_obstacle_where_nothing_depends_on_it():
+    def independent(x):
+        n = torch.empty(1, dtype=torch.int32, device=x.device)
+        count[(1,)](x, n, True)
+        work[(int(x.sum()),)](x)
+        return n * 2
+
+    assert len(wb.inspect(independent, torch.ones(16))) == 2
+
+
+class Work(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient = gradient.clone()
+        launcher(gradient)
+        return gradient
+
+
+def test_a_backward_pass_leaves_no_gradient():
+    x = torch.ones(16, requires_grad=True)
+    assert len(wb.inspect(lambda x: Work.apply(x).sum().backward(), x)) == 5
+    assert x.grad is None
+
+
+def test_meta_tensors_allocate_nothing():
+    def large(x):
+        assert x.is_cuda
+        work[(len(x),)](torch.zeros(x.shape, device="cuda") + x)
+
+    assert len(wb.inspect(large, torch.empty(2**20, 2**20, device="meta"))) == 1

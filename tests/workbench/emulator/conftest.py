@@ -1,0 +1,13 @@
+import pytest
+
+import workbench as wb
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def gpu():
+    """The test runs on an emulated H100, and must leave no finding behind."""
+    with wb.emulate("sm_90") as emulation:
+        yield emulation
+    emulation.assert_ok()

@@ -1,0 +1,41 @@
+"""Whole kernels, against float64 and against Triton's own interpreter."""
+
+import pytest
+import torch
+
+from tests.tiles import jit
+from workbench.cli.main import main
+from workbench.kernels.gpu import textbook
+from workbench.studies import emulator_speed as study
+
+SIZES = {"add": 300, "softmax": 300, "matmul": 1, "attention": 1}
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    with study.worker(interpreted=True) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_against_tritons_interpreter(gpu, interpreter, name):
+    operands = study.inputs(name, SIZES[name])
+    theirs = interpreter.submit(study.call, name, operands).result()
+    ours = getattr(textbook, name)(*operands)
+    torch.testing.assert_close(ours, theirs)
+    assert study.is_right(name, ours, operands)
+    assert not study.is_right(name, ours * 1.01, operands)
+
+
+def test_the_benchmark(capsys):
+    assert main(["bench", "emulator", "--quick"]) == 0
+    assert "over the interpreter: geometric mean" in capsys.readouterr().out
+
+
+def test_a_helper_that_is_defined_anew_is_compiled_anew(gpu):
+    kernel = jit("@triton.jit\ndef kernel(x_ptr):\n    tl.store(x_ptr, helper())\n")
+    x = torch.zeros(1)
+    for value in (1, 2):
+        kernel.fn.__globals__["helper"] = jit(f"@triton.jit\ndef helper():\n    return {value}\n")
+        kernel[(1,)](x)
+        assert x.item() == value

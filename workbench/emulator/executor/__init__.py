@@ -1,0 +1,1 @@
+"""Run Triton's IR on the CPU, many programs at a time."""

@@ -1,0 +1,85 @@
+"""A function as basic blocks of ready steps: the form that the scheduler runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from workbench.emulator.executor.ttir import Place
+
+
+@dataclass(slots=True)
+class Step:
+    """One operation. A step with `effect` gets the running group before its operands."""
+
+    function: Callable[..., Any]
+    operands: list[int]
+    results: list[int]
+    effect: bool = False
+    last_uses: list[int] = field(default_factory=list)
+
+
+class Watch(NamedTuple):
+    """What decides whether a `while` loop goes on. If none of it changes, the loop is waiting."""
+
+    reads: list[int]
+    carried: list[int]
+    polls: bool
+    """Whether it reads by atomics or volatile loads, and so expects another program to write."""
+    place: Place
+
+
+class Edge(NamedTuple):
+    target: "BasicBlock"
+    arguments: list[int]
+    watch: Watch | None = None
+    """On the way back to the top of a `while` loop."""
+
+
+@dataclass(eq=False, slots=True)
+class BasicBlock:
+    """It ends in two edges and a condition, in one edge, or in none, which returns."""
+
+    parameters: list[int]
+    steps: list[Step] = field(default_factory=list)
+    condition: int | None = None
+    edges: list[Edge] = field(default_factory=list)
+    order: int = 0
+    live: list[int] = field(default_factory=list)
+    """The values that it or a later block needs on entry, besides its parameters."""
+
+
+@dataclass
+class Function:
+    """Its blocks are in program order; the last one's parameters are what it returns."""
+
+    blocks: list[BasicBlock]
+
+    def __post_init__(self) -> None:
+        for order, block in enumerate(self.blocks):
+            block.order = order
+        changed = True
+        while changed:
+            changed = any([_update_liveness(block) for block in reversed(self.blocks[:-1])])  # noqa: C419
+
+    @cached_property
+    def polls(self) -> bool:
+        return any(edge.watch and edge.watch.polls for block in self.blocks for edge in block.edges)
+
+    @property
+    def captured(self) -> list[int]:
+        """The values that it takes from the function around it."""
+        return self.blocks[0].live
+
+
+def _update_liveness(block: BasicBlock) -> bool:
+    live = set() if block.condition is None else {block.condition}
+    for edge in block.edges:
+        live.update(edge.arguments, edge.target.live)
+        if edge.watch:
+            live.update(edge.watch.reads, edge.watch.carried)
+    for step in reversed(block.steps):
+        step.last_uses = list({*step.operands, *step.results} - live)
+        live = live.difference(step.results).union(step.operands)
+    before, block.live = len(block.live), list(live.difference(block.parameters))
+    return len(block.live) != before

@@ -1,0 +1,201 @@
+"""Turn TTIR's loops, branches and calls into basic blocks, and its other operations into steps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator import operations
+from workbench.emulator.executor.dataflow import reachable
+from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
+from workbench.emulator.executor.scheduler import DeadlockError, Group
+from workbench.emulator.executor.ttir import Block, Operation
+from workbench.emulator.executor.values import Array, as_unsigned
+
+_POLLS_BEFORE_A_TIMEOUT = 1000
+
+
+def lower(region: list[Block], functions: Mapping[str, Operation]) -> Function:
+    return _Lowering(functions, count(-1, -1)).function(region)
+
+
+class _Lowering:
+    """`fresh` numbers the values that TTIR has no name for."""
+
+    def __init__(self, functions: Mapping[str, Operation], fresh: Iterator[int]) -> None:
+        self._functions, self._fresh = functions, fresh
+        self._blocks: list[BasicBlock] = []
+
+    def function(self, region: list[Block]) -> Function:
+        ends = [block.operations[-1] for block in region if not block.operations[-1].successors]
+        end = BasicBlock([next(self._fresh) for _ in (ends[0].operands if ends else ())])
+        self._start(BasicBlock(region[0].parameters))
+        self._region(region, end)
+        self._start(end)
+        return Function(self._blocks)
+
+    def _start(self, block: BasicBlock) -> None:
+        self._blocks.append(block)
+
+    def _jump(self, target: BasicBlock, arguments: list[int], watch: Watch | None = None) -> None:
+        self._blocks[-1].edges = [Edge(target, arguments, watch)]
+
+    def _enter(self, block: BasicBlock, arguments: list[int]) -> None:
+        self._jump(block, arguments)
+        self._start(block)
+
+    def _branch(self, condition: int, taken: Edge, other: Edge) -> None:
+        self._blocks[-1].condition, self._blocks[-1].edges = condition, [taken, other]
+
+    def _emit(self, function: Callable[..., Any], *operands: int, effect: bool = False) -> int:
+        result = next(self._fresh)
+        self._blocks[-1].steps.append(Step(function, list(operands), [result], effect))
+        return result
+
+    def _region(self, region: list[Block], after: BasicBlock) -> None:
+        """Lower a region from the current block on. What it yields or returns goes to `after`."""
+        labelled = {block.label: BasicBlock(block.parameters) for block in region[1:]}
+        for block in region:
+            if block is not region[0]:
+                self._start(labelled[block.label])
+            end = self._body(block)
+            targets = [labelled[label] for label in end.successors]
+            if end.name == "cf.cond_br":
+                split = 1 + end.integers("operandSegmentSizes")[1]
+                taken, other = end.operands[1:split], end.operands[split:]
+                self._branch(end.operands[0], Edge(targets[0], taken), Edge(targets[1], other))
+            elif end.successors and end.name != "cf.br":
+                self._blocks[-1].steps.append(operations.refusal(end))
+                self._jump(self._blocks[-1], self._blocks[-1].parameters)
+            else:
+                self._jump(targets[0] if targets else after, end.operands)
+
+    def _body(self, block: Block) -> Operation:
+        """Lower all of a block but its terminator, and return that."""
+        control = {
+            "scf.if": self._if,
+            "scf.for": self._for,
+            "scf.while": self._while,
+            "tt.call": self._call,
+            "tt.atomic_poll": self._poll,
+        }
+        for operation in block.operations[:-1]:
+            if operation.name in control:
+                control[operation.name](operation)
+                continue
+            regions = operation.regions if operations.is_known(operation) else []
+            bodies = [_Lowering(self._functions, self._fresh).function(each) for each in regions]
+            self._blocks[-1].steps.append(operations.step(operation, *bodies))
+        return block.operations[-1]
+
+    def _if(self, operation: Operation) -> None:
+        after = BasicBlock(operation.results)
+        regions = [region for region in operation.regions if region[0].operations]
+        arms = [BasicBlock([]) for _ in regions]
+        self._branch(operation.operands[0], Edge(arms[0], []), Edge([*arms, after][1], []))
+        for arm, region in zip(arms, regions, strict=True):
+            self._start(arm)
+            self._region(region, after)
+        self._start(after)
+
+    def _for(self, operation: Operation) -> None:
+        (block,), (start, stop, step, *initial) = operation.regions[0], operation.operands
+        index, *carried = block.parameters
+        unsigned = operation.flag("unsignedCmp")
+
+        def is_below(index: Array, stop: Array) -> Array:
+            return np.less(as_unsigned(index), as_unsigned(stop)) if unsigned else index < stop
+
+        def checked_step(group: Group, start: Array, stop: Array, step: Array) -> Array:
+            if not step.all() and (endless := (step == 0) & is_below(start, stop)).any():
+                chosen = np.broadcast_to(endless, group.programs.shape)
+                raise DeadlockError(operation.place, group.programs[chosen])
+            return step
+
+        step = self._emit(checked_step, start, stop, step, effect=True)
+        top, body, after = map(BasicBlock, (block.parameters, [], operation.results))
+        self._enter(top, [start, *initial])
+        self._branch(self._emit(is_below, index, stop), Edge(body, []), Edge(after, carried))
+        self._start(body)
+        yielded = self._body(block).operands
+        self._jump(top, [self._emit(np.add, index, step), *yielded])
+        self._start(after)
+
+    def _while(self, operation: Operation) -> None:
+        (test,), (turn,) = operation.regions
+        top, body, after = map(BasicBlock, (test.parameters, turn.parameters, operation.results))
+        self._enter(top, operation.operands)
+        condition, *passed = self._body(test).operands
+        self._branch(condition, Edge(body, passed), Edge(after, passed))
+        self._start(body)
+        self._jump(top, self._body(turn).operands, _watch(operation))
+        self._start(after)
+
+    def _call(self, operation: Operation) -> None:
+        region = self._functions[operation.attributes["callee"]].regions[0]
+        after = BasicBlock(operation.results)
+        self._enter(BasicBlock(region[0].parameters), operation.operands)
+        self._region(region, after)
+        self._start(after)
+
+    def _poll(self, operation: Operation) -> None:
+        """Load until every element has shown its value. A timeout is a number of tries."""
+        pointers, expected, *timeout = operation.operands
+        matched, tries, shown = next(self._fresh), next(self._fresh), next(self._fresh)
+        top, again, after = map(BasicBlock, ([matched, tries], [], operation.results))
+        load = Operation(
+            "tt.atomic_load",
+            [pointers],
+            [shown],
+            operation.operand_types[:1],
+            operation.operand_types[1:2],
+            operation.place,
+        )
+
+        def goes_on(matched: Array, tries: Array) -> Array:
+            waits = ~matched.reshape(len(matched), -1).all(1)
+            return waits & (tries < _POLLS_BEFORE_A_TIMEOUT)
+
+        nothing = self._emit(lambda value: np.zeros(value.shape, bool), expected)
+        self._enter(top, [nothing, self._emit(lambda: np.zeros(1, int))])
+        top.steps.append(operations.step(load))
+        matched = self._emit(lambda old, x, y: old | (x == y), matched, shown, expected)
+        self._branch(self._emit(goes_on, matched, tries), Edge(again, []), Edge(after, [matched]))
+        self._start(again)
+        counted = self._emit(lambda tries: tries + bool(timeout), tries)
+        self._jump(top, [matched, counted], Watch([shown], [tries], True, operation.place))
+        self._start(after)
+
+
+def _watch(loop: Operation) -> Watch:
+    """Trace a `while` loop's condition back to what can change between its turns."""
+    (test,), (turn,) = loop.regions
+    condition, *passed = test.operations[-1].operands
+    inside = [*test.operations, *turn.operations]
+    sources = {
+        result: [operand for each in operation.walk() for operand in each.operands]
+        for operation in inside
+        for result in operation.results
+    }
+    handed_on = (*turn.operations[-1].operands, *passed)
+    for parameter, source in zip((*test.parameters, *turn.parameters), handed_on, strict=True):
+        sources[parameter] = [source]
+    deciding = reachable([condition], sources)
+
+    readers = [
+        operation
+        for operation in inside
+        if deciding.intersection(operation.results)
+        and any(_polls(each) or each.name == "tt.load" for each in operation.walk())
+    ]
+    return Watch(
+        [result for reader in readers for result in reader.results if result in deciding],
+        [parameter for parameter in test.parameters if parameter in deciding],
+        any(_polls(each) for reader in readers for each in reader.walk()),
+        loop.place,
+    )
+
+
+def _polls(operation: Operation) -> bool:
+    return operation.name.startswith(("tt.atomic", "tt.call")) or operation.flag("isVolatile")

@@ -1,0 +1,189 @@
+"""Run programs in lockstep, as a GPU runs the threads of a warp.
+
+A group of programs shares a place in the code. It splits at a branch on which they differ. The
+group that is furthest behind runs next, so the parts meet again where the branches do, and merge.
+A group that waits for another program steps aside.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Watch
+from workbench.emulator.executor.ttir import Place
+from workbench.emulator.executor.values import Array, common_shape
+
+if TYPE_CHECKING:
+    from workbench.emulator.executor.state import LaunchState
+
+PATIENCE = 10_000
+"""Turns of waiting loops in which nothing changes, after which they count as endless."""
+
+
+@dataclass(slots=True)
+class Group:
+    launch: "LaunchState"
+    block: BasicBlock
+    programs: Array
+    """Their numbers, counted through the grid with its first axis fastest."""
+    values: dict[int, Array]
+    lanes: Array | None = None
+    """In a combiner, where each of its results belongs."""
+    seen: dict[BasicBlock, list[Array]] = field(default_factory=dict)
+    """What each `while` loop watched in its last turn."""
+
+
+class DeadlockError(Exception):
+    def __init__(self, place: Place, programs: Array) -> None:
+        self.place, self.programs = place, programs
+
+
+class Scheduler:
+    def __init__(self, finish: Callable[[Group], object] = lambda group: None) -> None:
+        self._finish = finish
+        self._ready: list[Group] = []
+        self._waiting: list[tuple[Group, Watch]] = []
+        self._idle_turns = 0
+        self._moved = False
+
+    def run(self, batches: Iterator[Group], resident: int) -> None:
+        """Run all of `batches`. No more are started while `resident` programs are waiting."""
+        while True:
+            while self._ready:
+                self._advance(self._hindmost())
+            room = sum(len(group.programs) for group, _ in self._waiting) < resident
+            if room and not (self._waiting and self._moved) and (batch := next(batches, None)):
+                self._ready.append(batch)
+            elif not self._waiting:
+                return
+            elif self._idle_turns > PATIENCE:
+                group, watch = self._waiting[0]
+                raise DeadlockError(watch.place, group.programs)
+            else:
+                self._ready, self._waiting = [group for group, _ in self._waiting], []
+                self._moved = False
+
+    def _hindmost(self) -> Group:
+        block = min((group.block for group in self._ready), key=lambda block: block.order)
+        groups = [group for group in self._ready if group.block is block]
+        self._ready = [group for group in self._ready if group.block is not block]
+        return groups[0] if len(groups) == 1 else _merged(groups)
+
+    def _advance(self, group: Group) -> None:
+        """Run a group until it ends, splits, waits or catches up with another."""
+        next_group = min((other.block.order for other in self._ready), default=np.inf)
+        while (block := group.block).edges:
+            run_steps(block, group, group.values)
+            edge = block.edges[0]
+            if block.condition is not None:
+                taken = group.values[block.condition]
+                if not (count := np.count_nonzero(taken)):
+                    edge = block.edges[1]
+                elif count < len(taken):
+                    self._ready += [_part(group, edge, taken), _part(group, block.edges[1], ~taken)]
+                    self._note_progress()
+                    return
+            waits = edge.watch is not None and self._waits(group, edge.target, edge.watch)
+            if edge.watch is None and group.seen:
+                group.seen.pop(edge.target, None)
+            group.block, group.values = edge.target, _passed(group.values, edge)
+            if waits and edge.watch:
+                self._waiting.append((group, edge.watch))
+                return
+            if edge.target.order >= next_group:
+                self._ready.append(group)
+                return
+        self._note_progress()
+        self._finish(group)
+
+    def _waits(self, group: Group, loop: BasicBlock, watch: Watch) -> bool:
+        now = [group.values[value] for value in (*watch.reads, *watch.carried)]
+        before, group.seen[loop] = group.seen.get(loop), now
+        if before is not None:
+            same = [old.tobytes() == new.tobytes() for old, new in zip(before, now, strict=True)]
+            if all(same):
+                self._idle_turns += 1
+                return True
+            if watch.polls and all(same[: len(watch.reads)]):  # It counts its tries.
+                self._idle_turns = 0
+                return True
+        self._note_progress()
+        return False
+
+    def _note_progress(self) -> None:
+        self._moved, self._idle_turns = True, 0
+
+
+def run_steps(block: BasicBlock, group: Group, values: dict[int, Array]) -> None:
+    for step in block.steps:
+        operands = [values[operand] for operand in step.operands]
+        result = step.function(group, *operands) if step.effect else step.function(*operands)
+        if len(step.results) == 1:
+            values[step.results[0]] = result
+        elif step.results:
+            values.update(zip(step.results, result, strict=True))
+        for dead in step.last_uses:
+            del values[dead]
+
+
+def call(
+    function: Function, group: Group, arguments: Sequence[Array], captured: Mapping[int, Array]
+) -> list[Array]:
+    """Apply a function of scalars, such as a combiner, to each element of `arguments`."""
+    first, shape = function.blocks[0], common_shape(arguments)
+    to_tile = (slice(None), *[None] * (len(shape) - 1))
+    values = {name: value[to_tile] for name, value in captured.items()}
+    values.update(zip(first.parameters, arguments, strict=True))
+    if len(function.blocks) == 2 and not any(step.effect for step in first.steps):
+        run_steps(first, group, values)
+        results = [values[result] for result in first.edges[0].arguments]
+        shape = np.broadcast_shapes(shape, *(result.shape for result in results))
+        return [np.broadcast_to(result, shape) for result in results]
+
+    # With branches, each element runs as if it were a program.
+    shape = (len(group.programs), *shape[1:])
+    values = {name: np.broadcast_to(value, shape).ravel() for name, value in values.items()}
+    programs = np.broadcast_to(group.programs[to_tile], shape).ravel()
+    finished: list[Group] = []
+    start = Group(group.launch, first, programs, values, np.arange(len(programs)))
+    Scheduler(finished.append).run(iter([start]), len(programs))
+    end = _merged(finished)
+    assert end.lanes is not None
+    order = np.argsort(end.lanes)
+    results = [np.broadcast_to(end.values[name], order.shape) for name in end.block.parameters]
+    return [result[order].reshape(shape) for result in results]
+
+
+def _passed(values: dict[int, Array], edge: Edge) -> dict[int, Array]:
+    passed = {name: values[name] for name in edge.target.live}
+    for parameter, argument in zip(edge.target.parameters, edge.arguments, strict=True):
+        passed[parameter] = values[argument]
+    return passed
+
+
+def _part(group: Group, edge: Edge, chosen: Array) -> Group:
+    rows = np.flatnonzero(chosen)
+    # Neighbours, as on the two sides of a bound, need no copy.
+    index = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
+    values = _passed(group.values, edge)
+    values = {name: value[index] if len(value) > 1 else value for name, value in values.items()}
+    lanes = None if group.lanes is None else group.lanes[index]
+    return Group(group.launch, edge.target, group.programs[index], values, lanes)
+
+
+def _merged(groups: list[Group]) -> Group:
+    first, values = groups[0], {}
+    for name, value in first.values.items():
+        parts = [group.values[name] for group in groups]
+        if len(value) > 1 or any(part is not value for part in parts):
+            tile = common_shape(parts)[1:]
+            value = np.empty((sum(len(group.programs) for group in groups), *tile), value.dtype)
+            start = 0
+            for group, part in zip(groups, parts, strict=True):
+                value[start : (start := start + len(group.programs))] = part
+        values[name] = value
+    programs = np.concatenate([group.programs for group in groups])
+    lanes = [group.lanes for group in groups if group.lanes is not None]
+    return Group(first.launch, first.block, programs, values, np.hstack(lanes) if lanes else None)

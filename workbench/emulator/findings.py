@@ -1,0 +1,57 @@
+"""What the emulator finds wrong with a kernel."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+
+
+class EmulationError(RuntimeError):
+    """A launch cannot go on: an unknown operation, an endless wait or a failed assertion."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault at one line. `message` tells of its first lane, and `count` is of all its lanes."""
+
+    kind: str
+    kernel: str
+    file: str
+    line: int
+    argument: str | None
+    message: str
+    count: int = 1
+    severity: str = "error"
+
+    def __repr__(self) -> str:
+        more = f" ({self.count:,} such accesses)" if self.count > 1 else ""
+        return f"{self.file}:{self.line}: {self.kind} in {self.kernel}: {self.message}{more}."
+
+
+class Findings(list[Finding]):
+    """Each fault once, in the order found."""
+
+    def add(self, finding: Finding) -> None:
+        for index, known in enumerate(self):
+            if replace(known, message=finding.message, count=finding.count) == finding:
+                self[index] = replace(known, count=known.count + finding.count)
+                return
+        self.append(finding)
+
+    @property
+    def errors(self) -> "Findings":
+        return Findings(finding for finding in self if finding.severity == "error")
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self)) or "No findings."
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        return as_html(map(repr, self) if self else [repr(self)])
+
+
+def as_html(lines: Iterable[str]) -> str:
+    paragraphs = "".join(f"<p>{escape(line)}</p>" for line in lines)
+    return f"<div class='tex2jax_ignore mathjax_ignore'>{paragraphs}</div>"

@@ -1,0 +1,84 @@
+"""Conversions between types, and pointer arithmetic."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.emulator.executor.floats import NARROW, decode, encode
+from workbench.emulator.executor.scheduler import Group
+from workbench.emulator.executor.ttir import Operation
+from workbench.emulator.executor.values import DTYPES, Array, as_signed, as_unsigned
+from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+
+_TOWARD_ZERO = "0"
+
+
+def saturated(x: Array, dtype: np.dtype[Any]) -> Array:
+    """A float as an integer, as a GPU converts it: toward zero, held to the range, 0 for NaN."""
+    limits = np.iinfo(dtype)
+    inside = np.where((x >= limits.min) & (x < float(limits.max + 1)), x, 0).astype(dtype)
+    inside[x < limits.min] = limits.min
+    inside[x >= float(limits.max + 1)] = limits.max
+    return inside
+
+
+@operation("arith.extsi", "arith.extui", "arith.trunci")
+def _resize(op: Operation) -> Run:
+    view = as_unsigned if op.name == "arith.extui" else as_signed
+    if (element := op.result_types[0].element) == "i1":
+        return lambda x: x & 1 != 0
+    return lambda x: view(x).astype(DTYPES[element])
+
+
+@operation("arith.extf", "arith.truncf", "tt.fp_to_fp")
+def _round(op: Operation) -> Run:
+    source, element = op.operand_types[0].element, op.result_types[0].element
+    toward_zero = op.attributes.get("rounding") == _TOWARD_ZERO
+    return lambda x: encode(decode(x, source), element, toward_zero)
+
+
+@operation("arith.sitofp", "arith.uitofp")
+def _to_float(op: Operation) -> Run:
+    view = as_unsigned if op.name == "arith.uitofp" else as_signed
+    element = op.result_types[0].element
+    exact = np.float32 if DTYPES[op.operand_types[0].element].itemsize < 4 else np.float64
+    through = exact if element in NARROW else DTYPES[element]
+    return lambda x: encode(view(x).astype(through), element)
+
+
+@operation("arith.fptosi", "arith.fptoui")
+def _to_integer(op: Operation) -> Run:
+    source, dtype = op.operand_types[0].element, DTYPES[op.result_types[0].element]
+    through = np.dtype(f"{'u' if op.name == 'arith.fptoui' else 'i'}{max(dtype.itemsize, 2)}")
+    # A GPU has no conversion to 8 bits, and cuts down a wider one.
+    return lambda x: saturated(decode(x, source), through).astype(dtype)
+
+
+@operation("tt.bitcast", "arith.bitcast")
+def _bitcast(op: Operation) -> Run:
+    dtype = DTYPES[op.result_types[0].element]
+    return lambda x: x.view(dtype)
+
+
+@operation("tt.addptr")
+def _add_to_pointer(op: Operation) -> Run:
+    if (pointee := op.result_types[0].pointee) not in DTYPES:
+        raise UnsupportedError(f"arithmetic on pointers to {pointee}")
+    width = np.int64(DTYPES[pointee].itemsize)
+    return lambda pointers, offsets: pointers + as_signed(offsets) * width
+
+
+@operation("tt.ptr_to_int", effect=True)
+def _to_address(_op: Operation) -> Run:
+    def run(group: Group, pointers: Array) -> Array:
+        return group.launch.memory.addresses(pointers)
+
+    return run
+
+
+@operation("tt.int_to_ptr", effect=True)
+def _to_pointer(_op: Operation) -> Run:
+    def run(group: Group, addresses: Array) -> Array:
+        return group.launch.memory.pointers(addresses)
+
+    return run

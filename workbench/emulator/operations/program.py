@@ -1,0 +1,93 @@
+"""A program's place in the grid, its prints and assertions, and what changes no value here."""
+
+import numpy as np
+
+from workbench.emulator.executor.floats import decode, is_float
+from workbench.emulator.executor.scheduler import Group
+from workbench.emulator.executor.ttir import Operation, Type
+from workbench.emulator.executor.values import Array, as_unsigned, spread
+from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+
+# `gdc_wait` and `gdc_launch_dependents` before Triton 3.9. Launches never overlap here.
+_ORDERS_LAUNCHES = (
+    "griddepcontrol.wait; // dummy $0",
+    "griddepcontrol.launch_dependents; // dummy $0",
+)
+
+
+@operation("tt.get_program_id", effect=True)
+def _program_id(op: Operation) -> Run:
+    axis = op.integer("axis")
+
+    def run(group: Group) -> Array:
+        ids = group.launch.program_ids(group.programs, axis).astype(np.int32)
+        return ids[:1] if (ids == ids[0]).all() else ids
+
+    return run
+
+
+@operation("tt.get_num_programs", effect=True)
+def _num_programs(op: Operation) -> Run:
+    axis = op.integer("axis")
+    return lambda group: np.array([group.launch.grid[axis]], np.int32)
+
+
+@operation(
+    *("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume"),
+    *("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"),
+)
+def _nothing(_op: Operation) -> Run:
+    return lambda *_: None
+
+
+@operation("tt.elementwise_inline_asm")
+def _inline_assembly(op: Operation) -> Run:
+    if (text := op.attributes["asm_string"]) not in _ORDERS_LAUNCHES:
+        words = " ".join(text.split())
+        shown = words if len(words) <= 60 else f"{words[:60]}…"
+        raise UnsupportedError(f"tl.inline_asm_elementwise, which holds {shown!r}")
+    return lambda: np.zeros(1, np.int32)
+
+
+@operation("tt.assert", effect=True)
+def _assert(op: Operation) -> Run:
+    def run(group: Group, condition: Array) -> None:
+        if not condition.all():
+            row, *element = map(int, np.argwhere(~condition)[0])
+            where = f"program {group.launch.coordinates(group.programs[row])}"
+            where += f", element {element}" if element else ""
+            message = op.attributes["message"] or "no message"
+            raise group.launch.error(op.place, f"an assertion fails in {where}: {message}")
+
+    return run
+
+
+@operation("tt.print", effect=True)
+def _print(op: Operation) -> Run:
+    prefix, in_hex = op.attributes["prefix"], op.flag("hex")
+    signed = op.integers("isSigned") if op.operands else []
+
+    def spelled(group: Group, value: Array, kind: Type, is_signed: int) -> list[list[str]]:
+        value = spread(value, (len(group.programs), *kind.shape)).reshape(len(group.programs), -1)
+        if kind.element == "ptr":
+            value, form = group.launch.memory.addresses(value), "#x"
+        elif in_hex:
+            value, form = as_unsigned(value), f"#0{2 + 2 * value.itemsize}x"
+        elif is_float(kind.element):
+            value, form = decode(value, kind.element), "f"
+        else:
+            value, form = value if is_signed else as_unsigned(value), "d"
+        return [[format(item, form) for item in row] for row in value.tolist()]
+
+    def run(group: Group, *values: Array) -> None:
+        texts = [spelled(group, *x) for x in zip(values, op.operand_types, signed, strict=True)]
+        for row, program in enumerate(group.programs):
+            head = f"pid {group.launch.coordinates(program)}"
+            if not values:
+                print(f"{head}{prefix}")
+            for number, (kind, text) in enumerate(zip(op.operand_types, texts, strict=True)):
+                operand = f"(operand {number}) " if len(values) > 1 else ""
+                for index, item in zip(np.ndindex(kind.shape), text[row], strict=True):
+                    print(f"{head} idx ({', '.join(map(str, index))}){prefix}{operand}{item}")
+
+    return run

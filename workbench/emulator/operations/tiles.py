@@ -1,0 +1,82 @@
+"""Operations that make tiles or move their elements. Axis 0 of a value is its programs."""
+
+import numpy as np
+
+from workbench.emulator.executor.ttir import Operation
+from workbench.emulator.executor.values import Array, as_unsigned, common_shape, spread, whole_tile
+from workbench.emulator.operations.registry import Run, operation
+
+
+@operation("tt.make_range")
+def _range(op: Operation) -> Run:
+    value = np.arange(op.integer("start"), op.integer("end"), dtype=np.int32)[None]
+    return lambda: value
+
+
+@operation("tt.splat", "tt.unsplat")
+def _splat(op: Operation) -> Run:
+    shape = (-1, *[1] * len(op.result_types[0].shape))
+    return lambda x: x.reshape(shape)
+
+
+@operation("tt.broadcast")
+def _broadcast(_op: Operation) -> Run:
+    return lambda x: x
+
+
+@operation("tt.expand_dims")
+def _expand_dims(op: Operation) -> Run:
+    index = (*[slice(None)] * (op.integer("axis") + 1), None)
+    return lambda x: x[index]
+
+
+@operation("tt.reshape")
+def _reshape(op: Operation) -> Run:
+    old, new = op.operand_types[0].shape, op.result_types[0].shape
+    return lambda x: whole_tile(x, old).reshape(-1, *new)
+
+
+@operation("tt.trans")
+def _transpose(op: Operation) -> Run:
+    order = (0, *(axis + 1 for axis in op.integers("order")))
+    return lambda x: x.transpose(order)
+
+
+@operation("tt.join")
+def _join(_op: Operation) -> Run:
+    return lambda x, y: np.stack(np.broadcast_arrays(x, y), -1)
+
+
+@operation("tt.split")
+def _split(_op: Operation) -> Run:
+    return lambda x: (x[..., 0], x[..., -1])
+
+
+@operation("tt.cat")
+def _concatenate(op: Operation) -> Run:
+    def run(x: Array, y: Array) -> Array:
+        shape = (max(len(x), len(y)), *op.operand_types[0].shape)
+        return np.concatenate([spread(x, shape), spread(y, shape)], 1)
+
+    return run
+
+
+@operation("tt.gather")
+def _gather(op: Operation) -> Run:
+    axis = op.integer("axis") + 1
+    # An index past the tile is undefined. It wraps here, so that nothing else is read.
+    return lambda x, index: np.take_along_axis(x, index.astype(np.intp) % x.shape[axis], axis)
+
+
+@operation("tt.histogram")
+def _histogram(op: Operation) -> Run:
+    (bins,), tile = op.result_types[0].shape, op.operand_types[0].shape
+
+    def run(x: Array, mask: Array | None = None) -> Array:
+        counted = as_unsigned(x) < bins if mask is None else (as_unsigned(x) < bins) & mask
+        shape = (common_shape([x, counted])[0], *tile)
+        cells = spread(x, shape) + bins * np.arange(shape[0])[:, None]
+        counts = np.bincount(cells[spread(counted, shape)], minlength=shape[0] * bins)
+        return counts.reshape(-1, bins).astype(np.int32)
+
+    return run

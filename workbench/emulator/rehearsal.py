@@ -1,0 +1,211 @@
+"""Call a launcher to learn what it launches, and leave the caller's tensors as they were.
+
+Kernels are put off, and run only once the launcher touches what they write: only then
+can what it launches next depend on them.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from workbench.emulator.findings import EmulationError
+from workbench.emulator.stand_in import StandIn, standing_in
+from workbench.emulator.stand_in.libraries import warn_if_imported_for_another_gpu
+from workbench.emulator.stand_in.placement import storage_of, tensors_in
+from workbench.tensors import tensor_behind
+from workbench.triton_support.launch import Launch
+from workbench.triton_support.routing import Route, routed
+from workbench.triton_support.targets import Target
+
+_READ_NO_VALUES = {
+    *[
+        "__get__",
+        "view",
+        "view_as",
+        "as_strided",
+        "t",
+        "transpose",
+        "permute",
+        "movedim",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+    ],
+    *[
+        "expand_as",
+        "detach",
+        "unbind",
+        "split",
+        "chunk",
+        "narrow",
+        "storage_offset",
+        "is_floating_point",
+    ],
+    *[
+        "empty_like",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "new_empty",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+    ],
+    "requires_grad_",
+}
+_VIEWS_IF_CONTIGUOUS = {"contiguous", "reshape", "reshape_as", "flatten"}
+_STEER_THE_HOST = {
+    *[
+        "item",
+        "tolist",
+        "numpy",
+        "__array__",
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__contains__",
+    ],
+    *[
+        "equal",
+        "allclose",
+        "is_nonzero",
+        "nonzero",
+        "argwhere",
+        "unique",
+        "unique_consecutive",
+        "bincount",
+    ],
+    *["masked_select", "repeat_interleave"],
+}
+_IN_PLACE = {
+    "__setitem__",
+    *(
+        f"__i{name}__"
+        for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
+    ),
+}
+
+
+def rehearse(call: Callable[[], object], given: Iterable[object], target: Target) -> list[Launch]:
+    """The launches of `call()`, compiled. `given` are its arguments."""
+    rehearsal, tensors = _Rehearsal(target), tensors_in(given)
+    gradients = [(x, x.grad) for x in tensors if x.is_leaf and x.requires_grad]
+    if any(tensor.is_meta for tensor in tensors):
+        rehearsal.stand_in.backing = "meta"
+    try:
+        for tensor, _ in gradients:
+            tensor.grad = None
+        with routed(Route(target, rehearsal.submit)), standing_in(rehearsal.stand_in):
+            call()
+    finally:
+        rehearsal.restore()
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+    return rehearsal.launches
+
+
+class _Rehearsal:
+    def __init__(self, target: Target) -> None:
+        has_gpu = torch._C._has_cuda and torch._C._cuda_getDeviceCount() > 0
+        self.stand_in = StandIn(target, adopts=True, places_tensors=not has_gpu, watcher=self)
+        self.launches: list[Launch] = []
+        self._put_off: list[Launch] = []
+        self._made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._originals: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._unwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, str]
+        self._unwritten = weakref.WeakKeyDictionary()  # With the reason why no kernel wrote it.
+
+    def submit(self, launch: Launch) -> None:
+        warn_if_imported_for_another_gpu(self.stand_in, launch.kernel.module)
+        _ = launch.compiled  # An autotuner learns here whether its configuration compiles.
+        self.launches.append(launch)
+        self._put_off.append(launch)
+
+    def before(self, function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
+        name = getattr(function, "__name__", "")
+        if name in _READ_NO_VALUES or (name in _VIEWS_IF_CONTIGUOUS and inputs[0].is_contiguous()):
+            return
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        written = (
+            inputs[:1] if in_place or kwargs.get("inplace") else tensors_in([kwargs.get("out")])
+        )
+        storages = _storages(inputs)
+        if any(_depends(storages, _storages(written), launch) for launch in self._put_off):
+            self.catch_up()
+        if _steers_the_host(name, inputs) and (reason := self._why_unwritten(storages)):
+            raise EmulationError(
+                f"The launcher reads, with {name}, a tensor that a kernel may have written, so "
+                f"what it launches next is not known: {reason}"
+            )
+        for storage in _storages(written):
+            if storage not in self._made_here:
+                self._keep(storage)
+        self._spread(inputs, written)
+
+    def after(self, inputs: list[torch.Tensor], new: list[torch.Tensor]) -> None:
+        self._made_here.update(_storages(new))
+        self._spread(inputs, new)
+
+    def catch_up(self) -> None:
+        from workbench.emulator.executor.memory import Memory
+        from workbench.emulator.executor.run import run
+
+        while self._put_off:
+            launch = self._put_off.pop(0)
+            storages = _storages(_tensors(launch))
+            reason = self._why_unwritten(storages)
+            if reason is None:
+                try:
+                    run(launch, lambda finding: None, memory=Memory(self._keep))
+                except (EmulationError, ValueError) as error:
+                    reason = f"{launch.kernel.name} cannot be run. {error}"
+            if reason is not None:
+                self._unwritten.update(dict.fromkeys(_storages(_outputs(launch)), reason))
+
+    def restore(self) -> None:
+        for storage, original in self._originals.items():
+            if storage.nbytes() == original.nbytes():
+                storage.copy_(original)
+
+    def _keep(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._originals and storage not in self._made_here:
+            self._originals[storage] = storage.clone()
+
+    def _why_unwritten(self, storages: set[torch.UntypedStorage]) -> str | None:
+        return next((self._unwritten[each] for each in storages if each in self._unwritten), None)
+
+    def _spread(self, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        if self._unwritten and (reason := self._why_unwritten(_storages(inputs))):
+            self._unwritten.update(dict.fromkeys(_storages(results), reason))
+
+
+def _depends(
+    used: set[torch.UntypedStorage], written: set[torch.UntypedStorage], launch: Launch
+) -> bool:
+    """Whether a torch function must come after `launch`."""
+    if "tt.int_to_ptr" in launch.compiled.asm.get("ttir", ""):  # It may reach any tensor.
+        return True
+    reached = _storages(_tensors(launch))
+    return bool(written & reached or (used & reached and used & _storages(_outputs(launch))))
+
+
+def _steers_the_host(name: str, inputs: list[torch.Tensor]) -> bool:
+    by_mask = name == "__getitem__" and any(x.dtype == torch.bool for x in inputs[1:])
+    return by_mask or name in _STEER_THE_HOST or (name == "where" and len(inputs) == 1)
+
+
+def _tensors(launch: Launch) -> list[torch.Tensor]:
+    return tensors_in(map(tensor_behind, launch.variables.values()))
+
+
+def _outputs(launch: Launch) -> list[torch.Tensor]:
+    from workbench.emulator.executor.run import written_arguments
+
+    return tensors_in(tensor_behind(launch.variables[name]) for name in written_arguments(launch))
+
+
+def _storages(tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
+    return {storage for storage in map(storage_of, tensors) if storage is not None}

@@ -1,0 +1,69 @@
+"""`pytest --emulate TARGET`. pytest loads this in every run, so it imports nothing until then."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from workbench.emulator import Emulation
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("workbench").addoption(
+        "--emulate",
+        metavar="TARGET",
+        help="run under wb.emulate(TARGET), such as sm_90; an error finding fails its test",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This early, since a conftest may ask whether there is a GPU."""
+    if (target := early_config.known_args_namespace.emulate) is None:
+        return
+    from workbench.emulator import emulate
+
+    stack = ExitStack()
+    early_config.add_cleanup(stack.close)
+    try:
+        gpu = stack.enter_context(emulate(target))
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise pytest.UsageError(f"--emulate: {error}") from None
+    early_config.pluginmanager.register(_Emulating(gpu), "workbench-emulating")
+
+
+class _Emulating:
+    def __init__(self, gpu: Emulation) -> None:
+        self._gpu = gpu
+
+    def pytest_report_header(self) -> str:
+        return f"emulating {self._gpu.target}: times are no measurements"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self,
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if (errors := self._take_errors()) and report.passed:
+            report.outcome, report.longrepr = "failed", errors
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        finally:
+            if errors := self._take_errors():  # They may well be why the test has failed.
+                pytest.fail(errors, pytrace=False)
+
+    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
+
+    def _take_errors(self) -> str:
+        errors = self._gpu.findings.errors
+        self._gpu.findings.clear()
+        return repr(errors) if errors else ""

@@ -1,0 +1,114 @@
+"""Time the emulator and Triton's interpreter on the same kernels.
+
+The interpreter needs a process of its own, so both get one, and they take turns.
+"""
+
+import multiprocessing
+import os
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from workbench.emulator import emulate
+
+
+class Workload(NamedTuple):
+    """`shapes` gives the inputs' for a size, in which the work is linear."""
+
+    label: str
+    size: int
+    shapes: Callable[[int], list[tuple[int, ...]]]
+    dtype: torch.dtype
+    reference: Callable[..., torch.Tensor]
+    tolerance: float
+    """Of the largest error, over the largest value."""
+
+
+WORKLOADS = {
+    "add": Workload(
+        "add, 2^22, f32", 4096, lambda n: [(n * 1024,)] * 2, torch.float32, torch.add, 1e-7
+    ),
+    "softmax": Workload(
+        "softmax, 4096 × 1000, f32",
+        4096,
+        lambda n: [(n, 1000)],
+        torch.float32,
+        lambda x: x.softmax(-1),
+        1e-6,
+    ),
+    "matmul": Workload(
+        "matmul, 1024³, f32",
+        16,
+        lambda n: [(n * 64, 1024), (1024, 1024)],
+        torch.float32,
+        torch.matmul,
+        1e-5,
+    ),
+    "attention": Workload(
+        "causal attention, 8 × 1024 × 64, f16",
+        8,
+        lambda n: [(n, 1024, 64)] * 3,
+        torch.float16,
+        lambda q, k, v: scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0],
+        1e-3,
+    ),
+}
+
+
+class Timing(NamedTuple):
+    seconds: float
+    is_right: bool
+    working_bytes: int
+    """How far the call has raised the process's peak memory, less its output."""
+
+
+def worker(interpreted: bool) -> ProcessPoolExecutor:
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, initializer=_choose, initargs=(interpreted,))
+
+
+def _choose(interpreted: bool) -> None:
+    os.environ["TRITON_INTERPRET"] = str(int(interpreted))
+
+
+def inputs(name: str, size: int) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    return [
+        torch.randn(shape, dtype=WORKLOADS[name].dtype) for shape in WORKLOADS[name].shapes(size)
+    ]
+
+
+def is_right(name: str, output: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    expected = WORKLOADS[name].reference(*(x.double() for x in operands))
+    return bool((output - expected).abs().max() <= WORKLOADS[name].tolerance * expected.abs().max())
+
+
+def call(name: str, operands: list[torch.Tensor]) -> torch.Tensor:
+    from workbench.kernels.gpu import textbook  # Only once a worker has chosen how it runs.
+
+    output: torch.Tensor = getattr(textbook, name)(*operands)
+    return output
+
+
+def time_call(name: str, size: int) -> Timing:
+    """In a `worker`."""
+    operands, gpu = inputs(name, size), emulate("sm_90")
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
+    before = _peak_bytes()
+    with nullcontext() if os.environ["TRITON_INTERPRET"] == "1" else gpu:
+        start = time.perf_counter()
+        output = call(name, operands)
+        seconds = time.perf_counter() - start
+    working = max(_peak_bytes() - before - output.nbytes, 0)
+    return Timing(seconds, is_right(name, output, operands) and not gpu.findings, working)
+
+
+def _peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10

@@ -1,0 +1,121 @@
+"""Triton's driver and timers, answering for a target in the thread that asks for it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+from triton.backends.compiler import GPUTarget
+from triton.runtime.driver import DriverConfig
+
+from workbench.patches import SharedPatches, replace
+from workbench.triton_support.targets import Target
+
+_driver: ContextVar["_Driver | None"] = ContextVar("driver", default=None)
+
+
+def gpu_target(target: Target) -> Any:
+    return GPUTarget(target.backend, target.arch, target.warp_size)
+
+
+def current_architecture() -> tuple[int | str, int]:
+    """The architecture and warp size that a launch would now be compiled for."""
+    target = triton.runtime.driver.active.get_current_target()
+    return target.arch, target.warp_size
+
+
+@contextmanager
+def stand_in_driver(target: Target, on_query: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`on_query` is called whenever code asks what GPU this is."""
+    with _patches.applied():
+        token = _driver.set(_Driver(target, on_query))
+        try:
+            yield
+        finally:
+            _driver.reset(token)
+
+
+class _Driver:
+    def __init__(self, target: Target, on_query: Callable[[], None]) -> None:
+        self._target, self._on_query, self.utils = target, on_query, self
+
+    def get_current_target(self) -> Any:
+        self._on_query()
+        return gpu_target(self._target)
+
+    def get_device_properties(self, _device: object = None) -> dict[str, Any]:
+        self._on_query()
+        target = self._target
+        properties: dict[str, Any] = {
+            "max_shared_mem": target.shared_bytes,
+            "max_num_regs": target.registers_per_multiprocessor,
+            "multiprocessor_count": target.multiprocessors,
+            "warpSize": target.warp_size,
+            **dict.fromkeys(("sm_clock_rate", "mem_clock_rate", "mem_bus_width"), math.nan),
+        }
+        if target.backend == "hip":
+            properties["arch"] = target.arch
+            properties["max_threads_per_sm"] = target.threads_per_multiprocessor
+        return properties
+
+    def get_device_capability(self, _device: object = None) -> tuple[int, int]:
+        self._on_query()
+        return self._target.capability
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def set_current_device(self, _device: object) -> None:
+        """There is only one."""
+
+    def get_current_stream(self, _device: object = None) -> int:
+        return 0
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return _call_untimed
+
+    def get_device_interface(self) -> Any:
+        """For a `do_bench` that was imported earlier: NaN would stop it, and inf cuts it short."""
+        event = SimpleNamespace(record=lambda: None, elapsed_time=lambda _end: math.inf)
+        return SimpleNamespace(synchronize=lambda: None, Event=lambda **_: event)
+
+    def get_empty_cache_for_benchmark(self) -> None:
+        """There is no cache to flush."""
+
+    def clear_cache(self, _cache: object) -> None:
+        """Likewise."""
+
+
+def _call_untimed(fn: Callable[[], object], *_args: Any, **options: Any) -> Any:
+    """Emulated time is no measurement, so a benchmark makes one call and gets NaN."""
+    fn()
+    if len(quantiles := options.get("quantiles") or ()) > 1:
+        return [math.nan] * len(quantiles)
+    return [math.nan] if options.get("return_mode") == "all" else math.nan
+
+
+def _untimed(usual: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(usual)
+    def bench(*args: Any, **kwargs: Any) -> Any:
+        return (_call_untimed if _driver.get() else usual)(*args, **kwargs)
+
+    return bench
+
+
+def _patch(undo: ExitStack) -> None:
+    usual = DriverConfig.active.fget
+    replace(undo, DriverConfig, "active", property(lambda config: _driver.get() or usual(config)))
+    for name in ("do_bench", "do_bench_cudagraph"):
+        replace(undo, triton.testing, name, _untimed(getattr(triton.testing, name)))
+
+
+_patches = SharedPatches(_patch)

@@ -1,0 +1,106 @@
+"""One launch of a Triton kernel, taken before it reaches a driver."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from triton.runtime import _allocation
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from workbench.triton_support.specialization import Specialization
+from workbench.triton_support.targets import DEFAULT_TARGET, Target
+
+_DESCRIPTOR_BYTES = 128
+
+
+@dataclass
+class Launch:
+    kernel: Specialization
+    arguments: dict[str, Any]
+    grid: tuple[int, int, int] = (0, 1, 1)
+    config: str | None = None
+    other_configs: Callable[[], list["Launch"]] = list
+
+    @property
+    def target(self) -> Target:
+        return self.kernel.target or DEFAULT_TARGET
+
+    @property
+    def compiled(self) -> Any:
+        return self.kernel.compiled
+
+    @property
+    def threads(self) -> int:
+        """Of one program."""
+        return int(self.kernel.options.num_warps) * self.target.warp_size
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The arguments whose values were not compiled in. A tuple's are named as `p[0]`."""
+        constants = self.kernel.source.constants
+        return {
+            name: value
+            for name, path, value in self._leaves()
+            if not any(path[:length] in constants for length in range(1, len(path) + 1))
+        }
+
+    @property
+    def parameters(self) -> list[tuple[str, Any]]:
+        """A name and a value for each parameter of the kernel's `ttir`."""
+        return [(name, part) for name, value in self.variables.items() for part in _parts(value)]
+
+    @property
+    def aligned(self) -> set[str]:
+        """The arguments that the compiler knew to be multiples of 16."""
+        facts = self.kernel.source.attrs
+        return {
+            name
+            for name, path, _ in self._leaves()
+            if "tt.divisibility" in dict(facts.get(path, ()))
+        }
+
+    def recompile(self, *, aligned: list[str], ones: list[str]) -> Any:
+        """What the kernel would be if some arguments were multiples of 16, and others were 1."""
+        paths = {name: path for name, path, _ in self._leaves()}
+        return self.kernel.supposing(
+            [paths[name] for name in aligned], [paths[name][0] for name in ones]
+        ).compiled
+
+    def require_allocator(self) -> None:
+        """Raise as Triton does where a kernel needs scratch and `set_allocator` was not called."""
+        if self.kernel.makes_descriptors:
+            _allocation._allocator.get()(_DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES, 0)
+
+    def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+        """Each argument's name, its path as Triton counts it, and its value."""
+
+        def walk(name: str, path: tuple[int, ...], value: Any) -> Iterator[Any]:
+            if not isinstance(value, tuple):
+                yield name, path, value
+                return
+            for index, member in enumerate(value):
+                yield from walk(f"{name}[{index}]", (*path, index), member)
+
+        for index, (name, value) in enumerate(self.arguments.items()):
+            yield from walk(name, (index,), value)
+
+
+def checked_grid(grid: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
+    sizes = grid(arguments) if callable(grid) else grid
+    try:
+        x, y, z = (*map(operator.index, sizes), *[1] * (3 - len(sizes)))
+    except (TypeError, ValueError):
+        raise TypeError(f"grid = {sizes!r} is no grid; pass one to three integers.") from None
+    if not all(0 <= size < 2**31 for size in (x, y, z)):
+        raise ValueError(f"grid = {sizes!r} is out of range; pass sizes from 0 to 2**31 - 1.")
+    return x, y, z
+
+
+def _parts(value: Any) -> list[Any]:
+    if not isinstance(value, TensorDescriptor):
+        return [value]
+    flags = [value.padding == "nan"]
+    if hasattr(value, "round_f32_to_tf32"):  # From Triton 3.7.
+        flags.append(value.round_f32_to_tf32)
+    return [value.base, *value.shape, *value.strides, *flags, *value.shape, *value.strides]

@@ -1,0 +1,198 @@
+"""A kernel as Triton specializes it for some arguments, compiled as far as it is needed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from dataclasses import replace as changed
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir, passes
+from triton.compiler import ASTSource, make_backend
+from triton.language import constexpr
+from triton.runtime.jit import JITCallable, compute_cache_key, create_function_from_signature
+
+from workbench.triton_support.driver import gpu_target, stand_in_driver
+from workbench.triton_support.targets import DEFAULT_TARGET, CompileError, Target
+
+TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
+_EVERY_FP8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
+_KEPT_KERNELS = 256
+
+
+@dataclass(eq=False)
+class Specialization:
+    """Without a target it is compiled as for the default one, less that one's restrictions."""
+
+    source: Any
+    options: Any
+    target: Target | None
+
+    @property
+    def name(self) -> str:
+        return str(self.source.name)
+
+    @property
+    def module(self) -> str:
+        return str(self.source.fn.fn.__module__)
+
+    @property
+    def defined_at(self) -> tuple[str, int]:
+        return self.source.fn.fn.__code__.co_filename, self.source.fn.starting_line_number
+
+    @property
+    def is_gluon(self) -> bool:
+        return bool(self.source.fn.is_gluon())
+
+    @cached_property
+    def compiled(self) -> Any:
+        """Triton's `CompiledKernel`, down to the binary."""
+        with self._compiling() as target:
+            return triton.compile(self.source, gpu_target(target), vars(self.options))
+
+    @property
+    def ttir(self) -> str:
+        """The front end's output in MLIR's generic form, with descriptors turned into pointers."""
+        return self._front_end[0]
+
+    @property
+    def makes_descriptors(self) -> bool:
+        """Whether the GPU would build tensor descriptors, for which it needs scratch memory."""
+        return self.target is not None and self._front_end[1]
+
+    def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
+        """The same, if some arguments were multiples of 16 and others were 1."""
+        source, facts = self.source, dict(self.source.attrs)
+        for path in aligned:
+            facts[path] = [*facts.get(path, []), ["tt.divisibility", 16]]
+        for index in ones:
+            facts.pop((index,), None)
+        signature = source.signature | {source.fn.arg_names[index]: "constexpr" for index in ones}
+        constants = source.constants | {(index,): 1 for index in ones}
+        return changed(self, source=type(source)(source.fn, signature, constants, facts))
+
+    @cached_property
+    def _front_end(self) -> tuple[str, bool]:
+        with self._compiling() as target:
+            backend, context = _backend(target), ir.context()
+            ir.load_dialects(context)
+            backend.load_dialects(context)
+            hooks = backend.get_codegen_implementation(self.options)
+            if self.target is None:
+                hooks["min_dot_size"] = lambda *_: (1, 1, 1)
+            module = self.source.make_ir(
+                gpu_target(target), self.options, hooks, backend.get_module_map(), context
+            )
+            stages: dict[str, Any] = {}
+            backend.add_stages(stages, self.options, self.source.language)
+            module = stages["ttir"](module, {})
+            makes_descriptors = "tt.make_tensor_descriptor" in (text := module.str_nodebug())
+            if "tt.tensordesc" in text:
+                manager = ir.pass_manager(context)
+                passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+                passes.common.add_canonicalizer(manager)
+                passes.common.add_cse(manager)
+                manager.run(module, "rewrite_descriptors")
+            # The bindings have no switch for the generic form, whose one grammar holds for every
+            # operation and release. MLIR falls back to it for a module with a stray attribute.
+            module.set_attr("generic", ir.builder(context).get_unit_attr())
+            return module.str(), makes_descriptors
+
+    @contextmanager
+    def _compiling(self) -> Iterator[Target]:
+        target = self.target or DEFAULT_TARGET
+        try:
+            with stand_in_driver(target):  # `tl.target_info` asks the driver.
+                yield target
+        except Exception as error:
+            where = f" for {self.target.name}" if self.target else ""
+            raise CompileError(f"{self.name} does not compile{where}: {_reasons(error)}") from error
+
+
+def specialize(
+    kernel: Any, target: Target | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Specialization, dict[str, Any]]:
+    """What a launch with these arguments would run, and the arguments by name."""
+    debug = kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug
+    kwargs = {**kwargs, "debug": debug}
+    if target is None:
+        kwargs["supported_fp8_dtypes"] = _EVERY_FP8
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+
+    backend, known = _backend(target or DEFAULT_TARGET), _known(kernel, target)
+    arguments, traits, options = known.binder(*args, **kwargs)
+    language = triton.knobs.language
+    key = compute_cache_key(known.keys, traits, options), language.fp32_default
+    if key not in known.specializations:
+        options, signature, constants, facts = kernel._pack_args(
+            backend, kwargs, arguments, traits, options
+        )
+        source = _source_type(kernel)(kernel, signature, constants, facts)
+        known.specializations[key] = Specialization(source, options, target)
+    return known.specializations[key], arguments
+
+
+@dataclass
+class _Known:
+    """What has been compiled of one kernel for one target. Triton's own caches stay untouched."""
+
+    binder: Any
+    dependencies: list[object]
+    keys: dict[Any, str] = field(default_factory=dict)
+    specializations: dict[object, Specialization] = field(default_factory=dict)
+
+
+_kernels: dict[tuple[int, Target | None], _Known] = {}
+
+
+def _known(kernel: Any, target: Target | None) -> _Known:
+    dependencies = list(_dependencies(kernel, {}).values())
+    known = _kernels.pop((id(kernel), target), None)
+    if known is None or list(map(id, known.dependencies)) != list(map(id, dependencies)):
+        backend = _backend(target or DEFAULT_TARGET)
+        binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+        known = _Known(binder, dependencies)
+    _kernels[id(kernel), target] = known
+    for oldest in list(_kernels)[:-_KEPT_KERNELS]:
+        _kernels.pop(oldest, None)
+    return known
+
+
+def _dependencies(function: Any, found: dict[int, object]) -> dict[int, object]:
+    """A kernel's source, helpers and constants, any of which a notebook may have defined anew."""
+    found[id(function)], found[id(function.src)] = function, function.src
+    for value in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+        if isinstance(value, JITCallable) and id(value) not in found:
+            _dependencies(value, found)
+        elif isinstance(value, constexpr | int | float | str):
+            found[id(value)] = value
+    return found
+
+
+def _source_type(kernel: Any) -> Any:
+    if not kernel.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
+
+
+@cache
+def _backend(target: Target) -> Any:
+    return make_backend(gpu_target(target))
+
+
+def _reasons(error: BaseException) -> str:
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    reasons = ""
+    for cause in causes:
+        if (reason := str(cause).strip()) not in reasons:
+            reasons = f"{reasons}\n{reason}".lstrip()
+    if "PassManager" in reasons:
+        reasons += ". One of Triton's passes failed, and wrote why to standard error."
+    return reasons
