@@ -84,7 +84,7 @@ def test_the_native_path_in_the_emulator():
     ],
 )
 def test_compiled_code(target, instruction, fp4):
-    a, b = operand(100, 512, device="cpu"), operand(300, 512, device="cpu")
+    a, b = operand(100, 512, device="cpu"), operand(304, 512, device="cpu")
     (code,) = wb.inspect(gpu_gemm, a, b, target=target)
     assert code.matrix_ops
     assert all(instruction in name for name in code.matrix_ops)
