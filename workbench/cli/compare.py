@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from workbench.cli.dispatch import UsageError
-from workbench.experiment.comparison import DRIFT, compare
+from workbench.experiment.analysis.comparison import DRIFT, compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

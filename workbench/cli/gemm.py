@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from workbench.cli.dispatch import UsageError
-from workbench.experiment.tables import duration
+from workbench.experiment.analysis.tables import duration
 from workbench.mx.formats import checked_block
 from workbench.mx.matmul import MAX_K
 from workbench.studies.tensilelite import TYPES, Gemm, Side, Specification

@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.experiment import evidence, operands, pools
-from workbench.experiment.admission import Admission, Attempt
+from workbench.experiment import evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
-from workbench.experiment.cuda_timing import CudaTimer, copies_to_rotate
 from workbench.experiment.definition import Definition, Options, require_amount
+from workbench.experiment.gate.admission import Admission, Attempt
 from workbench.experiment.records import RESERVED, Finished, Row
-from workbench.experiment.timing import HostTimer, Timer, cache_flusher, paired_rounds
+from workbench.experiment.timing import pools
+from workbench.experiment.timing.cuda import CudaTimer, copies_to_rotate
+from workbench.experiment.timing.rounds import HostTimer, Timer, cache_flusher, paired_rounds
 from workbench.machine import Ceilings, Machine, measured_ceilings, this_machine
 
 SET_UP, HARNESS = -1, -2
@@ -300,6 +301,6 @@ def _explain(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"[:_MESSAGE_CHARACTERS]
     for frame in traceback.extract_tb(error.__traceback__):
         file = Path(frame.filename)
-        if file.parent != Path(__file__).parent and file.name != "contextlib.py":
+        if not file.is_relative_to(Path(__file__).parent) and file.name != "contextlib.py":
             return f"{text} (in {frame.name}, line {frame.lineno})"
     return text

@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Never
 from tqdm.auto import tqdm
 
 from workbench.emulator.emulation import current_target, suspended
-from workbench.experiment import resuming
-from workbench.experiment import store as storage
+from workbench.experiment.analysis.results import MARGIN, Results
 from workbench.experiment.cases import Case
-from workbench.experiment.cluster import ClusterRunner
 from workbench.experiment.definition import (
     Definition,
     Function,
@@ -24,10 +22,12 @@ from workbench.experiment.definition import (
     require_amount,
     require_flag,
 )
-from workbench.experiment.isolation import IsolatedRunner, pack_job
 from workbench.experiment.measure import DeviceLostError, measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
-from workbench.experiment.results import MARGIN, Results
+from workbench.experiment.runners.cluster import ClusterRunner
+from workbench.experiment.runners.isolation import IsolatedRunner, pack_job
+from workbench.experiment.storage import resuming
+from workbench.experiment.storage import store as storage
 from workbench.machine import Ceilings, Machine, local_machines
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 import workbench as wb
 from workbench.cli.bench import gpu as command
 from workbench.cli.main import main
-from workbench.experiment import store
+from workbench.experiment.storage import store
 from workbench.studies import gpu, gpu_results
 
 pytest.importorskip("triton")

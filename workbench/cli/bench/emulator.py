@@ -6,7 +6,7 @@ from statistics import geometric_mean, median
 import pandas as pd
 
 from workbench.cli.bench.scorecard import Targets
-from workbench.experiment.tables import as_text
+from workbench.experiment.analysis.tables import as_text
 from workbench.machine import this_machine
 from workbench.studies.emulator_speed import WORKLOADS, time_call, worker
 from workbench.triton_support import require_triton

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = _find_gpu()
-    from workbench.experiment.tables import as_text, for_reading
+    from workbench.experiment.analysis.tables import as_text, for_reading
     from workbench.studies import gpu, gpu_results
 
     def show(title: str, frame: pd.DataFrame) -> None:

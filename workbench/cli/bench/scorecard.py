@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.cli.dispatch import UsageError
 from workbench.experiment import Experiment, Results
-from workbench.experiment.tables import as_text, for_reading
+from workbench.experiment.analysis.tables import as_text, for_reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

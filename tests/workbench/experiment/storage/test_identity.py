@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from workbench.experiment.identity import digest
+from workbench.experiment.storage.identity import digest
 
 
 def defined(source):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from workbench.experiment.operands import Arguments
-from workbench.experiment.timing import SAMPLE_SECONDS, collector_paused
+from workbench.experiment.timing.rounds import SAMPLE_SECONDS, collector_paused
 
 _ROTATION_IN_L2S = 3
 _MOST_COPIES = 256

@@ -8,7 +8,7 @@ from torch.nn.functional import layer_norm
 
 import workbench as wb
 from tests.experiments import QUICK, by_variant, doubling
-from workbench.experiment.gate import ToleranceGate
+from workbench.experiment.gate.judges import ToleranceGate
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPERATIONS = {

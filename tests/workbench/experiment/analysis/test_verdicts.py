@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from workbench.experiment.verdicts import (
+from workbench.experiment.analysis.verdicts import (
     Interval,
     median_interval,
     speedup,

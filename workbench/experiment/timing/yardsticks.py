@@ -9,7 +9,7 @@ import timeit
 
 import torch
 
-from workbench.experiment import pools
+from workbench.experiment.timing import pools
 
 _STARVED = 20  # The pool's yardstick usually takes less than the core's.
 

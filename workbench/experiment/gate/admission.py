@@ -13,7 +13,7 @@ import torch
 from workbench.emulator.findings import Findings
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
-from workbench.experiment.gate import CustomGate, Judgement, ToleranceGate
+from workbench.experiment.gate.judges import CustomGate, Judgement, ToleranceGate
 from workbench.experiment.operands import Arguments, Array, arrays, overlap
 from workbench.observation import Observation, observe
 

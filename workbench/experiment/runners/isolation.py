@@ -24,17 +24,17 @@ from workbench.codegen import pickle_with_kernels
 from workbench.experiment import torch_settings
 from workbench.experiment.cases import Case, encode
 from workbench.experiment.definition import Definition, Options
-from workbench.experiment.identity import is_users
 from workbench.experiment.measure import HARNESS, SET_UP
 from workbench.experiment.records import Finished, Row
-from workbench.experiment.worker import Pulse
+from workbench.experiment.runners.worker import Pulse
+from workbench.experiment.storage.identity import is_users
 from workbench.machine import Machine, local_machines, this_machine
 
 _POLL_SECONDS = 0.1
 _STDERR_BYTES, _QUOTED_CHARACTERS = 2**16, 1500
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from workbench.experiment.worker import serve; serve(*map(int, sys.argv[2:]))"
+    "from workbench.experiment.runners.worker import serve; serve(*map(int, sys.argv[2:]))"
 )
 
 

@@ -11,7 +11,8 @@ import torch
 
 import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
-from workbench.experiment import store, sweep
+from workbench.experiment import sweep
+from workbench.experiment.storage import store
 
 VERSION_1 = Path(__file__).parent / "store_v1"
 

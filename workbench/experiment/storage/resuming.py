@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from workbench.experiment import store, torch_settings
+from workbench.experiment import torch_settings
 from workbench.experiment.cases import Case, describe
 from workbench.experiment.definition import Definition, Options
-from workbench.experiment.identity import digest
 from workbench.experiment.records import Header
+from workbench.experiment.storage import store
+from workbench.experiment.storage.identity import digest
 from workbench.machine import Machine
 
 _MAY_CHANGE = ("rounds", "budget", "timeout", "ceilings")

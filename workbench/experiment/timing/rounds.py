@@ -13,8 +13,8 @@ from typing import Any, Protocol
 import torch
 
 from workbench.experiment.operands import Arguments
-from workbench.experiment.pools import Pools
-from workbench.experiment.yardsticks import Yardsticks
+from workbench.experiment.timing.pools import Pools
+from workbench.experiment.timing.yardsticks import Yardsticks
 from workbench.kernels.cpu.caches import cache_bytes
 
 SAMPLE_SECONDS = 1e-3

@@ -12,11 +12,14 @@ import torch
 
 import workbench as wb
 from tests.experiments import by_variant, doubling
-from workbench.experiment import admission, cuda_timing, pools, timing
-from workbench.experiment.cuda_timing import CudaTimer, copies_to_rotate
 from workbench.experiment.definition import Options
+from workbench.experiment.gate import admission
 from workbench.experiment.measure import measure_case
-from workbench.experiment.yardsticks import Yardsticks
+from workbench.experiment.timing import cuda as cuda_timing
+from workbench.experiment.timing import pools
+from workbench.experiment.timing import rounds as timing
+from workbench.experiment.timing.cuda import CudaTimer, copies_to_rotate
+from workbench.experiment.timing.yardsticks import Yardsticks
 
 
 class Clock:
@@ -157,7 +160,7 @@ def test_the_pools_yardstick_is_kept_for_variants_on_torchs_pool(monkeypatch, ru
 
 def test_threads_that_wait_for_cores_are_flagged(clock, monkeypatch):
     monkeypatch.setattr(pools, "running_threads", lambda: {"a"} & set(clock.calls))
-    monkeypatch.setattr("workbench.experiment.yardsticks._pool_seconds", lambda: 1.0)
+    monkeypatch.setattr("workbench.experiment.timing.yardsticks._pool_seconds", lambda: 1.0)
     assert "busy machine" in clock.run({"a": 1e-3}).frame["message"][0]
 
 

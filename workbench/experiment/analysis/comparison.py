@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from workbench.experiment import frames, tables, verdicts
+from workbench.experiment.analysis import frames, tables, verdicts
+from workbench.experiment.analysis.results import Results, load
+from workbench.experiment.analysis.verdicts import Interval
 from workbench.experiment.definition import require_amount
 from workbench.experiment.records import FAILURES, Row
-from workbench.experiment.results import Results, load
-from workbench.experiment.store import Folder
-from workbench.experiment.verdicts import Interval
+from workbench.experiment.storage.store import Folder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.experiment import frames, importing, store, tables
+from workbench.experiment.analysis import frames, importing, tables
 from workbench.experiment.cases import decode, encode
 from workbench.experiment.definition import PerCase, require_amount, require_flag
 from workbench.experiment.records import FAILURES, Header, Row
+from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.experiment import verdicts
+from workbench.experiment.analysis import verdicts
 from workbench.experiment.cases import decode
 from workbench.experiment.records import FRAME_COLUMNS, Header, Row
 from workbench.machine import Ceilings

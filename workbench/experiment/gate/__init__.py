@@ -1,0 +1,1 @@
+"""Decide whether a variant is right, before it is timed."""

@@ -1,0 +1,1 @@
+"""Run cases in another process, or on a cluster."""

@@ -1,0 +1,1 @@
+"""Keep results on disk, and resume them."""

@@ -1,0 +1,1 @@
+"""Time the variants that have passed the gate."""
