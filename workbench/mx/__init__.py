@@ -1,10 +1,10 @@
 """MXFP4: a codec, an exact GEMM, a judge of other people's GEMMs, and checkpoint files."""
 
-from workbench.mx.checking import check, revealing_operands
-from workbench.mx.checkpoints import contents, load, save
+from workbench.mx.checking.judge import check, revealing_operands
+from workbench.mx.checking.report import Report
 from workbench.mx.codec import quantize
+from workbench.mx.files.checkpoints import contents, load, save
 from workbench.mx.matmul import gemm
-from workbench.mx.report import Report
 from workbench.mx.scale_orders import swizzle_scales, unswizzle_scales
 from workbench.mx.tensor import MXTensor
 from workbench.mx.triton_gemm import gpu_gemm

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 import workbench as wb
 from workbench import mx
 from workbench.charts import style
-from workbench.mx.checkpoints import unknown_name
-from workbench.mx.containers import as_path, open_container
+from workbench.mx.files.checkpoints import unknown_name
+from workbench.mx.files.containers import as_path, open_container
 from workbench.mx.formats import E2M1, SCALE_BIAS, SCALE_RULES
 
 MODEL, LAYER = "distilbert/distilgpt2", "transformer.h.0.mlp.c_fc.weight"

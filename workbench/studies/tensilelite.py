@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from workbench.mx import MXTensor
-from workbench.mx.bound import unsigned
+from workbench.mx.checking.bound import unsigned
 from workbench.mx.epilogue import Epilogue, round_once
 from workbench.mx.formats import E2M1, NAN_SCALE, SCALE_BIAS
 from workbench.mx.matmul import gemm_with

@@ -127,7 +127,7 @@ def _gguf_parts(path: Path) -> list[Path]:
 def _open_gguf(path: Path) -> Container:
     _head(path)
     try:
-        from workbench.mx.gguf_reader import read_tensors
+        from workbench.mx.files.gguf_reader import read_tensors
     except ModuleNotFoundError as error:
         if error.name != "gguf":
             raise

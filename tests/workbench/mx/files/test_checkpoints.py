@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from workbench import mx
-from workbench.mx.checkpoints import LAYOUTS
+from workbench.mx.files.checkpoints import LAYOUTS
 
 F4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 MXFP4 = gguf.GGMLQuantizationType.MXFP4

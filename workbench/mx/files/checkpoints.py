@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from workbench.machine.files import write_atomically
-from workbench.mx.containers import Container, as_path, open_container
+from workbench.mx.files.containers import Container, as_path, open_container
 from workbench.mx.tensor import MXTensor, pack_nibbles, require_values
 from workbench.tensors import as_tensor
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.mx import misreadings
-from workbench.mx.bound import Problem, mapped
-from workbench.mx.misreadings import Misreading
+from workbench.mx.checking import misreadings
+from workbench.mx.checking.bound import Problem, mapped
+from workbench.mx.checking.misreadings import Misreading
 from workbench.mx.tensor import MXTensor
 
 _SAMPLE_SIDE, _SCREEN_SIDE = 32, 16

@@ -1,0 +1,1 @@
+"""Judge another kernel's GEMM, and name its mistake."""
