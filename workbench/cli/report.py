@@ -34,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     shipped.require("ipykernel", "nbconvert", "papermill")
     # Imported late, so that a missing package is a message and --help works without it.
-    from workbench.cli.reporting.execution import execute
-    from workbench.cli.reporting.folder import ReportFolder
-    from workbench.cli.reporting.notebook import check_parameters, read_notebooks
-    from workbench.cli.reporting.pages import index_page, notebook_page
+    from workbench.reporting.execution import execute
+    from workbench.reporting.folder import ReportFolder
+    from workbench.reporting.notebook import check_parameters, read_notebooks
+    from workbench.reporting.pages import index_page, notebook_page
 
     given = dict(arguments.parameter)
     if arguments.full and given.setdefault("size", "full") != "full":

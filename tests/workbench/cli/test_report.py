@@ -9,9 +9,9 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from workbench.cli import shipped
 from workbench.cli.main import main
-from workbench.cli.reporting.folder import MANIFEST, ReportFolder
-from workbench.cli.reporting.notebook import as_source, read_notebooks
-from workbench.cli.reporting.outputs import markdown, outputs
+from workbench.reporting.folder import MANIFEST, ReportFolder
+from workbench.reporting.notebook import as_source, read_notebooks
+from workbench.reporting.outputs import markdown, outputs
 
 PARAMETERS = "size = 'default'\nshapes = [8]\nflag: bool = True\nresults_dir = None"
 EXPECTED_ERROR = "raise KeyError"

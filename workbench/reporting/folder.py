@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.cli.dispatch import UsageError
-from workbench.cli.reporting.notebook import numbered
+from workbench.reporting.notebook import numbered
 
 MANIFEST = ".workbench-report.json"
 

@@ -17,7 +17,7 @@ from nbformat import NotebookNode
 from papermill.execute import remove_error_markers
 
 from workbench.cli import shipped
-from workbench.cli.reporting.notebook import INJECTED_TAG, Notebook, has_tag
+from workbench.reporting.notebook import INJECTED_TAG, Notebook, has_tag
 
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 

@@ -10,10 +10,10 @@ import jinja2
 from nbconvert.filters.highlight import Highlight2HTML
 
 import workbench
-from workbench.cli.reporting.execution import Run
-from workbench.cli.reporting.folder import Files
-from workbench.cli.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, has_tag
-from workbench.cli.reporting.outputs import Piece, markdown, outputs
+from workbench.reporting.execution import Run
+from workbench.reporting.folder import Files
+from workbench.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, has_tag
+from workbench.reporting.outputs import Piece, markdown, outputs
 
 HEADLINE_TAG = "headline"
 
