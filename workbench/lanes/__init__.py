@@ -1,9 +1,7 @@
 """See which lane holds what, prove a reshape, and run softmax on a simulated warp."""
 
-from workbench.lanes.algorithms import attention, online_softmax, softmax
-from workbench.lanes.block import Block
-from workbench.lanes.casts import shape_cast
-from workbench.lanes.constructors import (
+from workbench.lanes.layouts.casts import shape_cast
+from workbench.lanes.layouts.constructors import (
     blocked,
     distribute,
     fragment,
@@ -12,9 +10,11 @@ from workbench.lanes.constructors import (
     mma,
     row_mapping,
 )
-from workbench.lanes.layout import Layout
-from workbench.lanes.memory import memory_access
-from workbench.lanes.tile import Tile
+from workbench.lanes.layouts.layout import Layout
+from workbench.lanes.layouts.memory import memory_access
+from workbench.lanes.simulator.algorithms import attention, online_softmax, softmax
+from workbench.lanes.simulator.block import Block
+from workbench.lanes.simulator.tile import Tile
 
 __all__ = [
     "Block",

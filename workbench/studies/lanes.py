@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 import workbench as wb
 from workbench import lanes
 from workbench.charts import style
-from workbench.lanes.casts import ShapeCast
-from workbench.lanes.kinds import Kind
-from workbench.lanes.memory import MemoryAccess
+from workbench.lanes.layouts.casts import ShapeCast
+from workbench.lanes.layouts.memory import MemoryAccess
 from workbench.lanes.precision import parse_dtype
+from workbench.lanes.simulator.kinds import Kind
 
 SHAPES = {"small": (32, 1024), "default": (256, 2048), "full": (1024, 8192)}
 SCALAR, VECTOR, ROW_A_LANE = "FlyDSL scalar", "FlyDSL 128-bit", "a row a lane"

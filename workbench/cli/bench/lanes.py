@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from workbench import lanes
-from workbench.lanes.rows import row_map
+from workbench.lanes.layouts.rows import row_map
 
 REPEATS = 5
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from workbench.lanes.pictured import Pictured
+from workbench.charts.pictured import Pictured
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,11 +10,11 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.ticker import MultipleLocator
 
 from workbench.charts import style
-from workbench.lanes.cells import COLUMNS, Cells, first_places, fit
-from workbench.lanes.layout import PADDING, Indices, Layout
-from workbench.lanes.memory import SECTOR_BYTES
-from workbench.lanes.reduction import Stage
+from workbench.lanes.drawing.cells import COLUMNS, Cells, first_places, fit
+from workbench.lanes.layouts.layout import PADDING, Indices, Layout
+from workbench.lanes.layouts.memory import SECTOR_BYTES
 from workbench.lanes.shapes import counted, spell
+from workbench.lanes.simulator.reduction import Stage
 
 _CELL_INCHES = 0.2
 _POINTS = 7.5

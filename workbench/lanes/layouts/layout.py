@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from workbench.lanes.pictured import Pictured
+from workbench.charts.pictured import Pictured
 from workbench.lanes.shapes import (
     Shape,
     ShapeLike,
@@ -184,7 +184,7 @@ class Layout(Pictured):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the tile as a grid coloured by lane."""
-        from workbench.lanes.drawing import draw_layout
+        from workbench.lanes.drawing.pictures import draw_layout
 
         return draw_layout(ax, self, self._summary())
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.lanes.layout import PADDING, Indices, Layout
+from workbench.lanes.layouts.layout import PADDING, Indices, Layout
 
 COLUMNS = 32
 

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from workbench.lanes.block import INACTIVE, Block, SharedMemory
-from workbench.lanes.layout import PADDING, Indices
+from workbench.lanes.layouts.layout import PADDING, Indices
+from workbench.lanes.layouts.rows import RowMap, rank_among_equals
 from workbench.lanes.precision import Array, Precision
-from workbench.lanes.rows import RowMap, rank_among_equals
+from workbench.lanes.simulator.block import INACTIVE, Block, SharedMemory
 
 Method = Literal["xor", "xor_descending", "down"]
 METHODS = get_args(Method)

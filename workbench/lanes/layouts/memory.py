@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.lanes.layout import PADDING, Indices, Layout, check_layout, without_repeated_slots
+from workbench.lanes.layouts.layout import (
+    PADDING,
+    Indices,
+    Layout,
+    check_layout,
+    without_repeated_slots,
+)
 from workbench.lanes.precision import parse_dtype
 from workbench.lanes.shapes import as_integer, counted
 
@@ -39,7 +45,7 @@ class MemoryAccess:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the first loads: a box for each sector, and in it each lane's bytes."""
-        from workbench.lanes.drawing import draw_loads
+        from workbench.lanes.drawing.pictures import draw_loads
 
         shown = self._first_bytes[:_LOADS_DRAWN]
         cropped = f" Only the first {len(shown)} loads are shown." * (len(shown) < self.loads)

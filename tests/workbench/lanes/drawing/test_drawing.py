@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from workbench import lanes
-from workbench.lanes.cells import fit
+from workbench.lanes.drawing.cells import fit
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from workbench.lanes.block import Block, SharedMemory, mark_simulated
-from workbench.lanes.kinds import Kind, layout_for, opaque_layout
-from workbench.lanes.layout import PADDING, Layout
+from workbench.lanes.layouts.layout import PADDING, Layout
+from workbench.lanes.layouts.rows import row_map
 from workbench.lanes.precision import Array, Precision, as_array, broadcast
-from workbench.lanes.reduction import METHODS, Method, Reducer, Stage
-from workbench.lanes.rows import row_map
 from workbench.lanes.shapes import MAX_SLOTS, Shape, spell
-from workbench.lanes.trace import Step, Trace
+from workbench.lanes.simulator.block import Block, SharedMemory, mark_simulated
+from workbench.lanes.simulator.kinds import Kind, layout_for, opaque_layout
+from workbench.lanes.simulator.reduction import METHODS, Method, Reducer, Stage
+from workbench.lanes.simulator.trace import Step, Trace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -150,7 +150,7 @@ class Tile:
 
     def plot_reduction(self, op: Literal["sum", "max"] = "sum", ax: Axes | None = None) -> Axes:
         """Draw what each lane has for its first row after each step. The trace is left alone."""
-        from workbench.lanes.drawing import draw_reduction
+        from workbench.lanes.drawing.pictures import draw_reduction
 
         if op not in ("sum", "max"):
             raise ValueError(f"op = {op!r} is not a reduction; pass 'sum' or 'max'.")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from workbench import lanes
-from workbench.lanes.kinds import KINDS
+from workbench.lanes.simulator.kinds import KINDS
 
 TILES = {
     **{kind: {"kind": kind} for kind in KINDS},

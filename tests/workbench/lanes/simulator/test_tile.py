@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from workbench import lanes
-from workbench.lanes.kinds import KINDS
+from workbench.lanes.layouts.rows import row_map
 from workbench.lanes.precision import Precision
-from workbench.lanes.reduction import METHODS, Reducer
-from workbench.lanes.rows import row_map
+from workbench.lanes.simulator.kinds import KINDS
+from workbench.lanes.simulator.reduction import METHODS, Reducer
 from workbench.observation import observe
 
 each_method = pytest.mark.parametrize("method", METHODS)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from workbench.lanes.constructors import distribute, divides
-from workbench.lanes.layout import Layout
-from workbench.lanes.pictured import Pictured
+from workbench.charts.pictured import Pictured
+from workbench.lanes.layouts.constructors import distribute, divides
+from workbench.lanes.layouts.layout import Layout
 from workbench.lanes.shapes import Shape, ShapeLike, as_shape, element_type, spell
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class ShapeCast(Pictured):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw both sides, and mark the elements that MLIR's shape puts in the wrong place."""
-        from workbench.lanes.drawing import draw_sides
+        from workbench.lanes.drawing.pictures import draw_sides
 
         valid = self.verdict in ("right", "wrong elements")
         shown = self.mlir if valid else self.exact

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.lanes.layout import Indices
+from workbench.lanes.layouts.layout import Indices
 from workbench.lanes.precision import Array, broadcast
 from workbench.lanes.shapes import as_integer, as_integers, check_size
-from workbench.lanes.trace import Operation, Step, Trace
+from workbench.lanes.simulator.trace import Operation, Step, Trace
 from workbench.observation import mark_untimed
 
 INACTIVE = -1

@@ -4,8 +4,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from workbench.lanes.constructors import distribute, fragment
-from workbench.lanes.layout import Layout, check_layout
+from workbench.lanes.layouts.constructors import distribute, fragment
+from workbench.lanes.layouts.layout import Layout, check_layout
 from workbench.lanes.shapes import Shape
 
 Kind = Literal["unit", "register", "whitebox", "bounce"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.lanes.layout import PADDING, Indices, Layout, row_ids
+from workbench.lanes.layouts.layout import PADDING, Indices, Layout, row_ids
 from workbench.lanes.shapes import check_size
 
 

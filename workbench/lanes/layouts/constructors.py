@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.lanes.layout import PADDING, Indices, Layout
+from workbench.lanes.layouts.layout import PADDING, Indices, Layout
 from workbench.lanes.shapes import (
     Shape,
     ShapeLike,

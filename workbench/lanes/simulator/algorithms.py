@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from workbench.lanes.constructors import blocked
-from workbench.lanes.kinds import Kind, layout_for
-from workbench.lanes.layout import Layout
-from workbench.lanes.memory import memory_access
+from workbench.lanes.layouts.constructors import blocked
+from workbench.lanes.layouts.layout import Layout
+from workbench.lanes.layouts.memory import memory_access
 from workbench.lanes.precision import Array, Precision, as_array, broadcast
-from workbench.lanes.reduction import Method
 from workbench.lanes.shapes import MAX_SLOTS, Shape, spell
-from workbench.lanes.tile import Tile
-from workbench.lanes.trace import Step, Trace
+from workbench.lanes.simulator.kinds import Kind, layout_for
+from workbench.lanes.simulator.reduction import Method
+from workbench.lanes.simulator.tile import Tile
+from workbench.lanes.simulator.trace import Step, Trace
 
 _USUAL_TILE = (16, 16)
 _MOST_STRIPS = 4096

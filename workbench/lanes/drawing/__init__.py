@@ -1,0 +1,1 @@
+"""Draw which lane holds what."""

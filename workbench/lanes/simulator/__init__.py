@@ -1,0 +1,1 @@
+"""Run row-wise algorithms on simulated warps."""
