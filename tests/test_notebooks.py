@@ -5,8 +5,8 @@ import re
 import nbformat
 import pytest
 
-from workbench.cli import shipped
 from workbench.cli.main import main
+from workbench.reporting import shipped
 
 NOTEBOOKS = shipped.notebooks()
 NEED_FILES = {"quantize_model", "gpu_results"}  # Their own tests write the files and run them.

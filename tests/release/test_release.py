@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.release import surface
-from workbench.cli import shipped
 from workbench.cli.main import main
+from workbench.reporting import shipped
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.experiment.analysis.comparison import DRIFT, compare
 
 

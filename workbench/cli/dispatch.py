@@ -4,9 +4,7 @@ import argparse
 import importlib
 from collections.abc import Mapping, Sequence
 
-
-class UsageError(Exception):
-    """A user's mistake: printed without a traceback, with exit status 2."""
+from workbench.arguments import UsageError
 
 
 def dispatch(program: str, package: str, commands: Mapping[str, str], argv: Sequence[str]) -> int:

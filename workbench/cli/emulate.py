@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 from unittest.mock import patch
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.emulator import emulate
 from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.experiment.analysis.tables import duration
-from workbench.mx.formats import checked_block
+from workbench.formats.blocks import checked_block
 from workbench.mx.matmul import MAX_K
 from workbench.studies.tensilelite import TYPES, Gemm, Side, Specification
 

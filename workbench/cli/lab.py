@@ -10,8 +10,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from workbench.cli import shipped
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
+from workbench.reporting import shipped
 
 DEFAULT_COPY = Path("workbench-notebooks")
 

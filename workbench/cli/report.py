@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from workbench.cli import shipped
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
+from workbench.reporting import shipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

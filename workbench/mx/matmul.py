@@ -7,10 +7,12 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from workbench.formats.blocks import MAX_BLOCK
+from workbench.formats.elements import E2M1
+from workbench.formats.scales import SCALE_BIAS
 from workbench.kernels.cpu.mx import gemm as fast
 from workbench.kernels.cpu.mx.tile import GROUP_BYTES
 from workbench.mx.epilogue import Epilogue, Values, round_once
-from workbench.mx.formats import E2M1, MAX_BLOCK, SCALE_BIAS
 from workbench.mx.tensor import MXTensor
 from workbench.reference import mx_gemm as slow
 from workbench.tensors import empty, float_name

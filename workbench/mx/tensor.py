@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.formats.blocks import check_whole_blocks, checked_block
+from workbench.formats.elements import E2M1
+from workbench.formats.scales import SCALE_BIAS
 from workbench.kernels.cpu.mx.codec import dequantize_blocks, run_codec
-from workbench.mx.formats import E2M1, SCALE_BIAS, check_whole_blocks, checked_block
 from workbench.tensors import as_tensor, empty, float_name
 
 Bytes = torch.Tensor | np.ndarray

@@ -16,7 +16,7 @@ from nbconvert.filters.ansi import strip_ansi
 from nbformat import NotebookNode
 from papermill.execute import remove_error_markers
 
-from workbench.cli import shipped
+from workbench.reporting import shipped
 from workbench.reporting.notebook import INJECTED_TAG, Notebook, has_tag
 
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.reporting.notebook import numbered
 
 MANIFEST = ".workbench-report.json"

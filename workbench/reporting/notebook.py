@@ -13,8 +13,8 @@ import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 from nbformat import NotebookNode
 
-from workbench.cli import shipped
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
+from workbench.reporting import shipped
 
 RESULTS_PARAMETER = "results_dir"
 INJECTED_TAG = "injected-parameters"

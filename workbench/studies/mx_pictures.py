@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from workbench.charts import style
+from workbench.formats.elements import E2M1
+from workbench.formats.scales import SCALE_BIAS
 from workbench.mx import quantize
-from workbench.mx.formats import E2M1, SCALE_BIAS
 
 
 def plot_codes(*, ax: Axes | None = None) -> Axes:

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 import workbench as wb
 from workbench import mx
 from workbench.charts import style
+from workbench.formats.elements import E2M1
+from workbench.formats.scales import SCALE_BIAS, SCALE_RULES
 from workbench.mx.files.checkpoints import unknown_name
 from workbench.mx.files.containers import as_path, open_container
-from workbench.mx.formats import E2M1, SCALE_BIAS, SCALE_RULES
 
 MODEL, LAYER = "distilbert/distilgpt2", "transformer.h.0.mlp.c_fc.weight"
 BLOCKS = {"small": (32, 64), "default": (8, 16, 32, 64, 128), "full": (4, 8, 16, 32, 64, 128, 256)}

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from workbench.formats.elements import E2M1
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 from workbench.mx import MXTensor
 from workbench.mx.checking.bound import unsigned
 from workbench.mx.epilogue import Epilogue, round_once
-from workbench.mx.formats import E2M1, NAN_SCALE, SCALE_BIAS
 from workbench.mx.matmul import gemm_with
 from workbench.reference.dense_gemm import dense_gemm
 

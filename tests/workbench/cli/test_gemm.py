@@ -7,7 +7,7 @@ import torch
 
 from workbench.cli import gemm as command
 from workbench.cli.main import main
-from workbench.mx.formats import E2M1
+from workbench.formats.elements import E2M1
 from workbench.studies import tensilelite
 
 MX = "--type f4 --mxBlockA 32 --mxBlockB 32"

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from workbench.cli import shipped
 from workbench.cli.main import main
+from workbench.reporting import shipped
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from workbench.cli import shipped
 from workbench.cli.main import main
+from workbench.reporting import shipped
 from workbench.reporting.folder import MANIFEST, ReportFolder
 from workbench.reporting.notebook import as_source, read_notebooks
 from workbench.reporting.outputs import markdown, outputs

@@ -2,7 +2,7 @@
 
 import argparse
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.machine import this_machine
 from workbench.studies.calibration import paired_rates, rerun_rates
 

@@ -7,7 +7,7 @@ import filelock
 import pandas as pd
 import torch
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.triton_support import require_triton
 
 

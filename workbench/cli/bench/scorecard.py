@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 from workbench.experiment import Experiment, Results
 from workbench.experiment.analysis.tables import as_text, for_reading
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 from workbench.mx.epilogue import Epilogue
-from workbench.mx.formats import NAN_SCALE, SCALE_BIAS
 from workbench.mx.matmul import gemm, output_shape
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import FLOAT_NAMES, empty

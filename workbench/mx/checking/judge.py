@@ -7,11 +7,12 @@ from numbers import Integral
 import numpy as np
 import torch
 
+from workbench.formats.blocks import check_whole_blocks, checked_block
+from workbench.formats.scales import SCALE_BIAS
 from workbench.mx.checking.bound import Accumulator, Problem
 from workbench.mx.checking.diagnosis import Finding, diagnose
 from workbench.mx.checking.report import Report, percent
 from workbench.mx.epilogue import Epilogue, Values
-from workbench.mx.formats import SCALE_BIAS, check_whole_blocks, checked_block
 from workbench.mx.matmul import output_shape
 from workbench.mx.tensor import MXTensor, require_values
 from workbench.tensors import as_tensor, float_name

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from workbench.mx.formats import NAN_SCALE, SCALE_BIAS
-from workbench.mx.scale_orders import SCALE_ORDERS
+from workbench.formats.orders import SCALE_ORDERS
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 from workbench.mx.tensor import MXTensor, pack_nibbles, unpack_nibbles
 
 _GGUF_BLOCK = 32

@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from workbench.cli.dispatch import UsageError
+from workbench.arguments import UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 DEFAULT_REPORT = ("softmax", "mxfp4_gemm", "lanes", "compiled_code", "debug_mxfp4", "own_kernel")
