@@ -5,9 +5,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
 Shape = tuple[int, ...]
 ShapeLike = Sequence[int] | int | str
 
+PADDING = -1
+"""In place of an element, for a slot that holds none."""
+SECTOR_BYTES = 32
 MAX_SLOTS = 2**24
 """The most slots, over all its lanes, that a layout may have."""
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.lanes.layouts.layout import PADDING, Indices, Layout
+from workbench.lanes.drawing.subjects import OwnerMap
+from workbench.lanes.shapes import PADDING, Indices
 
 COLUMNS = 32
 
@@ -20,7 +21,7 @@ class Cells:
     note: str
 
 
-def first_places(layout: Layout) -> Indices:
+def first_places(layout: OwnerMap) -> Indices:
     """For each element, the first place that holds it: thread × slots + slot."""
     return np.unique(layout.elements(), return_index=True)[1][-layout.size :]
 

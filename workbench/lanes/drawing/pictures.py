@@ -11,17 +11,15 @@ from matplotlib.ticker import MultipleLocator
 
 from workbench.charts import style
 from workbench.lanes.drawing.cells import COLUMNS, Cells, first_places, fit
-from workbench.lanes.layouts.layout import PADDING, Indices, Layout
-from workbench.lanes.layouts.memory import SECTOR_BYTES
-from workbench.lanes.shapes import counted, spell
-from workbench.lanes.simulator.reduction import Stage
+from workbench.lanes.drawing.subjects import OwnerMap, Stage
+from workbench.lanes.shapes import PADDING, SECTOR_BYTES, Indices, counted, spell
 
 _CELL_INCHES = 0.2
 _POINTS = 7.5
 _MARGIN_CELLS = 2
 
 
-def draw_layout(ax: Axes | None, layout: Layout, summary: str) -> Axes:
+def draw_layout(ax: Axes | None, layout: OwnerMap, summary: str) -> Axes:
     threads = first_places(layout) // layout.slots
     cells = fit(layout.shape, threads, most_rows=32)
     ax = _canvas(ax, len(cells.elements) + 1, cells.elements.shape[1], subtitle_lines=2)
@@ -34,7 +32,11 @@ def draw_layout(ax: Axes | None, layout: Layout, summary: str) -> Axes:
 
 
 def draw_sides(
-    ax: Axes | None, source: tuple[str, Layout], result: tuple[str, Layout], title: str, story: str
+    ax: Axes | None,
+    source: tuple[str, OwnerMap],
+    result: tuple[str, OwnerMap],
+    title: str,
+    story: str,
 ) -> Axes:
     """Two captioned layouts of the same elements; those whose place differs are marked."""
     misplaced = first_places(source[1]) != first_places(result[1])
@@ -59,7 +61,7 @@ def draw_sides(
     return ax
 
 
-def draw_reduction(ax: Axes | None, stages: Sequence[Stage], layout: Layout, title: str) -> Axes:
+def draw_reduction(ax: Axes | None, stages: Sequence[Stage], layout: OwnerMap, title: str) -> Axes:
     """A line of lanes for each stage, joined to the lanes that they read from."""
     threads = layout.warps * layout.lanes
     shown, pitch = min(threads, COLUMNS), 3
@@ -123,7 +125,7 @@ def _canvas(
     return ax
 
 
-def _draw_cells(ax: Axes, top: int, cells: Cells, layout: Layout, threads: Indices) -> None:
+def _draw_cells(ax: Axes, top: int, cells: Cells, layout: OwnerMap, threads: Indices) -> None:
     owners = np.where(cells.elements == PADDING, PADDING, threads[cells.elements])
     row, column = np.nonzero(owners != PADDING)
     _fill(ax, column, row + top, owners[row, column] % layout.lanes, layout.lanes)
@@ -171,7 +173,7 @@ def _label(ax: Axes, x: float, y: float, text: str, **look: Any) -> None:
     ax.text(x, y, text, va="center_baseline", in_layout=False, **look)
 
 
-def _thread_name(thread: int, layout: Layout) -> str:
+def _thread_name(thread: int, layout: OwnerMap) -> str:
     warp, lane = divmod(int(thread), layout.lanes)
     return f"{warp}:{lane}" if layout.warps > 1 else str(lane)
 

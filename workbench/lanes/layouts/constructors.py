@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.lanes.layouts.layout import PADDING, Indices, Layout
+from workbench.lanes.layouts.layout import Layout
 from workbench.lanes.shapes import (
+    PADDING,
+    Indices,
     Shape,
     ShapeLike,
     as_integer,

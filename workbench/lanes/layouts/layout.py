@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from workbench.charts.pictured import Pictured
 from workbench.lanes.shapes import (
+    PADDING,
+    Indices,
     Shape,
     ShapeLike,
     as_axis,
@@ -26,9 +28,6 @@ from workbench.lanes.shapes import (
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-Indices = NDArray[np.int64]
-PADDING = -1
 
 
 class Holder(NamedTuple):

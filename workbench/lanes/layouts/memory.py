@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench.lanes.layouts.layout import (
-    PADDING,
-    Indices,
     Layout,
     check_layout,
     without_repeated_slots,
 )
 from workbench.lanes.precision import parse_dtype
-from workbench.lanes.shapes import as_integer, counted
+from workbench.lanes.shapes import PADDING, SECTOR_BYTES, Indices, as_integer, counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-SECTOR_BYTES = 32
 BANKS, BANK_BYTES = 32, 4
 VECTOR_BITS = (128, 64, 32, 16, 8)
 _LOADS_DRAWN = 16

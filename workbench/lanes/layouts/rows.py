@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.lanes.layouts.layout import PADDING, Indices, Layout, row_ids
-from workbench.lanes.shapes import check_size
+from workbench.lanes.layouts.layout import Layout, row_ids
+from workbench.lanes.shapes import PADDING, Indices, check_size
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench.lanes.layouts.layout import Indices
 from workbench.lanes.precision import Array, broadcast
-from workbench.lanes.shapes import as_integer, as_integers, check_size
+from workbench.lanes.shapes import Indices, as_integer, as_integers, check_size
 from workbench.lanes.simulator.trace import Operation, Step, Trace
 from workbench.observation import mark_untimed
 

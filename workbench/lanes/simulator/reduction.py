@@ -1,26 +1,18 @@
 """Reduce each row of a layout: in each lane, then by shuffles, then through shared memory."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
-from workbench.lanes.layouts.layout import PADDING, Indices
+from workbench.lanes.drawing.subjects import Stage
 from workbench.lanes.layouts.rows import RowMap, rank_among_equals
 from workbench.lanes.precision import Array, Precision
+from workbench.lanes.shapes import PADDING, Indices
 from workbench.lanes.simulator.block import INACTIVE, Block, SharedMemory
 
 Method = Literal["xor", "xor_descending", "down"]
 METHODS = get_args(Method)
-
-
-class Stage(NamedTuple):
-    """Each thread's first partial after one step, and the thread that it read from, or -1."""
-
-    label: str
-    values: Array
-    holds: Array
-    sources: Indices
 
 
 class Reducer:

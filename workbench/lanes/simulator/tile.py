@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from workbench.lanes.layouts.layout import PADDING, Layout
+from workbench.lanes.drawing.subjects import Stage
+from workbench.lanes.layouts.layout import Layout
 from workbench.lanes.layouts.rows import row_map
 from workbench.lanes.precision import Array, Precision, as_array, broadcast
-from workbench.lanes.shapes import MAX_SLOTS, Shape, spell
+from workbench.lanes.shapes import MAX_SLOTS, PADDING, Shape, spell
 from workbench.lanes.simulator.block import Block, SharedMemory, mark_simulated
 from workbench.lanes.simulator.kinds import Kind, layout_for, opaque_layout
-from workbench.lanes.simulator.reduction import METHODS, Method, Reducer, Stage
+from workbench.lanes.simulator.reduction import METHODS, Method, Reducer
 from workbench.lanes.simulator.trace import Step, Trace
 
 if TYPE_CHECKING:
