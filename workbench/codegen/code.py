@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from workbench.arguments import require_choice
 from workbench.codegen.instructions import Instruction, Role, by_kind, by_width, main_width
 
 if TYPE_CHECKING:
@@ -124,8 +125,7 @@ class Code(ABC):
     def lines(self, role: Role = "load") -> list[str]:
         """The lines of one role: "load", "store", "cross-lane", "matrix", "fma" or "bulk copy"."""
         roles = ("load", "store", "cross-lane", "matrix", "fma", "bulk copy")
-        if role not in roles:
-            raise ValueError(f"role = {role!r} is not known; pass one of {', '.join(roles)}.")
+        require_choice("role", role, roles)
         return [each.text for each in self._instructions if each.role == role]
 
     def _facts(self) -> dict[str, str]:

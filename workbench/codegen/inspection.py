@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from workbench.arguments import require_choice
 from workbench.codegen.code import Inspection
 from workbench.codegen.portable import interpret_cpu_launches
 from workbench.observation import gpu_target
@@ -30,8 +31,7 @@ def inspect(
     The tensors may be on any device, `meta` too, and stay as they were. For `"cpu"`, its Numba
     functions do run.
     """
-    if target not in TARGETS:
-        raise ValueError(f"target = {target!r} is not known; pass one of {', '.join(TARGETS)}.")
+    require_choice("target", target, TARGETS)
     if hasattr(function, "arg_names") and hasattr(function, "run"):
         raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
     if not callable(function):

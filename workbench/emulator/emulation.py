@@ -6,9 +6,9 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from workbench.arguments import as_integer
 from workbench.emulator.findings import EmulationError, Findings, as_html
 from workbench.observation import mark_untimed
 from workbench.triton_support import require_triton
@@ -38,15 +38,12 @@ def emulate(target: str = "sm_90", *, programs: int | None = None) -> Emulation:
         checks then cover those, and the values are not whole.
     """
     if programs is not None:
-        if isinstance(programs, bool) or not isinstance(programs, Integral):
-            raise TypeError(
-                f"programs = {programs!r} is not a count; pass an int, or None for all."
-            )
+        programs = as_integer("programs", programs, "pass an int, or None for all")
         if programs < 2:
             raise ValueError(
                 f"programs = {programs} leaves no room for the first and the last; pass 2 or more."
             )
-    return Emulation(find_target(target), programs and int(programs))
+    return Emulation(find_target(target), programs)
 
 
 class Emulation:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
 from typing import Any
 
+from workbench.arguments import as_amount, as_integer, require_choice
 from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
 from workbench.emulator.findings import Findings
 from workbench.experiment import evidence
@@ -86,7 +86,7 @@ class Definition:
             )
         for name, setting in self.amounts.items():
             if setting is not None and not callable(setting):
-                require_amount(name, setting)
+                as_amount(name, setting)
         evidence.require_target(self.inspect)
         if self.target is not None:
             find_target(self.target)
@@ -134,9 +134,8 @@ class Options:
         if self.threads is not None:
             _require_count("threads", self.threads, least=1)
         if self.budget != math.inf:
-            require_amount("budget", self.budget)
-        if self.cache not in (None, "warm", "cold"):
-            raise ValueError(f"cache = {self.cache!r} is unknown; pass 'warm' or 'cold'.")
+            as_amount("budget", self.budget)
+        require_choice("cache", self.cache, ("warm", "cold", None))
         if not isinstance(self.ceilings, Ceilings | bool):
             raise TypeError(f"ceilings = {self.ceilings!r}; pass True, False or a wb.Ceilings.")
 
@@ -172,25 +171,8 @@ def checked_cases(cases: Iterable[Case]) -> dict[str, Case]:
     return by_text
 
 
-def require_amount(argument: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{argument} = {value!r} is not a number; pass one.")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(
-            f"{argument} = {value!r} is out of range; pass a finite number, 0 or more."
-        )
-    return float(value)
-
-
-def require_flag(argument: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{argument} = {value!r} is not a bool; pass True or False.")
-
-
 def _require_count(argument: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{argument} = {value!r} is not a whole number; pass an int.")
-    if not least <= int(value) < 2**32:
+    if not least <= as_integer(argument, value) < 2**32:
         raise ValueError(f"{argument} = {value!r} is out of range; pass {least} to 2**32 - 1.")
 
 

@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from workbench.arguments import as_amount
 from workbench.experiment import evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
-from workbench.experiment.definition import Definition, Options, require_amount
+from workbench.experiment.definition import Definition, Options
 from workbench.experiment.gate.admission import Admission, Attempt
 from workbench.experiment.records import RESERVED, Finished, Row
 from workbench.experiment.timing import pools
@@ -141,7 +142,7 @@ class _Measurement:
 
     def _amount(self, name: str) -> float | None:
         value = for_case(self._definition.amounts[name], self._case)
-        return None if value is None else require_amount(name, value)
+        return None if value is None else as_amount(name, value)
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Never
 
 from tqdm.auto import tqdm
 
+from workbench.arguments import as_amount, require_bool
 from workbench.emulator.emulation import current_target, suspended
 from workbench.experiment.analysis.results import MARGIN, Results
 from workbench.experiment.cases import Case
@@ -19,8 +20,6 @@ from workbench.experiment.definition import (
     Variant,
     checked_cases,
     checked_variants,
-    require_amount,
-    require_flag,
 )
 from workbench.experiment.measure import DeviceLostError, measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
@@ -111,15 +110,15 @@ class Experiment:
         progress: show a bar; by default in a notebook or a terminal.
         """
         options = Options(rounds, budget, cache, threads, seed, ceilings)
-        if timeout is not None and require_amount("timeout", timeout) == 0:
+        if timeout is not None and as_amount("timeout", timeout) == 0:
             raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
-        require_flag("isolate", isolate)
-        require_flag("overwrite", overwrite)
+        require_bool("isolate", isolate)
+        require_bool("overwrite", overwrite)
         folder = None if store is None else storage.as_folder("store", store)
         definition = self._definition
         if definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
             definition = dataclasses.replace(definition, target=current_target())
-        header = self._header(definition, options, require_amount("margin", margin), timeout)
+        header = self._header(definition, options, as_amount("margin", margin), timeout)
         done: dict[str, list[Row]] = {}
 
         with ExitStack() as stack:

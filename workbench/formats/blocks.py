@@ -1,14 +1,12 @@
 """The sizes that a block may have."""
 
-from numbers import Integral
+from workbench.arguments import as_integer
 
 MAX_BLOCK = 1 << 24
 
 
 def checked_block(block: object, name: str = "block") -> int:
-    if isinstance(block, bool) or not isinstance(block, Integral):
-        raise TypeError(f"{name} = {block!r} is not an integer; use a power of two such as 32.")
-    size = int(block)
+    size = as_integer(name, block, "use a power of two such as 32")
     if size < 0:
         raise ValueError(f"{name} = {size} is negative; use a power of two such as 32.")
     if not 2 <= size <= MAX_BLOCK or size & (size - 1):

@@ -1,12 +1,13 @@
 """Read and check the shapes and counts that layouts are made from."""
 
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from workbench.arguments import as_integer
 
 Indices = NDArray[np.int64]
 Shape = tuple[int, ...]
@@ -22,27 +23,25 @@ _VECTOR_TYPE = re.compile(r"vector<((?:\d+x)*)([a-z]\w*)>", re.ASCII)
 _SIZES = re.compile(r"\d+(?:x\d+)*", re.ASCII)
 
 
-def as_integer(name: str, value: Any, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} = {value!r} is not an integer; pass a whole number.")
-    if (number := operator.index(value)) < least:
+def as_count(name: str, value: Any, *, least: int = 1) -> int:
+    if (number := as_integer(name, value)) < least:
         raise ValueError(f"{name} = {number} is too small; pass {least} or more.")
     return number
 
 
-def as_integers(name: str, values: Any, *, least: int = 1) -> tuple[int, ...]:
+def as_counts(name: str, values: Any, *, least: int = 1) -> tuple[int, ...]:
     """A tuple from a sequence of integers, or from a single one."""
     try:
         items = list(values)
     except TypeError:
-        return (as_integer(name, values, least=least),)
-    return tuple(as_integer(f"{name}[{i}]", item, least=least) for i, item in enumerate(items))
+        return (as_count(name, values, least=least),)
+    return tuple(as_count(f"{name}[{i}]", item, least=least) for i, item in enumerate(items))
 
 
 def as_shape(name: str, shape: ShapeLike) -> Shape:
     """A shape from a tuple, from `32x4` or from MLIR's `vector<32x4xf32>`."""
     if not isinstance(shape, str):
-        return as_integers(name, shape)
+        return as_counts(name, shape)
     text = _compact(shape)
     if vector := _VECTOR_TYPE.fullmatch(text):
         text = vector[1]
@@ -51,7 +50,7 @@ def as_shape(name: str, shape: ShapeLike) -> Shape:
             f"{name} = {shape!r} is not a shape of fixed size; "
             "write it as (32, 4) or 'vector<32x4xf32>'."
         )
-    return as_integers(name, [int(size) for size in text.split("x") if size])
+    return as_counts(name, [int(size) for size in text.split("x") if size])
 
 
 def element_type(shape: ShapeLike) -> str | None:
@@ -65,7 +64,7 @@ def _compact(text: str) -> str:
 
 
 def as_axis(name: str, axis: int, rank: int) -> int:
-    if as_integer(name, axis, least=-rank) >= rank:
+    if as_count(name, axis, least=-rank) >= rank:
         raise ValueError(f"{name} = {axis} is out of range for rank {rank}; pass a smaller axis.")
     return int(axis) % rank
 

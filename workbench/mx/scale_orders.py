@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from workbench.arguments import require_choice
 from workbench.formats.orders import SCALE_ORDERS, ScaleOrder
 from workbench.mx.tensor import Bytes, as_bytes, checked_sizes
 
@@ -40,6 +41,5 @@ def unswizzle_scales(buffer: Bytes, order: str, shape: Sequence[int]) -> torch.T
 
 
 def _order(order: str) -> ScaleOrder:
-    if not isinstance(order, str) or order not in SCALE_ORDERS:
-        raise ValueError(f"order = {order!r} is unknown; use {', '.join(SCALE_ORDERS)}.")
+    require_choice("order", order, SCALE_ORDERS)
     return SCALE_ORDERS[order]

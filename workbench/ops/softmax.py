@@ -1,6 +1,5 @@
 """`wb.softmax`: check the arguments and pick a backend."""
 
-import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from workbench.arguments import as_integer, require_choice
 from workbench.observation import gpu_target
 from workbench.ops.overlap import check_arrays_apart, check_no_overlap
 from workbench.reference.softmax import softmax as reference_softmax
@@ -44,8 +44,7 @@ def softmax(
     dim = _checked_dim(dim, tensor.ndim)
     if vector_bits is not None:
         vector_bits = _checked_vector_bits(vector_bits, tensor.dtype)
-    if masked_rows not in ("nan", "zero"):
-        raise ValueError(f"masked_rows = {masked_rows!r} is unknown; use 'nan' or 'zero'.")
+    require_choice("masked_rows", masked_rows, ("nan", "zero"))
     call = _backend(backend, tensor), dim, vector_bits, masked_rows == "zero"
 
     if out is None:
@@ -103,8 +102,7 @@ def _reference(x: torch.Tensor, out: torch.Tensor, dim: int, bits: int | None, z
 
 
 def _backend(name: str, x: torch.Tensor) -> Backend:
-    if name not in _BACKENDS:
-        raise ValueError(f"backend = {name!r} is unknown; use one of {', '.join(_BACKENDS)}.")
+    require_choice("backend", name, _BACKENDS)
     if name == "reference":
         return _reference
     if name == "triton" or (name == "auto" and (gpu_target.get() or not x.is_cpu)):
@@ -170,7 +168,7 @@ def _softmax_of_array(
 
 def _checked_dim(dim: int, rank: int) -> int:
     if type(dim) is not int:
-        dim = _integer("dim", dim)
+        dim = as_integer("dim", dim)
     rank = rank or 1
     if not -rank <= dim < rank:
         raise ValueError(f"dim = {dim} is not an axis of x; use {-rank} to {rank - 1}.")
@@ -178,19 +176,13 @@ def _checked_dim(dim: int, rank: int) -> int:
 
 
 def _checked_vector_bits(bits: int, dtype: torch.dtype) -> int:
-    bits, element_bits = _integer("vector_bits", bits), 8 * dtype.itemsize
+    bits, element_bits = as_integer("vector_bits", bits), 8 * dtype.itemsize
     if bits < element_bits or bits & (bits - 1):
         raise ValueError(
             f"vector_bits = {bits} is no whole vector of {dtype}; use a power of two from "
             f"{element_bits}, or None for the widest."
         )
     return bits
-
-
-def _integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} = {value!r} is not an integer; pass an int.")
-    return operator.index(value)
 
 
 def _check_out(x: torch.Tensor, out: object) -> None:

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 
+from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.codegen import inspect
 from workbench.ops.softmax import softmax
@@ -32,8 +33,7 @@ _PLANS = {
 
 
 def plan(size: str) -> Plan:
-    if size not in _PLANS:
-        raise ValueError(f"size = {size!r} is not known; pass one of {', '.join(_PLANS)}.")
+    require_choice("size", size, _PLANS)
     return _PLANS[size]
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import lanes
+from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.lanes.layouts.casts import ShapeCast
 from workbench.lanes.layouts.memory import MemoryAccess
@@ -81,8 +82,7 @@ def casts_finding(*casts: ShapeCast) -> str:
 
 def simulate_softmax(size: str = "default", results_dir: str | None = None) -> wb.Results:
     """Three-stage softmax under each layout: checked against float64, counted, and never timed."""
-    if size not in SHAPES:
-        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(SHAPES)}.")
+    require_choice("size", size, SHAPES)
     rows, cols = SHAPES[size]
     experiment = wb.Experiment(
         "Simulated softmax",

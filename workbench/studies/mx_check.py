@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import mx
+from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.mx import MXTensor
 
@@ -77,8 +78,7 @@ PLANTED: dict[str, Kernel] = {
 
 
 def shape_of(size: str) -> tuple[int, int, int]:
-    if size not in SHAPES:
-        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(SHAPES)}.")
+    require_choice("size", size, SHAPES)
     return SHAPES[size]
 
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import mx
+from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS, SCALE_RULES
@@ -70,8 +71,7 @@ def _download() -> str:
 
 def losses(weights: torch.Tensor, size: str = "default") -> pd.DataFrame:
     """For each rule and block: the error's norm over the weights', and the share clipped at 6."""
-    if size not in BLOCKS:
-        raise ValueError(f"size = {size!r} is unknown; pass one of {tuple(BLOCKS)}.")
+    require_choice("size", size, BLOCKS)
     rows = []
     for block in BLOCKS[size]:
         padded = _padded(weights, block)

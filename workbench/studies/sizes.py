@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
+from workbench.arguments import require_choice
 from workbench.experiment import Experiment, Results
 
 Choice = TypeVar("Choice")
@@ -10,8 +11,7 @@ Choice = TypeVar("Choice")
 
 def by_size(size: str, small: Choice, default: Choice, full: Choice | None = None) -> Choice:
     choices = {"small": small, "default": default, "full": default if full is None else full}
-    if size not in choices:
-        raise ValueError(f"size = {size!r} is unknown; use one of {list(choices)}.")
+    require_choice("size", size, choices)
     return choices[size]
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from workbench.arguments import require_choice
+
 
 class CompileError(Exception):
     """A Triton kernel does not compile for the target."""
@@ -62,7 +64,6 @@ FP4_TARGETS = ("sm_100", "gfx950")
 """Those on which `tl.dot_scaled` is known to become native FP4 instructions."""
 
 
-def find_target(name: object) -> Target:
-    if not isinstance(name, str) or name not in TARGETS:
-        raise ValueError(f"target = {name!r} is not known; pass one of {', '.join(TARGETS)}.")
+def find_target(name: str) -> Target:
+    require_choice("target", name, TARGETS)
     return TARGETS[name]

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from workbench.arguments import as_amount
 from workbench.experiment.analysis import frames, tables, verdicts
 from workbench.experiment.analysis.results import Results, load
 from workbench.experiment.analysis.verdicts import Interval
-from workbench.experiment.definition import require_amount
 from workbench.experiment.records import FAILURES, Row
 from workbench.experiment.storage.store import Folder
 
@@ -35,7 +35,7 @@ def compare(old: Results | Folder, new: Results | Folder, *, drift: float = DRIF
 
     `drift` is the least standard deviation to assume of a row's speedup between two reruns.
     """
-    return Comparison(_results("old", old), _results("new", new), require_amount("drift", drift))
+    return Comparison(_results("old", old), _results("new", new), as_amount("drift", drift))
 
 
 def _results(argument: str, source: Results | Folder) -> Results:

@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.arguments import as_amount
 from workbench.experiment.cases import describe, encode, for_case, require_keys
-from workbench.experiment.definition import PerCase, require_amount
+from workbench.experiment.definition import PerCase
 from workbench.experiment.records import RESERVED, STATUSES, Row
 from workbench.machine import Machine
 
@@ -56,11 +57,11 @@ def rows_of(
             )
         for name, setting in amounts.items():
             amount = given.get(name) if setting is None else for_case(setting, case)
-            setattr(row, name, math.nan if amount is None else require_amount(name, amount))
+            setattr(row, name, math.nan if amount is None else as_amount(name, amount))
         row.working_set_bytes, row.unit = row.bytes, units.get(variant, row.unit)
         row.error = float(given.get("error", math.nan))
         if status == "ok":
-            seconds = require_amount(f"seconds, in row {label} of frame,", given.get("seconds"))
+            seconds = as_amount(f"seconds, in row {label} of frame,", given.get("seconds"))
             if seconds == 0:
                 raise ValueError(f"seconds, in row {label} of frame, is 0; every call takes time.")
             row.samples.append(seconds)

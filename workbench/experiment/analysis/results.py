@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from workbench.arguments import as_amount, require_bool
 from workbench.experiment.analysis import frames, importing, tables
 from workbench.experiment.cases import decode, encode
-from workbench.experiment.definition import PerCase, require_amount, require_flag
+from workbench.experiment.definition import PerCase
 from workbench.experiment.records import FAILURES, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
@@ -141,7 +142,7 @@ class Results:
             raise ValueError(f"baseline = {baseline!r} is not a variant; choose from {variants}.")
         if self._rows and all(row.variant != baseline for row in self._rows):
             raise ValueError(f"baseline = {baseline!r} has no rows here; keep it in where().")
-        margin = self._header.margin if margin is None else require_amount("margin", margin)
+        margin = self._header.margin if margin is None else as_amount("margin", margin)
         return frames.speedup_frame(self._header, self._cases, baseline, margin)
 
     def plot_speedup(self, baseline: str, *, ax: "Axes | None" = None) -> "Axes":
@@ -182,7 +183,7 @@ class Results:
     def save(self, folder: store.Folder, *, overwrite: bool = False) -> None:
         """Write Parquet and JSON that `wb.load` opens, in this release and in later ones."""
         path = store.as_folder("folder", folder)
-        require_flag("overwrite", overwrite)
+        require_bool("overwrite", overwrite)
         store.save(path, self._header, self._cases, self._planned, overwrite=overwrite)
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:

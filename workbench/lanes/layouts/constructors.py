@@ -12,8 +12,8 @@ from workbench.lanes.shapes import (
     Indices,
     Shape,
     ShapeLike,
-    as_integer,
-    as_integers,
+    as_count,
+    as_counts,
     as_shape,
     check_permutation,
     check_size,
@@ -44,7 +44,7 @@ def distribute(shape: ShapeLike, per_lane: ShapeLike, *, lanes: int | None = Non
         )
     grid = [whole // part for whole, part in zip(shape, per_lane, strict=True)]
     blocks = math.prod(grid)
-    lanes = blocks if lanes is None else as_integer("lanes", lanes)
+    lanes = blocks if lanes is None else as_count("lanes", lanes)
     if lanes % blocks:
         raise ValueError(
             f"lanes = {lanes} cannot hold the {blocks} blocks of {spell(per_lane)} in "
@@ -76,7 +76,7 @@ def blocked(
     Where neither divides the other, the rest is padding, as under a masked load.
     """
     shape = as_shape("shape", shape)
-    order = as_integers("order", order, least=0)
+    order = as_counts("order", order, least=0)
     check_permutation("order", order, len(shape))
     digits = [
         *_digits("slot", _per_axis("size_per_thread", size_per_thread, shape), order),
@@ -103,7 +103,7 @@ def linear(
     elements = np.zeros(1, dtype=np.int64)
     for name, bases in (("register", register), ("lane", lane), ("warp", warp)):
         for bit, given in enumerate(bases):
-            basis = as_integers(f"{name}[{bit}]", given, least=0)
+            basis = as_counts(f"{name}[{bit}]", given, least=0)
             if len(basis) != len(shape) or any(np.greater_equal(basis, shape)):
                 raise ValueError(
                     f"{name}[{bit}] = {basis} is not in a {spell(shape)} tile; "
@@ -125,7 +125,7 @@ def mma(
     `wgmma_cols` gives instead that of Hopper's wgmma with that N, whose warps stack by rows.
     """
     shape = _matrix_shape(shape)
-    cols = 8 if wgmma_cols is None else as_integer("wgmma_cols", wgmma_cols)
+    cols = 8 if wgmma_cols is None else as_count("wgmma_cols", wgmma_cols)
     if cols % 8:
         raise ValueError(f"wgmma_cols = {cols} is no wgmma's width; pass a multiple of 8.")
     warp_order = (COL, ROW) if wgmma_cols is None else (ROW, COL)
@@ -157,7 +157,7 @@ def mfma(
     warps = _per_axis("warps_per_cta", warps_per_cta, shape)
     if size is None:
         size = 32 if min(shape[ROW] // warps[ROW], shape[COL] // warps[COL]) >= 32 else 16
-    if as_integer("size", size) not in (16, 32):
+    if as_count("size", size) not in (16, 32):
         raise ValueError(f"size = {size} is not a supported MFMA; pass 16 or 32.")
     along, across = (COL, ROW) if transposed else (ROW, COL)
     digits = [
@@ -173,7 +173,7 @@ def mfma(
 def fragment(shape: ShapeLike, *, lanes: int = 32, split_rows: bool = False) -> Layout:
     """cubek's whitebox fragment: a lane holds a run of one row, or with `split_rows` of two."""
     shape = _matrix_shape(shape)
-    lanes = as_integer("lanes", lanes)
+    lanes = as_count("lanes", lanes)
     rows_a_lane = 2 if split_rows else 1
     row_groups, odd = divmod(shape[ROW], rows_a_lane)
     if odd or lanes % row_groups or shape[COL] % (lanes // row_groups):
@@ -197,8 +197,8 @@ def row_mapping(cols: int, width: int = 1, *, lanes: int = 64, threads: int = 25
 
     The scalar mapping (`width` 1) masks its tail. A vector mapping needs whole strides.
     """
-    cols, width = as_integer("cols", cols), as_integer("width", width)
-    lanes, threads = as_integer("lanes", lanes), as_integer("threads", threads)
+    cols, width = as_count("cols", cols), as_count("width", width)
+    lanes, threads = as_count("lanes", lanes), as_count("threads", threads)
     if threads % lanes:
         raise ValueError(f"threads = {threads} is not whole warps; pass a multiple of {lanes}.")
     if width > 1 and cols % (threads * width):
@@ -219,7 +219,7 @@ def _matrix_shape(shape: ShapeLike) -> Shape:
 
 
 def _per_axis(name: str, given: Sequence[int], shape: Shape) -> Shape:
-    if len(sizes := as_integers(name, given)) != len(shape):
+    if len(sizes := as_counts(name, given)) != len(shape):
         raise ValueError(f"{name} = {sizes} does not fit {spell(shape)}; give one size an axis.")
     return sizes
 

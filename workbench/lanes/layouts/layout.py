@@ -17,8 +17,8 @@ from workbench.lanes.shapes import (
     Shape,
     ShapeLike,
     as_axis,
-    as_integer,
-    as_integers,
+    as_count,
+    as_counts,
     as_shape,
     check_permutation,
     check_size,
@@ -118,7 +118,7 @@ class Layout(Pictured):
 
     def holders(self, *index: int | Sequence[int]) -> list[Holder]:
         """Everyone who holds the element at `index`, which has one coordinate an axis."""
-        where = as_integers("index", index[0] if len(index) == 1 else index, least=0)
+        where = as_counts("index", index[0] if len(index) == 1 else index, least=0)
         if len(where) != len(self.shape) or any(np.greater_equal(where, self.shape)):
             raise ValueError(
                 f"index = {where} is not in a {spell(self.shape)} tile; "
@@ -130,7 +130,7 @@ class Layout(Pictured):
     def held_by(self, lane: int, *, warp: int = 0) -> list[Shape | None]:
         """The coordinates that a lane holds, slot by slot; None for padding."""
         for name, value, count in (("lane", lane, self.lanes), ("warp", warp, self.warps)):
-            if as_integer(name, value, least=0) >= count:
+            if as_count(name, value, least=0) >= count:
                 raise ValueError(f"{name} = {value} does not exist; pass 0 to {count - 1}.")
         held = self._owners[warp, lane].tolist()
         return [None if element == PADDING else self._coordinates(element) for element in held]
@@ -148,7 +148,7 @@ class Layout(Pictured):
     def transpose(self, axes: Sequence[int] | None = None) -> Layout:
         """The same registers seen with the axes permuted (by default reversed): nothing moves."""
         rank = len(self.shape)
-        order = tuple(reversed(range(rank))) if axes is None else as_integers("axes", axes, least=0)
+        order = tuple(reversed(range(rank))) if axes is None else as_counts("axes", axes, least=0)
         check_permutation("axes", order, rank)
         shape = tuple(self.shape[axis] for axis in order)
         renumbered = np.arange(self.size).reshape(shape).transpose(np.argsort(order).tolist())

@@ -13,7 +13,7 @@ from workbench.lanes.layouts.layout import (
     without_repeated_slots,
 )
 from workbench.lanes.precision import parse_dtype
-from workbench.lanes.shapes import PADDING, SECTOR_BYTES, Indices, as_integer, counted
+from workbench.lanes.shapes import PADDING, SECTOR_BYTES, Indices, as_count, counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -75,7 +75,7 @@ def memory_access(
         for bits in VECTOR_BITS
         if bits >= element_bits and _vectorizes(offsets, bits // element_bits)
     ]
-    bits = legal[0] if vector_bits is None else as_integer("vector_bits", vector_bits)
+    bits = legal[0] if vector_bits is None else as_count("vector_bits", vector_bits)
     if bits not in legal:
         raise ValueError(
             f"vector_bits = {bits} is no legal load of {dtype} for {layout!r}, since a lane's "
@@ -103,7 +103,7 @@ def memory_access(
 def _offsets(layout: Layout, row_stride: int | None) -> Indices:
     """[threads, slots] offsets in elements, with the slots in the order of their addresses."""
     cols = layout.shape[-1] if layout.shape else 1
-    stride = cols if row_stride is None else as_integer("row_stride", row_stride, least=cols)
+    stride = cols if row_stride is None else as_count("row_stride", row_stride, least=cols)
     elements = without_repeated_slots(layout.elements())
     # A compiler is free to name registers in any order that is the same for all lanes.
     first_held = np.where(elements == PADDING, layout.size, elements)[0]

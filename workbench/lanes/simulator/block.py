@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench.lanes.precision import Array, broadcast
-from workbench.lanes.shapes import Indices, as_integer, as_integers, check_size
+from workbench.lanes.shapes import Indices, as_count, as_counts, check_size
 from workbench.lanes.simulator.trace import Operation, Step, Trace
 from workbench.observation import mark_untimed
 
@@ -30,8 +30,8 @@ class Block:
         batch: Sequence[int] = (),
         trace: Trace | None = None,
     ) -> None:
-        self.warps, self.lanes = as_integer("warps", warps), as_integer("lanes", lanes)
-        self.batch = as_integers("batch", batch)
+        self.warps, self.lanes = as_count("warps", warps), as_count("lanes", lanes)
+        self.batch = as_counts("batch", batch)
         if not isinstance(trace, Trace | None):
             raise TypeError(f"trace = {trace!r} is not a Trace; pass another tile's .trace.")
         self.trace = Trace() if trace is None else trace
@@ -40,12 +40,12 @@ class Block:
 
     def shuffle_xor(self, values: ArrayLike, offset: int) -> Array:
         """Each lane reads lane `lane ^ offset`, or itself where there is no such lane."""
-        offset = as_integer("offset", offset, least=0)
+        offset = as_count("offset", offset, least=0)
         return self._exchange("shuffle_xor", values, np.arange(self.lanes) ^ offset, offset)
 
     def shuffle_down(self, values: ArrayLike, offset: int) -> Array:
         """Each lane reads lane `lane + offset`, or itself where there is no such lane."""
-        offset = as_integer("offset", offset, least=0)
+        offset = as_count("offset", offset, least=0)
         return self._exchange("shuffle_down", values, np.arange(self.lanes) + offset, offset)
 
     def shuffle(self, values: ArrayLike, source_lane: ArrayLike) -> Array:
@@ -60,7 +60,7 @@ class Block:
 
     def shared(self, slots: int, dtype: np.typing.DTypeLike = np.float32) -> "SharedMemory":
         """Allocate `slots` values of shared memory in each block."""
-        self._shared.append(SharedMemory(self, as_integer("slots", slots), dtype))
+        self._shared.append(SharedMemory(self, as_count("slots", slots), dtype))
         return self._shared[-1]
 
     def barrier(self) -> None:

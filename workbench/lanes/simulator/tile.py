@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from workbench.arguments import require_choice
 from workbench.lanes.drawing.subjects import Stage
 from workbench.lanes.layouts.layout import Layout
 from workbench.lanes.layouts.rows import row_map
@@ -57,8 +58,7 @@ class Tile:
         self.kind = kind
         self._blocks = _count_blocks(self.shape, self.layout)
         self._method: Method = reduction or ("down" if kind else "xor")
-        if self._method not in METHODS:
-            raise ValueError(f"reduction = {reduction!r} is unknown; pass one of {METHODS}.")
+        require_choice("reduction", self._method, METHODS)
 
         self._block = self._new_block(trace)
         self._rows = row_map(self.layout)

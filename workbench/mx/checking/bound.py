@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import torch
 
+from workbench.arguments import as_integer
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm, output_shape
@@ -34,12 +34,11 @@ class Accumulator:
         if isinstance(accumulator, torch.dtype) and accumulator in FLOAT_NAMES:
             roundoff = torch.finfo(accumulator).eps / 2
             return cls(round(-math.log2(roundoff)), roundoff, accumulator)
-        if isinstance(accumulator, bool) or not isinstance(accumulator, Integral):
-            raise TypeError(
-                f"accumulator = {accumulator!r} is unknown; pass torch.float32, float16, bfloat16 "
-                "or float64, or the number of significant bits that a truncating one keeps."
-            )
-        bits = int(accumulator)
+        advice = (
+            "pass torch.float32, float16, bfloat16 or float64, or the number of significant bits "
+            "that a truncating one keeps"
+        )
+        bits = as_integer("accumulator", accumulator, advice)
         if not 2 <= bits <= 53:
             raise ValueError(f"accumulator = {bits} bits is not from 2 to 53; float32 keeps 24.")
         return cls(bits, 2.0 ** (1 - bits), torch.float32)

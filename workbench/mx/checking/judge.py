@@ -2,11 +2,11 @@
 
 import math
 from contextlib import nullcontext
-from numbers import Integral
 
 import numpy as np
 import torch
 
+from workbench.arguments import as_integer
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.scales import SCALE_BIAS
 from workbench.mx.checking.bound import Accumulator, Problem
@@ -129,9 +129,7 @@ def revealing_operands(
     to add exactly, up to k = 2^19, and too far apart for float16.
     """
     for name, value in (("m", m), ("n", n), ("k", k), ("seed", seed)):
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} = {value!r} is not an integer; pass one such as 128.")
-        if value < 0:
+        if as_integer(name, value, "pass one such as 128") < 0:
             raise ValueError(f"{name} = {value} is negative; pass 0 or more.")
     block = checked_block(block)
     check_whole_blocks(k, block)

@@ -3,13 +3,13 @@
 import difflib
 import os
 from collections.abc import Mapping
-from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from workbench.arguments import as_integer, require_choice
 from workbench.machine.files import write_atomically
 from workbench.mx.files.containers import Container, as_path, open_container
 from workbench.mx.tensor import MXTensor, pack_nibbles, require_values
@@ -101,8 +101,7 @@ def save(
     target = as_path(path)
     if target.suffix.lower() in (".gguf", ".json") or target.is_dir():
         raise ValueError(f"path = {str(path)!r} is no safetensors file; end it in .safetensors.")
-    if layout not in LAYOUTS:
-        raise ValueError(f"layout = {layout!r} is unknown; use {', '.join(LAYOUTS)}.")
+    require_choice("layout", layout, LAYOUTS)
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise TypeError(f"tensors = {tensors!r:.60} is not a dict of names; pass {{'w': w}}.")
     stored: dict[str, torch.Tensor] = {}
@@ -249,8 +248,7 @@ def _described(container: Container, name: str) -> Packed:
 def _checked_expert(expert: int | None, packed: Packed) -> int | None:
     if expert is None:
         return None
-    if isinstance(expert, bool) or not isinstance(expert, Integral):
-        raise TypeError(f"expert = {expert!r} is not an integer; pass an index such as 0.")
+    expert = as_integer("expert", expert, "pass an index such as 0")
     if len(packed.shape) < 3:
         raise ValueError(f"{packed.data!r} has shape {packed.shape} and no experts; omit expert.")
     if not -packed.shape[0] <= expert < packed.shape[0]:
