@@ -10,6 +10,10 @@ gpu_target: ContextVar[str | None] = ContextVar("gpu_target", default=None)
 """Set while `wb.inspect` compiles for a GPU: our operations then take their Triton path."""
 
 
+class InterruptedWarning(UserWarning):
+    """Ctrl-C has ended a run, which returns the cases that had finished."""
+
+
 @dataclass
 class Observation:
     """What one call of a variant said about itself."""

@@ -17,17 +17,18 @@ from workbench.charts.labels import (
 
 _MOST_CASES, _MOST_POINTS = 40, 130
 _BAND = "#F5F5F5"
-_FLAGS = (
-    "broken expectation|expectation unchecked|same code as|weak gate|busy machine|× above the"
-    "|overwrites inputs|returns .*, where|kept running|launch-bound"
-)
 
 
 def plot_speedup(
-    frame: pd.DataFrame, labels: Labels, ax: Axes | None, drift_margin: float = 0.0
+    frame: pd.DataFrame,
+    labels: Labels,
+    ax: Axes | None,
+    drift_margin: float = 0.0,
+    flagged: "pd.Series[bool] | None" = None,
 ) -> Axes:
-    """`frame` has the keys, and `variant`, `speedup`, `low`, `high`, `verdict` and `note`."""
+    """`frame` has the keys, and `variant`, `speedup`, `low`, `high` and `verdict`."""
     frame = frame.dropna(subset="speedup")
+    flagged = pd.Series(False, frame.index) if flagged is None else flagged[frame.index]
     cases = case_names(frame, labels.keys)
     listed = cases.nunique() <= _MOST_CASES and len(frame) <= _MOST_POINTS
     variants = frame["variant"].nunique()
@@ -40,7 +41,11 @@ def plot_speedup(
 
     ax.set_xscale("log")
     ax.axvline(1, color=style.INK, linewidth=1)
-    names = _list_cases(ax, frame, cases, labels) if listed else _summarize(ax, frame, labels)
+    names = (
+        _list_cases(ax, frame, cases, labels, flagged)
+        if listed
+        else _summarize(ax, frame, labels, flagged)
+    )
     ax.set_yticks(range(len(names)), names)
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
@@ -65,12 +70,15 @@ def plot_speedup(
 
 
 def _list_cases(
-    ax: Axes, frame: pd.DataFrame, cases: "pd.Series[str]", labels: Labels
+    ax: Axes,
+    frame: pd.DataFrame,
+    cases: "pd.Series[str]",
+    labels: Labels,
+    flagged: "pd.Series[bool]",
 ) -> list[str]:
     lines = {name: line for line, name in enumerate(cases.unique())}
     entries, looks = variant_entries(labels, frame["variant"]), style.looks(labels.variants)
     offsets = {name: 0.9 * ((i + 0.5) / len(entries) - 0.5) for i, name in enumerate(entries)}
-    flagged = frame["note"].str.contains(_FLAGS)
     for case, doubted, row in zip(cases, flagged, frame.to_dict("records"), strict=True):
         (colour, marker), y = looks[row["variant"]], lines[case] + offsets[row["variant"]]
         face = "white" if row["verdict"] == "unresolved" else colour
@@ -96,7 +104,9 @@ def _list_cases(
     return [style.literal(name, 48) for name in lines]
 
 
-def _summarize(ax: Axes, frame: pd.DataFrame, labels: Labels) -> list[str]:
+def _summarize(
+    ax: Axes, frame: pd.DataFrame, labels: Labels, flagged: "pd.Series[bool]"
+) -> list[str]:
     names, looks = [], style.looks(labels.variants)
     for line, (variant, rows) in enumerate(frame.groupby("variant", sort=False)):
         ratios = rows["speedup"].to_numpy()
@@ -107,6 +117,6 @@ def _summarize(ax: Axes, frame: pd.DataFrame, labels: Labels) -> list[str]:
         ax.plot(median, line, "|", color=style.INK, markersize=14, markeredgewidth=2)
         faster, slower = ((rows["verdict"] == verdict).sum() for verdict in ("faster", "slower"))
         tally = f"{faster:,} faster, {slower:,} slower of {len(rows):,}"
-        flag = " ⚠" * bool(rows["note"].str.contains(_FLAGS).any())
+        flag = " ⚠" * bool(flagged[rows.index].any())
         names.append(f"{style.literal(variant, 32)}: {median:.2f}×{flag}\n{tally}")
     return names

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 from workbench.cli.dispatch import dispatch
+from workbench.observation import InterruptedWarning
 
 COMMANDS = {
     "report": "run the notebooks and write an HTML report",
@@ -14,20 +15,17 @@ COMMANDS = {
     "gemm": "run and validate one GEMM, with TensileLite's flags",
     "compare": "compare two stored runs",
 }
-_INTERRUPTED = "Interrupted after"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             # After Ctrl-C an experiment warns and returns what it has; a command should stop.
-            warnings.filterwarnings("error", _INTERRUPTED, UserWarning)
+            warnings.simplefilter("error", InterruptedWarning)
             words = sys.argv[1:] if argv is None else argv
             return dispatch("workbench", "workbench.cli", COMMANDS, words)
     except SystemExit as stop:
         return int(stop.code or 0)
-    except (KeyboardInterrupt, UserWarning) as stop:
-        if isinstance(stop, UserWarning) and not str(stop).startswith(_INTERRUPTED):
-            raise
+    except (KeyboardInterrupt, InterruptedWarning):
         print("workbench: interrupted", file=sys.stderr)
         return 130

@@ -9,7 +9,7 @@ import torch
 
 from workbench import codegen
 from workbench.experiment.operands import Arguments
-from workbench.experiment.records import Row
+from workbench.experiment.records import FlagKind, Row
 
 _FIELDS = (
     *("load_bits", "store_bits", "vector_bits", "registers", "spill_bytes"),
@@ -30,13 +30,13 @@ def require_target(inspect: object) -> None:
         raise ValueError(f"inspect = {inspect!r}; pass True, False or one of {codegen.TARGETS}.")
 
 
-def target(inspect: bool | str, device: str, emulated: bool) -> str:
+def target(named: str | None, device: str, emulated: bool) -> str:
     """The code that ran, where there is any; else what the named GPU would run."""
     if device != "cpu":
         return codegen.device_target(torch.device(device))
     if not emulated:
         return "cpu"
-    return inspect if isinstance(inspect, str) and inspect != "cpu" else "sm_90"
+    return named if named and named != "cpu" else "sm_90"
 
 
 def record(
@@ -46,28 +46,29 @@ def record(
     expect: Mapping[str, Any] | None,
     target: str,
 ) -> None:
-    """Note the narrowest load width of the variant's kernels, a hash of them, and broken hopes."""
+    """Note the kernels' narrowest load width, a hash of them, and any broken expectation."""
     try:
         kernels = codegen.inspect(function, *arguments, target=target)
         row.load_bits = min((k.load_bits for k in kernels if k.load_bits), default=None)
         hashes = " ".join(kernel.code_hash for kernel in kernels)
         joint = hashlib.sha256(hashes.encode()).hexdigest()[:12]
         row.code_hash = hashes if len(kernels) == 1 else joint
-        broken = [_broken(kernel, *hope) for kernel in kernels for hope in (expect or {}).items()]
-        row.flags += filter(None, dict.fromkeys(broken))
+        broken = [_broken(kernel, *item) for kernel in kernels for item in (expect or {}).items()]
+        for text in filter(None, broken):
+            row.flag(FlagKind.BROKEN_EXPECTATION, text)
     except Exception as error:  # The variant is right, and stays in with or without evidence.
         if expect:
-            row.flags.append(f"expectation unchecked: {str(error)[:200]}")
+            row.flag(FlagKind.UNCHECKED_EXPECTATION, f"expectation unchecked: {str(error)[:200]}")
         elif not isinstance(error, codegen.NoLaunchError):
-            row.flags.append(f"not inspected: {str(error)[:200]}")
+            row.flag(FlagKind.NOT_INSPECTED, f"not inspected: {str(error)[:200]}")
 
 
 def _broken(kernel: object, field: str, wanted: Any) -> str | None:
     found = getattr(kernel, field)
     if wanted(found) if callable(wanted) else found == wanted:
         return None
-    hope = "something else" if callable(wanted) else repr(wanted)
-    return f"broken expectation: {field} is {found!r:.60}, expected {hope}"
+    expected = "something else" if callable(wanted) else repr(wanted)
+    return f"broken expectation: {field} is {found!r:.60}, expected {expected}"
 
 
 def flag_same_code(rows: Sequence[Row]) -> None:
@@ -76,4 +77,4 @@ def flag_same_code(rows: Sequence[Row]) -> None:
         twins[row.code_hash].append(row.variant)
     for row in rows:
         if row.code_hash and (others := [v for v in twins[row.code_hash] if v != row.variant]):
-            row.flags.append(f"same code as {', '.join(map(repr, others))}")
+            row.flag(FlagKind.SAME_CODE, f"same code as {', '.join(map(repr, others))}")

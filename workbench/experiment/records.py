@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
 
 from workbench.machine import Machine
 
@@ -19,6 +21,35 @@ RESERVED = frozenset(
 """The columns of our tables, which neither a case's key nor a count may be named."""
 
 
+class FlagKind(StrEnum):
+    """These values are stored, so they never change."""
+
+    WEAK_GATE = "weak_gate"
+    OVERWRITES_INPUT = "overwrites_input"
+    OTHER_DTYPE = "other_dtype"
+    BROKEN_EXPECTATION = "broken_expectation"
+    UNCHECKED_EXPECTATION = "unchecked_expectation"
+    NOT_INSPECTED = "not_inspected"
+    SAME_CODE = "same_code"
+    OTHER_THREADS = "other_threads"
+    BUSY_MACHINE = "busy_machine"
+    LAUNCH_BOUND = "launch_bound"
+    ABOVE_ROOF = "above_roof"
+    NO_ROOF = "no_roof"
+    OTHER = "other"
+
+
+class Flag(NamedTuple):
+    """A reason to doubt a row that passed."""
+
+    kind: FlagKind
+    text: str
+
+    @property
+    def casts_doubt_on_speed(self) -> bool:
+        return self.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
+
+
 @dataclass
 class Row:
     """One variant in one case."""
@@ -28,8 +59,7 @@ class Row:
     status: str
     machine: str = ""
     message: str = ""
-    flags: list[str] = field(default_factory=list)
-    """Reasons to doubt a row that passed."""
+    flags: list[Flag] = field(default_factory=list)
     error: float = math.nan
     abs_error: float = math.nan
     samples: list[float] = field(default_factory=list)
@@ -49,6 +79,10 @@ class Row:
     counts: dict[str, float] = field(default_factory=dict)
     load_bits: int | None = None
     code_hash: str | None = None
+
+    def flag(self, kind: FlagKind, text: str) -> None:
+        if (kind, text) not in self.flags:
+            self.flags.append(Flag(kind, text))
 
     @property
     def outcome(self) -> str:

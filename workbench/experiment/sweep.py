@@ -21,13 +21,15 @@ from workbench.experiment.definition import (
     checked_cases,
     checked_variants,
 )
-from workbench.experiment.measure import DeviceLostError, measure_case
+from workbench.experiment.harness import DeviceLostError
+from workbench.experiment.measure import measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
 from workbench.experiment.runners.cluster import ClusterRunner
 from workbench.experiment.runners.isolation import IsolatedRunner, pack_job
 from workbench.experiment.storage import resuming
 from workbench.experiment.storage import store as storage
 from workbench.machine import Ceilings, Machine, local_machines
+from workbench.observation import InterruptedWarning
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -147,9 +149,10 @@ class Experiment:
                         bar.set_postfix_str(f"{failures} failed", refresh=False)
                     bar.update()
             except KeyboardInterrupt:
-                self._warn_of_stop("Interrupted", done, "")
+                self._warn_of_stop(InterruptedWarning, "Interrupted", done, "")
             except DeviceLostError as error:
-                self._warn_of_stop("Stopped", done, f" {error} Restart, and pass isolate=True.")
+                advice = f" {error} Restart, and pass isolate=True."
+                self._warn_of_stop(UserWarning, "Stopped", done, advice)
         rows = [row for text in self._cases for row in done.get(text, ())]
         return Results(header, rows, planned=list(self._cases))
 
@@ -182,10 +185,12 @@ class Experiment:
             disable=None if progress is None else not progress,
         )
 
-    def _warn_of_stop(self, what: str, done: Mapping[str, object], advice: str) -> None:
+    def _warn_of_stop(
+        self, kind: type[Warning], what: str, done: Mapping[str, object], advice: str
+    ) -> None:
         count = sum(text in done for text in self._cases)
         message = f"{what} after {count} of {len(self._cases)} cases, which are kept.{advice}"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, kind, stacklevel=3)
 
 
 def _runner(

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.cases import decode
-from workbench.experiment.records import FRAME_COLUMNS, Header, Row
+from workbench.experiment.records import FRAME_COLUMNS, Flag, FlagKind, Header, Row
 from workbench.machine import Ceilings
 
 ABOVE_ROOF = 1.15
@@ -44,7 +44,9 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
     fraction, roof, flags = _against_roof(row, seconds.middle, ceilings)
     return {
         **{name: value for name, value in vars(row).items() if name in FRAME_COLUMNS},
-        "message": "; ".join(filter(None, (row.message, *row.flags, *flags))),
+        "message": "; ".join(
+            filter(None, (row.message, *(flag.text for flag in row.flags + flags)))
+        ),
         "seconds": seconds.middle,
         "seconds_low": seconds.low,
         "seconds_high": seconds.high,
@@ -61,29 +63,28 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
 
 def _against_roof(
     row: Row, seconds: float, ceilings: Ceilings | None
-) -> tuple[float, str, list[str]]:
+) -> tuple[float, str, list[Flag]]:
     """The least time that the ceilings allow over the time taken, the roof that sets it, flags."""
     if ceilings is None or not row.samples:
         return math.nan, "", []
     if row.flops > 0 and row.unit not in ceilings.gflops:
-        return math.nan, "", [f"no ceiling for unit {row.unit!r}, only {list(ceilings.gflops)}"]
+        text = f"no ceiling for unit {row.unit!r}, only {list(ceilings.gflops)}"
+        return math.nan, "", [Flag(FlagKind.NO_ROOF, text)]
     level = ceilings.level(row.working_set_bytes)
     floors = [(row.bytes / ceilings.gb_per_s[level], level)]
     floors += [(row.flops / ceilings.gflops[row.unit], row.unit)] if row.flops > 0 else []
     nanoseconds, roof = max((f for f in floors if f[0] > 0), default=(math.nan, ""))
     fraction = nanoseconds / 1e9 / seconds
     if fraction > ABOVE_ROOF:
-        return (
-            fraction,
-            roof,
-            [f"{fraction:.2f}× above the {roof} roof: a count or a ceiling is off"],
-        )
+        text = f"{fraction:.2f}× above the {roof} roof: a count or a ceiling is off"
+        return fraction, roof, [Flag(FlagKind.ABOVE_ROOF, text)]
     return fraction, roof, []
 
 
 def speedup_frame(
     header: Header, cases: dict[str, list[Row]], baseline: str, margin: float
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
+    """The speedups, and which of them a flag casts doubt on."""
     texts, records = [], []
     for text, rows in cases.items():
         base = next((row for row in rows if row.variant == baseline), None)
@@ -93,14 +94,17 @@ def speedup_frame(
                 records.append({"variant": row.variant, **_speedup(header, base, row, margin)})
     columns = ("variant", "speedup", "low", "high", "verdict", "note")
     frame = keyed_frame(header.keys, texts, records, columns)
-    return frame.astype(dict.fromkeys(("speedup", "low", "high"), float))
+    flagged = pd.Series([record.get("flagged", False) for record in records], dtype=bool)
+    return frame.astype(dict.fromkeys(("speedup", "low", "high"), float)), flagged
 
 
 def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[str, Any]:
-    notes = _doubts(header, row)
+    flags = _flags(header, row)
+    notes = _doubts(row, flags)
     if base is not None:
-        shared = [*notes, *(flag for flag in base.flags if flag.startswith("same code"))]
-        notes += [f"baseline: {doubt}" for doubt in _doubts(header, base) if doubt not in shared]
+        theirs = [flag for flag in _flags(header, base) if flag.kind != FlagKind.SAME_CODE]
+        notes += [f"baseline: {doubt}" for doubt in _doubts(base, theirs) if doubt not in notes]
+        flags += theirs
     if base is None or not base.samples or not row.samples:
         return {"verdict": "unresolved", "note": "; ".join(notes) or "baseline: missing"}
     ratio = verdicts.speedup(base.samples, row.samples, paired=header.paired)
@@ -109,11 +113,15 @@ def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[
         rounds = min(len(base.samples), len(row.samples))
         notes.append(verdicts.what_would_settle(ratio, margin, rounds))
     bounds = {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
-    return bounds | {"verdict": verdict, "note": "; ".join(notes)}
+    flagged = any(flag.casts_doubt_on_speed for flag in flags)
+    return bounds | {"verdict": verdict, "note": "; ".join(notes), "flagged": flagged}
 
 
-def _doubts(header: Header, row: Row) -> list[str]:
+def _flags(header: Header, row: Row) -> list[Flag]:
     seconds = verdicts.median_interval(row.samples).middle
     *_, roof_flags = _against_roof(row, seconds, header.machines[row.machine].ceilings)
-    status = [] if row.samples else [row.outcome]
-    return [*status, *row.flags, *roof_flags]
+    return row.flags + roof_flags
+
+
+def _doubts(row: Row, flags: list[Flag]) -> list[str]:
+    return ([] if row.samples else [row.outcome]) + [flag.text for flag in flags]

@@ -138,6 +138,11 @@ class Results:
 
         Where either has no time, the speedup is NaN and the note says why.
         """
+        return self._speedup(baseline, margin)[0]
+
+    def _speedup(
+        self, baseline: str, margin: float | None
+    ) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
         if baseline not in (variants := self._header.variants):
             raise ValueError(f"baseline = {baseline!r} is not a variant; choose from {variants}.")
         if self._rows and all(row.variant != baseline for row in self._rows):
@@ -150,7 +155,8 @@ class Results:
         from workbench.charts.speedup import plot_speedup
 
         title = f"{self.name}: speedup over {baseline}"
-        return plot_speedup(self.speedup(baseline), self._labels(title), ax)
+        frame, flagged = self._speedup(baseline, None)
+        return plot_speedup(frame, self._labels(title), ax, flagged=flagged)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
         """Arithmetic rate against intensity. Several kinds of machine give a Figure of panels."""

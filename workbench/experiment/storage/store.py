@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from workbench.experiment.records import Header, Row
+from workbench.experiment.storage import flags
 from workbench.machine import Machine
 from workbench.machine.files import LEFTOVERS, write_atomically
 from workbench.machine.fingerprint import known_fields
@@ -39,7 +40,8 @@ _SCHEMA = pa.schema(
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
     | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())
     | dict.fromkeys(("samples", "yardsticks", "pool_yardsticks"), pa.list_(pa.float64()))
-    | {"flags": pa.list_(pa.string()), "counts": pa.map_(pa.string(), pa.float64())}
+    | dict.fromkeys(("flags", "flag_kinds"), pa.list_(pa.string()))
+    | {"counts": pa.map_(pa.string(), pa.float64())}
 )
 
 
@@ -114,6 +116,7 @@ def _read_cases(path: Path, contents: Contents) -> None:
     table = file.read([n for n in file.schema_arrow.names if n in _SCHEMA.names], use_threads=False)
     cases: dict[str, list[Row]] = {}
     for stored in table.to_pylist():
+        stored["flags"] = flags.from_columns(stored["flags"], stored.pop("flag_kinds", None))
         row = Row(**stored | {"counts": dict(stored["counts"])})
         cases.setdefault(row.case, []).append(row)
     contents.header = contents.header or header
@@ -152,7 +155,8 @@ def _write_rows(cases_folder: Path, header: Header, rows: Sequence[Row]) -> Path
     own_header = _stored_header(dataclasses.replace(header, machines=machines))
     schema = _SCHEMA.with_metadata({"workbench": json.dumps(own_header)})
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist([vars(row) for row in rows], schema), sink)
+    records = [vars(row) | flags.to_columns(row.flags) for row in rows]
+    pq.write_table(pa.Table.from_pylist(records, schema), sink)
     data = sink.getvalue().to_pybytes()
     cases_folder.mkdir(exist_ok=True)
     write_atomically(path := cases_folder / _name_of(data), data)

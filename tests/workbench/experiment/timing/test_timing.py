@@ -111,7 +111,7 @@ def test_the_budget_bounds_a_slow_variant_and_spares_a_quick_one(clock):
 
 def test_a_cold_call_follows_an_untimed_flush(clock, monkeypatch):
     flush = clock.variant("flush", 7.0)
-    monkeypatch.setattr("workbench.experiment.measure.cache_flusher", lambda: lambda: flush(0))
+    monkeypatch.setattr("workbench.experiment.harness.cache_flusher", lambda: lambda: flush(0))
     cost = lambda calls: 5e-5 if calls[-1:] == ["flush"] else 1e-5  # noqa: E731
     ceilings = wb.Ceilings({"L2": 900, "DRAM": 40}, 1e6, capacity_bytes={"L2": 1e9})
     results = clock.run({"a": cost}, cache="cold", ceilings=ceilings)

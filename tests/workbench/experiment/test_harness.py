@@ -1,0 +1,80 @@
+"""The seam that a search would use, and the flags that it leaves on rows."""
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.experiment.definition import Definition, Options
+from workbench.experiment.harness import Harness, SetUpError
+from workbench.experiment.records import Flag, FlagKind
+from workbench.experiment.storage import flags
+
+
+def harness(inputs, reference):
+    definition = Definition(inputs, {}, reference, None, None, None, None, None, False)
+    return Harness(definition, {"n": 64}, Options())
+
+
+def test_variants_that_come_one_by_one_share_the_inputs_and_the_reference():
+    made = []
+
+    def inputs(n):
+        made.append("inputs")
+        return torch.randn(n)
+
+    def reference(x):
+        made.append("reference")
+        return x.double() * 2
+
+    case = harness(inputs, reference)
+    first = case.check("add", wb.Variant(lambda x: x + x))
+    wrong = case.check("square", wb.Variant(lambda x: x * x))
+    case.time([first, wrong], rounds=3, budget=5)
+    assert (len(first.row.samples), wrong.row.status, wrong.row.samples) == (3, "wrong", [])
+
+    second = case.check("multiply", wb.Variant(lambda x: x * 2))
+    case.time([first, second], rounds=4, budget=5)
+    assert [len(each.row.samples) for each in (first, second)] == [4, 4]
+    assert first.row.bytes == second.row.bytes == 2 * 64 * 4
+    assert made == ["inputs", "reference"]
+
+
+def test_a_case_that_cannot_be_set_up():
+    with pytest.raises(SetUpError, match="inputs raised ZeroDivisionError"):
+        harness(lambda n: n / 0, torch.clone)
+
+
+def test_flags_keep_their_kinds_in_a_store_whatever_their_text(tmp_path):
+    results = wb.Experiment(
+        "kinds",
+        cases=[{}],
+        inputs=lambda: torch.ones(4),
+        variants={"a": torch.clone},
+        reference=torch.clone,
+    ).run(rounds=3, ceilings=False)
+    results._rows[0].flag(FlagKind.SAME_CODE, "weak gate, it says")
+    results.save(tmp_path / "run")
+    assert wb.load(tmp_path / "run")._rows[0].flags == results._rows[0].flags
+
+
+def test_flags_from_a_store_without_kinds_and_from_a_later_release():
+    texts = ["weak gate: zeros would pass too", "same code as 'a'"]
+    assert [flag.kind for flag in flags.from_columns(texts, None)] == ["weak_gate", "same_code"]
+    assert flags.from_columns(["new"], ["unheard_of"]) == [Flag(FlagKind.OTHER, "new")]
+
+
+def test_a_variants_name_in_a_note_marks_no_chart():
+    results = wb.Experiment(
+        "names",
+        cases=[{}],
+        inputs=lambda: torch.randn(64),
+        variants={"a": torch.neg, "b": wb.Variant(torch.neg, unit="busy machine")},
+        reference=torch.neg,
+        flops=64,
+    ).run(rounds=3, ceilings=wb.Ceilings(1000, 1000))
+    for row in results._rows:
+        row.flags.clear()  # This machine may really be busy.
+    assert "busy machine" in results.speedup("a").note[0]
+    assert not any("⚠" in text.get_text() for text in results.plot_speedup("a").texts)
+    results._rows[0].flag(FlagKind.LAUNCH_BOUND, "in any words")
+    assert any("⚠" in text.get_text() for text in results.plot_speedup("a").texts)
