@@ -67,7 +67,9 @@ def _from_numpy(name: str, array: np.ndarray) -> torch.Tensor:
         return _from_numpy(name, array.view(np.int16)).view(torch.bfloat16)
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise TypeError(f"{name} has dtype {array.dtype}; convert it with .astype(np.float32).")
-    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+    if not array.dtype.isnative or any(
+        stride < 0 or stride % array.itemsize for stride in array.strides
+    ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array if array.flags.writeable else np.asarray(_Unlocked(array)))
 

@@ -23,10 +23,10 @@ def _load(pointers: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _weights(x: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """exp(x - largest), and zero where both are -inf."""
-    shift = tl.where(largest == float("-inf"), 0.0, largest)
-    return tl.exp2((x - shift) * LOG2_E)
+def _exp_below(x: tl.tensor, maximum: tl.tensor) -> tl.tensor:
+    """exp(x - maximum), and zero where both are -inf."""
+    subtracted = tl.where(maximum == float("-inf"), 0.0, maximum)
+    return tl.exp2((x - subtracted) * LOG2_E)
 
 
 @triton.jit
@@ -60,8 +60,8 @@ def softmax_in_registers(
 
     x_ptr += (x_lead + first_row * x_stride) * VEC
     x = _load(x_ptr + (rows * x_stride * VEC + cols), mask, "")
-    weights = _weights(x, tl.max(x, 1, keep_dims=True))
-    result = weights * _reciprocal(tl.sum(weights, 1, keep_dims=True), ZERO_MASKED_ROWS)
+    numerators = _exp_below(x, tl.max(x, 1, keep_dims=True))
+    result = numerators * _reciprocal(tl.sum(numerators, 1, keep_dims=True), ZERO_MASKED_ROWS)
     out_ptr += (out_lead + first_row * out_stride) * VEC
     tl.store(out_ptr + (rows * out_stride * VEC + cols), result, mask)
 
@@ -95,23 +95,25 @@ def softmax_streaming(
     n_steps = tl.cdiv(n_cols, STEP)
 
     wide: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
-    largest = tl.full((1, SLOTS), float("-inf"), wide)
+    maximum = tl.full((1, SLOTS), float("-inf"), wide)
     total = tl.zeros((1, SLOTS), wide)
     for step in range(n_steps):
         mask = cols < tl.minimum(n_cols - step * STEP, STEP).to(tl.int32)
         x = _load(x_ptr + step * STEP + cols, mask, "")
-        raised = tl.maximum(largest, tl.max(x, 0, keep_dims=True))
-        total = total * _weights(largest, raised) + tl.sum(_weights(x, raised), 0, keep_dims=True)
-        largest = raised
-    row_max = tl.max(largest)
-    scale = _reciprocal(tl.sum(total * _weights(largest, row_max)), ZERO_MASKED_ROWS)
+        raised = tl.maximum(maximum, tl.max(x, 0, keep_dims=True))
+        total = total * _exp_below(maximum, raised) + tl.sum(
+            _exp_below(x, raised), 0, keep_dims=True
+        )
+        maximum = raised
+    row_max = tl.max(maximum)
+    scale = _reciprocal(tl.sum(total * _exp_below(maximum, row_max)), ZERO_MASKED_ROWS)
 
     # Backwards, to meet first what L2 saw last. Nothing here is needed again, so it leaves first.
     for steps_done in range(n_steps):
         start = (n_steps - 1 - steps_done) * STEP
         mask = cols < tl.minimum(n_cols - start, STEP).to(tl.int32)
         x = _load(x_ptr + start + cols, mask, "evict_first")
-        result = _weights(x, row_max) * scale
+        result = _exp_below(x, row_max) * scale
         tl.store(out_ptr + start + cols, result, mask, eviction_policy="evict_first")
 
 

@@ -142,7 +142,7 @@ class Harness:
                 budget=budget,
             )
         for name, samples in timed.items():
-            _note_timing(by_name[name], timers[name], samples, threads.restless)
+            _note_timing(by_name[name], timers[name], samples, bool(threads.restless))
 
     def _beat(self) -> None:
         self._heartbeat(self._running)

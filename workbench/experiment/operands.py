@@ -1,4 +1,4 @@
-"""Find, copy and weigh the arrays in whatever a kernel takes or returns."""
+"""Find, copy and measure the arrays in whatever a kernel takes or returns."""
 
 import copy
 import dataclasses
@@ -92,7 +92,7 @@ def same_bits(first: Array, second: Array) -> bool:
     return torch.equal(one.view(word), other.view(word)) if word else torch.equal(one, other)
 
 
-def spoil(array: Array) -> None:
+def poison(array: Array) -> None:
     """Fill an array with what no kernel would leave in it."""
     if isinstance(array, torch.Tensor):
         array.detach().fill_(math.nan if array.is_floating_point() else 85)
@@ -108,7 +108,9 @@ def overlap(first: Array, second: Array) -> bool:
 def _span(array: Array) -> tuple[int, int]:
     if isinstance(array, np.ndarray):
         return byte_bounds(array) if array.size else (0, 0)
-    last = sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True)
+    )
     start = array.data_ptr()
     return (start, start + (last + 1) * array.element_size()) if array.numel() else (0, 0)
 
@@ -117,8 +119,8 @@ def count_bytes(value: object) -> int:
     """The bytes that reading all of `value` moves. A broadcast element counts once."""
     total = 0
     for array in arrays(value):
-        steps = array.strides if isinstance(array, np.ndarray) else array.stride()
-        sizes = [n if step else min(n, 1) for n, step in zip(array.shape, steps, strict=True)]
+        strides = array.strides if isinstance(array, np.ndarray) else array.stride()
+        sizes = [n if stride else min(n, 1) for n, stride in zip(array.shape, strides, strict=True)]
         total += math.prod(sizes) * array.itemsize
     others = [leaf for _, leaf in leaves(value) if not isinstance(leaf, torch.Tensor | np.ndarray)]
     return total + sum(getattr(leaf, "nbytes", 0) for leaf in others)

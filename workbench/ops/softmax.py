@@ -140,8 +140,8 @@ class _WithGradient(torch.autograd.Function):
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         (result,) = context.saved_tensors
         wide = result.to(torch.promote_types(result.dtype, torch.float32))
-        weighted = gradients[0] * wide
-        return (weighted - wide * weighted.sum(context.dim, keepdim=True)).to(result.dtype), None
+        products = gradients[0] * wide
+        return (products - wide * products.sum(context.dim, keepdim=True)).to(result.dtype), None
 
 
 def _softmax_of_array(

@@ -62,7 +62,7 @@ class Admission:
         copies = self._copy_inputs()
         if variant.prepare is None:
             return copies, copies
-        self._litter()
+        self._poison_free_blocks()
         self._beat()
         with self._definition.running():
             prepared = variant.prepare(*copies)
@@ -72,7 +72,7 @@ class Admission:
 
     def attempt(self, variant: Variant) -> Attempt:
         attempt = self._call(variant)
-        if self._spoil_borrowed_buffers(attempt):
+        if self._poison_borrowed_buffers(attempt):
             first_seconds = attempt.seconds
             attempt = self._call(variant)
             attempt.seconds = first_seconds
@@ -138,7 +138,7 @@ class Admission:
 
     def _call(self, variant: Variant) -> Attempt:
         copies, arguments = self.fresh_arguments(variant)
-        self._litter()
+        self._poison_free_blocks()
         self._beat()
         findings = Findings()
         with observe() as observation, self._definition.running(findings):
@@ -152,7 +152,7 @@ class Admission:
             raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
         return Attempt(copies, arguments, output, seconds, device, observation, findings)
 
-    def _litter(self) -> None:
+    def _poison_free_blocks(self) -> None:
         """Leave NaNs in the free blocks that a new output may get: they held right answers."""
         for array in arrays(self._expected):
             device = operands.device_of(array)
@@ -160,7 +160,7 @@ class Admission:
             small = [size for size in sizes if size <= _RECYCLED_BYTES // 4]
             _ = [torch.full((n,), 255, dtype=torch.uint8, device=device) for n in small * 3]
 
-    def _spoil_borrowed_buffers(self, attempt: Attempt) -> bool:
+    def _poison_borrowed_buffers(self, attempt: Attempt) -> bool:
         """Wipe any buffer that may have held the answer before the call. Was there one?"""
         borrowed = [
             output
@@ -173,7 +173,7 @@ class Admission:
                 if self._write_only[index] and self._expected is not None:
                     borrowed.append(arrays(self._inputs)[index])
         for buffer in borrowed:
-            operands.spoil(buffer)
+            operands.poison(buffer)
         return bool(borrowed)
 
     def _is_write_only(self, index: int) -> bool:
@@ -184,7 +184,7 @@ class Admission:
             return True
         try:
             copies = self._copy_inputs()
-            operands.spoil(arrays(copies)[index])
+            operands.poison(arrays(copies)[index])
             return ToleranceGate(self._expected, 0, 0).judge(self._reference(copies)).ok
         except Exception:  # The reference did look at it.
             return False

@@ -196,8 +196,8 @@ def _mismatch(message: str) -> Judgement:
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    flat, step = tensor.reshape(-1), _CHUNK if tensor.is_cpu else 64 * _CHUNK
-    return (flat[start : start + step] for start in range(0, len(flat), step))
+    flat, size = tensor.reshape(-1), _CHUNK if tensor.is_cpu else 64 * _CHUNK
+    return (flat[start : start + size] for start in range(0, len(flat), size))
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:

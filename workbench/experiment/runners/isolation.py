@@ -26,7 +26,7 @@ from workbench.experiment.cases import Case, encode
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.measure import HARNESS, SET_UP
 from workbench.experiment.records import Finished, Row
-from workbench.experiment.runners.worker import Pulse
+from workbench.experiment.runners.worker import Heartbeat
 from workbench.experiment.storage.identity import is_users
 from workbench.machine import Machine, local_machines, this_machine
 
@@ -132,11 +132,11 @@ class IsolatedRunner:
                 return finished
             except _WorkerLostError as loss:
                 self._stop_worker()
-                if loss.step >= 0 and self._job.variants[loss.step] not in losses:
-                    losses[self._job.variants[loss.step]] = (loss.status, loss.message)
-                elif loss.step != HARNESS or not used:  # Else an earlier case may be to blame.
+                if loss.phase >= 0 and self._job.variants[loss.phase] not in losses:
+                    losses[self._job.variants[loss.phase]] = (loss.status, loss.message)
+                elif loss.phase != HARNESS or not used:  # Else an earlier case may be to blame.
                     place = (
-                        "in inputs or reference" if loss.step == SET_UP else "outside any variant"
+                        "in inputs or reference" if loss.phase == SET_UP else "outside any variant"
                     )
                     machine = this_machine(threads=self._job.threads)
                     message = f"{place}: {loss.message}"
@@ -158,21 +158,21 @@ class IsolatedRunner:
 class _WorkerLostError(Exception):
     status: str
     message: str
-    step: int
+    phase: int
 
 
 class _Worker:
     def __init__(self, payload: bytes) -> None:
         self._resources = ExitStack()
-        self._stderr, pulse_file = (
+        self._stderr, heartbeat_file = (
             self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
             for _ in range(2)
         )
-        self._pulse = Pulse(pulse_file.fileno(), create=True)
+        self._heartbeat = Heartbeat(heartbeat_file.fileno(), create=True)
         self._connection, theirs = Pipe()
         self._resources.enter_context(self._connection)
         with theirs:
-            handles = (theirs.fileno(), pulse_file.fileno())
+            handles = (theirs.fileno(), heartbeat_file.fileno())
             numbers = map(str, (*handles, os.getpid()))
             self._process = subprocess.Popen(
                 [sys.executable, "-uc", _START, json.dumps(list(map(str, sys.path))), *numbers],
@@ -194,16 +194,16 @@ class _Worker:
         try:
             self._connection.send(request)
             while not self._connection.poll(_POLL_SECONDS):
-                step, since = self._pulse.read()
+                phase, since = self._heartbeat.read()
                 if self._process.poll() is not None:
                     raise EOFError  # A child of the worker may be holding the pipe open.
-                if timeout is not None and step != HARNESS and time.monotonic() - since > timeout:
+                if timeout is not None and phase != HARNESS and time.monotonic() - since > timeout:
                     message = f"no answer in {timeout:g} s"
-                    raise _WorkerLostError("timeout", self._with_stderr(message), step)
+                    raise _WorkerLostError("timeout", self._with_stderr(message), phase)
             answer, cautions = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             message = self._with_stderr(self._cause_of_death())
-            raise _WorkerLostError("crashed", message, self._pulse.read()[0]) from None
+            raise _WorkerLostError("crashed", message, self._heartbeat.read()[0]) from None
         sys.stderr.write(self._stderr_tail())
         for caution in cautions:
             warnings.warn(caution, stacklevel=2)

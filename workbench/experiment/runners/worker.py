@@ -20,10 +20,10 @@ from workbench.experiment.measure import HARNESS, measure_case
 _PR_SET_PDEATHSIG = 1
 
 
-class Pulse:
+class Heartbeat:
     """What the worker is running and since when, in memory that its parent can read.
 
-    A message for each step would wake the parent in the middle of the timing.
+    A message for each phase would wake the parent in the middle of the timing.
     """
 
     _LAYOUT = struct.Struct("dq")
@@ -33,18 +33,18 @@ class Pulse:
             os.write(descriptor, self._LAYOUT.pack(0.0, HARNESS))
         self._memory = mmap.mmap(descriptor, self._LAYOUT.size)
 
-    def beat(self, step: int) -> None:
-        self._memory[:] = self._LAYOUT.pack(time.monotonic(), step)
+    def beat(self, phase: int) -> None:
+        self._memory[:] = self._LAYOUT.pack(time.monotonic(), phase)
 
     def read(self) -> tuple[int, float]:
-        since, step = self._LAYOUT.unpack(self._memory[:])
-        return step, since
+        since, phase = self._LAYOUT.unpack(self._memory[:])
+        return phase, since
 
 
-def serve(pipe: int, pulse_file: int, parent: int) -> None:
+def serve(pipe: int, heartbeat_file: int, parent: int) -> None:
     _die_with(parent)
     faulthandler.enable(all_threads=False)
-    connection, pulse = Connection(pipe), Pulse(pulse_file)
+    connection, heartbeat = Connection(pipe), Heartbeat(heartbeat_file)
     os.set_inheritable(pipe, False)
     try:
         definition, options, settings = pickle.loads(connection.recv())
@@ -54,7 +54,7 @@ def serve(pipe: int, pulse_file: int, parent: int) -> None:
             with warnings.catch_warnings(record=True) as caught, torch_settings.applied(settings):
                 try:
                     answer: object = measure_case(
-                        definition, pickle.loads(case), options, losses, pulse.beat
+                        definition, pickle.loads(case), options, losses, heartbeat.beat
                     )
                 except KeyboardInterrupt:
                     answer = KeyboardInterrupt()

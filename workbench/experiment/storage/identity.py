@@ -102,13 +102,13 @@ def _function_parts(function: FunctionType) -> Iterator[object]:
             named[name] = cell.cell_contents
         except ValueError:
             continue
-    instructions = [step for inner in _codes(code) for step in dis.get_instructions(inner)]
+    instructions = [each for inner in _codes(code) for each in dis.get_instructions(inner)]
     if _is_own(code.co_filename):
         yield _own_sources()
     else:
-        loaded = [step.argval for step in instructions if step.opname == "LOAD_GLOBAL"]
+        loaded = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
         named |= {n: function.__globals__[n] for n in loaded if n in function.__globals__}
-        imported = (step.argval for step in instructions if step.opname == "IMPORT_NAME")
+        imported = (each.argval for each in instructions if each.opname == "IMPORT_NAME")
         yield from (_users_sources(name.partition(".")[0]) for name in imported if name)
     written = _written(code)
     values = [v for name, v in named.items() if name not in written or isinstance(v, ModuleType)]
@@ -124,25 +124,25 @@ def _written(code: CodeType) -> set[str]:
     """The names that `code` rebinds, and those at the root of what it stores into or grows."""
     names = set()
     for inner in _codes(code):
-        steps = list(dis.get_instructions(inner))
+        instructions = list(dis.get_instructions(inner))
         starts = {
-            _start(step)
-            for step in steps
-            if step.opname in ("STORE_SUBSCR", "STORE_ATTR")
-            or (step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _MUTATORS)
+            _start(each)
+            for each in instructions
+            if each.opname in ("STORE_SUBSCR", "STORE_ATTR")
+            or (each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _MUTATORS)
         }
-        for step in steps:
-            rebinds = step.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
-                step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        for each in instructions:
+            rebinds = each.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
+                each.opname == "STORE_DEREF" and each.argval in code.co_freevars
             )
-            loads = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-            if rebinds or (loads and _start(step) in starts - {None}):
-                names.add(step.argval)
+            loads = each.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+            if rebinds or (loads and _start(each) in starts - {None}):
+                names.add(each.argval)
     return names
 
 
-def _start(step: dis.Instruction) -> tuple[int | None, int] | None:
-    place = step.positions
+def _start(each: dis.Instruction) -> tuple[int | None, int] | None:
+    place = each.positions
     return None if place is None or place.col_offset is None else (place.lineno, place.col_offset)
 
 

@@ -209,9 +209,9 @@ def save(
         staging.mkdir(exist_ok=True)
         _clear(staging)
         groups = list(cases.values())
-        step = CASES_A_PACK if len(groups) > CASES_A_PACK else 1
-        for start in range(0, len(groups), step):
-            rows = [row for group in groups[start : start + step] for row in group]
+        per_file = CASES_A_PACK if len(groups) > CASES_A_PACK else 1
+        for start in range(0, len(groups), per_file):
+            rows = [row for group in groups[start : start + per_file] for row in group]
             _write_rows(staging / "cases", header, rows)
         _write_manifest(staging, header, dict.fromkeys([*planned, *cases]))
         _clear(folder)

@@ -39,7 +39,7 @@ class Timer(Protocol):
 
 
 Guard = Callable[[str], AbstractContextManager[object]]
-"""Surrounds each step of a variant, and swallows what it raises."""
+"""Surrounds each use of a variant, and swallows what it raises."""
 
 
 class HostTimer:
@@ -168,7 +168,7 @@ def paired_rounds(
 
 
 def _fair_share(needs: list[float], budget: float) -> float:
-    """The most that any one may spend, when what the modest leave is split among the rest."""
+    """Each variant's max-min fair share of the budget."""
     for served, need in enumerate(sorted(needs)):
         if need > (share := budget / (len(needs) - served)):
             return share

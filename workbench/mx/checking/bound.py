@@ -80,24 +80,24 @@ class Problem:
         return errors
 
     def blind_share(self, dtype: torch.dtype) -> float:
-        """The share of elements, in the first slab, that the drift alone could take to zero."""
+        """The share of the first slab's elements that the sum's error alone could take to zero."""
         part = next(_slabs(self.shape))
         sizes = self.exact(part).to(dtype).abs()
-        return float(((sizes > 0) & (sizes <= self._drift(part))).double().mean())
+        return float(((sizes > 0) & (sizes <= self._sum_error(part))).double().mean())
 
     def exact(self, part: Any = ...) -> torch.Tensor:
         sums = self.sums[part]
         return sums if self.epilogue.is_empty else self.epilogue.apply(sums.clone(), part)
 
     def tolerance(self, dtype: torch.dtype, part: Any = ...) -> torch.Tensor:
-        drift = self._drift(part)
+        sum_error = self._sum_error(part)
         # A power of two needs no rounding, so it counts with the binade below it.
-        size = self.exact(part).abs().add_(drift).mul_(1 - 2.0**-53)
+        size = self.exact(part).abs().add_(sum_error).mul_(1 - 2.0**-53)
         info = torch.finfo(dtype)
         size.clamp_(min=info.smallest_normal).view(torch.int64).bitwise_and_(_FLOAT64_EXPONENT)
-        return drift.add_(size, alpha=info.eps / 2)
+        return sum_error.add_(size, alpha=info.eps / 2)
 
-    def _drift(self, part: Any) -> torch.Tensor:
+    def _sum_error(self, part: Any) -> torch.Tensor:
         """The most that the result can be off before it is rounded to the output's dtype."""
         k, accumulator, reach = self.a.shape[-1], self.accumulator, self._reach(part)
         a_quanta, b_quanta = self._quanta
@@ -105,28 +105,30 @@ class Problem:
         smallest = torch.finfo(accumulator.dtype).smallest_normal
         flushed = (quanta < smallest).double() * (k * smallest) if self._may_underflow else None
         may_round = quanta.mul_(2.0**accumulator.bits).le_(reach)
-        drift = may_round.mul_(reach).mul_(worst * (1 + worst))
+        sum_error = may_round.mul_(reach).mul_(worst * (1 + worst))
         if flushed is not None:
-            drift += flushed
+            sum_error += flushed
 
         # Each operand of the epilogue is converted and then used, in any order.
         epilogue = self.epilogue
         roundings = 2 * len(epilogue.factors) + 3 * (epilogue.bias is not None)
         roundings += 5 * (epilogue.c is not None)
         if not roundings:
-            return drift
-        slip = (1 + torch.finfo(accumulator.dtype).eps / 2) ** (roundings + 1) - 1
-        slip = max(slip, (roundings + 1) * 2.0**-52)  # the exact result's own epilogue rounds too
-        return unsigned(epilogue, part).apply(reach.add_(drift, alpha=1 + 1 / slip)).mul_(slip)
+            return sum_error
+        relative = (1 + torch.finfo(accumulator.dtype).eps / 2) ** (roundings + 1) - 1
+        # The exact result's own epilogue rounds too.
+        relative = max(relative, (roundings + 1) * 2.0**-52)
+        reach.add_(sum_error, alpha=1 + 1 / relative)
+        return unsigned(epilogue, part).apply(reach).mul_(relative)
 
     def _reach(self, part: Any) -> torch.Tensor:
         """The largest partial sum of any order: that of all the terms of one sign."""
         return self.sums[part].abs().lerp_(self._magnitudes[part], 0.5)
 
     def _is_honest_overflow_or_nan(self, found: torch.Tensor, part: Any) -> torch.Tensor:
-        wanted, drift = self.exact(part), self._drift(part)
+        wanted, sum_error = self.exact(part), self._sum_error(part)
         honest = found.isnan() & wanted.isnan()
-        for edge in (wanted - drift, wanted + drift):
+        for edge in (wanted - sum_error, wanted + sum_error):
             honest |= found.isinf() & (found == edge.to(found.dtype))
 
         sums, magnitudes = self.sums[part], self._magnitudes[part]
@@ -188,7 +190,7 @@ def _quantum_of_each_row(side: MXTensor) -> torch.Tensor:
 def _slabs(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
     """Contiguous pieces that cover an array."""
     inner = math.prod(shape[1:])
-    step = max(1, _SLAB_ELEMENTS // max(1, inner))
-    for start in range(0, shape[0] if inner else 0, step):
+    rows = max(1, _SLAB_ELEMENTS // max(1, inner))
+    for start in range(0, shape[0] if inner else 0, rows):
         for rest in _slabs(shape[1:]) if inner > _SLAB_ELEMENTS else [()]:
-            yield (slice(start, start + step), *rest)
+            yield (slice(start, start + rows), *rest)

@@ -37,14 +37,14 @@ def fixed_misreadings(a: MXTensor, b: MXTensor) -> Iterator[Misreading]:
 
 
 def with_scale_bias(a: MXTensor, b: MXTensor, exponent: int) -> Misreading:
-    def shifted(side: MXTensor, shift: int) -> MXTensor:
+    def rescaled(side: MXTensor, exponent: int) -> MXTensor:
         assert side.scales is not None
-        moved = (side.scales.int() + shift).clamp(0, NAN_SCALE - 1).byte()
+        moved = (side.scales.int() + exponent).clamp(0, NAN_SCALE - 1).byte()
         return _with_scales(side, side.scales.where(side.scales == NAN_SCALE, moved))
 
     detail = f"every sum is 2^{exponent} times the right one; a scale byte s is worth 2^(s - 127)"
     half = exponent // 2
-    return Misreading("scale_bias", detail, shifted(a, half), shifted(b, exponent - half))
+    return Misreading("scale_bias", detail, rescaled(a, half), rescaled(b, exponent - half))
 
 
 def with_k_tail_dropped(a: MXTensor, b: MXTensor, kept: int) -> Misreading:
