@@ -140,13 +140,18 @@ def sizes(size: str) -> Experiment:
 def against_copy(chosen: list[Case]) -> Experiment:
     """A copy moves the same bytes and computes nothing."""
 
-    def is_copy_or_softmax(output: torch.Tensor, x: torch.Tensor, dim: int) -> bool:
+    def is_right(output: torch.Tensor | dict[str, torch.Tensor], x: torch.Tensor, dim: int) -> bool:
+        if isinstance(output, dict):  # Only the copy says that it is one.
+            return torch.equal(output["copy"], x)
         rtol = max(torch.finfo(x.dtype).eps * 2, 1e-5)
-        return torch.equal(output, x) or torch.allclose(output, x.softmax(dim), rtol, 2.0**-24)
+        return torch.allclose(output, x.softmax(dim), rtol, 2.0**-24)
 
-    kernels = {"copy": lambda x, dim, out: out.copy_(x), "ours": peers.ours}
+    kernels: dict[str, Any] = {
+        "copy": lambda x, dim, out: {"copy": out.copy_(x)},
+        "ours": peers.ours,
+    }
     variants = {name: peers.preallocated(kernel) for name, kernel in kernels.items()}
-    return experiment("copy", chosen, variants, reference=None, check=is_copy_or_softmax)
+    return experiment("copy", chosen, variants, reference=None, check=is_right)
 
 
 def published() -> Results:
