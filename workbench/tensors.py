@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 FLOAT_NAMES = {
     torch.float16: "float16",
@@ -23,7 +24,8 @@ def as_tensor(name: str, value: object) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError(f"{name} is sparse or nested ({value.layout}); pass a dense tensor.")
-        return value.resolve_neg() if value.is_neg() else value
+        # Dynamo cannot ask, and the operators that it calls resolve the sign themselves.
+        return value.resolve_neg() if not is_dynamo_compiling() and value.is_neg() else value
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         return _from_numpy(name, value)
     raise TypeError(

@@ -9,8 +9,10 @@ from workbench.formats.scales import SCALE_RULES
 from workbench.kernels.cpu.mx.codec import quantize_blocks, run_codec
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import as_tensor, empty, float_name
+from workbench.tracing import untraceable
 
 
+@untraceable
 def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "floor") -> MXTensor:
     """Round `x` to MXFP4, in blocks along its last axis. The result is on `x`'s device.
 

@@ -16,12 +16,14 @@ from workbench.mx.epilogue import Epilogue, Values, round_once
 from workbench.mx.tensor import MXTensor
 from workbench.reference import mx_gemm as slow
 from workbench.tensors import empty, float_name
+from workbench.tracing import untraceable
 
 MAX_K = 1 << 24
 _PART_ELEMENTS = 1 << 17  # of float64 sums at a time, so that the epilogue stays in cache
 _DOUBLED_VALUES = tuple(int(2 * value) for value in E2M1.values)
 
 
+@untraceable
 def gemm(
     a: MXTensor,
     b: MXTensor,

@@ -14,6 +14,7 @@ from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
 from workbench.kernels.cpu.mx.codec import dequantize_blocks, run_codec
 from workbench.tensors import as_tensor, empty, float_name
+from workbench.tracing import untraceable
 
 Bytes = torch.Tensor | np.ndarray
 _SCALE_PADDING_ELEMENTS = 128
@@ -124,6 +125,7 @@ class MXTensor:
             require_values(repr(self), self.data)
         return self._map(lambda tensor: tensor.to(device))
 
+    @untraceable
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, rounded to nearest even in `dtype`; float64 holds all of them exactly."""
         name = float_name("dtype", dtype)

@@ -5,6 +5,7 @@ import torch
 from workbench.codegen.launching import launching
 from workbench.mx.matmul import output_shape
 from workbench.mx.tensor import MXTensor
+from workbench.tracing import untraceable
 from workbench.triton_support.targets import FP4_TARGETS, TARGETS
 
 _BLOCK = 32
@@ -13,6 +14,7 @@ _NATIVE_ARCHITECTURES = [TARGETS[name].arch for name in FP4_TARGETS]
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+@untraceable
 def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """[M, K] × [N, K] → [M, N], added in f32 as a real kernel does: `gemm` is the exact one.
 

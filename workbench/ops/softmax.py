@@ -12,6 +12,7 @@ from workbench.observation import gpu_target
 from workbench.ops.overlap import check_arrays_apart, check_no_overlap
 from workbench.reference.softmax import softmax as reference_softmax
 from workbench.tensors import FLOAT_NAMES, as_tensor, empty, float_name
+from workbench.tracing import is_traced
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray)
 Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
@@ -39,12 +40,14 @@ def softmax(
     """
     if not isinstance(x, torch.Tensor):
         return _softmax_of_array(x, dim, out, backend, vector_bits, masked_rows)
-    tensor = as_tensor("x", x)
+    tensor, traced = as_tensor("x", x), is_traced()
     float_name("x's dtype", tensor.dtype)
     dim = _checked_dim(dim, tensor.ndim)
     if vector_bits is not None:
         vector_bits = _checked_vector_bits(vector_bits, tensor.dtype)
     require_choice("masked_rows", masked_rows, ("nan", "zero"))
+    if traced:
+        return _softmax_when_traced(tensor, out, dim, backend, vector_bits, masked_rows)
     call = _backend(backend, tensor), dim, vector_bits, masked_rows == "zero"
 
     if out is None:
@@ -52,10 +55,38 @@ def softmax(
             return _WithGradient.apply(tensor, call)  # type: ignore[no-any-return,no-untyped-call]
         return _run(tensor, _new_like(tensor), *call)
     _check_out(tensor, out)
+    if not tensor.is_meta:
+        check_no_overlap(tensor, out)
     _run(tensor, out, *call)
     # Autograd must learn of the write, or it would use a saved tensor that has changed.
     torch.autograd.graph.increment_version(out)
     return out
+
+
+def launch_softmax(
+    x: torch.Tensor, out: torch.Tensor, dim: int, backend: str, bits: int | None, masked_rows: str
+) -> torch.Tensor:
+    """On checked arguments."""
+    return _run(x, out, _backend(backend, x), dim, bits, masked_rows == "zero")
+
+
+def jacobian_product(result: torch.Tensor, vector: torch.Tensor, dim: int) -> torch.Tensor:
+    """The Jacobian of the softmax that gave `result`, times `vector`."""
+    wide = result.to(torch.promote_types(result.dtype, torch.float32))
+    products = vector * wide
+    return (products - wide * products.sum(dim, keepdim=True)).to(result.dtype)
+
+
+def _softmax_when_traced(
+    x: torch.Tensor, out: Any, dim: int, backend: str, *options: Any
+) -> torch.Tensor:
+    from workbench.ops.traced_softmax import traced_softmax  # It registers an operator.
+
+    require_choice("backend", backend, _BACKENDS)
+    if out is not None:
+        _check_out(x, out)
+    result = traced_softmax(x, dim, backend, *options)
+    return result if out is None else out.copy_(result)
 
 
 def numba_softmax(
@@ -138,10 +169,7 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (result,) = context.saved_tensors
-        wide = result.to(torch.promote_types(result.dtype, torch.float32))
-        products = gradients[0] * wide
-        return (products - wide * products.sum(context.dim, keepdim=True)).to(result.dtype), None
+        return jacobian_product(context.saved_tensors[0], gradients[0], context.dim), None
 
 
 def _softmax_of_array(
@@ -200,5 +228,3 @@ def _check_out(x: torch.Tensor, out: object) -> None:
         raise ValueError(f"out is on {out.device} and x on {x.device}; put them on one device.")
     if (x.requires_grad or out.requires_grad) and torch.is_grad_enabled():
         raise ValueError("out= cannot carry a gradient; leave it out, or use torch.no_grad().")
-    if not x.is_meta:
-        check_no_overlap(x, out)
