@@ -1,4 +1,4 @@
-"""Measure a GPU's bandwidth and arithmetic. Compiled and emulated; not yet run on a GPU."""
+"""Measure a GPU's bandwidth and arithmetic."""
 
 from collections.abc import Callable
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""The Triton MXFP4 GEMM: a worked example of a kernel under test. Not yet run on a GPU."""
+"""The Triton MXFP4 GEMM: a worked example of a kernel under test."""
 
 import torch
 

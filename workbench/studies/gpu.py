@@ -1,4 +1,4 @@
-"""The experiments of `workbench bench gpu`. Tested on a CPU, and not yet run on a GPU."""
+"""The experiments of `workbench bench gpu`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Time a call on a GPU. Tested against a stand-in for `torch.cuda`; not yet run on a GPU."""
+"""Time a call on a GPU."""
 
 import math
 from collections.abc import Callable
