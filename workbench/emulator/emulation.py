@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -98,9 +99,18 @@ class Emulation:
 
         admit(launch)
         mark_untimed(UNTIMED)
-        ran = run(launch, self.findings.add, self._sample)
+        outcome = run(launch, self.findings.add, self._sample)
+        if outcome.stopped_at:
+            warnings.warn(
+                f"{outcome.stopped_at}: in {launch.kernel.name}, programs of the sample wait for "
+                "ever, perhaps for those that were left out. What follows is unchecked; leave out "
+                "programs= to tell.",
+                stacklevel=2,
+            )
         programs = math.prod(launch.grid)
-        self._records.append(_Record(launch.kernel.name, programs, ran, launch.grid, launch.config))
+        self._records.append(
+            _Record(launch.kernel.name, programs, outcome.programs_run, launch.grid, launch.config)
+        )
 
     def _lines(self) -> list[str]:
         launches, findings = len(self._records), len(self.findings)

@@ -6,6 +6,7 @@ can what it launches next depend on them.
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,102 +20,51 @@ from workbench.triton_support.launch import Launch
 from workbench.triton_support.routing import Route, routed
 from workbench.triton_support.targets import Target
 
-_READ_NO_VALUES = {
-    *[
-        "__get__",
-        "view",
-        "view_as",
-        "as_strided",
-        "t",
-        "transpose",
-        "permute",
-        "movedim",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-    ],
-    *[
-        "expand_as",
-        "detach",
-        "unbind",
-        "split",
-        "chunk",
-        "narrow",
-        "storage_offset",
-        "is_floating_point",
-    ],
-    *[
-        "empty_like",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "new_empty",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-    ],
-    "requires_grad_",
-}
-_VIEWS_IF_CONTIGUOUS = {"contiguous", "reshape", "reshape_as", "flatten"}
-_STEER_THE_HOST = {
-    *[
-        "item",
-        "tolist",
-        "numpy",
-        "__array__",
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__index__",
-        "__contains__",
-    ],
-    *[
-        "equal",
-        "allclose",
-        "is_nonzero",
-        "nonzero",
-        "argwhere",
-        "unique",
-        "unique_consecutive",
-        "bincount",
-    ],
-    *["masked_select", "repeat_interleave"],
-}
-_IN_PLACE = {
-    "__setitem__",
-    *(
-        f"__i{name}__"
-        for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
-    ),
-}
+
+def _names(words: str) -> set[str]:
+    return set(words.split())
+
+
+_READ_NO_VALUES = _names(
+    "__get__ view view_as as_strided t transpose permute movedim squeeze unsqueeze expand "
+    "expand_as detach unbind split chunk narrow storage_offset is_floating_point requires_grad_ "
+    "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full"
+)
+_VIEWS_IF_CONTIGUOUS = _names("contiguous reshape reshape_as flatten")
+_STEER_THE_HOST = _names(
+    "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __contains__ equal allclose "
+    "is_nonzero nonzero argwhere unique unique_consecutive bincount masked_select repeat_interleave"
+)
+_TAKE_SIZES = _names(
+    "__getitem__ view reshape expand repeat narrow split empty zeros ones full arange rand randn "
+    "new_empty new_zeros new_ones new_full"
+)
+_IN_PLACE = {f"__i{name}__" for name in _names("add sub mul truediv floordiv mod pow and or xor")}
+_IN_PLACE.add("__setitem__")
 
 
 def rehearse(call: Callable[[], object], given: Iterable[object], target: Target) -> list[Launch]:
     """The launches of `call()`, compiled. `given` are its arguments."""
-    rehearsal, tensors = _Rehearsal(target), tensors_in(given)
-    gradients = [(x, x.grad) for x in tensors if x.is_leaf and x.requires_grad]
-    if any(tensor.is_meta for tensor in tensors):
-        rehearsal.stand_in.backing = "meta"
+    rehearsal = _Rehearsal(target, any(tensor.is_meta for tensor in tensors_in(given)))
     try:
-        for tensor, _ in gradients:
-            tensor.grad = None
         with routed(Route(target, rehearsal.submit)), standing_in(rehearsal.stand_in):
             call()
     finally:
         rehearsal.restore()
-        for tensor, gradient in gradients:
-            tensor.grad = gradient
     return rehearsal.launches
 
 
 class _Rehearsal:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, is_meta: bool) -> None:
         has_gpu = torch._C._has_cuda and torch._C._cuda_getDeviceCount() > 0
-        self.stand_in = StandIn(target, adopts=True, places_tensors=not has_gpu, watcher=self)
+        self.stand_in = StandIn(
+            target, adopts=True, places_tensors=not has_gpu, watcher=self, is_meta=is_meta
+        )
         self.launches: list[Launch] = []
         self._put_off: list[Launch] = []
         self._made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._originals: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._unwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, str]
         self._unwritten = weakref.WeakKeyDictionary()  # With the reason why no kernel wrote it.
 
@@ -126,23 +76,20 @@ class _Rehearsal:
 
     def before(self, function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
         name = getattr(function, "__name__", "")
-        if name in _READ_NO_VALUES or (name in _VIEWS_IF_CONTIGUOUS and inputs[0].is_contiguous()):
-            return
-        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        written = (
-            inputs[:1] if in_place or kwargs.get("inplace") else tensors_in([kwargs.get("out")])
-        )
-        storages = _storages(inputs)
+        for tensor in inputs:
+            self._keep_gradient(tensor)
+        is_view = name in _VIEWS_IF_CONTIGUOUS and inputs[0].is_contiguous()
+        read = inputs[1:] if name in _READ_NO_VALUES or is_view else inputs  # The rest are sizes.
+        written, storages = _written(function, inputs, kwargs), _storages(read)
         if any(_depends(storages, _storages(written), launch) for launch in self._put_off):
             self.catch_up()
-        if _steers_the_host(name, inputs) and (reason := self._why_unwritten(storages)):
+        if self._unwritten and (reason := self._why_unwritten(_storages(_steering(name, inputs)))):
             raise EmulationError(
                 f"The launcher reads, with {name}, a tensor that a kernel may have written, so "
                 f"what it launches next is not known: {reason}"
             )
-        for storage in _storages(written):
-            if storage not in self._made_here:
-                self._keep(storage)
+        for storage in storages:  # Not only `written`: a norm updates its statistics unannounced.
+            self._keep(storage)
         self._spread(inputs, written)
 
     def after(self, inputs: list[torch.Tensor], new: list[torch.Tensor]) -> None:
@@ -166,13 +113,30 @@ class _Rehearsal:
                 self._unwritten.update(dict.fromkeys(_storages(_outputs(launch)), reason))
 
     def restore(self) -> None:
-        for storage, original in self._originals.items():
-            if storage.nbytes() == original.nbytes():
-                storage.copy_(original)
+        with torch._C.DisableTorchFunction():
+            for storage, original in self._originals.items():
+                now, before = _bytes(storage), _bytes(original)
+                if now.shape == before.shape and not torch.equal(
+                    now, before
+                ):  # It may be read-only.
+                    now.copy_(before)
+            for tensor, gradient in self._gradients.values():
+                tensor.grad = gradient
 
     def _keep(self, storage: torch.UntypedStorage) -> None:
-        if storage not in self._originals and storage not in self._made_here:
-            self._originals[storage] = storage.clone()
+        is_new = storage not in self._originals and storage not in self._made_here
+        if is_new and storage.device.type != "meta":
+            with suppress(RuntimeError):  # A wrapper's storage has no memory.
+                if storage.data_ptr():
+                    self._originals[storage] = storage.clone()
+
+    def _keep_gradient(self, tensor: torch.Tensor) -> None:
+        is_callers = (
+            tensor.is_leaf and tensor.requires_grad and storage_of(tensor) not in self._made_here
+        )
+        if is_callers and id(tensor) not in self._gradients:
+            self._gradients[id(tensor)] = tensor, tensor.grad
+            tensor.grad = None if tensor.grad is None else tensor.grad.clone()
 
     def _why_unwritten(self, storages: set[torch.UntypedStorage]) -> str | None:
         return next((self._unwritten[each] for each in storages if each in self._unwritten), None)
@@ -192,9 +156,32 @@ def _depends(
     return bool(written & reached or (used & reached and used & _storages(_outputs(launch))))
 
 
-def _steers_the_host(name: str, inputs: list[torch.Tensor]) -> bool:
+def _written(
+    function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]
+) -> list[torch.Tensor]:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if (
+        name in _IN_PLACE
+        or (name.endswith("_") and not name.endswith("__"))
+        or kwargs.get("inplace")
+    ):
+        return inputs if name.startswith(("_foreach", "_fused")) else inputs[:1]
+    return tensors_in([kwargs.get("out")])
+
+
+def _steering(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those whose values reach the host, as a number or as a size."""
     by_mask = name == "__getitem__" and any(x.dtype == torch.bool for x in inputs[1:])
-    return by_mask or name in _STEER_THE_HOST or (name == "where" and len(inputs) == 1)
+    if by_mask or name in _STEER_THE_HOST or (name == "where" and len(inputs) == 1):
+        return inputs
+    if name in _TAKE_SIZES:
+        sizes = inputs[1:] if hasattr(torch.Tensor, name) else inputs
+        return [x for x in sizes if x.numel() == 1 and not x.is_floating_point()]
+    return []
+
+
+def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _tensors(launch: Launch) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 import triton.testing
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import DriverConfig
 
@@ -44,6 +45,11 @@ def stand_in_driver(target: Target, on_query: Callable[[], None] = lambda: None)
 class _Driver:
     def __init__(self, target: Target, on_query: Callable[[], None]) -> None:
         self._target, self._on_query, self.utils = target, on_query, self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Inductor builds the vendor's driver unless this passes for it."""
+        return backends["nvidia" if self._target.backend == "cuda" else "amd"].driver
 
     def get_current_target(self) -> Any:
         self._on_query()

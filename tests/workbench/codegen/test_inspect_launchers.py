@@ -86,3 +86,47 @@ def test_meta_tensors_allocate_nothing():
         work[(len(x),)](torch.zeros(x.shape, device="cuda") + x)
 
     assert len(wb.inspect(large, torch.empty(2**20, 2**20, device="meta"))) == 1
+
+
+@pytest.mark.parametrize(
+    "sized",
+    [
+        lambda x, n: x[:n],
+        lambda x, n: x.narrow(0, 0, n),
+        lambda x, n: x.new_empty((n, 1)),
+        lambda x, n: torch.empty([n, 1]),
+    ],
+)
+def test_a_kernels_result_as_a_size(sized):
+    def function(x, assembly):
+        n = torch.zeros((), dtype=torch.int32, device=x.device)
+        count[(1,)](x, n, assembly)
+        for _ in range(len(sized(x, n)) // 8):
+            work[(1,)](x)
+
+    assert len(wb.inspect(function, torch.ones(16), False)) == 3
+    with pytest.raises(EmulationError, match="inline_asm"):
+        wb.inspect(function, torch.ones(16), True)
+
+
+def test_a_modules_state_is_put_back():
+    norm, others = torch.nn.BatchNorm1d(16), [torch.ones(2), torch.ones(2)]
+    norm.bias.grad = torch.ones(16)
+
+    def step(x):
+        norm(x).sum().backward()
+        torch._foreach_add_(others, 1)
+        work[(1,)](norm.bias.grad)
+
+    wb.inspect(step, torch.randn(4, 16))
+    assert not norm.running_mean.any()
+    assert norm.weight.grad is None
+    assert [x.tolist() for x in (norm.bias.grad[:2], *others)] == [[1, 1]] * 3
+
+
+def test_beside_meta_tensors_a_real_one_is_the_hosts():
+    def function(x, lengths):
+        assert (x.is_cuda, lengths.is_cuda) == (True, False)
+        work[(int(lengths + torch.ones(1, device=lengths.device)),)](x)
+
+    assert len(wb.inspect(function, torch.empty(4, device="meta"), torch.tensor([2]))) == 1

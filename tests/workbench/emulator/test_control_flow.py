@@ -190,9 +190,12 @@ def test_a_long_loop_is_not_taken_for_a_wait():
 
 def test_a_sample_may_wait_for_programs_that_were_left_out():
     sums, flags = torch.zeros(2, 20, dtype=torch.int32)
-    with wb.emulate(programs=3) as gpu:
+    with (
+        wb.emulate(programs=3) as gpu,
+        pytest.warns(UserWarning, match="What follows is unchecked"),
+    ):
         pass_backwards[(20,)](sums, flags, "counting", 2)
-    assert (sums[-1], gpu.whole) == (1, False)
+    assert (sums[-1], gpu.whole, gpu.launches.programs_run[0]) == (1, False, 1)
 
 
 @triton.jit
@@ -227,3 +230,58 @@ def test_prints_and_assertions(capsys):
     message = line_of(talk, "assert") + r".*program \(1, 0, 0\), element \[1\]: x is too large"
     with pytest.raises(EmulationError, match=message):
         talk[(2,)](x, debug=True)
+
+
+@triton.jit
+def wait_oddly(flags_ptr, order_ptr, HOW: tl.constexpr):
+    program = tl.program_id(0)
+    if HOW == "for all before":
+        ready = 0
+        while ready < program:
+            ready = 0
+            for other in range(program):
+                ready += tl.load(flags_ptr + other, volatile=True)
+    elif HOW == "by adding":
+        while tl.atomic_add(flags_ptr, 1) != 0:
+            pass
+    elif program > 0:
+        while tl.atomic_add(flags_ptr, 0) == 0:
+            if program == 1:
+                tl.atomic_add(order_ptr + 1, 1)
+    tl.atomic_add(order_ptr, 1)
+    if HOW == "by adding":
+        tl.atomic_xchg(flags_ptr, 0)
+    else:
+        tl.atomic_xchg(flags_ptr + program, 1)
+
+
+@pytest.mark.parametrize("how", ["for all before", "by adding", "with a branch"])
+def test_waits_that_branch_or_see_ever_new_values(how):
+    flags, order = torch.zeros(2, 6, dtype=torch.int32)
+    wait_oddly[(6,)](flags, order, how)
+    assert order[0] == 6
+
+
+@triton.jit
+def end_through_memory(done_ptr, n):
+    turns = 0
+    while tl.load(done_ptr) == 0:
+        turns += 1
+        tl.store(done_ptr, tl.where(turns < n, 0, turns))
+
+
+def test_a_loop_that_stores_its_own_end():
+    done = torch.zeros(1, dtype=torch.int32)
+    end_through_memory[(1,)](done, 12_000)
+    assert done.item() == 12_000
+
+
+@triton.jit
+def count_up(out_ptr):
+    tl.store(out_ptr + tl.program_id(0) * 8 + tl.arange(0, 8), tl.cumsum(tl.arange(0, 8)))
+
+
+def test_a_combiner_that_asserts():
+    out = torch.zeros(3, 8, dtype=torch.int32)
+    count_up[(3,)](out, debug=True)  # Each addition then checks for overflow.
+    assert (out == torch.arange(8).cumsum(0)).all()

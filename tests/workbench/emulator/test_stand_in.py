@@ -7,6 +7,7 @@ import math
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -148,7 +149,7 @@ def test_autocast(gpu):
     with torch.autocast("cuda"):
         assert torch.is_autocast_enabled()
         assert (x @ x).dtype == torch.get_autocast_dtype("cuda") == torch.float16
-        assert Scale.apply(x @ x).dtype == torch.float32
+        assert Scale.apply(x @ x).dtype == (x @ x).softmax(0).dtype == torch.float32
     assert not torch.is_autocast_enabled()
     assert torch.mm(x.half(), x.half(), out_dtype=torch.float32).dtype == torch.float32
 
@@ -179,7 +180,7 @@ def test_time_is_never_a_measurement(gpu):
         start.record()
         end.record(torch.cuda.current_stream())
     torch.cuda.synchronize()
-    assert math.isnan(start.elapsed_time(end))
+    assert start.elapsed_time(end) == math.inf
     assert math.isnan(triton.testing.do_bench(lambda: calls.append(1)))
     assert all(map(math.isnan, triton.testing.do_bench(lambda: 0, quantiles=[0.5, 0.2, 0.8])))
     assert calls == [1]
@@ -310,3 +311,41 @@ def test_our_own_operations_take_their_gpu_path(gpu):
 def test_wrong_calls(arguments, error, message):
     with pytest.raises(error, match=message):
         wb.emulate(**arguments)
+
+
+def add_into_new(x):
+    out = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    scale_kernel[(1,)](torch.ones(4, dtype=x.dtype, device="cuda"), out, 4, 1.0)
+    return out
+
+
+def test_gradients_are_on_the_gpu_however_they_come(gpu):
+    x, seen = torch.ones(4, dtype=torch.float64, device="cuda", requires_grad=True), []
+    assert torch.autograd.gradcheck(Scale.apply, x)
+    y = Scale.apply(x)
+    y.register_hook(lambda gradient: seen.append(gradient.is_cuda))
+    y.cpu().backward(torch.ones(4, dtype=torch.float64))
+    assert seen == [True]
+
+
+def test_what_is_plainly_the_hosts_is_refused_and_what_is_unknown_is_not(gpu, tmp_path):
+    norm = torch.nn.LayerNorm(4)
+    for x in (norm.weight, copy.deepcopy(norm).cuda().cpu().weight, torch.from_numpy(np.ones(4))):
+        with pytest.raises(ValueError, match="is a CPU tensor"):
+            add_into_new(x)
+    torch.save(torch.ones(4, device="cuda"), tmp_path / "x.pt")
+    assert add_into_new(torch.load(tmp_path / "x.pt")).all()
+    assert torch.load(tmp_path / "x.pt", map_location="cuda").is_cuda
+    assert torch.ones(2, 2, device="cuda").to_sparse().values().is_cuda
+
+
+def test_a_meta_tensor_stays_one_and_infects_nothing(gpu):
+    assert torch.empty_like(torch.ones(2, device="cuda"), device="meta").device.type == "meta"
+    assert not torch.ones(2, device="cuda").is_meta
+
+
+def test_torchs_own_questions_about_triton(gpu):
+    assert torch.utils._triton.has_triton()
+    assert torch.utils._triton.has_triton_tma_device()
+    with torch.random.fork_rng(devices=[0]):
+        assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()

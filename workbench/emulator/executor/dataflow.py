@@ -1,12 +1,12 @@
 """Where values can come from, whatever the inputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from workbench.emulator.executor.flow import Function
 from workbench.emulator.executor.ttir import Operation
 
-_WRITES = ("tt.store", "tt.atomic_store", "tt.atomic_rmw", "tt.atomic_cas")
+WRITES = ("tt.store", "tt.atomic_store", "tt.atomic_rmw", "tt.atomic_cas")
 
 
 def reachable(starts: Iterable[int], neighbours: Mapping[int, Iterable[int]]) -> set[int]:
@@ -16,6 +16,22 @@ def reachable(starts: Iterable[int], neighbours: Mapping[int, Iterable[int]]) ->
             found.add(value)
             pending += neighbours.get(value, ())
     return found
+
+
+def base_pointers(operations: Iterable[Operation]) -> Callable[[int], int]:
+    """From a pointer to the one that it is an offset of, within one loop or branch."""
+    parents = {
+        op.results[0]: op.operands[0]
+        for op in operations
+        if op.name in ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.bitcast")
+    }
+
+    def base(pointer: int) -> int:
+        while pointer in parents:
+            pointer = parents[pointer]
+        return pointer
+
+    return base
 
 
 def handovers(function: Function) -> Iterator[tuple[int, int]]:
@@ -38,6 +54,6 @@ def written_parameters(function: Function, operations: list[Operation]) -> set[i
                 sources[result] += pointers
                 if op.name in ("tt.int_to_ptr", "tt.load"):
                     made_up.add(result)
-    roots = reachable((op.operands[0] for op in operations if op.name in _WRITES), sources)
+    roots = reachable((op.operands[0] for op in operations if op.name in WRITES), sources)
     places = {place for place, value in enumerate(function.blocks[0].parameters) if value in roots}
     return None if roots & made_up else places

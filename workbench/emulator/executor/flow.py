@@ -22,8 +22,7 @@ class Step:
 class Watch(NamedTuple):
     """What decides whether a `while` loop goes on. If none of it changes, the loop is waiting."""
 
-    reads: list[int]
-    carried: list[int]
+    values: list[int]
     polls: bool
     """Whether it reads by atomics or volatile loads, and so expects another program to write."""
     place: Place
@@ -44,6 +43,8 @@ class BasicBlock:
     steps: list[Step] = field(default_factory=list)
     condition: int | None = None
     edges: list[Edge] = field(default_factory=list)
+    follows_loops: bool = False
+    """Whether a `while` loop ends here that lies in no other."""
     order: int = 0
     live: list[int] = field(default_factory=list)
     """The values that it or a later block needs on entry, besides its parameters."""
@@ -63,6 +64,11 @@ class Function:
             changed = any([_update_liveness(block) for block in reversed(self.blocks[:-1])])  # noqa: C419
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Without branches or effects, it can be applied to arrays of any shape."""
+        return len(self.blocks) == 2 and not any(step.effect for step in self.blocks[0].steps)
+
+    @cached_property
     def polls(self) -> bool:
         return any(edge.watch and edge.watch.polls for block in self.blocks for edge in block.edges)
 
@@ -77,7 +83,7 @@ def _update_liveness(block: BasicBlock) -> bool:
     for edge in block.edges:
         live.update(edge.arguments, edge.target.live)
         if edge.watch:
-            live.update(edge.watch.reads, edge.watch.carried)
+            live.update(edge.watch.values)
     for step in reversed(block.steps):
         step.last_uses = list({*step.operands, *step.results} - live)
         live = live.difference(step.results).union(step.operands)

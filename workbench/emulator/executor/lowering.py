@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.emulator import operations
-from workbench.emulator.executor.dataflow import reachable
+from workbench.emulator.executor.dataflow import WRITES, base_pointers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
 from workbench.emulator.executor.scheduler import DeadlockError, Group
 from workbench.emulator.executor.ttir import Block, Operation
@@ -26,6 +26,7 @@ class _Lowering:
     def __init__(self, functions: Mapping[str, Operation], fresh: Iterator[int]) -> None:
         self._functions, self._fresh = functions, fresh
         self._blocks: list[BasicBlock] = []
+        self._open_whiles = 0
 
     def function(self, region: list[Block]) -> Function:
         ends = [block.operations[-1] for block in region if not block.operations[-1].successors]
@@ -125,11 +126,14 @@ class _Lowering:
     def _while(self, operation: Operation) -> None:
         (test,), (turn,) = operation.regions
         top, body, after = map(BasicBlock, (test.parameters, turn.parameters, operation.results))
+        after.follows_loops = not self._open_whiles
+        self._open_whiles += 1
         self._enter(top, operation.operands)
         condition, *passed = self._body(test).operands
         self._branch(condition, Edge(body, passed), Edge(after, passed))
         self._start(body)
-        self._jump(top, self._body(turn).operands, _watch(operation))
+        self._jump(top, self._body(turn).operands, _watch(operation, self._functions))
+        self._open_whiles -= 1
         self._start(after)
 
     def _call(self, operation: Operation) -> None:
@@ -164,11 +168,12 @@ class _Lowering:
         self._branch(self._emit(goes_on, matched, tries), Edge(again, []), Edge(after, [matched]))
         self._start(again)
         counted = self._emit(lambda tries: tries + bool(timeout), tries)
-        self._jump(top, [matched, counted], Watch([shown], [tries], True, operation.place))
+        self._jump(top, [matched, counted], Watch([shown, tries], True, operation.place))
+        after.follows_loops = not self._open_whiles
         self._start(after)
 
 
-def _watch(loop: Operation) -> Watch:
+def _watch(loop: Operation, functions: Mapping[str, Operation]) -> Watch:
     """Trace a `while` loop's condition back to what can change between its turns."""
     (test,), (turn,) = loop.regions
     condition, *passed = test.operations[-1].operands
@@ -189,12 +194,23 @@ def _watch(loop: Operation) -> Watch:
         if deciding.intersection(operation.results)
         and any(_polls(each) or each.name == "tt.load" for each in operation.walk())
     ]
+    # A loop may end itself through memory: then what it stores there decides too.
+    bases = base_pointers(each for function in functions.values() for each in function.walk())
+    read = {bases(op.operands[0]) for x in readers for op in x.walk() if _reads(op)}
+    stores = [op for op in loop.walk() if op.name in WRITES and bases(op.operands[0]) in read]
+    deciding |= reachable((operand for op in stores for operand in op.operands), sources)
+
+    nested = [op for each in inside for op in each.walk() if op.name == "scf.while"]
     return Watch(
-        [result for reader in readers for result in reader.results if result in deciding],
-        [parameter for parameter in test.parameters if parameter in deciding],
-        any(_polls(each) for reader in readers for each in reader.walk()),
+        [value for op in readers for value in op.results if value in deciding]
+        + [parameter for parameter in test.parameters if parameter in deciding],
+        any(_polls(op) for each in (*readers, *nested) for op in each.walk()),
         loop.place,
     )
+
+
+def _reads(operation: Operation) -> bool:
+    return operation.name == "tt.load" or operation.name.startswith("tt.atomic")
 
 
 def _polls(operation: Operation) -> bool:

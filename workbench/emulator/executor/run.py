@@ -36,6 +36,13 @@ class _Kernel:
     written: set[int] | None
 
 
+@dataclass
+class Outcome:
+    programs_run: int = 0
+    stopped_at: ttir.Place | None = None
+    """Where programs of a sample waited in vain."""
+
+
 _kernels: weakref.WeakKeyDictionary[Specialization, _Kernel] = weakref.WeakKeyDictionary()
 
 
@@ -44,8 +51,8 @@ def run(
     report: Callable[[Finding], None],
     sample: int | None = None,
     memory: Memory | None = None,
-) -> int:
-    """Returns how many programs ran: all, or `sample` of them from the first to the last."""
+) -> Outcome:
+    """Run all the programs, or `sample` of them from the first to the last."""
     kernel, total = _prepared(launch.kernel), math.prod(launch.grid)
     count = min(total, sample or total)
     state = LaunchState(launch.kernel.name, launch.grid, memory or Memory(), report)
@@ -53,6 +60,11 @@ def run(
 
     # Programs that wait for each other must not outnumber those that the GPU holds at once.
     batch = min(kernel.batch, target.multiprocessors) if kernel.function.polls else kernel.batch
+
+    outcome = Outcome()
+
+    def finish(group: Group) -> None:
+        outcome.programs_run += len(group.programs)
 
     def batches(arguments: dict[int, Array]) -> Iterator[Group]:
         for start in range(0, count, batch):
@@ -67,11 +79,12 @@ def run(
         arguments = [_argument(name, value, kind, state.memory) for (name, value), kind in named]
         pending = batches(dict(zip(first.parameters, arguments, strict=True)))
         try:
-            Scheduler().run(pending, resident)
+            Scheduler(finish).run(pending, resident)
         except DeadlockError as stuck:
             if count == total:  # In a sample, they may be waiting for programs that were left out.
                 raise state.error(stuck.place, _never_ends(stuck, state, pending)) from None
-    return count
+            outcome.stopped_at = stuck.place
+    return outcome
 
 
 def written_arguments(launch: Launch) -> set[str]:

@@ -2,11 +2,13 @@
 
 A group of programs shares a place in the code. It splits at a branch on which they differ. The
 group that is furthest behind runs next, so the parts meet again where the branches do, and merge.
-A group that waits for another program steps aside.
+
+A group in a `while` loop may be waiting for another, so it steps aside: at every turn if the loop
+polls, and now and then otherwise. When all have, a round ends. Rounds that repeat mean a deadlock.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 PATIENCE = 10_000
 """Turns of waiting loops in which nothing changes, after which they count as endless."""
+_TURNS_BEFORE_YIELDING = 256
+_ROUNDS_BEFORE_MORE_PROGRAMS = 16
 
 
 @dataclass(slots=True)
@@ -31,8 +35,6 @@ class Group:
     values: dict[int, Array]
     lanes: Array | None = None
     """In a combiner, where each of its results belongs."""
-    seen: dict[BasicBlock, list[Array]] = field(default_factory=dict)
-    """What each `while` loop watched in its last turn."""
 
 
 class DeadlockError(Exception):
@@ -45,8 +47,11 @@ class Scheduler:
         self._finish = finish
         self._ready: list[Group] = []
         self._waiting: list[tuple[Group, Watch]] = []
-        self._idle_turns = 0
-        self._moved = False
+        self._watched: list[bytes] = []  # In this round.
+        self._turns = 0  # Since a group last stepped aside.
+        # These three are since a group last left its loops.
+        self._states: set[int] = set()
+        self._rounds = self._idle_turns = 0
 
     def run(self, batches: Iterator[Group], resident: int) -> None:
         """Run all of `batches`. No more are started while `resident` programs are waiting."""
@@ -54,16 +59,29 @@ class Scheduler:
             while self._ready:
                 self._advance(self._hindmost())
             room = sum(len(group.programs) for group, _ in self._waiting) < resident
-            if room and not (self._waiting and self._moved) and (batch := next(batches, None)):
+            wanted = not self._waiting or self._end_round()
+            if wanted and room and (batch := next(batches, None)):
                 self._ready.append(batch)
+                self._note_progress()
             elif not self._waiting:
                 return
             elif self._idle_turns > PATIENCE:
                 group, watch = self._waiting[0]
                 raise DeadlockError(watch.place, group.programs)
-            else:
-                self._ready, self._waiting = [group for group, _ in self._waiting], []
-                self._moved = False
+            self._ready += [group for group, _ in self._waiting]
+            self._waiting = []
+
+    def _end_round(self) -> bool:
+        """Whether the groups seem to wait for programs that have not started."""
+        state, self._watched = hash(tuple(self._watched)), []
+        self._rounds += 1
+        if state in self._states:
+            return True
+        self._states = {state} if len(self._states) > PATIENCE else self._states
+        self._states.add(state)
+        self._idle_turns = 0
+        polls = any(watch.polls for _, watch in self._waiting)
+        return polls and self._rounds > _ROUNDS_BEFORE_MORE_PROGRAMS
 
     def _hindmost(self) -> Group:
         block = min((group.block for group in self._ready), key=lambda block: block.order)
@@ -75,6 +93,8 @@ class Scheduler:
         """Run a group until it ends, splits, waits or catches up with another."""
         next_group = min((other.block.order for other in self._ready), default=np.inf)
         while (block := group.block).edges:
+            if block.follows_loops:
+                self._note_progress()
             run_steps(block, group, group.values)
             edge = block.edges[0]
             if block.condition is not None:
@@ -83,14 +103,10 @@ class Scheduler:
                     edge = block.edges[1]
                 elif count < len(taken):
                     self._ready += [_part(group, edge, taken), _part(group, block.edges[1], ~taken)]
-                    self._note_progress()
                     return
-            waits = edge.watch is not None and self._waits(group, edge.target, edge.watch)
-            if edge.watch is None and group.seen:
-                group.seen.pop(edge.target, None)
+            waits = edge.watch is not None and self._steps_aside(group, edge.watch)
             group.block, group.values = edge.target, _passed(group.values, edge)
-            if waits and edge.watch:
-                self._waiting.append((group, edge.watch))
+            if waits:
                 return
             if edge.target.order >= next_group:
                 self._ready.append(group)
@@ -98,22 +114,20 @@ class Scheduler:
         self._note_progress()
         self._finish(group)
 
-    def _waits(self, group: Group, loop: BasicBlock, watch: Watch) -> bool:
-        now = [group.values[value] for value in (*watch.reads, *watch.carried)]
-        before, group.seen[loop] = group.seen.get(loop), now
-        if before is not None:
-            same = [old.tobytes() == new.tobytes() for old, new in zip(before, now, strict=True)]
-            if all(same):
-                self._idle_turns += 1
-                return True
-            if watch.polls and all(same[: len(watch.reads)]):  # It counts its tries.
-                self._idle_turns = 0
-                return True
-        self._note_progress()
-        return False
+    def _steps_aside(self, group: Group, watch: Watch) -> bool:
+        self._turns += 1
+        self._idle_turns += 1
+        if not watch.polls and self._turns < _TURNS_BEFORE_YIELDING:
+            return False
+        self._turns = 0
+        self._watched.append(group.programs.tobytes())
+        self._watched += [group.values[value].tobytes() for value in watch.values]
+        self._waiting.append((group, watch))
+        return True
 
     def _note_progress(self) -> None:
-        self._moved, self._idle_turns = True, 0
+        self._states.clear()
+        self._rounds = self._idle_turns = 0
 
 
 def run_steps(block: BasicBlock, group: Group, values: dict[int, Array]) -> None:
@@ -136,7 +150,7 @@ def call(
     to_tile = (slice(None), *[None] * (len(shape) - 1))
     values = {name: value[to_tile] for name, value in captured.items()}
     values.update(zip(first.parameters, arguments, strict=True))
-    if len(function.blocks) == 2 and not any(step.effect for step in first.steps):
+    if function.is_plain:
         run_steps(first, group, values)
         results = [values[result] for result in first.edges[0].arguments]
         shape = np.broadcast_shapes(shape, *(result.shape for result in results))

@@ -47,7 +47,7 @@ def _prepared(
     captured = dict(zip(body.captured, operands[count:], strict=True))
     shape = list(common_shape(operands[:count]))
     shape[axis] = op.operand_types[0].shape[axis - 1]
-    if len(body.blocks) > 2 or any(len(value) > 1 for value in captured.values()):
+    if not body.is_plain or any(len(value) > 1 for value in captured.values()):
         shape[0] = len(group.programs)
     rows = [np.moveaxis(np.broadcast_to(x, shape), axis, -1) for x in operands[:count]]
     return rows, lambda left, right: call(body, group, [*left, *right], captured)

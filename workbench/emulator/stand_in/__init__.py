@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from workbench.emulator.stand_in import autograd, cuda_api, libraries
+from workbench.emulator.stand_in import autocast, cuda_api, libraries, unseen
 from workbench.emulator.stand_in.context import StandIn, active
 from workbench.emulator.stand_in.placement import Placement
 from workbench.patches import SharedPatches
@@ -16,7 +16,8 @@ __all__ = ["StandIn", "active", "standing_in"]
 
 def _patch(undo: ExitStack) -> None:
     cuda_api.patch(undo)
-    autograd.patch(undo)
+    autocast.patch(undo)
+    unseen.patch(undo)
 
 
 _patches = SharedPatches(_patch)

@@ -1,5 +1,6 @@
 """The stand-in that this thread is under, and who is asking it."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from workbench.patches import replace
 from workbench.triton_support.targets import Target
 
 _DISPATCH = ("__torch_function__", "handle_torch_function")
@@ -33,7 +35,8 @@ class StandIn:
     places_tensors: bool = True
     """Whether "cuda" means CPU memory. It does not where a real GPU is meant."""
     watcher: Watcher | None = None
-    backing: str = "cpu"
+    is_meta: bool = False
+    """Whether meta tensors stand for the GPU's, so that real ones are the host's."""
     undo: ExitStack = field(default_factory=ExitStack)
     is_eager: bool = False
     caches: dict[int, Callable[[], None]] = field(default_factory=dict)
@@ -43,14 +46,32 @@ class StandIn:
 active: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
+def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Under a stand-in, calls go to `wrapper(usual, ...)`."""
+    original = inspect.getattr_static(owner, name)
+    kind = type(original) if isinstance(original, classmethod | staticmethod) else None
+    usual = original.__func__ if kind else original
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return usual(*args, **kwargs) if active.get() is None else wrapper(usual, *args, **kwargs)
+
+    replace(undo, owner, name, kind(patched) if kind else patched)
+
+
 def torch_is_asking(depth: int) -> bool:
     """Whether the caller `depth` frames up is torch itself.
 
     torch gets the truth: told of a GPU, it would call into CUDA, and remember that it has one.
     """
+    module, function = caller(depth + 1)
+    is_torch = module == "torch" or module.startswith("torch.")
+    # Of torch's own code, `custom_fwd` picks out GPU tensors, and one module launches kernels.
+    return is_torch and function != "_cast" and not module.startswith("torch.sparse._triton_ops")
+
+
+def caller(depth: int) -> tuple[str, str]:
+    """The module and the function `depth` frames up, past torch's dispatch."""
     frame = sys._getframe(depth + 1)
     while frame.f_code.co_name in _DISPATCH and frame.f_back:
         frame = frame.f_back
-    module = str(frame.f_globals.get("__name__"))
-    is_torch = module == "torch" or module.startswith("torch.")
-    return is_torch and frame.f_code.co_name != "_cast"  # `custom_fwd` picks its GPU tensors.
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name

@@ -7,12 +7,14 @@ the real thing there.
 import functools
 import math
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.attention
+import torch.utils._triton
 
 from workbench.emulator.findings import EmulationError
 from workbench.emulator.stand_in import libraries
@@ -21,7 +23,7 @@ from workbench.emulator.stand_in.placement import GPU, require_device_zero
 from workbench.triton_support.targets import Target
 
 _CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
-_Generator, _compile = torch.Generator, torch.compile
+_Generator, _compile, _fork_rng = torch.Generator, torch.compile, torch.random.fork_rng
 
 
 def _target() -> Target:
@@ -73,8 +75,8 @@ class _Event:
         return True
 
     def elapsed_time(self, _end: "_Event") -> float:
-        """Emulated time is no measurement."""
-        return math.nan
+        """It is no measurement. NaN would stop a benchmark that sizes its loop by it."""
+        return math.inf
 
 
 class _Stream:
@@ -123,6 +125,16 @@ def _empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided(size, stride, dtype=dtype, device=GPU)
 
 
+def _has_tma() -> bool:
+    return _target().backend == "cuda" and _target().capability >= (9, 0)
+
+
+@contextmanager
+def _any_attention() -> Iterator[None]:
+    """The CPU has not all of CUDA's backends to choose from."""
+    yield
+
+
 def _always(value: object) -> Callable[..., object]:
     return lambda *_args, **_kwargs: value
 
@@ -159,6 +171,7 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         "mem_get_info": lambda device=None: (_target().memory_gib << 30,) * 2,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+        "initial_seed": torch.default_generator.initial_seed,
         "Stream": _Stream,
         "Event": _Event,
     },
@@ -174,6 +187,16 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         "range": lambda *_args, **_kwargs: ExitStack(),
     },
     torch: {"Generator": _AnyGenerator("Generator", (), {}), "compile": _compile_later},
+    torch.random: {
+        "fork_rng": lambda devices=None, *args, **kwargs: _fork_rng([], *args, **kwargs)
+    },
+    torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
+    torch.utils._triton: {
+        "has_triton": _always(True),
+        **dict.fromkeys(("has_triton_tma", "has_triton_tma_device"), _has_tma),
+        "has_triton_stable_tma_api": _has_tma,
+        "has_triton_tensor_descriptor_host_tma": _has_tma,
+    },
     # What the launchers that Inductor writes import.
     torch._C: {"_cuda_getCurrentRawStream": _always(0)},
     torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
@@ -191,6 +214,10 @@ def patch(undo: ExitStack) -> None:
     }
     for name, answer in _IDENTITY.items():
         properties[torch.cuda][name] = _callable(torch.cuda, name, answer, beside_a_gpu=True)
+    generators = _always((torch.default_generator,))
+    properties[torch.cuda]["default_generators"] = _property(
+        torch.cuda, "default_generators", generators, False
+    )
     properties[torch.version] = {
         name: _property(torch.version, name, read, True) for name, read in _VERSIONS.items()
     }

@@ -53,7 +53,7 @@ def note_query() -> None:
 
 def warn_if_imported_for_another_gpu(stand_in: StandIn, module: str) -> None:
     package, target = module.partition(".")[0], stand_in.target
-    if package in stand_in.checked_packages or package == "__main__":
+    if package in stand_in.checked_packages or package in ("__main__", "torch"):
         return
     stand_in.checked_packages.add(package)
     for name, then in list(_imported_for.items()):

@@ -11,13 +11,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from workbench.emulator.stand_in import cuda_only
-from workbench.emulator.stand_in.context import StandIn, active, torch_is_asking
+from workbench.emulator.stand_in import autocast, cuda_only
+from workbench.emulator.stand_in.context import StandIn, active, caller, torch_is_asking
 
 Side = Literal["device", "host"] | None
 """None for a tensor whose making was not seen. It reads as a CPU tensor."""
 
-GPU = torch.device("cuda", 0)
+# Devices are told apart by identity too, so `device=x.device` puts a tensor where x really is.
+GPU, _META_GPU = torch.device("cuda", 0), torch.device("cuda", 0)
+_UNSEEN, _META = torch.device("cpu"), torch.device("meta")
+_LONGEST_SHAPE = 64
 _MARK = "_workbench_side"
 _Tensor: Any = torch.Tensor
 _ON_THE_GPU: dict[object, object] = {
@@ -38,8 +41,10 @@ _MOVES = (_Tensor.to, _Tensor.type_as, torch.as_tensor, torch.asarray)
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     try:
         with torch._C.DisableTorchFunction():
+            if tensor.layout is not torch.strided:
+                tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
             return tensor.untyped_storage()
-    except RuntimeError:  # Sparse and wrapped tensors have none.
+    except RuntimeError:  # Wrapped tensors have none.
         return None
 
 
@@ -57,10 +62,11 @@ def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, tuple | list) and value and not isinstance(value[-1], int | float):
-            found += tensors_in(value)
-        elif isinstance(value, tuple):
-            found += [item for item in value if isinstance(item, torch.Tensor)]
+        elif isinstance(value, slice):
+            found += tensors_in((value.start, value.stop, value.step))
+        elif isinstance(value, tuple | list):
+            is_data = len(value) > _LONGEST_SHAPE and isinstance(value[-1], int | float)
+            found += [] if is_data else tensors_in(value)
     return found
 
 
@@ -76,11 +82,7 @@ class Placement(TorchFunctionMode):
         if func in _METADATA or active.get() is not stand_in:
             return func(*args, **kwargs)
         if func in _ON_THE_GPU:
-            if not self.is_on_gpu(args[0]) or torch_is_asking(1):
-                return func(*args, **kwargs)
-            if args[0].is_meta:
-                stand_in.backing = "meta"  # What is made beside it must be meta too.
-            return _ON_THE_GPU[func]
+            return func(*args, **kwargs) if torch_is_asking(1) else self._answer(func, *args)
 
         inputs = tensors_in((*args, *kwargs.values()))
         if stand_in.watcher:
@@ -100,7 +102,18 @@ class Placement(TorchFunctionMode):
 
     def is_on_gpu(self, tensor: torch.Tensor) -> bool:
         side, stand_in = side_of(tensor), self._stand_in
-        return stand_in.places_tensors and (side == "device" or (stand_in.adopts and side is None))
+        if side is None and stand_in.adopts:
+            return stand_in.places_tensors and (tensor.is_meta or not stand_in.is_meta)
+        return stand_in.places_tensors and side == "device"
+
+    def _answer(self, query: Any, tensor: torch.Tensor, *rest: Any) -> object:
+        if not self.is_on_gpu(tensor):
+            truth = query(tensor, *rest)
+            return _UNSEEN if truth == _UNSEEN and side_of(tensor) is None else truth
+        if tensor.is_meta and _ON_THE_GPU[query] is GPU:
+            self._stand_in.is_meta |= self._stand_in.adopts
+            return _META_GPU
+        return _ON_THE_GPU[query]
 
     def _place(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]
@@ -110,11 +123,13 @@ class Placement(TorchFunctionMode):
             return torch.device("cuda", args[0]), None
         if func is _Tensor.pin_memory:  # A kernel can read it, so it is not marked as the host's.
             return args[0].clone(), None
+        if func is _Tensor.register_hook and self.is_on_gpu(args[0]):
+            return func(args[0], lambda gradient: args[1](on_gpu(gradient))), None
         if func is _Tensor.cuda:
             func, args, kwargs = (
                 _Tensor.to,
                 args[:1],
-                {**kwargs, "device": _first(*args[1:2], kwargs.get("device"), GPU)},
+                {**kwargs, "device": _first(*args[1:2], kwargs.get("device"), "cuda")},
             )
         elif func is _Tensor.cpu:
             func, kwargs["device"] = _Tensor.to, "cpu"
@@ -132,7 +147,8 @@ class Placement(TorchFunctionMode):
         elif kwargs.get("device") is not None and func is not torch._C._nn._parse_to:
             kwargs["device"], side = self._memory_for(kwargs["device"], inputs)
 
-        if side is None and any(map(self.is_on_gpu, inputs)):
+        if side is None and kwargs.get("device") != _META and any(map(self.is_on_gpu, inputs)):
+            args = autocast.widened(func, args, kwargs)
             return cuda_only.call(func, self, args, kwargs), "device"
         result = func(*args, **kwargs)
         if side is not None and func in _MOVES:
@@ -142,19 +158,35 @@ class Placement(TorchFunctionMode):
             if shares and was_on_gpu != (side == "device"):
                 result = result.clone()
         if side != "device":  # Only what the user plainly keeps on the host counts as the host's.
-            plainly = side == "host" or all(side_of(tensor) == "host" for tensor in inputs)
-            side = "host" if plainly and not pinned and not torch_is_asking(2) else None
+            follows = all(side_of(x) == "host" for x in inputs) and kwargs.get("device") is None
+            plainly = side == "host" or (follows and _is_users_choice(2))
+            side = "host" if plainly and not pinned else None
         return result, side
 
     def _memory_for(self, device: Any, inputs: list[torch.Tensor]) -> tuple[Any, Side]:
+        if device is GPU or device is _META_GPU or device is _UNSEEN:
+            is_meta = device is _META_GPU or any(tensor.is_meta for tensor in inputs)
+            return _META if is_meta else "cpu", None if device is _UNSEEN else "device"
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if device.type != "cuda":
-            # torch's own code has been told that a GPU tensor is on the CPU, and only repeats it.
-            meant = device.type == "cpu" and not torch_is_asking(3)
-            return device, "host" if meant else None
+            return device, "host" if device.type == "cpu" and _is_users_choice(3) else None
         require_device_zero(device.index)
-        is_meta = any(tensor.is_meta for tensor in inputs)
-        return "meta" if is_meta else self._stand_in.backing, "device"
+        is_meta = self._stand_in.is_meta or any(tensor.is_meta for tensor in inputs)
+        return _META if is_meta else "cpu", "device"
+
+
+def on_gpu(tensor: torch.Tensor) -> torch.Tensor:
+    """For what autograd has made in C++, unseen."""
+    tensor = tensor.clone() if side_of(tensor) == "host" else tensor
+    mark(tensor, "device")
+    return tensor
+
+
+def _is_users_choice(depth: int) -> bool:
+    """torch's own code only repeats that a GPU tensor is on the CPU, unless it builds a module."""
+    module, function = caller(depth + 1)
+    builds = function == "__init__" or module == "torch.nn.modules.module"
+    return (builds and module.startswith("torch.nn.")) or not torch_is_asking(depth + 1)
 
 
 def _first(*devices: Any) -> Any:
