@@ -4,7 +4,7 @@ import numpy as np
 
 from workbench.emulator.executor.ttir import Operation
 from workbench.emulator.executor.values import Array, as_unsigned, common_shape, spread, whole_tile
-from workbench.emulator.operations.registry import Run, operation
+from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 
 
 @operation("tt.make_range")
@@ -34,6 +34,19 @@ def _expand_dims(op: Operation) -> Run:
 def _reshape(op: Operation) -> Run:
     old, new = op.operand_types[0].shape, op.result_types[0].shape
     return lambda x: whole_tile(x, old).reshape(-1, *new)
+
+
+@operation("builtin.unrealized_conversion_cast")
+def _drop_leading_axes(op: Operation) -> Run:
+    """Triton folds a reshape from [1, M, N] to [M, N] into a descriptor's load.
+
+    Turning the descriptor into pointers leaves this cast where the reshape was.
+    """
+    if len(op.operands) == len(op.results) == 1:
+        (old,), (new,) = op.operand_types, op.result_types
+        if old == new._replace(shape=(1,) * (len(old.shape) - len(new.shape)) + new.shape):
+            return _reshape(op)
+    raise UnsupportedError(op.name)
 
 
 @operation("tt.trans")
