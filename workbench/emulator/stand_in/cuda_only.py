@@ -12,10 +12,24 @@ _PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)
 def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(func, OpOverload | OpOverloadPacket):
         return _custom_operator(func, mode, args, kwargs)
-    if func in _PRODUCTS and (kwargs.get("out_dtype") or isinstance(args[-1], torch.dtype)):
-        dtype = kwargs.pop("out_dtype", None) or args[-1]
-        return func(*(x.to(dtype) for x in args if isinstance(x, torch.Tensor)), **kwargs)
+    if func in _PRODUCTS:
+        return _product(func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def _product(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Only CUDA has `out_dtype`. Widening the operands gives the same sums."""
+    if args and isinstance(args[-1], torch.dtype):
+        args, dtype = args[:-1], args[-1]
+    elif (dtype := kwargs.pop("out_dtype", None)) is None:
+        return func(*args, **kwargs)
+
+    def widened(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, torch.Tensor) else value
+
+    kwargs = {name: x if name == "out" else widened(x) for name, x in kwargs.items()}
+    with torch.autocast("cpu", enabled=False):  # It would narrow them again.
+        return func(*map(widened, args), **kwargs)
 
 
 def _custom_operator(
