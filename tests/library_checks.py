@@ -205,11 +205,12 @@ def check_moe_launches(target):
 
 
 def check_attention_takes_its_hopper_branch():
-    q = torch.randn(1, 256, 2, 128, dtype=torch.bfloat16)
+    q = torch.randn(1, 256, 2, 64, dtype=torch.bfloat16)
     (code,) = wb.inspect(OPERATORS["fla"]["attention"], q, q, q, target="sm_90")
     assert code.matrix_ops
     assert all(name.startswith("wgmma") for name in code.matrix_ops), code.matrix_ops
     assert code.spill_bytes == 0
+    assert '"ttg.num-warps" = 8' in code.ir["ttgir"]  # Its other branches have 4 and 2.
 
 
 def main(library, target, task):
