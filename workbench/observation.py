@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 gpu_target: ContextVar[str | None] = ContextVar("gpu_target", default=None)
 """Set while `wb.inspect` compiles for a GPU: our operations then take their Triton path."""
@@ -20,6 +21,9 @@ class Observation:
 
     untimed: str | None = None
     counts: dict[str, float] = field(default_factory=dict)
+    findings: list[Any] = field(default_factory=list)
+    launches: list[Any] = field(default_factory=list)
+    """The emulator's findings, and its record of each launch."""
 
 
 _current: ContextVar[Observation | None] = ContextVar("observation", default=None)
@@ -33,6 +37,10 @@ def observe() -> Iterator[Observation]:
         yield observation
     finally:
         _current.reset(token)
+
+
+def current_observation() -> Observation | None:
+    return _current.get()
 
 
 def mark_untimed(reason: str) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import warnings
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="TARGET",
         help="run under wb.emulate(TARGET), such as sm_90; an error finding fails its test",
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "emulate_waive(*kinds): findings that --emulate leaves out")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,17 +58,22 @@ class _Emulating:
         return report
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         try:
             yield
         finally:
-            if errors := self._take_errors():  # They may well be why the test has failed.
+            waived = [kind for mark in item.iter_markers("emulate_waive") for kind in mark.args]
+            if errors := self._take_errors(waived):  # They may well be why the test has failed.
                 pytest.fail(errors, pytrace=False)
 
     pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 
-    def _take_errors(self) -> str:
-        errors = self._gpu.findings.errors
+    def _take_errors(self, waive: Sequence[str] = ()) -> str:
+        from workbench.emulator.findings import Findings, checked_kinds
+
+        found = Findings(x for x in self._gpu.findings if x.kind not in checked_kinds(waive))
         self._gpu.findings.clear()
-        return repr(errors) if errors else ""
+        for finding in found.warnings:
+            warnings.warn(repr(finding), stacklevel=1)
+        return repr(found.errors) if found.errors else ""

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -16,6 +16,7 @@ FLOAT_NAMES = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
+_LONGEST_SHAPE = 64
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -37,6 +38,29 @@ def tensor_behind(value: object) -> torch.Tensor | None:
     """A kernel argument's tensor, also inside a tensor descriptor or `triton.reinterpret`."""
     tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
     return tensor if isinstance(tensor, torch.Tensor) else None
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    try:
+        with torch._C.DisableTorchFunction():
+            if tensor.layout is not torch.strided:
+                tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
+            return tensor.untyped_storage()
+    except RuntimeError:  # Wrapped tensors have none.
+        return None
+
+
+def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, slice):
+            found += tensors_in((value.start, value.stop, value.step))
+        elif isinstance(value, tuple | list):
+            is_data = len(value) > _LONGEST_SHAPE and isinstance(value[-1], int | float)
+            found += [] if is_data else tensors_in(value)
+    return found
 
 
 def float_name(name: str, dtype: torch.dtype) -> str:

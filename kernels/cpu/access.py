@@ -1,8 +1,8 @@
 """The emulator's loads, stores and atomics: one element after another, each checked first.
 
-A pointer is `region << REGION_BITS` plus an offset in bytes. `regions` has a row for each region:
-its address, and the first and the end offset that may be touched. An empty mask lets every lane
-through. A lane that fails the check is left out, and each loop returns how many did.
+A pointer is `region << REGION_BITS` plus an offset in bytes. `regions` has a row for each region,
+with the columns below. An empty mask lets every lane through. A lane that leaves its region is left
+out, and each loop that reads or writes returns how many did.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,11 @@ Array = np.ndarray[Any, Any]
 REGION_BITS = 48
 AND, OR, XOR, ADD, FADD, MAX, MIN, UMAX, UMIN, EXCHANGE = range(1, 11)
 """Triton's numbers for the atomics."""
+
+# A region's address, and the first and the end offset that may be touched. The rest are the
+# addresses of its allocation's shadows, or 0, with a cell for each 2**CELL_BITS bytes.
+ADDRESS, FIRST, END, CELL_BITS, POISONED, TOUCHED, WRITER, READERS, UPDATERS = range(9)
+LOAD, STORE, UPDATE = range(3)
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -49,9 +54,20 @@ def _address(pointer: int, width: int, regions: Array) -> int:
     if region >= np.uint64(len(regions)):
         return 0
     offset = pointer - (np.int64(region) << REGION_BITS)
-    address = regions[region, 0] + offset
-    inside = regions[region, 1] <= offset <= regions[region, 2] - width
+    address = regions[region, ADDRESS] + offset
+    inside = regions[region, FIRST] <= offset <= regions[region, END] - width
     return address if inside and address & width - 1 == 0 else 0
+
+
+@numba.njit(forceinline=True)
+def _shadow_cells(pointer: int, width: int, regions: Array) -> tuple[int, int, int]:
+    """The region of an element that lies inside it, its first cell, and the cell after its last."""
+    region = pointer + (1 << REGION_BITS - 1) >> REGION_BITS
+    byte, bits = (
+        pointer - (region << REGION_BITS) - regions[region, FIRST],
+        regions[region, CELL_BITS],
+    )
+    return region, byte >> bits, (byte >> bits) + (width >> bits)
 
 
 @_compiled
@@ -148,6 +164,150 @@ def compare_and_swap(
         else:
             faults += 1
     return faults
+
+
+@_compiled
+def touch(pointers: Array, mask: Array, regions: Array, width: int, kinds: Array) -> int:
+    """Set the bit `kinds[0]` on each element, and return the bytes that did not have it."""
+    new_bytes, bit = 0, kinds[0]
+    for lane in range(len(pointers)):
+        if (len(mask) == 0 or mask[lane]) and _address(pointers[lane], width, regions):
+            region, first, end = _shadow_cells(pointers[lane], width, regions)
+            marks = _cell(regions[region, TOUCHED], kinds)
+            for cell in range(first, end):
+                if not marks[cell] & bit:
+                    marks[cell] |= bit
+                    new_bytes += 1 << regions[region, CELL_BITS]
+    return new_bytes
+
+
+@_compiled
+def find_poison(pointers: Array, mask: Array, regions: Array, word: Array, found: Array) -> bool:
+    """Mark the lanes whose element lies in a word of poison, as wide as `word`'s one element."""
+    any_found = False
+    for lane in range(len(pointers)):
+        if len(mask) == 0 or mask[lane]:
+            region = pointers[lane] + (1 << REGION_BITS - 1) >> REGION_BITS
+            if 0 < region < len(regions) and regions[region, POISONED]:
+                lead = pointers[lane] + regions[region, ADDRESS] & word.itemsize - 1
+                address = _address(pointers[lane] - lead, word.itemsize, regions)
+                if address and _cell(address, word)[0] == word[0]:
+                    found[lane] = any_found = True
+    return any_found
+
+
+@_compiled
+def outside_view(pointers: Array, mask: Array, regions: Array, width: int, views: Array) -> Array:
+    """The first lane inside its allocation and outside its view, and how many there are.
+
+    A view is its contiguous bytes, then pairs of a stride and a size, the largest stride first.
+    """
+    first = count = 0
+    for lane in range(len(pointers)):
+        if (len(mask) == 0 or mask[lane]) and _address(pointers[lane], width, regions):
+            region = pointers[lane] + (1 << REGION_BITS - 1) >> REGION_BITS
+            rest = pointers[lane] - (region << REGION_BITS)
+            inside = rest >= 0
+            for axis in range(1, views.shape[1], 2):
+                if views[region, axis]:
+                    inside &= rest // views[region, axis] < views[region, axis + 1]
+                    rest %= views[region, axis]
+            if views[region, 0] >= 0 and not (inside and rest + width <= views[region, 0]):
+                first, count = first if count else lane, count + 1
+    return np.array([first, count])
+
+
+@_compiled
+def find_conflicts(
+    pointers: Array,
+    mask: Array,
+    regions: Array,
+    values: Array,
+    role: int,
+    stamps: Array,
+    found: Array,
+) -> int:
+    """Stamp the cells that each program touches, and list where another's stamp conflicts.
+
+    `stamps` has a positive one for each program, whose lanes follow each other. A cell keeps its
+    last writer, and its last two readers and atomic updaters. A store is made here too, since one
+    that changes nothing conflicts with nothing earlier; it leaves a negative stamp, with which no
+    load conflicts. A row of `found` is a lane, the other stamp, its role, and a count of lanes;
+    it needs room for four rows a cell.
+    """
+    rows, width, lanes = 0, values.itemsize, len(pointers) // len(stamps)
+    for program in range(len(stamps)):
+        stamp = stamps[program]
+        for lane in range(program * lanes, (program + 1) * lanes):
+            address = (
+                _address(pointers[lane], width, regions) if len(mask) == 0 or mask[lane] else 0
+            )
+            if not address:
+                continue
+            changes = role == UPDATE
+            if role == STORE:
+                changes = _cell(address, values)[0] != values[lane]
+                _cell(address, values)[0] = values[lane]
+            region, first, end = _shadow_cells(pointers[lane], width, regions)
+            for cell in range(first, end):
+                if regions[region, WRITER]:
+                    writer = _cell(regions[region, WRITER], stamps)
+                    other = abs(writer[cell]) if changes else writer[cell] * (role == LOAD)
+                    if other > 0 and other != stamp:
+                        rows = _note(found, rows, lane, lanes, other, STORE)
+                    if role == STORE and (changes or writer[cell] != stamp):
+                        writer[cell] = stamp if changes else -stamp
+                for column, theirs in ((READERS, LOAD), (UPDATERS, UPDATE)):
+                    if not regions[region, column]:
+                        continue
+                    pair = _cell(regions[region, column] + 8 * cell, stamps)
+                    if role == theirs:
+                        if pair[0] != stamp:
+                            pair[1], pair[0] = pair[0], stamp
+                    elif changes or role == LOAD:
+                        for slot in range(2):
+                            if pair[slot] and pair[slot] != stamp:
+                                rows = _note(found, rows, lane, lanes, pair[slot], theirs)
+    return rows
+
+
+@numba.njit
+def _note(found: Array, rows: int, lane: int, lanes: int, other: int, role: int) -> int:
+    for row in range(max(rows - 5, 0), rows):
+        if found[row, 1] == other and found[row, 0] // lanes == lane // lanes:
+            found[row, 3] += 1
+            return rows
+    found[rows, 0], found[rows, 1], found[rows, 2], found[rows, 3] = lane, other, role, 1
+    return rows + 1
+
+
+@_compiled
+def fingerprints(pointers: Array, mask: Array, regions: Array, salts: Array) -> Array:
+    """A hash of each program's lanes, equal where their addresses differ by whole sectors."""
+    hashes = np.empty(len(pointers) // len(salts), np.int64)
+    for program in range(len(hashes)):
+        lanes = pointers[program * len(salts) : (program + 1) * len(salts)]
+        region = min(max(lanes[0] + (1 << REGION_BITS - 1) >> REGION_BITS, 0), len(regions) - 1)
+        total = origin = lanes[0] + regions[region, ADDRESS] & 31
+        origin = lanes[0] - origin - 1
+        if len(mask) == 0:
+            for lane in range(len(salts)):
+                total += (lanes[lane] - origin) * salts[lane]
+        else:
+            active = mask[program * len(salts) : (program + 1) * len(salts)]
+            for lane in range(len(salts)):
+                total += (lanes[lane] - origin) * active[lane] * salts[lane]
+        hashes[program] = total
+    return hashes
+
+
+@_compiled
+def magnitude(values: Array) -> float:
+    """A bound on the size of some integers."""
+    low = high = values[0]
+    for index in range(len(values)):
+        low, high = min(low, values[index]), max(high, values[index])
+    return max(-float(low), float(high))
 
 
 @_compiled

@@ -150,5 +150,6 @@ def _locate(rows: torch.Tensor, vec: int) -> tuple[torch.Tensor, int, int]:
     `tl.multiple_of` could promise a lesser alignment, but the AMD backend drops that promise.
     """
     lead = rows.data_ptr() % 16 // rows.itemsize if vec > 1 else 0
-    base = rows.as_strided((1,), (1,), rows.storage_offset() - lead) if lead else rows
+    span = lead + (rows.shape[0] - 1) * rows.stride(0) + rows.shape[1]
+    base = rows.as_strided((span,), (1,), rows.storage_offset() - lead) if lead else rows
     return base, lead // vec, rows.stride(0) // vec if rows.shape[0] > 1 else 0

@@ -35,6 +35,8 @@ class Panel:
     gb_per_s: Mapping[str, float]
     capacity_bytes: Mapping[str, float]
     gflops: Mapping[str, float]
+    is_bound: bool = False
+    """Whether the points are the most that a datasheet allows, and not timings."""
 
 
 def plot_roofline(panels: Mapping[str, Panel], labels: Labels, ax: Axes | None) -> Axes | Figure:
@@ -54,7 +56,8 @@ def _plot_panels(
     advice = "pick a machine with where(machine=)"
     all_axes, drawn_on = panel_axes(len(panels), ax, style.SIZE_INCHES, across=2, choose=advice)
     for panel_ax, (machine, panel) in zip(all_axes, panels.items(), strict=False):
-        style.set_title(panel_ax, labels.title, labels.subtitle if len(panels) == 1 else machine)
+        subtitle = labels.subtitle if len(panels) == 1 and not panel.is_bound else machine
+        style.set_title(panel_ax, labels.title, subtitle)
         panel_ax.set(xscale="log", yscale="log")
         draw(panel_ax, panel, labels)
     if not panels:
@@ -93,9 +96,13 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     entries = variant_entries(labels, points["variant"])
     step = (right / left) ** min(0.011, 0.06 / len(entries))
     nudge = {name: step ** (i - (len(entries) - 1) / 2) for i, name in enumerate(entries)}
-    _draw_points(ax, points, intensity * points["variant"].map(nudge), points["gflops"], labels)
+    x = intensity * points["variant"].map(nudge)
+    _draw_points(ax, points, x, points["gflops"], labels, hollow=panel.is_bound)
     apart = "; variants are set slightly apart" * (len(entries) > 1)
     ax.set(xlabel=f"arithmetic intensity (FLOP/byte{apart})", ylabel="GFLOP/s")
+    if panel.is_bound:
+        ax.set_ylabel("GFLOP/s, at most")
+        entries["hollow: a bound"] = Line2D([], [], color=style.MUTED, marker="o", mfc="w", ls="")
     plain_log_ticks(ax.xaxis)
     plain_log_ticks(ax.yaxis)
     add_legend(ax, entries)
@@ -151,11 +158,19 @@ def _join_sizes(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Art
 
 
 def _draw_points(
-    ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", y: "pd.Series[float]", labels: Labels
+    ax: Axes,
+    points: pd.DataFrame,
+    x: "pd.Series[float]",
+    y: "pd.Series[float]",
+    labels: Labels,
+    hollow: bool = False,
 ) -> None:
     crowded = len(points) > _CROWD
     for variant, (colour, marker) in style.looks(labels.variants).items():
         if not (own := points["variant"] == variant).any():
+            continue
+        if hollow:
+            ax.scatter(x[own], y[own], 40, "white", marker=marker, lw=1.5, ec=colour, zorder=3)
             continue
         size, alpha, edge = (9, 0.4, 0.0) if crowded else (34, 1.0, 0.5)
         ax.scatter(

@@ -18,6 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--programs", type=int, metavar="N", help="run N programs of each launch, for the checks"
     )
+    parser.add_argument(
+        "--configs", choices=("first", "all"), default="first", help="of an autotuner"
+    )
+    parser.add_argument(
+        "--waive", action="append", default=[], metavar="KIND", help="leave out a kind of finding"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
     parser.epilog = "Exit status 1 on an error finding or an exception; otherwise the script's own."
@@ -31,7 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"there is no file {script}; for a module, write -m {script}.")
     folder = Path.cwd() if arguments.is_module else Path(script).resolve().parent
     try:
-        gpu = emulate(arguments.target, programs=arguments.programs)
+        gpu = emulate(
+            arguments.target,
+            configs=arguments.configs,
+            programs=arguments.programs,
+            waive=arguments.waive,
+        )
     except ValueError as error:
         raise UsageError(f"--{error}") from None
 

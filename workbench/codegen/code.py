@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import require_choice
-from workbench.codegen.instructions import Instruction, Role, by_kind, by_width, main_width
+from workbench.instructions import Instruction, Role, by_kind, by_width, main_width
+from workbench.triton_support.targets import TARGETS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -98,6 +99,21 @@ class Code(ABC):
         return 0
 
     @property
+    def occupancy(self) -> float | None:
+        """On a GPU, the share of a multiprocessor's threads that this kernel can fill."""
+        return None
+
+    @property
+    def limited_by(self) -> str | None:
+        """What keeps the occupancy there: threads, programs, registers or shared memory."""
+        return None
+
+    @property
+    def obstacles(self) -> tuple[str, ...]:
+        """Why the target would refuse to launch it."""
+        return ()
+
+    @property
     def fp4(self) -> str | None:
         """How a `tl.dot_scaled` on FP4 is done: "native" or "emulated". None without one."""
         return None
@@ -139,6 +155,7 @@ class Code(ABC):
             "registers": str(self.registers),
             "spills": f"{self.spill_bytes} bytes",
             "shared memory": self.shared_bytes and f"{self.shared_bytes} bytes",
+            "occupancy": self.limited_by and f"{self.occupancy:.0%}, limited by {self.limited_by}",
             "cross-lane": _spell_counts(self.cross_lane_ops),
             "matrix": _spell_counts(self.matrix_ops),
             "FP4": self.fp4,
@@ -164,7 +181,33 @@ class Code(ABC):
 class Inspection(tuple[Code, ...]):
     """The code of each launch, in order."""
 
-    __slots__ = ()
+    _for_target: Callable[[str], Inspection] | None = None
+
+    def fits(self) -> pd.DataFrame:
+        """Inspect the same call for every GPU: a row for each, and for each of its kernels."""
+        import pandas as pd
+
+        if self._for_target is None:
+            raise ValueError("fits() is for what wb.inspect returns for a GPU target; pass one.")
+        rows = []
+        facts = ("registers", "spill_bytes", "shared_bytes", "occupancy", "limited_by")
+        for target in TARGETS.values():
+            head = {"target": target.name, "card": target.card}
+            try:
+                kernels = [code for _, code in self._for_target(target.name)._distinct()]
+            except Exception as error:  # The launcher may refuse a GPU too.
+                rows.append(
+                    head | {"fits": False, "reason": str(error).strip().rpartition("\n")[2]}
+                )
+                continue
+            for code in kernels:
+                verdict = {
+                    "kernel": code.name,
+                    "fits": not code.obstacles,
+                    "reason": "; ".join(code.obstacles),
+                }
+                rows.append(head | verdict | {name: getattr(code, name) for name in facts})
+        return pd.DataFrame(rows, columns=["target", "card", "kernel", "fits", *facts, "reason"])
 
     @property
     def frame(self) -> pd.DataFrame:

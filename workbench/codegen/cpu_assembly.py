@@ -5,7 +5,7 @@ import re
 
 from workbench.codegen import aarch64, x86
 from workbench.codegen.control_flow import find_loops, jumps
-from workbench.codegen.instructions import Instruction, by_width
+from workbench.instructions import Instruction, by_width
 
 # Numba adds wrappers that unbox Python objects, and its reference counting.
 _PLUMBING = re.compile(r"_?(_ZN7cpython|cfunc\.|NRT_|nrt_)")

@@ -11,13 +11,17 @@ from numba.core.dispatcher import Dispatcher
 
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
-from workbench.codegen.instructions import Instruction
-from workbench.kernels.cpu import access
+from workbench.instructions import Instruction
+from workbench.kernels.cpu import access, tensor_core
 from workbench.kernels.cpu.launch import Kernel, record_launches
 from workbench.kernels.cpu.simd.host import VECTOR_BITS
 from workbench.kernels.cpu.simd.pointer import Access
 
-_PLUMBING = ("numba.", access.__name__)  # Typed lists, say, and the emulator's loops.
+_PLUMBING = (
+    "numba.",
+    access.__name__,
+    tensor_core.__name__,
+)  # Typed lists, say, and the emulator's loops.
 _one_at_a_time = threading.RLock()
 
 

@@ -3,14 +3,15 @@
 import re
 from functools import cached_property
 
-from workbench.codegen import gpu_assembly, triton_ir
+from workbench.codegen import triton_ir
 from workbench.codegen.code import Code, Inspection
-from workbench.codegen.instructions import Instruction
 from workbench.codegen.scalar_accesses import scalar_access_warning
+from workbench.emulator.checks.offsets import overflows
+from workbench.instructions import Instruction
 from workbench.lanes import Layout
+from workbench.triton_support.assembly import binary_hash, read_instructions
 from workbench.triton_support.launch import Launch
 from workbench.triton_support.targets import FP4_TARGETS
-from workbench.triton_support.usage import read_usage
 
 _FP4_INSTRUCTION = re.compile(r"mxf4|f8f6f4")
 
@@ -35,19 +36,31 @@ class GpuCode(Code):
 
     @cached_property
     def code_hash(self) -> str:
-        return gpu_assembly.binary_hash(self._stages["cubin" if self._is_nvidia else "hsaco"])
+        return binary_hash(self._stages["cubin" if self._is_nvidia else "hsaco"])
 
     @property
     def registers(self) -> int:
-        return self._usage[0]
+        return self._launch.kernel.usage[0]
 
     @property
     def spill_bytes(self) -> int:
-        return self._usage[1]
+        return self._launch.kernel.usage[1]
 
     @property
     def shared_bytes(self) -> int:
         return int(self._launch.compiled.metadata.shared)
+
+    @property
+    def occupancy(self) -> float | None:
+        return self._launch.occupancy.share
+
+    @property
+    def limited_by(self) -> str | None:
+        return self._launch.occupancy.limited_by
+
+    @property
+    def obstacles(self) -> tuple[str, ...]:
+        return tuple(self._launch.obstacles())
 
     @property
     def fp4(self) -> str | None:
@@ -69,24 +82,14 @@ class GpuCode(Code):
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
-        target = self._launch.target
-        threads = self._launch.compiled.metadata.num_warps * target.warp_size
         found = [scalar_access_warning(self._launch)]
         if self.spill_bytes:
             found.append(
                 f"Spills: {self.spill_bytes} bytes a thread do not fit in its {self.registers} "
                 "registers; use a smaller block, or loop over it."
             )
-        if threads > target.max_threads:
-            found.append(
-                f"Cannot launch: {threads} threads are past the limit of {target.max_threads}; "
-                "lower num_warps."
-            )
-        if self.shared_bytes > target.shared_bytes:
-            found.append(
-                f"Cannot launch: {self.shared_bytes} bytes of shared memory are past the limit of "
-                f"{target.shared_bytes}; use smaller blocks or lower num_stages."
-            )
+        found += [f"Cannot launch: {reason}." for reason in self._launch.obstacles()]
+        found += [f"Overflow: {finding!r}" for finding in overflows(self._launch)]
         if self.fp4 == "emulated" and self.target in FP4_TARGETS:
             wide = sorted(self._fp4_formats & {"bf16", "fp16"})
             need = (
@@ -104,9 +107,5 @@ class GpuCode(Code):
         return triton_ir.scaled_dot_formats(self._stages.get("ttir", ""))
 
     @cached_property
-    def _usage(self) -> tuple[int, int]:
-        return read_usage(self._launch.compiled)
-
-    @cached_property
     def _instructions(self) -> list[Instruction]:
-        return gpu_assembly.read_instructions(self._stages)
+        return read_instructions(self._stages)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import require_choice
 from workbench.codegen.code import Inspection
-from workbench.codegen.portable import interpret_cpu_launches
-from workbench.observation import gpu_target
+from workbench.emulator import emulating_cpu_launches
+from workbench.observation import gpu_target, observe
 from workbench.triton_support import require_triton, targets
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def device_target(device: torch.device | str) -> str:
 def _on_cpu(call: Callable[[], object]) -> Inspection:
     from workbench.codegen.cpu_code import record_cpu_code
 
-    with interpret_cpu_launches():  # or a Triton launch would fail for want of a driver
+    with observe(), emulating_cpu_launches():  # or a Triton launch would fail for want of a driver
         return Inspection(record_cpu_code(call))
 
 
@@ -82,4 +82,6 @@ def _on_gpu(call: partial[object], target: str) -> Inspection:
         launches = rehearse(call, (*call.args, *call.keywords.values()), targets.TARGETS[target])
     finally:
         gpu_target.reset(token)
-    return Inspection(map(GpuCode, launches))
+    found = Inspection(map(GpuCode, launches))
+    found._for_target = partial(_on_gpu, call)
+    return found

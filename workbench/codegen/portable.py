@@ -1,6 +1,7 @@
 """Run a user's Triton kernels where Triton alone would not: on the CPU, and in another process."""
 
 import io
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,9 +10,9 @@ import cloudpickle
 from workbench.emulator import emulating_cpu_launches
 
 
-def interpret_cpu_launches() -> AbstractContextManager[object]:
+def interpret_cpu_launches(*, waive: str | Iterable[str] = ()) -> AbstractContextManager[object]:
     """Run Triton launches whose tensors are all on the CPU in the emulator, as untimed."""
-    return emulating_cpu_launches()
+    return emulating_cpu_launches(waive, poisoning=True)
 
 
 def pickle_with_kernels(value: object) -> bytes:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from workbench.codegen.gpu_assembly import ATOMIC, read_instructions
-from workbench.codegen.instructions import Role, by_width
 from workbench.codegen.triton_ir import Tile, accessed_tiles
+from workbench.instructions import Role, by_width
+from workbench.triton_support.assembly import ATOMIC, read_instructions
 from workbench.triton_support.launch import Launch
 from workbench.triton_support.targets import CompileError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from workbench.codegen.control_flow import Registers, on_every_path
-from workbench.codegen.instructions import Instruction
+from workbench.instructions import Instruction
 
 VECTOR_REGISTER = re.compile(r"%[xyz]mm(\d+)")
 

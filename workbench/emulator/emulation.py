@@ -2,58 +2,73 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
-from workbench.arguments import as_integer
-from workbench.emulator.findings import EmulationError, Findings, as_html
-from workbench.observation import mark_untimed
+from workbench.arguments import as_integer, require_choice
+from workbench.emulator.findings import EmulationError, Finding, Findings, as_html, checked_kinds
+from workbench.observation import current_observation, mark_untimed
 from workbench.triton_support import require_triton
 from workbench.triton_support.targets import Target, find_target
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.emulator.counts.record import Record
     from workbench.triton_support.launch import Launch
 
 UNTIMED = "ran in the emulator"
+_COLUMNS = (
+    *("kernel", "programs", "bytes_read", "bytes_written", "unique_bytes", "sectors"),
+    *("load_instructions", "flops", "occupancy", "limited_by", "registers", "spill_bytes"),
+    *("programs_run", "grid", "config"),
+)
 
 
-class _Record(NamedTuple):
-    kernel: str
-    programs: int
-    programs_run: int
-    grid: tuple[int, int, int]
-    config: str | None
-
-
-def emulate(target: str = "sm_90", *, programs: int | None = None) -> Emulation:
+def emulate(
+    target: str = "sm_90",
+    *,
+    configs: str = "first",
+    programs: int | None = None,
+    waive: str | Iterable[str] = (),
+) -> Emulation:
     """A GPU for a `with` block: "cuda" tensors lie in CPU memory, and Triton kernels run on them.
 
     target: what the code sees, and what kernels are compiled for.
+    configs: "all" also runs an autotuner's other configurations, and holds them against its first.
     programs: run only this many programs of a larger launch, from its first to its last. The
         checks then cover those, and the values are not whole.
+    waive: the kinds of finding to leave out, for kernels that mean it.
     """
+    require_choice("configs", configs, ("first", "all"))
     if programs is not None:
         programs = as_integer("programs", programs, "pass an int, or None for all")
         if programs < 2:
             raise ValueError(
                 f"programs = {programs} leaves no room for the first and the last; pass 2 or more."
             )
-    return Emulation(find_target(target), programs)
+        if configs == "all":
+            raise ValueError("configs = 'all' compares whole outputs; leave out programs=.")
+    return Emulation(find_target(target), programs, configs == "all", checked_kinds(waive))
 
 
 class Emulation:
     """What ran under `wb.emulate`, and what was found."""
 
-    def __init__(self, target: Target, programs: int | None) -> None:
+    def __init__(
+        self, target: Target, sample: int | None, all_configs: bool, waived: tuple[str, ...]
+    ) -> None:
         self.findings = Findings()
-        self._target, self._sample = target, programs
-        self._records: list[_Record] = []
+        self._target, self._sample, self._all_configs, self._waived = (
+            target,
+            sample,
+            all_configs,
+            waived,
+        )
+        self._records: list[Record] = []
         self._blocks: list[ExitStack] = []
 
     @property
@@ -62,10 +77,13 @@ class Emulation:
 
     @property
     def launches(self) -> pd.DataFrame:
-        """A row a launch."""
+        """A row a launch. The first look at it compiles the kernels to the end."""
         import pandas as pd
 
-        return pd.DataFrame(self._records, columns=_Record._fields)
+        frame = pd.DataFrame([record.columns for record in self._records])
+        by_unit = [name for name in frame.columns if name not in _COLUMNS]
+        frame[by_unit] = frame[by_unit].fillna(0).astype("int64")
+        return frame.reindex(columns=[*_COLUMNS, *by_unit])
 
     @property
     def whole(self) -> bool:
@@ -85,7 +103,7 @@ class Emulation:
 
         with ExitStack() as stack:
             stack.enter_context(routed(Route(self._target, self._run)))
-            stack.enter_context(standing_in(StandIn(self._target)))
+            stack.enter_context(standing_in(StandIn(self._target, self._report)))
             self._blocks.append(stack.pop_all())
         mark_untimed(UNTIMED)
         return self
@@ -93,24 +111,18 @@ class Emulation:
     def __exit__(self, *_error: object) -> None:
         self._blocks.pop().close()
 
+    def _report(self, finding: Finding) -> None:
+        if finding.kind not in self._waived:
+            self.findings.add(finding)
+            _observe(finding)
+
     def _run(self, launch: Launch) -> None:
-        from workbench.emulator.executor.run import run
+        from workbench.emulator.device import submit
         from workbench.emulator.stand_in.launches import admit
 
         admit(launch)
-        mark_untimed(UNTIMED)
-        outcome = run(launch, self.findings.add, self._sample)
-        if outcome.stopped_at:
-            warnings.warn(
-                f"{outcome.stopped_at}: in {launch.kernel.name}, programs of the sample wait for "
-                "ever, perhaps for those that were left out. What follows is unchecked; leave out "
-                "programs= to tell.",
-                stacklevel=2,
-            )
-        programs = math.prod(launch.grid)
-        self._records.append(
-            _Record(launch.kernel.name, programs, outcome.programs_run, launch.grid, launch.config)
-        )
+        self._records.append(submit(launch, self._report, self._sample, self._all_configs))
+        _observe_launch(self._records[-1])
 
     def _lines(self) -> list[str]:
         launches, findings = len(self._records), len(self.findings)
@@ -132,25 +144,55 @@ class Emulation:
         return as_html(self._lines())
 
 
-def emulating_cpu_launches(findings: Findings | None = None) -> AbstractContextManager[Any]:
+def _observe(finding: Finding) -> bool:
+    """Tell the experiment that is judging this call, if there is one."""
+    if observation := current_observation():
+        observation.findings.append(finding)
+    return observation is not None
+
+
+def _observe_launch(record: Record) -> None:
+    mark_untimed(UNTIMED)
+    if observation := current_observation():
+        observation.launches.append(record)
+
+
+@contextmanager
+def emulating_cpu_launches(
+    waive: str | Iterable[str] = (), *, poisoning: bool = False
+) -> Iterator[None]:
     """Run the Triton launches whose tensors are all on the CPU, without a target or a stand-in.
 
-    What they show goes to `findings`. Without that, an error is raised after its launch.
+    Outside an experiment's variant, an error is raised after its launch, and a warning warned.
     """
+    waived = checked_kinds(waive)
     if sys.modules.get("triton") is None:
-        return nullcontext()
+        yield
+        return
     from workbench.triton_support.routing import Route, is_routed, routed
 
-    def submit(launch: Launch) -> None:
-        from workbench.emulator.executor.run import run
+    def tell(findings: Iterable[Finding]) -> None:
+        unheard = Findings(x for x in findings if x.kind not in waived and not _observe(x))
+        for finding in unheard.warnings:
+            warnings.warn(repr(finding), stacklevel=2)
+        if unheard.errors:
+            raise EmulationError(repr(unheard.errors))
 
-        mark_untimed(UNTIMED)
-        found = Findings() if findings is None else findings
-        run(launch, found.add)
-        if findings is None and found.errors:
-            raise EmulationError(repr(found.errors))
+    def run(launch: Launch) -> None:
+        from workbench.emulator.device import submit
 
-    return nullcontext() if is_routed() else routed(Route(None, submit))
+        found = Findings()
+        _observe_launch(submit(launch, found.add))
+        tell(found)
+
+    with ExitStack() as stack:
+        if not is_routed():
+            stack.enter_context(routed(Route(None, run)))
+        if poisoning:
+            from workbench.emulator.checks.poison import Poisoning
+
+            stack.enter_context(Poisoning(lambda finding: tell([finding])))
+        yield
 
 
 def current_target() -> str | None:

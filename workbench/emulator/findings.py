@@ -5,6 +5,14 @@ from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
+from workbench.arguments import require_choice
+
+ERRORS = (
+    *("out_of_bounds", "race", "uninitialized", "int32_overflow", "undefined"),
+    *("autotune_in_place", "config_mismatch", "cannot_launch"),
+)
+WARNINGS = ("outside_view", "masked_value", "tf32")
+
 
 class EmulationError(RuntimeError):
     """A launch cannot go on: an unknown operation, an endless wait or a failed assertion."""
@@ -12,7 +20,7 @@ class EmulationError(RuntimeError):
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault at one line. `message` tells of its first lane, and `count` is of all its lanes."""
+    """One fault at one line. `message` tells of its first case, and `count` is of all."""
 
     kind: str
     kernel: str
@@ -21,10 +29,13 @@ class Finding:
     argument: str | None
     message: str
     count: int = 1
-    severity: str = "error"
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.kind in ERRORS else "warning"
 
     def __repr__(self) -> str:
-        more = f" ({self.count:,} such accesses)" if self.count > 1 else ""
+        more = f" ({self.count:,} times)" if self.count > 1 else ""
         return f"{self.file}:{self.line}: {self.kind} in {self.kernel}: {self.message}{more}."
 
 
@@ -42,6 +53,10 @@ class Findings(list[Finding]):
     def errors(self) -> "Findings":
         return Findings(finding for finding in self if finding.severity == "error")
 
+    @property
+    def warnings(self) -> "Findings":
+        return Findings(finding for finding in self if finding.severity == "warning")
+
     def __repr__(self) -> str:
         return "\n".join(map(repr, self)) or "No findings."
 
@@ -50,6 +65,17 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         return as_html(map(repr, self) if self else [repr(self)])
+
+
+def checked_kinds(waive: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(waive, Iterable):
+        raise TypeError(
+            f"waive = {waive!r} names no finding; pass a kind such as 'race', or several."
+        )
+    kinds = (waive,) if isinstance(waive, str) else tuple(waive)
+    for kind in kinds:
+        require_choice("waive", kind, ERRORS + WARNINGS)
+    return kinds
 
 
 def as_html(lines: Iterable[str]) -> str:

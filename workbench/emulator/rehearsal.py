@@ -14,8 +14,7 @@ import torch
 from workbench.emulator.findings import EmulationError
 from workbench.emulator.stand_in import StandIn, standing_in
 from workbench.emulator.stand_in.libraries import warn_if_imported_for_another_gpu
-from workbench.emulator.stand_in.placement import storage_of, tensors_in
-from workbench.tensors import tensor_behind
+from workbench.tensors import storage_of, tensor_behind, tensors_in
 from workbench.triton_support.launch import Launch
 from workbench.triton_support.routing import Route, routed
 from workbench.triton_support.targets import Target
@@ -106,7 +105,7 @@ class _Rehearsal:
             reason = self._why_unwritten(storages)
             if reason is None:
                 try:
-                    run(launch, lambda finding: None, memory=Memory(self._keep))
+                    run(launch, memory=Memory(self._keep))
                 except (EmulationError, ValueError) as error:
                     reason = f"{launch.kernel.name} cannot be run. {error}"
             if reason is not None:

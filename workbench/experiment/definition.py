@@ -8,11 +8,12 @@ from typing import Any
 
 from workbench.arguments import as_amount, as_integer, require_choice
 from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
-from workbench.emulator.findings import Findings
+from workbench.emulator.findings import checked_kinds
 from workbench.experiment import evidence
 from workbench.experiment.cases import Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
 from workbench.machine import Ceilings
+from workbench.observation import current_observation
 from workbench.triton_support.targets import find_target
 
 Function = Callable[..., Any]
@@ -29,6 +30,7 @@ class Variant:
     unit: the arithmetic roof that applies, such as "int8".
     version: stands for the variant's code when a store is resumed.
     skip: why it does not run, or a function of the case's keys that returns a reason or None.
+    waive: the kinds of the emulator's findings to leave out, for a kernel that means it.
     """
 
     function: Function
@@ -38,8 +40,10 @@ class Variant:
     unit: str | None = None
     version: str | int | None = None
     skip: str | Callable[..., str | None] | None = None
+    waive: str | Iterable[str] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "waive", checked_kinds(self.waive))
         _require_function("function", self.function)
         if self.prepare is not None:
             _require_function("prepare", self.prepare)
@@ -96,16 +100,15 @@ class Definition:
         return {"flops": self.flops, "bytes": self.bytes, "rtol": self.rtol, "atol": self.atol}
 
     @contextmanager
-    def running(self, findings: Findings | None = None) -> Iterator[None]:
-        """For a call of the user's code. Without `findings`, a fault in a kernel is raised."""
+    def running(self, waive: Iterable[str] = (), *, poisoning: bool = False) -> Iterator[None]:
+        """For a call of the user's code. Unless it is observed, a fault in a kernel is raised."""
         if self.target is None:
-            with emulating_cpu_launches(findings):
+            with emulating_cpu_launches(waive, poisoning=poisoning):
                 yield
             return
-        with emulate(self.target) as gpu:
-            gpu.findings = gpu.findings if findings is None else findings
+        with emulate(self.target, waive=waive) as gpu:
             yield
-        if findings is None and gpu.findings.errors:
+        if gpu.findings.errors and current_observation() is None:
             raise EmulationError(repr(gpu.findings.errors))
 
     def require_fit(self, cases: Iterable[Case]) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from workbench.arguments import as_amount
-from workbench.experiment import evidence, operands
+from workbench.experiment import emulated, evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options, Variant
 from workbench.experiment.gate.admission import Admission, Attempt
@@ -115,8 +115,12 @@ class Harness:
             candidate.row.error, candidate.row.abs_error = judgement.error, judgement.abs_error
             if judgement.ok:
                 self._note_pass(candidate, attempt)
+                emulated.record(
+                    candidate.row, attempt.findings, attempt.observation.launches, self._case
+                )
             else:
                 candidate.drop("wrong", judgement.message[:_MESSAGE_CHARACTERS])
+                emulated.record(candidate.row, attempt.findings, [], self._case)
         return candidate
 
     def time(
@@ -199,7 +203,8 @@ class Harness:
         flops, stated = self._amounts["flops"], self._amounts["bytes"]
         for candidate in (each for each in candidates if each.device):
             row, written = candidate.row, candidate.written_bytes
-            row.flops = math.nan if flops is None else flops
+            counted = sum(emulated.flops_by_unit(row).values()) if row.target else math.nan
+            row.flops = counted if flops is None else flops
             row.bytes = float((read + written or math.nan) if stated is None else stated)
             footprint = read if candidate.works_in_place else read + written
             row.working_set_bytes = float(min(footprint, row.bytes) if read else row.bytes)

@@ -36,6 +36,7 @@ class FlagKind(StrEnum):
     LAUNCH_BOUND = "launch_bound"
     ABOVE_ROOF = "above_roof"
     NO_ROOF = "no_roof"
+    FINDING = "finding"
     OTHER = "other"
 
 
@@ -79,6 +80,9 @@ class Row:
     counts: dict[str, float] = field(default_factory=dict)
     load_bits: int | None = None
     code_hash: str | None = None
+    target: str | None = None
+    """For an emulated row: the GPU that its counts are of, and what limits its occupancy."""
+    limited_by: str | None = None
 
     def flag(self, kind: FlagKind, text: str) -> None:
         if (kind, text) not in self.flags:

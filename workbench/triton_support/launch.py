@@ -2,16 +2,35 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from triton.runtime import _allocation
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from workbench.triton_support.occupancy import Occupancy, occupancy, why_it_cannot_launch
 from workbench.triton_support.specialization import Specialization
-from workbench.triton_support.targets import DEFAULT_TARGET, Target
+from workbench.triton_support.targets import DEFAULT_TARGET, CompileError, Target
 
 _DESCRIPTOR_BYTES = 128
+
+
+class CannotLaunchError(Exception):
+    """Makes an autotuner go on to its next configuration."""
+
+
+@dataclass
+class Tuning:
+    """What an autotuner would do around a launch."""
+
+    others: list[Any]
+    """The configurations that it has left to try."""
+    launch: Callable[[Any, Callable[["Launch"], object]], object]
+    """Launches one through the hooks and heuristics, and hands it to a function."""
+    config: Any
+    protected: list[str] | None
+    """The arguments that it puts back between trials. None if no trial can harm any."""
 
 
 @dataclass
@@ -19,8 +38,41 @@ class Launch:
     kernel: Specialization
     arguments: dict[str, Any]
     grid: tuple[int, int, int] = (0, 1, 1)
-    config: str | None = None
-    other_configs: Callable[[], list["Launch"]] = list
+    tuning: Tuning | None = None
+
+    @property
+    def config(self) -> str | None:
+        return None if self.tuning is None else str(self.tuning.config)
+
+    def other_configs(self) -> list["Launch"]:
+        """Those that compile."""
+        launches: list[Launch] = []
+
+        def keep(launch: Launch) -> None:
+            _ = launch.compiled
+            launches.append(launch)
+
+        for config in self.tuning.others if self.tuning else ():
+            with suppress(CompileError):
+                self.tuning.launch(config, keep)  # type: ignore[union-attr]
+        return launches
+
+    def obstacles(self, *, compiling: bool = True) -> list[str]:
+        """Why the target would refuse it. Its needs of memory are known only by `compiling`."""
+        reasons = why_it_cannot_launch(self.target, self.threads, self.grid)
+        if reasons or not compiling:
+            return reasons
+        needs = self.compiled.metadata
+        tensor_memory = getattr(needs, "tmem_size", 0) or 0
+        return why_it_cannot_launch(
+            self.target, self.threads, self.grid, needs.shared, tensor_memory
+        )
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return occupancy(
+            self.target, self.threads, self.kernel.usage[0], self.compiled.metadata.shared
+        )
 
     @property
     def target(self) -> Target:

@@ -4,8 +4,8 @@ Triton is patched only while a route is open, and a route holds only for the thr
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from dataclasses import replace as changed
@@ -22,10 +22,9 @@ from triton.runtime.jit import JITFunction
 from workbench.observation import mark_untimed
 from workbench.patches import SharedPatches, replace
 from workbench.tensors import tensor_behind
-from workbench.triton_support.launch import Launch, checked_grid
+from workbench.triton_support.launch import CannotLaunchError, Launch, Tuning, checked_grid
 from workbench.triton_support.specialization import specialize
 from workbench.triton_support.targets import CompileError, Target
-from workbench.triton_support.usage import read_usage
 
 _tune_and_launch = Autotuner.run
 _UNSET_IT = (
@@ -120,33 +119,35 @@ def _choose(route: Route, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     trial._bench = lambda *_, config, **__: candidates.append(config) or [0.0]  # type: ignore[func-returns-value]
     _tune_and_launch(trial, *args, **kwargs)
     remaining = candidates or [trial.best_config]
+    has_trials = len(remaining) > 1 and not (
+        tuner.user_defined_pre_hook or tuner.user_defined_post_hook
+    )
+    protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
 
-    def launch(config: Any, submit: Callable[[Launch], object]) -> Any:
-        def submit_labelled(launch: Launch) -> None:
-            launch.config, launch.other_configs = str(config), compile_remaining
-            submit(launch)
+    def launch(config: Any, submit: Callable[[Launch], object], others: Sequence[Any] = ()) -> Any:
+        def submit_labelled(taken: Launch) -> None:
+            taken.tuning = Tuning(list(others), launch, config, protected)
+            submit(taken)
 
         single = copy.copy(tuner)
         single.configs = [config]
         with routed(Route(route.target, submit_labelled)):
             return _tune_and_launch(single, *args, **kwargs)
 
-    def compile_remaining() -> list[Launch]:
-        launches = []
-        for config in remaining:
-            with suppress(CompileError):
-                handle = launch(config, lambda launch: launch.compiled)
-                launches.append(changed(handle.launch, other_configs=list))
-        return launches
-
     while True:
         tuner.best_config = remaining.pop(0)
         try:
-            return launch(tuner.best_config, route.submit)
+            return launch(tuner.best_config, route.submit, remaining)
+        except CannotLaunchError:
+            continue
         except CompileError as error:
-            ruled_out = (CompileTimeAssertionFailure, PTXASError)
-            if not (remaining and isinstance(error.__cause__, ruled_out)):
+            if not (remaining and rules_out(error)):
                 raise
+
+
+def rules_out(error: CompileError) -> bool:
+    """Whether an autotuner would take it for a configuration that does not suit, and go on."""
+    return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
 
 
 @dataclass
@@ -158,11 +159,11 @@ class _Handle:
 
     @property
     def n_regs(self) -> int:
-        return read_usage(self.launch.compiled)[0]
+        return self.launch.kernel.usage[0]
 
     @property
     def n_spills(self) -> int:
-        return read_usage(self.launch.compiled)[1] // 4
+        return self.launch.kernel.usage[1] // 4
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

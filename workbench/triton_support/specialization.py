@@ -16,6 +16,7 @@ from triton.runtime.jit import JITCallable, compute_cache_key, create_function_f
 
 from workbench.triton_support.driver import gpu_target, stand_in_driver
 from workbench.triton_support.targets import DEFAULT_TARGET, CompileError, Target
+from workbench.triton_support.usage import read_usage
 
 TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
 _EVERY_FP8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
@@ -74,31 +75,53 @@ class Specialization:
         return changed(self, source=type(source)(source.fn, signature, constants, facts))
 
     @cached_property
+    def coalesced_ir(self) -> str:
+        """`ttir` with the register layout that Triton chooses for each of its accesses."""
+        with self._compiling() as target:
+            (module, context, _), options = self._module(target), self.options
+            manager = ir.pass_manager(context)
+            name = f"{target.backend}:{target.arch}"
+            passes.ttir.add_convert_to_ttgpuir(
+                manager, name, options.num_warps, target.warp_size, 1
+            )
+            passes.ttgpuir.add_coalesce(manager)
+            manager.run(module, "coalesce")
+            return str(module.str())
+
+    @cached_property
+    def usage(self) -> tuple[int, int]:
+        """Registers a thread, and spilled bytes."""
+        return read_usage(self.compiled)
+
+    @cached_property
     def _front_end(self) -> tuple[str, bool]:
         with self._compiling() as target:
-            backend, context = _backend(target), ir.context()
-            ir.load_dialects(context)
-            backend.load_dialects(context)
-            hooks = backend.get_codegen_implementation(self.options)
-            if self.target is None:
-                hooks["min_dot_size"] = lambda *_: (1, 1, 1)
-            module = self.source.make_ir(
-                gpu_target(target), self.options, hooks, backend.get_module_map(), context
-            )
-            stages: dict[str, Any] = {}
-            backend.add_stages(stages, self.options, self.source.language)
-            module = stages["ttir"](module, {})
-            makes_descriptors = "tt.make_tensor_descriptor" in (text := module.str_nodebug())
-            if "tt.tensordesc" in text:
-                manager = ir.pass_manager(context)
-                passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-                passes.common.add_canonicalizer(manager)
-                passes.common.add_cse(manager)
-                manager.run(module, "rewrite_descriptors")
+            module, context, makes_descriptors = self._module(target)
             # The bindings have no switch for the generic form, whose one grammar holds for every
             # operation and release. MLIR falls back to it for a module with a stray attribute.
             module.set_attr("generic", ir.builder(context).get_unit_attr())
             return module.str(), makes_descriptors
+
+    def _module(self, target: Target) -> tuple[Any, Any, bool]:
+        backend, context = _backend(target), ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        hooks = backend.get_codegen_implementation(self.options)
+        if self.target is None:
+            hooks["min_dot_size"] = lambda *_: (1, 1, 1)
+        module = self.source.make_ir(
+            gpu_target(target), self.options, hooks, backend.get_module_map(), context
+        )
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, self.options, self.source.language)
+        module = stages["ttir"](module, {})
+        if "tt.tensordesc" in (text := module.str_nodebug()):
+            manager = ir.pass_manager(context)
+            passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+            passes.common.add_canonicalizer(manager)
+            passes.common.add_cse(manager)
+            manager.run(module, "rewrite_descriptors")
+        return module, context, "tt.make_tensor_descriptor" in text
 
     @contextmanager
     def _compiling(self) -> Iterator[Target]:

@@ -5,9 +5,9 @@ from llvmlite import binding
 
 from workbench.codegen.aarch64 import read_aarch64
 from workbench.codegen.cpu_code import CpuCode
-from workbench.codegen.gpu_assembly import read_amdgcn, read_ptx
-from workbench.codegen.instructions import main_width
 from workbench.codegen.x86 import read_x86
+from workbench.instructions import main_width
+from workbench.triton_support.assembly import read_amdgcn, read_ptx
 
 
 def accesses(instructions):

@@ -42,7 +42,7 @@ def test_a_store_past_the_end_is_reported_once_and_not_made():
         gpu.assert_ok()
 
 
-@pytest.mark.parametrize("shift", [-64, 2**31, -(2**40), 2**47, 2**60, "to the input"])
+@pytest.mark.parametrize("shift", [-64, 2**31, -(2**40), -(2**46), 2**47, 2**60, "to the input"])
 def test_no_offset_reaches_other_memory(shift):
     x, out = torch.ones(128), torch.zeros(64)
     if shift == "to the input":

@@ -16,6 +16,7 @@ import triton.testing
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
+from workbench.codegen import device_target
 from workbench.emulator import EmulationError
 
 
@@ -59,7 +60,7 @@ def test_code_sees_the_target(target, name, capability, hip, warp):
         assert (bool(torch.version.hip), bool(torch.version.cuda)) == (hip, not hip)
         assert driver.get_current_target().backend == ("hip" if hip else "cuda")
         assert properties.warp_size == driver.utils.get_device_properties(0)["warpSize"] == warp
-        assert wb.codegen.device_target("cuda") == target
+        assert device_target("cuda") == target
 
 
 @pytest.mark.parametrize(

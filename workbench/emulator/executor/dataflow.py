@@ -8,6 +8,9 @@ from workbench.emulator.executor.ttir import Operation
 
 WRITES = ("tt.store", "tt.atomic_store", "tt.atomic_rmw", "tt.atomic_cas")
 
+Roots = frozenset[int] | None
+"""The places of some parameters. None for a pointer that is made up, and may lead anywhere."""
+
 
 def reachable(starts: Iterable[int], neighbours: Mapping[int, Iterable[int]]) -> set[int]:
     found, pending = set(), list(starts)
@@ -41,19 +44,21 @@ def handovers(function: Function) -> Iterator[tuple[int, int]]:
             yield from zip(edge.target.parameters, edge.arguments, strict=True)
 
 
-def written_parameters(function: Function, operations: list[Operation]) -> set[int] | None:
-    """The places of the parameters that it may write through. None if it makes up pointers."""
-    sources, made_up = defaultdict(list), set()
+def pointer_roots(function: Function, operations: list[Operation]) -> Callable[[int], Roots]:
+    """From a pointer to the parameters that it may have come from."""
+    sources, places = defaultdict(list), {x: i for i, x in enumerate(function.blocks[0].parameters)}
     for parameter, argument in handovers(function):
         sources[parameter].append(argument)
     for op in operations:
         kinds = zip(op.operands, op.operand_types, strict=True)
-        pointers = [operand for operand, kind in kinds if kind.element == "ptr"]
+        pointers = [x for x, kind in kinds if kind.element == "ptr" and op.name != "tt.load"]
         for result, kind in zip(op.results, op.result_types, strict=True):
-            if kind.element == "ptr":
+            if kind.element == "ptr" and not op.name.startswith(("scf.", "tt.call")):
                 sources[result] += pointers
-                if op.name in ("tt.int_to_ptr", "tt.load"):
-                    made_up.add(result)
-    roots = reachable((op.operands[0] for op in operations if op.name in WRITES), sources)
-    places = {place for place, value in enumerate(function.blocks[0].parameters) if value in roots}
-    return None if roots & made_up else places
+    undefined = {op.results[0] for op in operations if op.name == "ub.poison"}
+
+    def roots(pointer: int) -> Roots:
+        ends = {x for x in reachable([pointer], sources) - undefined if not sources.get(x)}
+        return frozenset(map(places.__getitem__, ends)) if ends <= places.keys() else None
+
+    return roots

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.emulator.executor.ttir import Place
+from workbench.emulator.executor.ttir import Operation, Place
 
 
 @dataclass(slots=True)
@@ -16,7 +16,12 @@ class Step:
     operands: list[int]
     results: list[int]
     effect: bool = False
+    op: Operation | None = None
     last_uses: list[int] = field(default_factory=list)
+    passes_taint: Callable[..., Any] | None = None
+    """From the group, the operands and their taints, to the result's taint."""
+    makes_taint: Callable[..., Any] | None = None
+    """From the group and the operands."""
 
 
 class Watch(NamedTuple):
@@ -45,6 +50,8 @@ class BasicBlock:
     edges: list[Edge] = field(default_factory=list)
     follows_loops: bool = False
     """Whether a `while` loop ends here that lies in no other."""
+    place: Place | None = None
+    """Of its branch."""
     order: int = 0
     live: list[int] = field(default_factory=list)
     """The values that it or a later block needs on entry, besides its parameters."""

@@ -10,7 +10,7 @@ from workbench.emulator import operations
 from workbench.emulator.executor.dataflow import WRITES, base_pointers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
 from workbench.emulator.executor.scheduler import DeadlockError, Group
-from workbench.emulator.executor.ttir import Block, Operation
+from workbench.emulator.executor.ttir import Block, Operation, Place
 from workbench.emulator.executor.values import Array, as_unsigned
 
 _POLLS_BEFORE_A_TIMEOUT = 1000
@@ -46,8 +46,9 @@ class _Lowering:
         self._jump(block, arguments)
         self._start(block)
 
-    def _branch(self, condition: int, taken: Edge, other: Edge) -> None:
-        self._blocks[-1].condition, self._blocks[-1].edges = condition, [taken, other]
+    def _branch(self, place: Place, condition: int, taken: Edge, other: Edge) -> None:
+        block = self._blocks[-1]
+        block.condition, block.edges, block.place = condition, [taken, other], place
 
     def _emit(self, function: Callable[..., Any], *operands: int, effect: bool = False) -> int:
         result = next(self._fresh)
@@ -65,7 +66,9 @@ class _Lowering:
             if end.name == "cf.cond_br":
                 split = 1 + end.integers("operandSegmentSizes")[1]
                 taken, other = end.operands[1:split], end.operands[split:]
-                self._branch(end.operands[0], Edge(targets[0], taken), Edge(targets[1], other))
+                self._branch(
+                    end.place, end.operands[0], Edge(targets[0], taken), Edge(targets[1], other)
+                )
             elif end.successors and end.name != "cf.br":
                 self._blocks[-1].steps.append(operations.refusal(end))
                 self._jump(self._blocks[-1], self._blocks[-1].parameters)
@@ -94,7 +97,9 @@ class _Lowering:
         after = BasicBlock(operation.results)
         regions = [region for region in operation.regions if region[0].operations]
         arms = [BasicBlock([]) for _ in regions]
-        self._branch(operation.operands[0], Edge(arms[0], []), Edge([*arms, after][1], []))
+        self._branch(
+            operation.place, operation.operands[0], Edge(arms[0], []), Edge([*arms, after][1], [])
+        )
         for arm, region in zip(arms, regions, strict=True):
             self._start(arm)
             self._region(region, after)
@@ -117,7 +122,9 @@ class _Lowering:
         step = self._emit(checked_step, start, stop, step, effect=True)
         top, body, after = map(BasicBlock, (block.parameters, [], operation.results))
         self._enter(top, [start, *initial])
-        self._branch(self._emit(is_below, index, stop), Edge(body, []), Edge(after, carried))
+        self._branch(
+            operation.place, self._emit(is_below, index, stop), Edge(body, []), Edge(after, carried)
+        )
         self._start(body)
         yielded = self._body(block).operands
         self._jump(top, [self._emit(np.add, index, step), *yielded])
@@ -130,7 +137,7 @@ class _Lowering:
         self._open_whiles += 1
         self._enter(top, operation.operands)
         condition, *passed = self._body(test).operands
-        self._branch(condition, Edge(body, passed), Edge(after, passed))
+        self._branch(operation.place, condition, Edge(body, passed), Edge(after, passed))
         self._start(body)
         self._jump(top, self._body(turn).operands, _watch(operation, self._functions))
         self._open_whiles -= 1
@@ -148,14 +155,6 @@ class _Lowering:
         pointers, expected, *timeout = operation.operands
         matched, tries, shown = next(self._fresh), next(self._fresh), next(self._fresh)
         top, again, after = map(BasicBlock, ([matched, tries], [], operation.results))
-        load = Operation(
-            "tt.atomic_load",
-            [pointers],
-            [shown],
-            operation.operand_types[:1],
-            operation.operand_types[1:2],
-            operation.place,
-        )
 
         def goes_on(matched: Array, tries: Array) -> Array:
             waits = ~matched.reshape(len(matched), -1).all(1)
@@ -163,9 +162,14 @@ class _Lowering:
 
         nothing = self._emit(lambda value: np.zeros(value.shape, bool), expected)
         self._enter(top, [nothing, self._emit(lambda: np.zeros(1, int))])
-        top.steps.append(operations.step(load))
+        top.steps.append(Step(operations.poll(operation), [pointers], [shown], effect=True))
         matched = self._emit(lambda old, x, y: old | (x == y), matched, shown, expected)
-        self._branch(self._emit(goes_on, matched, tries), Edge(again, []), Edge(after, [matched]))
+        self._branch(
+            operation.place,
+            self._emit(goes_on, matched, tries),
+            Edge(again, []),
+            Edge(after, [matched]),
+        )
         self._start(again)
         counted = self._emit(lambda tries: tries + bool(timeout), tries)
         self._jump(top, [matched, counted], Watch([shown, tries], True, operation.place))

@@ -10,13 +10,17 @@ Region 0 is empty, and holds the pointers made of integers that lead nowhere.
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from workbench.emulator.executor.shadows import COLUMNS, WHOLE, Needs, Shadow, view_of
+from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
+from workbench.emulator.findings import EmulationError
 from workbench.kernels.cpu.access import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
@@ -33,37 +37,77 @@ class Region:
     first: int
     end: int
     storage: torch.UntypedStorage | None
+    place: int | None = None
+    """Among the kernel's parameters."""
+    view: tuple[int, ...] = WHOLE
 
 
 class Memory:
-    """`on_reach` is told of each allocation before the launch can touch it."""
+    """`on_write` is told of each allocation that the launch may write, before it can."""
 
-    def __init__(self, on_reach: Callable[[torch.UntypedStorage], None] = lambda _: None) -> None:
-        self._on_reach = on_reach
+    is_blank = False
+    """Whether it holds nothing, as for meta tensors: loads give 0, and stores do nothing."""
+
+    def __init__(self, on_write: Callable[[torch.UntypedStorage], None] = lambda _: None) -> None:
         self.regions = [Region(None, 0, 0, 0, None)]
-        self._table: Array | None = None
-        self._scanned = False
-
-    @property
-    def table(self) -> Array:
+        self.table = np.zeros((1, COLUMNS), np.int64)
         """The regions as the compiled loops read them."""
-        if self._table is None or len(self._table) != len(self.regions):
-            rows = [(each.address, each.first, each.end) for each in self.regions]
-            self._table = np.array(rows, np.int64)
-        return self._table
+        self.views = np.array([WHOLE])
+        self.written: set[torch.UntypedStorage] = set()
+        self._on_write, self._scanned = on_write, False
+        self._sites: list[Site] = []
+        self._shadows: dict[torch.UntypedStorage | None, Shadow] = {}
+        self._needs: dict[Site, Needs] = {}
 
-    def add(self, name: str, address: int, storage: torch.UntypedStorage | None = None) -> int:
+    def add(
+        self, name: str, address: int, tensor: torch.Tensor | None = None, place: int | None = None
+    ) -> int:
         """A pointer to `address`, which may reach all of its allocation."""
-        storage = self._storage_at(address) if storage is None else storage
+        storage = self._storage_at(address) if tensor is None else tensor.untyped_storage()
         if len(self.regions) == _MOST_REGIONS:
             raise ValueError(f"A launch can reach at most {_MOST_REGIONS - 1:,} tensors.")
-        first = end = 0
-        if storage is not None:
-            self._on_reach(storage)
-            first = storage.data_ptr() - address
-            end = first + storage.nbytes()
-        self.regions.append(Region(name, address, first, end, storage))
+        first = 0 if storage is None else storage.data_ptr() - address
+        end = 0 if storage is None else first + storage.nbytes()
+        view = WHOLE if tensor is None else view_of(tensor)
+        self.regions.append(Region(name, address, first, end, storage, place, view))
         return len(self.regions) - 1 << REGION_BITS
+
+    def prepare(self, sites: Iterable[Site]) -> None:
+        """Once the arguments are added, give their allocations the shadows that `sites` need."""
+        self._sites = list(sites)
+        self.table = self.table[:0]
+        self._extend_table()
+
+    def needs(self, site: Site) -> Needs:
+        if site not in self._needs:
+            regions = [each for each in self.regions if _reaches(site, each)]
+            shadows = [self._shadows[region.storage] for region in regions]
+            reached = np.array([_reaches(site, region) for region in self.regions])
+            self._needs[site] = Needs(
+                self.table * reached[:, None],
+                any(region.view != WHOLE for region in regions),
+                site.roots is None or any(shadow.has_stamps for shadow in shadows),
+                site.reads and any(shadow.is_poisoned for shadow in shadows),
+                max((site.width >> shadow.cell_bits for shadow in shadows), default=1),
+            )
+        return self._needs[site]
+
+    def _extend_table(self) -> None:
+        new, places = self.regions[len(self.table) :], defaultdict(list)
+        for region in new:
+            places[region.storage].append(region)
+        for storage, regions in places.items():
+            if storage not in self._shadows:
+                sites = [x for x in self._sites if any(_reaches(x, region) for region in regions)]
+                self._shadows[storage] = Shadow(storage, sites)
+                if storage is not None and any(site.writes for site in sites):
+                    self.written.add(storage)
+                    self._on_write(storage)
+        rows = [(x.address, x.first, x.end, *self._shadows[x.storage].columns) for x in new]
+        self.table = np.vstack([self.table, rows])
+        longest = max(len(region.view) for region in self.regions)
+        self.views = np.array([(*x.view, *[0] * (longest - len(x.view))) for x in self.regions])
+        self._needs.clear()
 
     def locate(self, pointers: Array) -> tuple[Array, Array]:
         """Each pointer's region, and its bytes from that region's address."""
@@ -94,13 +138,15 @@ class Memory:
         return found.reshape(addresses.shape)
 
     def _region_at(self, address: int) -> int | None:
-        start, first, end = self.table.T
+        start, first, end = self.table.T[:3]
         if len(known := np.flatnonzero((start + first <= address) & (address < start + end))):
             return int(known[0])
         if (storage := self._storage_at(address)) is None:
             return None
         name = f"the tensor at {storage.data_ptr():#x}"
-        return self.add(name, storage.data_ptr(), storage) >> REGION_BITS
+        pointer = self.add(name, storage.data_ptr())
+        self._extend_table()
+        return pointer >> REGION_BITS
 
     def _storage_at(self, address: int) -> torch.UntypedStorage | None:
         for storage in _live_storages.values():
@@ -111,6 +157,24 @@ class Memory:
         self._scanned = True
         _live_storages.update({id(storage): storage for storage in _scan_for_storages()})
         return self._storage_at(address)
+
+
+class BlankMemory(Memory):
+    is_blank = True
+
+    def __init__(self, most_accesses: int) -> None:
+        super().__init__()
+        self._accesses_left = most_accesses
+
+    def needs(self, site: Site) -> Needs:
+        self._accesses_left -= 1
+        if self._accesses_left < 0:
+            raise EmulationError("Without values, this launch is too long to follow.")
+        return Needs(self.table, view=False, stamps=False, poison=False, cells=1)
+
+
+def _reaches(site: Site, region: Region) -> bool:
+    return region.storage is not None and (site.roots is None or region.place in site.roots)
 
 
 def _scan_for_storages() -> Iterator[torch.UntypedStorage]:

@@ -8,12 +8,12 @@ polls, and now and then otherwise. When all have, a round ends. Rounds that repe
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Watch
+from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
 from workbench.emulator.executor.ttir import Place
 from workbench.emulator.executor.values import Array, common_shape
 
@@ -35,6 +35,8 @@ class Group:
     values: dict[int, Array]
     lanes: Array | None = None
     """In a combiner, where each of its results belongs."""
+    taints: dict[int, Array] = field(default_factory=dict)
+    """For the values that have lanes which must not be used; see checks/taint.py."""
 
 
 class DeadlockError(Exception):
@@ -95,10 +97,15 @@ class Scheduler:
         while (block := group.block).edges:
             if block.follows_loops:
                 self._note_progress()
-            run_steps(block, group, group.values)
+            run_steps(block, group)
+            group.launch.visits[block] += len(group.programs)
             edge = block.edges[0]
             if block.condition is not None:
                 taken = group.values[block.condition]
+                if block.condition in group.taints:
+                    group.launch.taints.report(
+                        group, group.taints[block.condition], "a branch", block.place
+                    )
                 if not (count := np.count_nonzero(taken)):
                     edge = block.edges[1]
                 elif count < len(taken):
@@ -106,6 +113,8 @@ class Scheduler:
                     return
             waits = edge.watch is not None and self._steps_aside(group, edge.watch)
             group.block, group.values = edge.target, _passed(group.values, edge)
+            if group.taints:
+                group.taints = _passed_taints(group.taints, edge)
             if waits:
                 return
             if edge.target.order >= next_group:
@@ -130,9 +139,12 @@ class Scheduler:
         self._rounds = self._idle_turns = 0
 
 
-def run_steps(block: BasicBlock, group: Group, values: dict[int, Array]) -> None:
+def run_steps(block: BasicBlock, group: Group) -> None:
+    values, taints = group.values, group.taints
     for step in block.steps:
         operands = [values[operand] for operand in step.operands]
+        if taints or step.makes_taint:
+            _track_taint(step, group, operands)
         result = step.function(group, *operands) if step.effect else step.function(*operands)
         if len(step.results) == 1:
             values[step.results[0]] = result
@@ -140,6 +152,19 @@ def run_steps(block: BasicBlock, group: Group, values: dict[int, Array]) -> None
             values.update(zip(step.results, result, strict=True))
         for dead in step.last_uses:
             del values[dead]
+            if taints:
+                taints.pop(dead, None)
+
+
+def _track_taint(step: Step, group: Group, operands: list[Array]) -> None:
+    taint = None
+    if step.passes_taint and not group.taints.keys().isdisjoint(step.operands):
+        taint = step.passes_taint(group, operands, [group.taints.get(x) for x in step.operands])
+    if step.makes_taint and (new := step.makes_taint(group, *operands)) is not None:
+        taint = new if taint is None else np.maximum(taint, new)
+    if taint is not None:
+        each = taint if isinstance(taint, tuple) else (taint,) * len(step.results)
+        group.taints.update((x, t) for x, t in zip(step.results, each, strict=True) if t.any())
 
 
 def call(
@@ -151,7 +176,7 @@ def call(
     values = {name: value[to_tile] for name, value in captured.items()}
     values.update(zip(first.parameters, arguments, strict=True))
     if function.is_plain:
-        run_steps(first, group, values)
+        run_steps(first, Group(group.launch, first, group.programs, values))
         results = [values[result] for result in first.edges[0].arguments]
         shape = np.broadcast_shapes(shape, *(result.shape for result in results))
         return [np.broadcast_to(result, shape) for result in results]
@@ -177,27 +202,40 @@ def _passed(values: dict[int, Array], edge: Edge) -> dict[int, Array]:
     return passed
 
 
+def _passed_taints(taints: dict[int, Array], edge: Edge) -> dict[int, Array]:
+    passed = {name: taint for name, taint in taints.items() if name in edge.target.live}
+    pairs = zip(edge.target.parameters, edge.arguments, strict=True)
+    return passed | {parameter: taints[x] for parameter, x in pairs if x in taints}
+
+
 def _part(group: Group, edge: Edge, chosen: Array) -> Group:
     rows = np.flatnonzero(chosen)
     # Neighbours, as on the two sides of a bound, need no copy.
     index = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
-    values = _passed(group.values, edge)
-    values = {name: value[index] if len(value) > 1 else value for name, value in values.items()}
+    values, taints = (
+        {name: x[index] if len(x) > 1 else x for name, x in arrays.items()}
+        for arrays in (_passed(group.values, edge), _passed_taints(group.taints, edge))
+    )
     lanes = None if group.lanes is None else group.lanes[index]
-    return Group(group.launch, edge.target, group.programs[index], values, lanes)
+    return Group(group.launch, edge.target, group.programs[index], values, lanes, taints)
 
 
 def _merged(groups: list[Group]) -> Group:
-    first, values = groups[0], {}
-    for name, value in first.values.items():
-        parts = [group.values[name] for group in groups]
-        if len(value) > 1 or any(part is not value for part in parts):
-            tile = common_shape(parts)[1:]
-            value = np.empty((sum(len(group.programs) for group in groups), *tile), value.dtype)
-            start = 0
-            for group, part in zip(groups, parts, strict=True):
-                value[start : (start := start + len(group.programs))] = part
-        values[name] = value
+    first, sizes = groups[0], [len(group.programs) for group in groups]
+    values = {name: _joined([g.values[name] for g in groups], sizes) for name in first.values}
+    taints = {}
+    for name, taint in (item for group in groups for item in group.taints.items()):
+        clean = np.zeros((1,) * taint.ndim, taint.dtype)
+        taints[name] = _joined([group.taints.get(name, clean) for group in groups], sizes)
     programs = np.concatenate([group.programs for group in groups])
-    lanes = [group.lanes for group in groups if group.lanes is not None]
-    return Group(first.launch, first.block, programs, values, np.hstack(lanes) if lanes else None)
+    lanes = None if first.lanes is None else np.hstack([group.lanes for group in groups])  # type: ignore[misc]
+    return Group(first.launch, first.block, programs, values, lanes, taints)
+
+
+def _joined(parts: list[Array], sizes: list[int]) -> Array:
+    if len(parts[0]) == 1 and all(part is parts[0] for part in parts):
+        return parts[0]
+    whole, start = np.empty((sum(sizes), *common_shape(parts)[1:]), parts[0].dtype), 0
+    for part, size in zip(parts, sizes, strict=True):
+        whole[start : start + size], start = part, start + size
+    return whole

@@ -10,6 +10,7 @@ from workbench.emulator.operations import (  # noqa: F401 (each registers its op
     reductions,
     tiles,
 )
+from workbench.emulator.operations.accesses import poll
 from workbench.emulator.operations.registry import is_known, refusal, step
 
-__all__ = ["is_known", "refusal", "step"]
+__all__ = ["is_known", "poll", "refusal", "step"]

@@ -80,6 +80,8 @@ def _print(op: Operation) -> Run:
         return [[format(item, form) for item in row] for row in value.tolist()]
 
     def run(group: Group, *values: Array) -> None:
+        if group.launch.memory.is_blank:
+            return
         texts = [spelled(group, *x) for x in zip(values, op.operand_types, signed, strict=True)]
         for row, program in enumerate(group.programs):
             head = f"pid {group.launch.coordinates(program)}"

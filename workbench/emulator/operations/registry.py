@@ -45,7 +45,7 @@ def step(op: Operation, *bodies: Function) -> Step:
     except UnsupportedError as what:
         return refusal(op, str(what))
     captured = [value for body in bodies for value in body.captured]
-    return Step(run, op.operands + captured, op.results, effect)
+    return Step(run, op.operands + captured, op.results, effect, op)
 
 
 def refusal(op: Operation, what: str | None = None) -> Step:

@@ -7,7 +7,7 @@ import torch
 
 from workbench.emulator.stand_in import autocast, cuda_api, libraries, unseen
 from workbench.emulator.stand_in.context import StandIn, active
-from workbench.emulator.stand_in.placement import Placement
+from workbench.emulator.stand_in.placement import torch_modes
 from workbench.patches import SharedPatches
 from workbench.triton_support.driver import stand_in_driver
 
@@ -32,7 +32,7 @@ def standing_in(stand_in: StandIn) -> Iterator[None]:
         undo.enter_context(stand_in_driver(stand_in.target, libraries.note_query))
         undo.callback(active.reset, active.set(stand_in))
         undo.callback(_restore_default_device, _default_device())
-        undo.enter_context(Placement(stand_in))
+        undo.enter_context(torch_modes(stand_in))
         cuda_api.keep_eager(stand_in, if_imported=True)
         yield
 

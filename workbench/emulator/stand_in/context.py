@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from workbench.emulator.findings import Finding
 from workbench.patches import replace
 from workbench.triton_support.targets import Target
 
@@ -30,6 +31,8 @@ class Watcher(Protocol):
 @dataclass(eq=False)
 class StandIn:
     target: Target
+    report: Callable[[Finding], None] | None = None
+    """With it, new tensors are poisoned, and it is told when torch reads the poison."""
     adopts: bool = False
     """Whether tensors from before the block, meta ones too, count as being on the GPU."""
     places_tensors: bool = True

@@ -4,15 +4,18 @@ Where a tensor is said to be is marked on its storage, so its views agree, and t
 the block. What a torch function makes of a GPU tensor is on the GPU too.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from workbench.emulator.checks.poison import Poisoning
 from workbench.emulator.stand_in import autocast, cuda_only
 from workbench.emulator.stand_in.context import StandIn, active, caller, torch_is_asking
+from workbench.tensors import storage_of, tensors_in
 
 Side = Literal["device", "host"] | None
 """None for a tensor whose making was not seen. It reads as a CPU tensor."""
@@ -20,7 +23,6 @@ Side = Literal["device", "host"] | None
 # Devices are told apart by identity too, so `device=x.device` puts a tensor where x really is.
 GPU, _META_GPU = torch.device("cuda", 0), torch.device("cuda", 0)
 _UNSEEN, _META = torch.device("cpu"), torch.device("meta")
-_LONGEST_SHAPE = 64
 _MARK = "_workbench_side"
 _Tensor: Any = torch.Tensor
 _ON_THE_GPU: dict[object, object] = {
@@ -38,16 +40,6 @@ _METADATA = {
 _MOVES = (_Tensor.to, _Tensor.type_as, torch.as_tensor, torch.asarray)
 
 
-def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    try:
-        with torch._C.DisableTorchFunction():
-            if tensor.layout is not torch.strided:
-                tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
-            return tensor.untyped_storage()
-    except RuntimeError:  # Wrapped tensors have none.
-        return None
-
-
 def side_of(tensor: torch.Tensor) -> Side:
     return getattr(storage_of(tensor), _MARK, None)
 
@@ -55,19 +47,6 @@ def side_of(tensor: torch.Tensor) -> Side:
 def mark(tensor: torch.Tensor, side: Side) -> None:
     if (storage := storage_of(tensor)) is not None:
         setattr(storage, _MARK, side)
-
-
-def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, slice):
-            found += tensors_in((value.start, value.stop, value.step))
-        elif isinstance(value, tuple | list):
-            is_data = len(value) > _LONGEST_SHAPE and isinstance(value[-1], int | float)
-            found += [] if is_data else tensors_in(value)
-    return found
 
 
 class Placement(TorchFunctionMode):
@@ -173,6 +152,15 @@ class Placement(TorchFunctionMode):
         require_device_zero(device.index)
         is_meta = self._stand_in.is_meta or any(tensor.is_meta for tensor in inputs)
         return _META if is_meta else "cpu", "device"
+
+
+@contextmanager
+def torch_modes(stand_in: StandIn) -> Iterator[None]:
+    with ExitStack() as modes:
+        if stand_in.report:
+            modes.enter_context(Poisoning(stand_in.report, lambda: active.get() is stand_in))
+        modes.enter_context(Placement(stand_in))
+        yield
 
 
 def on_gpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from workbench.emulator.stand_in.context import StandIn, active, wrap
-from workbench.emulator.stand_in.placement import Placement, mark, on_gpu, tensors_in
+from workbench.emulator.stand_in.placement import Placement, mark, on_gpu, torch_modes
+from workbench.tensors import tensors_in
 
 _ON_HOST = "_workbench_on_host"
 
@@ -32,7 +33,7 @@ def _run_backward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`backward` is called from the mode's own handler, where the mode is off."""
     if watcher := _stand_in().watcher:
         watcher.catch_up()
-    with Placement(_stand_in()):
+    with torch_modes(_stand_in()):
         return usual(*args, **kwargs)
 
 

@@ -35,6 +35,9 @@ def results_frame(header: Header, rows: Sequence[Row]) -> pd.DataFrame:
     counts = list(dict.fromkeys(name for row in rows for name in row.counts))
     records = (_record(row, header.machines[row.machine].ceilings) for row in rows)
     frame = keyed_frame(header.keys, [row.case for row in rows], records, [*FRAME_COLUMNS, *counts])
+    for name in ("target", "limited_by"):
+        if name not in frame and any(row.target for row in rows):
+            frame[name] = [getattr(row, name) for row in rows]
     frame["load_bits"] = frame["load_bits"].astype(float)
     return frame.drop(columns=[name for name in _SHOWN_WHEN_USED if frame[name].isna().all()])
 

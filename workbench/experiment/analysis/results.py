@@ -12,6 +12,7 @@ import pandas as pd
 
 from workbench.arguments import as_amount, require_bool
 from workbench.experiment.analysis import frames, importing, tables
+from workbench.experiment.analysis.bounds import bound_panels
 from workbench.experiment.cases import decode, encode
 from workbench.experiment.definition import PerCase
 from workbench.experiment.records import FAILURES, Header, Row
@@ -159,12 +160,19 @@ class Results:
         return plot_speedup(frame, self._labels(title), ax, flagged=flagged)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
-        """Arithmetic rate against intensity. Several kinds of machine give a Figure of panels."""
+        """Arithmetic rate against intensity. Several kinds of machine give a Figure of panels.
+
+        Emulated rows get a panel of their own, where they lie on their target's datasheet roof.
+        With `ax`, that is drawn only if no row is timed.
+        """
         from workbench.charts.roofs import plot_roofline
 
-        if not any(row.flops > 0 for row in self._rows if row.status == "ok"):
+        bounds = bound_panels(self._frame, self._rows)
+        timed = any(row.flops > 0 for row in self._rows if row.status == "ok")
+        if not (timed or bounds):
             self._require_no_timed_rows("flops", "plot_bandwidth() needs none")
-        return plot_roofline(self._panels(), self._labels(f"{self.name}: roofline"), ax)
+        panels = (self._panels() if timed or not bounds else {}) | ({} if timed and ax else bounds)
+        return plot_roofline(panels, self._labels(f"{self.name}: roofline"), ax)
 
     def plot_bandwidth(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
         """Bandwidth against the bytes moved, under the roof of each memory level."""
@@ -175,7 +183,7 @@ class Results:
         return plot_bandwidth(self._panels(), self._labels(f"{self.name}: bandwidth"), ax)
 
     def plot_counts(self, *names: str, ax: "Axes | None" = None) -> "Axes | Figure":
-        """What variants reported through `wb.count`. Several counts give a Figure of panels."""
+        """What `wb.count` or the emulator has counted. Several counts give a Figure of panels."""
         from workbench.charts.counts import plot_counts
 
         known = list(dict.fromkeys(name for row in self._rows for name in row.counts))

@@ -30,7 +30,13 @@ class Attempt:
     seconds: float
     device: str
     observation: Observation
-    findings: Findings
+
+    @property
+    def findings(self) -> Findings:
+        findings = Findings()
+        for finding in self.observation.findings:
+            findings.add(finding)
+        return findings
 
 
 class Admission:
@@ -57,14 +63,16 @@ class Admission:
         else:
             self._gate = ToleranceGate(self._expected, rtol, atol, _scalar_dtype(inputs))
 
-    def fresh_arguments(self, variant: Variant) -> tuple[Arguments, Arguments]:
+    def fresh_arguments(
+        self, variant: Variant, poisoning: bool = False
+    ) -> tuple[Arguments, Arguments]:
         """A private copy of the inputs, and the arguments that the variant makes of it."""
         copies = self._copy_inputs()
         if variant.prepare is None:
             return copies, copies
         self._poison_free_blocks()
         self._beat()
-        with self._definition.running():
+        with self._definition.running(variant.waive, poisoning=poisoning):
             prepared = variant.prepare(*copies)
         if prepared is None:
             raise TypeError("prepare returned None; return the function's arguments.")
@@ -72,9 +80,11 @@ class Admission:
 
     def attempt(self, variant: Variant) -> Attempt:
         attempt = self._call(variant)
-        if self._poison_borrowed_buffers(attempt):
+        # Without a target, only a call can tell whether new tensors are worth watching.
+        poisoning = bool(attempt.observation.launches) and self._definition.target is None
+        if self._poison_borrowed_buffers(attempt) or poisoning:
             first_seconds = attempt.seconds
-            attempt = self._call(variant)
+            attempt = self._call(variant, poisoning)
             attempt.seconds = first_seconds
         self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, variant)]
         return attempt
@@ -136,12 +146,11 @@ class Admission:
         with self._definition.running():
             return self._definition.reference(*copies)
 
-    def _call(self, variant: Variant) -> Attempt:
-        copies, arguments = self.fresh_arguments(variant)
+    def _call(self, variant: Variant, poisoning: bool = False) -> Attempt:
+        copies, arguments = self.fresh_arguments(variant, poisoning)
         self._poison_free_blocks()
         self._beat()
-        findings = Findings()
-        with observe() as observation, self._definition.running(findings):
+        with observe() as observation, self._definition.running(variant.waive, poisoning=poisoning):
             start = perf_counter()
             output = variant.function(*arguments)
             device = "cpu" if self._definition.target else operands.device_of((arguments, output))
@@ -150,7 +159,7 @@ class Admission:
             seconds = perf_counter() - start
         if output is None:
             raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
-        return Attempt(copies, arguments, output, seconds, device, observation, findings)
+        return Attempt(copies, arguments, output, seconds, device, observation)
 
     def _poison_free_blocks(self) -> None:
         """Leave NaNs in the free blocks that a new output may get: they held right answers."""

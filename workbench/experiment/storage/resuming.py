@@ -37,6 +37,7 @@ def digests(
     for name, variant in definition.variants.items():
         parts[_variant(name)] = (variant.function, variant.prepare)
         parts[f"the settings of {_variant(name)}"] = (variant.unit, variant.expect, variant.skip)
+        parts[f"what {_variant(name)} waives"] = variant.waive
     for case in cases:
         parts |= {describe({key: v}): v for key, v in case.items() if _is_only_named(v)}
     return {name: digest(part) for name, part in parts.items()}

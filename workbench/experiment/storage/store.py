@@ -35,7 +35,7 @@ Folder = str | os.PathLike[str]
 _CASE_FILE = re.compile(r"[0-9a-f]{16}\.parquet")
 _SCHEMA = pa.schema(
     dict.fromkeys(("case", "variant", "status", "machine", "message"), pa.string())
-    | dict.fromkeys(("cache", "unit", "code_hash"), pa.string())
+    | dict.fromkeys(("cache", "unit", "code_hash", "target", "limited_by"), pa.string())
     | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
     | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from workbench.codegen.instructions import Instruction, Role
+from workbench.instructions import Instruction, Role
 
 ATOMIC = "atomic"
 
@@ -39,32 +39,43 @@ def read_ptx(assembly: str) -> Iterator[Instruction]:
     # libdevice reads its own tables, for a sine say, through the read-only path. Triton does not.
     has_tables = "__cudart_" in assembly
     # Triton's inline assembly puts several statements, or a predicate, on a line.
+    source = None
     for statement in re.split(r"[;\n]", re.sub(r"//.*", "", assembly)):
         text = " ".join(statement.split())
+        source = _source(text) or source
         body = re.sub(r"^\{? ?(@\S+ )?", "", text)
         if access := _PTX_ACCESS.match(body):
             bits = int(access[2] or 1) * int(access[3]) * int(access[4] or 1)
             if not (has_tables and body.startswith("ld.global.nc.")):
                 kind = ATOMIC if access[1] in ("atom", "red") else ""
-                yield Instruction("load" if access[1] == "ld" else "store", text, bits, kind)
+                yield Instruction(
+                    "load" if access[1] == "ld" else "store", text, bits, kind, source
+                )
         elif copy := _PTX_ASYNC_LOAD.match(body):
-            yield Instruction("load", text, 8 * int(copy[1], 0))
+            yield Instruction("load", text, 8 * int(copy[1], 0), source=source)
         for role, pattern in _PTX_KINDS.items():
             if found := pattern.match(body):
                 yield Instruction(role, text, kind=found[0])
 
 
 def read_amdgcn(assembly: str) -> Iterator[Instruction]:
+    source = None
     for line in assembly.splitlines():
         text = " ".join(line.partition(";")[0].split())
+        source = _source(text) or source
         if access := _AMD_ACCESS.match(text):
             bits = _AMD_BITS[access[2]] * int(access[3] or 1)
-            yield Instruction("load" if access[1] == "load" else "store", text, bits)
+            yield Instruction("load" if access[1] == "load" else "store", text, bits, source=source)
         elif atomic := _AMD_ATOMIC.match(text):
-            yield Instruction("store", text, 64 if atomic[1] else 32, ATOMIC)
+            yield Instruction("store", text, 64 if atomic[1] else 32, ATOMIC, source)
         for role, pattern in _AMD_KINDS.items():
             if line[:1].isspace() and (found := pattern.match(text)):
                 yield Instruction(role, text, kind=found[1])
+
+
+def _source(text: str) -> tuple[int, int] | None:
+    found = re.match(r"\.loc \d+ (\d+) (\d+)", text)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def binary_hash(elf: bytes) -> str:

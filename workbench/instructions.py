@@ -14,6 +14,8 @@ class Instruction(NamedTuple):
     text: str
     bits: int = 0
     kind: str = ""
+    source: tuple[int, int] | None = None
+    """On a GPU, the line and the column that it came from."""
 
 
 def by_width(instructions: Iterable[Instruction], *roles: Role) -> dict[int, int]:

@@ -1,0 +1,491 @@
+"""Each planted fault is found at its line, and its mended form is clean."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import workbench as wb
+from workbench.codegen import interpret_cpu_launches
+from workbench.emulator import EmulationError
+
+
+def found(function, *args, target="sm_90", **options):
+    with wb.emulate(target, **options) as gpu:
+        function(*args)
+    return gpu.findings
+
+
+def assert_finds(findings, kind, kernel, text, argument=None):
+    (finding,) = findings
+    lines = enumerate(kernel.raw_src, kernel.starting_line_number)
+    line = next(number for number, source in lines if text in source)
+    assert (finding.kind, finding.file, finding.line) == (kind, __file__, line), finding
+    assert (finding.kernel, finding.argument) == (kernel.__name__, argument), finding
+    return finding
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype, device="cuda")
+
+
+@triton.jit
+def scaled_sum(x_ptr, scales_ptr, out_ptr, k, MASK_SCALES: tl.constexpr):
+    index, blocks = tl.arange(0, 128), tl.arange(0, 4)
+    x = tl.load(x_ptr + index, index < k, other=0).reshape(4, 32)
+    scales = tl.load(scales_ptr + blocks, (blocks * 32 < k) | (not MASK_SCALES), other=1)
+    tl.store(out_ptr, tl.sum(x * scales[:, None]))
+
+
+def test_scales_past_the_tail_though_they_meet_only_zeros():
+    def launch(masked):
+        scaled_sum[(1,)](zeros(96), zeros(3), zeros(1), 96, masked)
+
+    assert_finds(found(launch, False), "out_of_bounds", scaled_sum, "scales = ", "scales_ptr")
+    assert not found(launch, True)
+
+
+@triton.jit
+def copy_rows(x_ptr, out_ptr, stride, width):
+    columns = tl.arange(0, 16)
+    x = tl.load(x_ptr + tl.program_id(0) * stride + columns, columns < width, other=0)
+    tl.store(out_ptr + tl.program_id(0) * 16 + columns, x)
+
+
+@pytest.mark.parametrize(
+    ("view", "stride", "width", "first"),
+    [
+        (lambda x: x[:4, :10], 16, 16, 10),
+        (lambda x: x[1:4], 16, 16, 48),
+        (lambda x: x[:4, ::2], 16, 8, 1),
+        (lambda x: x[4:], -16, 16, -16),
+        (lambda x: x[:4, :10], 16, 10, None),
+        (lambda x: x[2:6].T, 16, 16, None),
+        (lambda x: x[1].expand(4, 16), 0, 16, None),
+        (lambda x: x[0].unfold(0, 8, 2), 2, 8, None),
+    ],
+)
+def test_outside_the_view(view, stride, width, first):
+    findings = found(lambda: copy_rows[(4,)](view(zeros(8, 16)), zeros(4, 16), stride, width))
+    if first is None:
+        assert not findings
+    else:
+        finding = assert_finds(findings, "outside_view", copy_rows, "x = ", "x_ptr")
+        assert (finding.severity, f"x_ptr[{first}]" in finding.message) == ("warning", True)
+
+
+@triton.jit
+def share(x_ptr, out_ptr, HOW: tl.constexpr, BLOCK: tl.constexpr):
+    program, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    mine, last = program * BLOCK + lanes, tl.num_programs(0) - 1
+    if HOW == "add and store":
+        tl.store(out_ptr + lanes, tl.load(out_ptr + lanes) + 1)
+    elif HOW == "read a neighbour":
+        tl.store(x_ptr + mine, tl.load(x_ptr + (mine + BLOCK) % ((last + 1) * BLOCK)) + 1)
+    elif HOW == "first and last":
+        tl.store(out_ptr, program + 1, (program == 0) | (program == last))
+    elif HOW == "clear and add":
+        if program == 0:
+            tl.store(out_ptr + lanes, 0)
+        tl.atomic_add(out_ptr + lanes, 1)
+    elif HOW == "wide and narrow":
+        tl.store(x_ptr + program, 1.0)
+        tl.store(x_ptr.to(tl.pointer_type(tl.int8)) + 4 * (last - program) + 3, 7)
+    elif HOW == "atomics":
+        tl.atomic_add(out_ptr + lanes, 1)
+    elif HOW == "same bytes":
+        tl.store(out_ptr + lanes, lanes + 1)
+        tl.store(x_ptr + mine, tl.load(out_ptr + lanes))
+    elif HOW == "in place":
+        tl.store(x_ptr + mine, tl.load(x_ptr + mine) + tl.load(out_ptr + lanes) + 1)
+
+
+@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])  # One batch, and several.
+@pytest.mark.parametrize(
+    "how",
+    ["add and store", "read a neighbour", "first and last", "clear and add", "wide and narrow"],
+)
+def test_races(how, programs, block):
+    findings = found(lambda: share[(programs,)](zeros(programs, block), zeros(block), how, block))
+    assert {finding.kind for finding in findings} == {"race"}
+
+
+@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])
+@pytest.mark.parametrize("how", ["atomics", "same bytes", "in place"])
+def test_what_is_no_race(how, programs, block):
+    assert not found(lambda: share[(programs,)](zeros(programs, block), zeros(block), how, block))
+
+
+def test_a_race_between_two_of_a_million_programs_names_both():
+    findings = found(lambda: share[(2**20,)](zeros(1), zeros(1), "first and last", 2))
+    finding = assert_finds(findings, "race", share, "program == last", "out_ptr")
+    assert finding.message.startswith(
+        "program (1048575, 0, 0) stores to out_ptr[0], which program (0, 0, 0)"
+    )
+
+
+@triton.jit
+def last_one_sums(parts_ptr, arrived_ptr, out_ptr, ORDER: tl.constexpr, EARLY: tl.constexpr):
+    program, count = tl.program_id(0), tl.num_programs(0)
+    if not EARLY:
+        tl.store(parts_ptr + program, program + 1.0)
+    ticket = tl.atomic_add(arrived_ptr, 1, sem=ORDER)
+    if EARLY:
+        tl.store(parts_ptr + program, program + 1.0)
+    if ticket == count - 1:
+        tl.store(out_ptr, tl.sum(tl.load(parts_ptr + tl.arange(0, 256))))
+        tl.store(arrived_ptr, 0)
+
+
+@pytest.mark.parametrize(
+    ("order", "early", "races"),
+    [
+        ("acq_rel", False, False),
+        ("relaxed", False, True),
+        ("release", False, True),
+        ("acq_rel", True, True),
+    ],
+)
+def test_a_counter_orders_only_what_comes_before_its_release(order, early, races):
+    def launch():
+        last_one_sums[(256,)](zeros(256), zeros(1, dtype=torch.int32), zeros(1), order, early)
+
+    assert {finding.kind for finding in found(launch)} == ({"race"} if races else set())
+
+
+@triton.jit
+def locked(locks_ptr, total_ptr, locks):
+    lock = locks_ptr + tl.program_id(0) % locks
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    tl.store(total_ptr, tl.load(total_ptr) + 1)
+    tl.atomic_xchg(lock, 0)
+
+
+def test_two_locks_for_one_cell():
+    def launch(locks):
+        locked[(8,)](zeros(2, dtype=torch.int32), zeros(1), locks)
+
+    assert not found(launch, 1)
+    assert {finding.kind for finding in found(launch, 2)} == {"race"}
+
+
+@triton.jit
+def accumulate(out_ptr):
+    tl.atomic_add(out_ptr + tl.arange(0, 16), 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int32])
+def test_a_sum_into_new_memory(dtype):
+    def launch(cleared):
+        out = torch.empty(16, dtype=dtype, device="cuda")
+        out[:cleared] = 0
+        accumulate[(3,)](out)
+
+    for _ in range(3):  # The allocator hands back memory that holds the last run's sums.
+        finding = assert_finds(found(launch, 12), "uninitialized", accumulate, "atomic", "out_ptr")
+        assert "first at [12]" in finding.message
+        assert not found(launch, 16)
+
+
+@triton.jit
+def fill(out_ptr, n):
+    tl.store(out_ptr + tl.arange(0, 16), 1, tl.arange(0, 16) < n)
+
+
+@triton.jit
+def add_up(x_ptr, out_ptr, n):
+    x = tl.load(x_ptr + tl.arange(0, 16))
+    tl.store(out_ptr, tl.sum(tl.where(tl.arange(0, 16) < n, x, 0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_an_output_partly_unwritten_and_then_read(dtype):
+    def launch(written, used):
+        scratch = torch.empty(16, dtype=dtype, device="cuda")
+        fill[(1,)](scratch, written)
+        add_up[(1,)](scratch.clone(), zeros(1), used)
+
+    assert_finds(found(launch, 8, 16), "uninitialized", add_up, "x = ", "x_ptr")
+    assert not found(launch, 8, 8)  # What is read and thrown away does no harm.
+    assert not found(launch, 16, 16)
+
+
+def test_torch_reads_what_a_kernel_has_left_unwritten():
+    def launch(used):
+        out = torch.empty(16, device="cuda")
+        fill[(1,)](out, 8)
+        return out[:used].sum()
+
+    (finding,) = found(launch, 16)
+    assert (finding.kind, finding.file, finding.line) == (
+        "uninitialized",
+        __file__,
+        launch.__code__.co_firstlineno + 3,
+    )
+    assert finding.message == "sum reads out_ptr[8], which the kernel has left unwritten"
+    assert not found(launch, 8)
+
+
+def test_what_a_sample_has_left_unwritten_is_not_held_against_the_next_kernel():
+    def launch():
+        out = torch.empty(8, 16, device="cuda")
+        copy_rows[(8,)](zeros(8, 16), out, 16, 16)
+        add_up[(1,)](out[3], zeros(1), 16)
+
+    assert not found(launch, programs=2)
+
+
+@triton.jit
+def use_masked(x_ptr, index_ptr, out_ptr, n, HOW: tl.constexpr):
+    lanes = tl.arange(0, 16)
+    x = tl.load(x_ptr + lanes, lanes < n)
+    index = tl.load(index_ptr + lanes, lanes < n)
+    if HOW == "sum":
+        tl.store(out_ptr, tl.sum(x))
+    elif HOW == "store":
+        tl.store(out_ptr + lanes, x)
+    elif HOW == "address":
+        tl.store(out_ptr + lanes, tl.load(x_ptr + index), lanes < n)
+    elif HOW == "dot":
+        square = x[:, None] + tl.zeros((16, 16), tl.float32)
+        tl.store(out_ptr, tl.max(tl.dot(square.T, square * 0, input_precision="ieee")))
+    elif HOW == "loop":
+        for _ in range(tl.program_id(0) + 1):
+            x = tl.flip(x, 0)
+        tl.store(out_ptr + tl.program_id(0) * 16 + lanes, x, lanes < n)
+    else:
+        rows = x[:, None] + tl.zeros((16, 16), tl.float32)
+        total = tl.sum(tl.dot(rows, tl.full((16, 16), 1.0, tl.float32), input_precision="ieee"), 1)
+        picked = tl.load(x_ptr + index, (lanes < n) & (index >= 0), other=0)
+        tl.store(
+            out_ptr + lanes,
+            total + tl.cumsum(x) + picked + tl.sum(tl.where(lanes < n, x, 0)),
+            lanes < n,
+        )
+
+
+@pytest.mark.parametrize("how", ["sum", "store", "address", "dot", "loop", "harmless"])
+def test_masked_lanes_without_other(how):
+    def launch(n):
+        programs = 3 if how == "loop" else 1
+        use_masked[(programs,)](zeros(16), zeros(16, dtype=torch.int32), zeros(48), n, how)
+
+    if how == "harmless":
+        assert not found(launch, 9)
+    else:
+        name = "index" if how == "address" else "x"
+        assert_finds(found(launch, 9), "masked_value", use_masked, f"{name} = ", f"{name}_ptr")
+    assert not found(launch, 16)
+
+
+@triton.jit
+def mark_rows(out_ptr, stride, WIDE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) if WIDE else tl.program_id(0)
+    start = row * stride
+    tl.store(out_ptr + start + tl.arange(0, 16), 1)
+
+
+def test_an_offset_that_wraps():
+    def launch(wide):
+        mark_rows[(600_000,)](
+            torch.empty(600_000, 4096, dtype=torch.int8, device="cuda"), 4096, wide
+        )
+
+    findings = found(launch, False, programs=8)
+    assert (
+        "2,457,595,904"
+        in assert_finds(findings, "int32_overflow", mark_rows, "start =", "out_ptr").message
+    )
+    assert not found(launch, True, programs=8)
+
+
+def test_inspect_sees_it_on_meta_tensors():
+    x = torch.empty(600_000, 4096, device="meta")
+    (warning,) = (
+        w
+        for w in wb.inspect(mark_rows[(600_000,)], x, 4096, False)[0].warnings
+        if "Scalar" not in w
+    )
+    assert warning.startswith(
+        f"Overflow: {__file__}:{mark_rows.starting_line_number + 3}: int32_overflow"
+    )
+    assert not any(
+        "Overflow" in w for w in wb.inspect(mark_rows[(600_000,)], x, 4096, True)[0].warnings
+    )
+
+
+@triton.jit
+def hashed(table_ptr, out_ptr):
+    keys = tl.program_id(0) * 64 + tl.arange(0, 64)
+    slots = (keys * 1_640_531_527 >> 8) & 15
+    chance = (tl.rand(3, keys) * 15).to(tl.int32)
+    tl.store(
+        out_ptr + keys, tl.load(table_ptr + slots) + tl.load(table_ptr + chance) + keys * 2**30
+    )
+
+
+def test_a_hash_may_wrap():
+    assert not found(lambda: hashed[(4,)](zeros(16), zeros(256)))
+
+
+@triton.jit
+def divide(y_ptr, out_ptr, HOW: tl.constexpr):
+    lanes = tl.arange(0, 4)
+    y = tl.load(y_ptr + lanes)
+    result = 1000 << (32 - y) if HOW == "shift" else 3 // y
+    if HOW == "address":
+        tl.store(out_ptr + lanes, tl.load(y_ptr + result))
+    elif HOW == "branch":
+        if tl.max(result) > 5:
+            tl.store(out_ptr, 1)
+    else:
+        tl.store(out_ptr + lanes, tl.where(y != 0, result, 0) if HOW == "guarded" else result)
+
+
+@pytest.mark.parametrize("how", ["store", "shift", "address", "branch", "guarded"])
+def test_undefined_results(how):
+    def launch(first):
+        divide[(1,)](torch.tensor([first, 1, 2, 3], device="cuda").int(), zeros(4), how)
+
+    if how == "guarded":
+        assert not found(launch, 0)
+    else:
+        argument = {"branch": None, "address": "y_ptr"}.get(how, "out_ptr")
+        assert_finds(found(launch, 0), "undefined", divide, "result =", argument)
+    assert not found(launch, 1)
+
+
+@triton.jit
+def bump(x_ptr, out_ptr, n, BLOCK: tl.constexpr, LIMIT: tl.constexpr = 1024):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + index, index < n, other=0)
+    tl.store(out_ptr + index, tl.where(tl.arange(0, BLOCK) < LIMIT, x + 1, 0), index < n)
+
+
+def tuned(**options):
+    configs = [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 64})]
+    return triton.autotune(configs, ["n"], **options)(bump)[
+        lambda meta: (triton.cdiv(100, meta["BLOCK"]),)
+    ]
+
+
+def test_tuning_a_kernel_that_works_in_place():
+    x = torch.zeros(100)
+    findings = found(lambda: tuned()(x, x, 100))
+    assert (
+        "restore_value=['out_ptr']"
+        in assert_finds(findings, "autotune_in_place", bump, "tl.store", "out_ptr").message
+    )
+    assert x.eq(1).all()
+    assert not found(lambda: tuned(restore_value=["x_ptr"])(x, x, 100))
+    assert not found(lambda: tuned()(x, torch.zeros(100), 100))
+    assert not found(lambda: tuned()(x, x, 100, LIMIT=0))  # A second run changes nothing.
+
+
+def test_a_configuration_that_gives_other_values():
+    out = torch.zeros(100)
+
+    def launch(limit):
+        tuned()(torch.zeros(100), out, 100, LIMIT=limit)
+
+    finding = assert_finds(
+        found(launch, 32, configs="all"), "config_mismatch", bump, "tl.store", "out_ptr"
+    )
+    assert "out_ptr[32] from 1 to 0" in finding.message
+    assert out.eq(1).all()
+    assert not found(launch, 32)
+    assert not found(launch, 64, configs="all")
+
+
+@triton.jit
+def product(
+    a_ptr, out_ptr, k, TILE: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr = "ieee"
+):
+    rows, total = tl.arange(0, TILE)[:, None], tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, k, DEPTH):
+        a = tl.load(a_ptr + rows * k + start + tl.arange(0, DEPTH)[None, :])
+        b = tl.load(a_ptr + (TILE + rows) * k + start + tl.arange(0, DEPTH)[None, :])
+        total = tl.dot(a, b.T, total, input_precision=PRECISION)
+    tl.store(out_ptr + rows * TILE + tl.arange(0, TILE)[None, :], total)
+
+
+def test_configurations_may_add_in_other_orders():
+    configs = [triton.Config({"DEPTH": depth}) for depth in (16, 128)]
+    kernel = triton.autotune(configs, [])(product)
+    assert not found(
+        lambda: kernel[(1,)](torch.randn(32, 512), zeros(16, 16).cpu(), 512, 16),
+        configs="all",
+        target="gfx942",
+    )
+
+
+def test_too_much_shared_memory_or_too_many_threads():
+    a, out = torch.zeros(128, 512).half(), torch.zeros(64, 64)
+    findings = found(lambda: product[(1,)](a, out, 512, 64, 256, num_stages=3), target="sm_86")
+    assert (
+        "shared memory" in assert_finds(findings, "cannot_launch", product, "@triton.jit").message
+    )
+    assert not found(lambda: product[(1,)](a, out, 512, 64, 256, num_stages=3), target="sm_90")
+    assert (
+        "2048 threads"
+        in found(lambda: fill[(1,)](out, 16, num_warps=32), target="gfx942")[0].message
+    )
+    assert "65535" in found(lambda: fill[1, 70_000](out, 16))[0].message
+
+    kernel = triton.autotune([triton.Config({"DEPTH": n}, num_stages=3) for n in (256, 32)], [])(
+        product
+    )
+    with wb.emulate("sm_86") as gpu:
+        kernel[(1,)](a, out, 512, 64)
+    assert (gpu.findings, kernel.best_config.kwargs) == ([], {"DEPTH": 32})
+
+    fits = wb.inspect(product[(1,)], a, out, 512, 64, 256, num_stages=3).fits().set_index("target")
+    assert fits.fits[["sm_86", "sm_90"]].tolist() == [False, True]
+    assert len(fits) == 9
+    assert "shared memory" in fits.reason["sm_86"]
+
+
+def experiment(variants, **options):
+    return wb.Experiment(
+        "checked", cases=[{}], inputs=lambda: torch.randn(32, 64), variants=variants, **options
+    ).run(ceilings=False, rounds=3)
+
+
+def test_tf32_is_a_flag_without_a_target_and_shows_in_the_values_with_one():
+    def multiply(a, precision):
+        product[(1,)](a, out := torch.empty(16, 16), 64, 16, 32, precision)
+        return out
+
+    variants = {name: lambda a, name=name: multiply(a, name) for name in ("tf32", "ieee")}
+    reference = lambda a: a[:16].double() @ a[16:].double().T  # noqa: E731
+    frame = experiment(variants, reference=reference).frame
+    assert frame.status.tolist() == ["untimed", "untimed"]
+    assert ["tf32 in product" in message for message in frame.message] == [True, False]
+    frame = experiment(variants, reference=reference, target="sm_90").frame
+    assert frame.status.tolist() == ["wrong", "untimed"]
+    assert "TF32" in frame.message[0]
+
+
+def test_an_error_makes_a_row_wrong_without_a_target_unless_it_is_waived():
+    def summed(x):
+        accumulate[(1,)](torch.empty(16))
+        return x.clone()
+
+    variants = {"plain": summed, "waived": wb.Variant(summed, waive="uninitialized")}
+    frame = experiment(variants, reference=torch.clone).frame
+    assert frame.status.tolist() == ["wrong", "untimed"]
+    assert "uninitialized in accumulate" in frame.message[0]
+
+
+def test_waivers_elsewhere():
+    def launch():
+        share[(2,)](torch.zeros(16), torch.zeros(8), "add and store", 8)
+
+    assert not found(launch, waive=["race"])
+    with interpret_cpu_launches(waive="race"):
+        launch()
+    with pytest.raises(EmulationError, match="race in share"), interpret_cpu_launches():
+        launch()
+    with pytest.raises(ValueError, match="waive = 'races'.*race"):
+        wb.emulate(waive="races")

@@ -1,0 +1,1 @@
+"""The checks that run beside a kernel, and around its launch."""

@@ -1,0 +1,120 @@
+"""Fill new tensors with a pattern, so that reading what nothing has written shows on every run."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from workbench.emulator.executor.values import Array
+from workbench.emulator.findings import Finding
+from workbench.tensors import storage_of, tensors_in
+
+POISON = np.int16(0x7FF5)
+"""Repeated, it is NaN in every float of 16 bits or more."""
+
+_MOST_BYTES = 1 << 30  # Larger tensors are often touched only here and there.
+_MARK = "_workbench_poisoned"
+_WRITER = "_workbench_writer"
+_ALLOCATORS = (
+    torch.empty,
+    torch.empty_like,
+    torch.empty_strided,
+    torch.Tensor.new_empty,
+    torch.Tensor.new_empty_strided,
+)
+# These use every element. A copy or a `where` may well carry unwritten ones that are never used.
+_USE_ALL = frozenset(
+    "sum mean prod max min amax amin norm item equal allclose isclose matmul mm".split()  # noqa: SIM905
+)
+
+
+def is_poisoned(storage: torch.UntypedStorage | None) -> bool:
+    return getattr(storage, _MARK, False)
+
+
+def note_writer(storage: torch.UntypedStorage, kernel: str, argument: str | None) -> None:
+    if is_poisoned(storage):
+        setattr(storage, _WRITER, (kernel, argument))
+
+
+def forgive(storage: torch.UntypedStorage) -> None:
+    """For what a sample of a launch has left unwritten."""
+    if is_poisoned(storage):
+        words = _bytes(storage)[: storage.nbytes() // 2 * 2].view(np.int16)
+        words[words == POISON] = 0
+        setattr(storage, _MARK, False)
+
+
+def word(width: int, is_float: bool) -> Array:
+    """The poison that an element is held against. A narrow integer could match it by chance."""
+    return np.full(4, POISON).view(f"i{width if is_float and width > 1 else max(width, 4)}")[:1]
+
+
+def _bytes(storage: torch.UntypedStorage) -> Array:
+    with torch._C.DisableTorchFunction():
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+
+class Poisoning(TorchFunctionMode):
+    """`report` is told when torch reads what a kernel has left unwritten."""
+
+    def __init__(
+        self, report: Callable[[Finding], None], is_on: Callable[[], bool] = lambda: True
+    ) -> None:
+        super().__init__()
+        self._report, self._is_on = report, is_on
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        result = func(*args, **kwargs or {})
+        if name == "__get__" or not self._is_on():
+            return result
+        with torch._C.DisableTorchFunction():
+            if func in _ALLOCATORS:
+                _fill(result)
+            elif poisoned := [x for x in tensors_in(args) if is_poisoned(storage_of(x))]:
+                for tensor in poisoned if name in _USE_ALL else ():
+                    self._check(name, tensor)
+                for storage in map(storage_of, tensors_in([result])):
+                    if storage is not None and storage.device.type == "cpu":
+                        setattr(storage, _MARK, True)  # It may be a copy.
+        return result
+
+    def _check(self, name: str, tensor: torch.Tensor) -> None:
+        writer = getattr(storage_of(tensor), _WRITER, None)
+        pattern = word(tensor.itemsize, tensor.is_floating_point())
+        if writer is None or pattern.itemsize != tensor.itemsize:
+            return
+        unwritten = tensor.detach().view(torch.from_numpy(pattern).dtype) == int(pattern[0])
+        if count := int(unwritten.sum()):
+            frame = sys._getframe(1)
+            while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+                ("torch.", "workbench.emulator")
+            ):
+                frame = frame.f_back
+            kernel, argument = writer
+            index = unwritten.nonzero()[0].tolist()
+            message = f"{name} reads {argument}{index}, which the kernel has left unwritten"
+            self._report(
+                Finding(
+                    "uninitialized",
+                    kernel,
+                    frame.f_code.co_filename,
+                    frame.f_lineno,
+                    argument,
+                    message,
+                    count,
+                )
+            )
+
+
+def _fill(tensor: torch.Tensor) -> None:
+    storage = storage_of(tensor) if type(tensor) is torch.Tensor and tensor.is_cpu else None
+    if storage is not None and 0 < storage.nbytes() <= _MOST_BYTES:
+        _bytes(storage)[: storage.nbytes() // 2 * 2].view(np.int16)[:] = POISON
+        setattr(storage, _MARK, True)

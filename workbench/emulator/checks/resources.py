@@ -1,0 +1,44 @@
+"""Whether the target could launch a kernel. Most need so little that compiling can be skipped."""
+
+from workbench.emulator.executor.kernel import Kernel, prepared
+from workbench.emulator.executor.ttir import Operation, Type
+from workbench.emulator.executor.values import DTYPES
+from workbench.triton_support.launch import Launch
+
+
+def obstacles(launch: Launch) -> list[str]:
+    kernel = prepared(launch.kernel)
+    if "is_large" not in kernel.memo:
+        stages = launch.kernel.options.num_stages
+        kernel.memo["is_large"] = _most_shared_bytes(kernel, stages) > launch.target.shared_bytes
+    return launch.obstacles(compiling=kernel.memo["is_large"])
+
+
+def _most_shared_bytes(kernel: Kernel, stages: int) -> int:
+    """More than Triton can need: it stages the loads of a loop, the operands of products, and one
+    tile at a time on its way from a layout to another."""
+    staged = 0
+    for loop in (op for op in kernel.operations if op.name == "scf.for"):
+        if "tt.num_stages" in loop.attributes or any(map(_is_product, loop.walk())):
+            loads = [op.result_types[0] for op in loop.walk() if op.name == "tt.load"]
+            depth = int(loop.attributes.get("tt.num_stages", stages))
+            staged = max(staged, (depth + 1) * sum(map(_bytes, loads)))
+    operands = {
+        value: _bytes(kind) * (4 if op.name == "tt.dot_scaled" else 1)  # It may be decoded first.
+        for op in filter(_is_product, kernel.operations)
+        for value, kind in zip(op.operands[:2], op.operand_types, strict=False)
+    }
+    kinds = [kind for op in kernel.operations for kind in op.result_types if kind.element != "ptr"]
+    return (
+        staged
+        + sum(operands.values())
+        + max((_bytes(x) for x in kinds if x.element != "i64"), default=0)
+    )
+
+
+def _is_product(op: Operation) -> bool:
+    return op.name in ("tt.dot", "tt.dot_scaled")
+
+
+def _bytes(kind: Type) -> int:
+    return kind.size * DTYPES.get(kind.element, DTYPES["i64"]).itemsize

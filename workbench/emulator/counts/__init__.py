@@ -1,0 +1,1 @@
+"""What a launch moves and computes. Counts give a bound, and never a time."""

@@ -1,0 +1,36 @@
+"""Put what the emulator has found and counted on a row."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from workbench.emulator.findings import Findings
+from workbench.experiment.records import FlagKind, Row
+
+_SUMMED = ("bytes_read", "bytes_written", "unique_bytes", "sectors", "load_instructions")
+_WORST = {"occupancy": min, "registers": max, "spill_bytes": max}
+
+
+def record(row: Row, findings: Findings, launches: list[Any], keys: Collection[str]) -> None:
+    """A count gives way to one of the variant's own, or to a case's key, of the same name."""
+    for finding in findings.warnings:
+        row.flag(FlagKind.FINDING, repr(finding))
+    if not launches:
+        return
+    tables = [launch.columns for launch in launches]
+    counts = {
+        name: combine(table[name] for table in tables)
+        for name, combine in (dict.fromkeys(_SUMMED, sum) | _WORST).items()
+        if all(name in table for table in tables)
+    }
+    flops = sum((Counter(launch.flops) for launch in launches), Counter[str]())
+    counts |= {f"flops_{unit}": amount for unit, amount in flops.items()}
+    row.counts |= {name: float(x) for name, x in counts.items() if name not in (*row.counts, *keys)}
+    row.target = launches[0].target
+    if "occupancy" in counts:
+        row.limited_by = min(tables, key=lambda table: table["occupancy"])["limited_by"]
+
+
+def flops_by_unit(row: Row) -> dict[str, float]:
+    units = ("f64", "f32", "tf32", "f16", "int8", "fp8", "fp4")
+    return {unit: row.counts[f"flops_{unit}"] for unit in units if f"flops_{unit}" in row.counts}

@@ -1,0 +1,71 @@
+"""How many programs a multiprocessor holds at once, and whether it holds any."""
+
+import math
+from typing import NamedTuple
+
+from workbench.triton_support.targets import Target
+
+_SCHEDULERS = 4  # Each has its own quarter of the registers, on both vendors' GPUs.
+_NVIDIA_RESERVED_SHARED = 1024  # The driver's, for each program.
+_TENSOR_MEMORY_COLUMNS = 512
+_NVIDIA_GRID_SIDE = 65535  # Of its second and third axes.
+
+
+class Occupancy(NamedTuple):
+    programs: int
+    share: float
+    """Of the threads that a multiprocessor can hold."""
+    limited_by: str
+
+
+def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+    """`registers` are a thread's, and the other two a program's."""
+    warps = math.ceil(threads / target.warp_size)
+    per_warp = _rounded_up(max(registers, 1), 8) * target.warp_size
+    by_registers = target.registers_per_multiprocessor // _SCHEDULERS // per_warp * _SCHEDULERS
+    reserved = _NVIDIA_RESERVED_SHARED if target.backend == "cuda" else 0
+    shared = _rounded_up(shared_bytes + reserved, 128 if target.backend == "cuda" else 512)
+    limits = {
+        "threads": target.threads_per_multiprocessor // threads * (threads <= target.max_threads),
+        "programs": target.programs_per_multiprocessor,
+        "registers": by_registers // warps,
+        "shared memory": (target.shared_bytes + reserved) // max(shared, 1),
+    }
+    limit = min(limits, key=limits.__getitem__)
+    return Occupancy(
+        limits[limit], limits[limit] * threads / target.threads_per_multiprocessor, limit
+    )
+
+
+def why_it_cannot_launch(
+    target: Target,
+    threads: int,
+    grid: tuple[int, ...],
+    shared_bytes: int = 0,
+    tensor_memory: int = 0,
+) -> list[str]:
+    reasons = []
+    if threads > target.max_threads:
+        reasons.append(
+            f"{threads} threads are past the limit of {target.max_threads}; lower num_warps"
+        )
+    if shared_bytes > target.shared_bytes:
+        reasons.append(
+            f"{shared_bytes} bytes of shared memory are past the limit of {target.shared_bytes}; "
+            "use smaller blocks or lower num_stages"
+        )
+    if tensor_memory > _TENSOR_MEMORY_COLUMNS:
+        reasons.append(
+            f"{tensor_memory} columns of tensor memory are past the limit of "
+            f"{_TENSOR_MEMORY_COLUMNS}; use smaller blocks"
+        )
+    if target.backend == "cuda" and max(grid[1:]) > _NVIDIA_GRID_SIDE:
+        reasons.append(
+            f"the grid {grid} is past {_NVIDIA_GRID_SIDE} on its second or third axis; put the "
+            "long one first"
+        )
+    return reasons
+
+
+def _rounded_up(amount: int, unit: int) -> int:
+    return amount + -amount % unit
