@@ -6,6 +6,7 @@ Both libraries choose branches when they are imported, so a target needs a proce
 """
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -215,6 +216,7 @@ def check_attention_takes_its_hopper_branch():
 
 def main(library, target, task):
     torch.manual_seed(0)
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"  # Or NVIDIA's f32 products would be TF32.
     check = {"match": check_values, "inspect": check_inspection}[task]
     for name, operator in OPERATORS[library].items():
         check(name, operator, target)

@@ -135,7 +135,7 @@ class Emulation:
                 f"Only {self._sample:,} programs of each larger launch ran: the checks cover "
                 "those, and the values are not whole."
             )
-        return [*lines, *map(repr, self.findings)]
+        return [*lines, *map(Finding.with_source, self.findings)]
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())

@@ -1,5 +1,7 @@
 """What the emulator finds wrong with a kernel."""
 
+import linecache
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from html import escape
@@ -36,7 +38,12 @@ class Finding:
 
     def __repr__(self) -> str:
         more = f" ({self.count:,} times)" if self.count > 1 else ""
-        return f"{self.file}:{self.line}: {self.kind} in {self.kernel}: {self.message}{more}."
+        place = f"{_cell_name(self.file) or self.file}:{self.line}"
+        return f"{place}: {self.kind} in {self.kernel}: {self.message}{more}."
+
+    def with_source(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self!r}\n    {source}".rstrip()
 
 
 class Findings(list[Finding]):
@@ -64,7 +71,7 @@ class Findings(list[Finding]):
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        return as_html(map(repr, self) if self else [repr(self)])
+        return as_html(map(Finding.with_source, self) if self else [repr(self)])
 
 
 def checked_kinds(waive: str | Iterable[str]) -> tuple[str, ...]:
@@ -79,5 +86,15 @@ def checked_kinds(waive: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def as_html(lines: Iterable[str]) -> str:
-    paragraphs = "".join(f"<p>{escape(line)}</p>" for line in lines)
-    return f"<div class='tex2jax_ignore mathjax_ignore'>{paragraphs}</div>"
+    """What follows a line break in one of `lines` is code."""
+    parts = [escape(line).partition("\n") for line in lines]
+    body = "".join(f"<p>{text}</p>{code and f'<pre>{code}</pre>'}" for text, _, code in parts)
+    return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
+
+
+def _cell_name(file: str) -> str | None:
+    """A notebook's cell has a file name that means nothing to its author."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    name = shell and shell.compile.format_code_name(file)
+    return " ".join(name) if name else None

@@ -6,15 +6,18 @@ from pathlib import Path
 from workbench.arguments import UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
-DEFAULT_REPORT = ("softmax", "mxfp4_gemm", "lanes", "compiled_code", "debug_mxfp4", "own_kernel")
-_NEED_TRITON = ("compiled_code", "own_kernel")
+DEFAULT_REPORT = (
+    *("softmax", "mxfp4_gemm", "lanes", "compiled_code"),
+    *("debug_mxfp4", "gpu_bugs", "own_kernel"),
+)
+_NEED_TRITON = ("compiled_code", "gpu_bugs", "own_kernel")
 
 
 def default_report() -> list[str]:
     """Without Triton, which has no build for macOS, the notebooks that need it are left out."""
     if importlib.util.find_spec("triton"):
         return list(DEFAULT_REPORT)
-    print(f"Triton is not installed, so {' and '.join(_NEED_TRITON)} are left out.")
+    print(f"Triton is not installed, so {', '.join(_NEED_TRITON)} are left out.")
     return [name for name in DEFAULT_REPORT if name not in _NEED_TRITON]
 
 

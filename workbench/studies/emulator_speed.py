@@ -13,10 +13,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from workbench.emulator import emulate
+from workbench.emulator.executor.values import Array
+from workbench.emulator.operations.tensor_cores import Factor, product
+from workbench.experiment import Experiment
+from workbench.formats.tensor_cores import ADDERS
 
 
 class Workload(NamedTuple):
@@ -108,6 +113,23 @@ def time_call(name: str, size: int) -> Timing:
         seconds = time.perf_counter() - start
     working = max(_peak_bytes() - before - output.nbytes, 0)
     return Timing(seconds, is_right(name, output, operands) and not gpu.findings, working)
+
+
+def tensor_cores(size: int) -> Experiment:
+    """A bf16 product as an H100 adds it, with its operands' decoding, beside NumPy's in f32."""
+
+    def modelled(a: Array, b: Array) -> Array:
+        factors, zero = (Factor.of(x[None], "bf16") for x in (a, b)), np.zeros((1, 1, 1))
+        total: Array = product(*factors, zero, ADDERS["sm_90"]["16-bit"])[0]
+        return total
+
+    return Experiment(
+        "tensor cores",
+        cases=[{"n": size}],
+        inputs=lambda n: tuple(torch.randn(2, n, n).bfloat16().float().numpy()),
+        variants={"NumPy": np.matmul, "model": modelled},
+        reference=lambda a, b: a.astype(np.float64) @ b,
+    )
 
 
 def _peak_bytes() -> int:

@@ -154,6 +154,24 @@ def against_copy(chosen: list[Case]) -> Experiment:
     return experiment("copy", chosen, variants, reference=None, check=is_right)
 
 
+def load_counts() -> Experiment:
+    """Our Triton kernel in the emulator, with scalar loads and with wide ones."""
+    widths = {"scalar": _at_width(None, "triton"), "128 bits": _at_width(128, "triton")}
+    chosen = cases([(256, 2048)], ["bf16"])
+    return experiment("loads, as counted for an H100", chosen, widths, "cuda", target="sm_90")
+
+
+def load_finding(results: Results) -> str:
+    if not results.ok:
+        return f"**The Triton kernel failed:** {results.frame.message.max()}"
+    scalar, wide = (row for _, row in results.frame.iterrows())
+    return (
+        f"**In bf16, scalar loads take {scalar.load_instructions / wide.load_instructions:g}× the "
+        f"instructions of 128-bit loads, and touch {scalar.sectors:,.0f} sectors against "
+        f"{wide.sectors:,.0f}.**"
+    )
+
+
 def published() -> Results:
     rows = [
         {"rows": m, "cols": n, "dtype": dtype, "variant": variant, "seconds": microseconds * 1e-6}
@@ -183,11 +201,11 @@ def _flops(rows: int, cols: int) -> int:
     return _FLOPS_PER_ELEMENT * rows * cols
 
 
-def _at_width(bits: int | None) -> Variant:
+def _at_width(bits: int | None, backend: str = "auto") -> Variant:
     """None is the scalar path, whose width is the element's."""
 
     def kernel(x: torch.Tensor, dim: int, out: torch.Tensor) -> torch.Tensor:
-        return softmax(x, dim, out=out, vector_bits=bits or 8 * x.itemsize)
+        return softmax(x, dim, out=out, vector_bits=bits or 8 * x.itemsize, backend=backend)
 
     def skip(dtype: str) -> str | None:
         return "no wider than an element" if bits and bits <= 8 * DTYPES[dtype].itemsize else None

@@ -190,7 +190,8 @@ def test_time_is_never_a_measurement(gpu):
 
 
 def test_an_autotuner_launches_once_and_stays_untuned(gpu):
-    tuned = triton.autotune([triton.Config({"BLOCK": n}) for n in (16, 32)], ["n"])(scale_kernel)
+    configs = [triton.Config({"BLOCK": n}) for n in (16, 32)]
+    tuned = triton.autotune(configs, ["n"], restore_value=["out_ptr"])(scale_kernel)
     x = torch.ones(100, device="cuda")
     tuned[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, x, 100, 3.0)
     assert x.eq(3).all()

@@ -78,7 +78,7 @@ def test_histogram_leaves_out_what_is_masked_or_past_its_bins():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_sums_have_the_error_of_a_tree(axis, dtype):
-    x = (torch.rand(3, 256, 256) + 1).to(dtype)
+    x = (torch.rand((3, 16, 256) if axis else (3, 256, 16)) + 1).to(dtype)
     tolerance = 4 * torch.finfo(dtype).eps  # One running bf16 sum would be off by a third.
     assert_gives(f"tl.sum(x, {axis})", x, expected=x.double().sum(axis + 1), rtol=tolerance)
     assert_gives(f"tl.cumsum(x, {axis})", x, expected=x.double().cumsum(axis + 1), rtol=tolerance)

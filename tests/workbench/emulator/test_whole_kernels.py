@@ -5,6 +5,7 @@ import torch
 
 from tests.tiles import jit
 from workbench.cli.main import main
+from workbench.codegen import interpret_cpu_launches
 from workbench.kernels.gpu import textbook
 from workbench.studies import emulator_speed as study
 
@@ -18,10 +19,11 @@ def interpreter():
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_against_tritons_interpreter(gpu, interpreter, name):
+def test_against_tritons_interpreter(interpreter, name):
     operands = study.inputs(name, SIZES[name])
     theirs = interpreter.submit(study.call, name, operands).result()
-    ours = getattr(textbook, name)(*operands)
+    with interpret_cpu_launches():  # Without a target, products are IEEE, as the interpreter's.
+        ours = getattr(textbook, name)(*operands)
     torch.testing.assert_close(ours, theirs)
     assert study.is_right(name, ours, operands)
     assert not study.is_right(name, ours * 1.01, operands)

@@ -8,7 +8,7 @@ import pandas as pd
 from workbench.cli.bench.scorecard import Targets
 from workbench.experiment.analysis.tables import as_text
 from workbench.machine import this_machine
-from workbench.studies.emulator_speed import WORKLOADS, time_call, worker
+from workbench.studies.emulator_speed import WORKLOADS, tensor_cores, time_call, worker
 from workbench.triton_support import require_triton
 
 _ROUNDS = 3
@@ -53,11 +53,17 @@ def run(arguments: argparse.Namespace) -> int:
         end="\n\n",
     )
 
+    products = tensor_cores(64 if arguments.quick else 1024).run(rounds=5 * rounds, ceilings=False)
+    all_right &= products.ok
+    print(products, end="\n\n")
+
     targets = Targets(arguments.quick)
     targets.at_least("over the interpreter: geometric mean", geometric_mean(table["speedup"]), 25)
     targets.at_least("over the interpreter: worst case", table["speedup"].min(), 8)
     targets.at_most("time at ten times the size", table["time at 10×"].max(), 12.5)
     targets.at_most("working memory at ten times the size", table["MB at 10×"].max(), 256, " MB")
+    cost = products.speedup("model").speedup.iloc[0]
+    targets.at_most("the tensor-core model, as a multiple of NumPy's f32 matmul", cost, 20)
     targets.print_targets(f"{this_machine().model}, Triton {version}")
     if not all_right:
         print("An answer was WRONG.")
