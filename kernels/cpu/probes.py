@@ -1,6 +1,6 @@
 """Loops that do nothing but move bytes or multiply, to find the machine's limits."""
 
-from .launch import kernel
+from .runtime.launch import kernel
 from .simd import host
 from .simd.arithmetic import multiply_add, opaque
 from .simd.bridge import inline

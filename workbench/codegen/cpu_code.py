@@ -13,7 +13,7 @@ from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
 from workbench.kernels.cpu import access, tensor_core
-from workbench.kernels.cpu.launch import Kernel, record_launches
+from workbench.kernels.cpu.runtime.launch import Kernel, record_launches
 from workbench.kernels.cpu.simd.host import VECTOR_BITS
 from workbench.kernels.cpu.simd.pointer import Access
 

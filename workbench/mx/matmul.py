@@ -10,8 +10,8 @@ import torch
 from workbench.formats.blocks import MAX_BLOCK
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
-from workbench.kernels.cpu.mx import gemm as fast
-from workbench.kernels.cpu.mx.tile import GROUP_BYTES
+from workbench.kernels.cpu.gemm_mxfp4 import plan as fast
+from workbench.kernels.cpu.gemm_mxfp4.tile import GROUP_BYTES
 from workbench.mx.epilogue import Epilogue, Values, round_once
 from workbench.mx.tensor import MXTensor
 from workbench.reference import mx_gemm as slow

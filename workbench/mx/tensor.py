@@ -12,7 +12,7 @@ import torch
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
-from workbench.kernels.cpu.mx.codec import dequantize_blocks, run_codec
+from workbench.kernels.cpu.codec.blocks import dequantize_blocks, run_codec
 from workbench.tensors import as_tensor, empty, float_name
 from workbench.tracing import untraceable
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..caches import cache_bytes
-from ..launch import Launch, kernel
+from ..runtime.launch import Launch, kernel
 from ..simd import host
 from ..simd.pointer import Access
 from ..simd.vector import bits_of

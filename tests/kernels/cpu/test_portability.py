@@ -14,7 +14,7 @@ from llvmlite import ir
 
 import workbench as wb
 from tests.softmax_cases import assert_softmax
-from workbench.kernels.cpu import threads
+from workbench.kernels.cpu.runtime import threads
 from workbench.kernels.cpu.simd import host
 from workbench.kernels.cpu.simd.integers import ByteDot
 from workbench.kernels.cpu.simd.vector import Vector, ir_type
@@ -37,7 +37,7 @@ def python(*arguments, **environment):
 
 
 def test_kernel_tests_on_a_generic_cpu_with_one_thread():
-    files = [HERE / f"test_{name}.py" for name in ("softmax", "mx_codec", "mx_gemm")]
+    files = [HERE / name for name in ("softmax", "codec", "gemm_mxfp4")]
     # There the fast GEMM is the portable one.
     wanted = "not portable and not slow and not 512_bit and not torchao"
     options = ["-q", "-x", "-p", "no:cacheprovider", "-k", wanted]

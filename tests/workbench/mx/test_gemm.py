@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, random_operand, rounded
-from workbench.kernels.cpu import launch
+from workbench.kernels.cpu.runtime import launch
 from workbench.mx import matmul
 
 M, N, K = 5, 7, 64

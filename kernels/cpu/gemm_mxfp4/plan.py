@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..launch import Launch, kernel
+from ..runtime.launch import Launch, kernel
 from ..simd.integers import ByteDot, best_byte_dot
 from ..simd.pointer import Access
 from .multiply import multiply, scratch_bytes

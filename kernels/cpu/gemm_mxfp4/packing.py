@@ -1,10 +1,11 @@
 """The passes before a GEMM: find each row's range of scales, and pack A."""
 
+from workbench.formats.scales import NAN_SCALE
+
 from ..simd.arithmetic import astype, largest, maximum, minimum, smallest
 from ..simd.bridge import compiled
 from ..simd.memory import full, load, read, step_of, write
 from ..simd.pointer import Pointer
-from .e8m0 import NAN_SCALE
 from .tile import A_WORDS, CHUNK_STEPS, GROUP_BYTES, QUADS, ROWS, Method, pack_a_group, shift_of
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.softmax_cases import assert_softmax
-from workbench.kernels.cpu import launch
-from workbench.kernels.cpu.launch import record_launches
+from workbench.kernels.cpu.runtime import launch
+from workbench.kernels.cpu.runtime.launch import record_launches
 from workbench.kernels.cpu.simd.host import VECTOR_BITS
 from workbench.kernels.cpu.softmax import plan
 from workbench.ops.softmax import numba_softmax

@@ -7,12 +7,13 @@ or into wide integers.
 
 import math
 
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
+
 from ..simd.arithmetic import astype, largest, power_of_two, where
 from ..simd.bridge import compiled, inline
 from ..simd.memory import cast, full, gather, load, prefetch, read, store, write
 from ..simd.pointer import Pointer
 from ..simd.vector import Vector
-from .e8m0 import NAN_SCALE, SCALE_BIAS
 from .packing import tile_start
 from .rounding import LIMBS, store_output, wide_to_float
 from .tile import (

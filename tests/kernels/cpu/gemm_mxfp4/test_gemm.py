@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, from_terms, random_operand
-from workbench.kernels.cpu.mx import gemm as launcher
+from workbench.kernels.cpu.gemm_mxfp4 import plan as launcher
 from workbench.kernels.cpu.simd.integers import ByteDot
 
 ONE, MINUS_ONE = 2, 10

@@ -20,10 +20,10 @@ from typing import Any
 import numba
 import torch
 
-from .simd import host
-from .simd.bridge import OPTIONS, ConstantType, inline
-from .simd.memory import pointer_to, publish_stores, read, take_ticket
-from .simd.pointer import Access, Pointer
+from ..simd import host
+from ..simd.bridge import OPTIONS, ConstantType, inline
+from ..simd.memory import pointer_to, publish_stores, read, take_ticket
+from ..simd.pointer import Access, Pointer
 from .threads import run_on_threads
 
 Launch = Callable[..., None]
@@ -99,7 +99,7 @@ class Kernel:
     def _function(self) -> Any:
         try:
             # The digest that guards the cache covers only this package's source.
-            ours = self._body.__module__.startswith(__name__.rpartition(".")[0])
+            ours = self._body.__module__.startswith(__name__.rsplit(".", 2)[0])
             self._code = self._compile(cached=ours)
         except Exception:
             # No writable folder, a full disk or a damaged file. A real error is raised again.
@@ -141,7 +141,7 @@ def _argument(parameter: Hashable, words: Iterator[Any]) -> Any:
 
 @cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

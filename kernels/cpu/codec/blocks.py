@@ -6,14 +6,15 @@ from typing import Protocol
 
 import numpy as np
 
-from ..launch import kernel
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
+
+from ..runtime.launch import kernel
 from ..simd import host
 from ..simd.arithmetic import largest, magnitude, maximum, minimum, power_of_two, where
 from ..simd.bridge import inline
 from ..simd.memory import full, load, prefetch, read, step_of, store, write
 from ..simd.pointer import Access, Pointer
 from ..simd.vector import Scalar, Vector, bits_of
-from .e8m0 import NAN_SCALE, SCALE_BIAS
 
 _BYTES = Access("uint8")
 _ELEMENTS_PER_TASK = 1 << 16

@@ -1,0 +1,1 @@
+"""An exact MXFP4 GEMM on small integers."""

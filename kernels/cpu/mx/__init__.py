@@ -1,1 +1,0 @@
-"""MX kernels: the codec, and an exact GEMM on small integers."""

@@ -1,0 +1,1 @@
+"""Compile kernels, keep them on disk, and run their tasks on threads."""
