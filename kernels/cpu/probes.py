@@ -1,13 +1,22 @@
 """Loops that do nothing but move bytes or multiply, to find the machine's limits."""
 
 from .runtime.launch import kernel
-from .simd import host
-from .simd.arithmetic import multiply_add, opaque
-from .simd.bridge import inline
-from .simd.integers import ByteDot, best_byte_dot
-from .simd.memory import load, step_of, store
-from .simd.pointer import Access, Pointer
-from .simd.vector import Scalar, Vector, bits_of, stack
+from .simd import (
+    BEST_ISA,
+    Access,
+    ByteDot,
+    Pointer,
+    Scalar,
+    Vector,
+    bits_of,
+    inline,
+    load,
+    multiply_add,
+    opaque,
+    stack,
+    step_of,
+    store,
+)
 
 PATTERNS = ("read", "write", "in place", "copy", "streaming write", "streaming copy")
 UNITS = ("f32", "f64", "int8")
@@ -58,7 +67,7 @@ def multiply_only(task: int, scratch: Pointer, memory: Pointer, dot: ByteDot, st
 def run_memory_probe(pattern: str, address: int, share: int, passes: int, threads: int) -> int:
     """Each thread passes over its own `share` bytes, a multiple of 4096. Returns bytes moved."""
     stream = pattern.startswith("streaming")
-    access = Access("uint8", host.VECTOR_BITS // 8, _LOADS_PER_STEP, stream=stream)
+    access = Access("uint8", BEST_ISA.vector_bits // 8, _LOADS_PER_STEP, stream=stream)
     span = share // 2 if pattern.endswith("copy") else share
     chosen = kernel(move_bytes, access, pattern, int, int, int)
     chosen.bind(threads, threads, 0, share, span, passes)(address)
@@ -68,8 +77,8 @@ def run_memory_probe(pattern: str, address: int, share: int, passes: int, thread
 def run_arithmetic_probe(unit: str, address: int, steps: int, threads: int) -> int:
     """`address` holds 4096 bytes of zeros. Returns the operations done."""
     dtype = {"f32": "float32", "f64": "float64", "int8": "int32"}[unit]
-    lanes = host.VECTOR_BITS // bits_of(dtype)
-    chosen = kernel(multiply_only, Access(dtype, lanes, _CHAINS), best_byte_dot(), int)
+    lanes = BEST_ISA.vector_bits // bits_of(dtype)
+    chosen = kernel(multiply_only, Access(dtype, lanes, _CHAINS), ByteDot(BEST_ISA), int)
     chosen.bind(threads, threads, 0, steps)(address)
     products = 4 * lanes * (_CHAINS - 1) if unit == "int8" else lanes * _CHAINS
     return 2 * products * steps * threads

@@ -14,8 +14,7 @@ from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
 from workbench.kernels.cpu import access, tensor_core
 from workbench.kernels.cpu.runtime.launch import Kernel, record_launches
-from workbench.kernels.cpu.simd.host import VECTOR_BITS
-from workbench.kernels.cpu.simd.pointer import Access
+from workbench.kernels.cpu.simd import Access
 
 _PLUMBING = (
     "numba.",
@@ -112,7 +111,7 @@ def _read_ours(kernel: Kernel) -> Code:
     scratch_bits = inf
     operand = next(iter(kernel._parameters), None)
     if isinstance(operand, Access) and operand.dtype != operand.compute_dtype:
-        widened = min(32 * operand.lanes, VECTOR_BITS)
+        widened = min(32 * operand.lanes, operand.isa.vector_bits)
         scratch_bits = widened if widened > 16 * operand.lanes else inf
     return CpuCode(kernel.name, kernel.assembly(), scratch_bits=scratch_bits)
 

@@ -104,9 +104,9 @@ def numba_softmax(
 
 
 def widest_cpu_vector_bits() -> int:
-    from workbench.kernels.cpu.simd.host import VECTOR_BITS
+    from workbench.kernels.cpu.simd import BEST_ISA
 
-    return VECTOR_BITS
+    return BEST_ISA.vector_bits
 
 
 @cache

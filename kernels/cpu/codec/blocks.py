@@ -9,12 +9,27 @@ import numpy as np
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 
 from ..runtime.launch import kernel
-from ..simd import host
-from ..simd.arithmetic import largest, magnitude, maximum, minimum, power_of_two, where
-from ..simd.bridge import inline
-from ..simd.memory import full, load, prefetch, read, step_of, store, write
-from ..simd.pointer import Access, Pointer
-from ..simd.vector import Scalar, Vector, bits_of
+from ..simd import (
+    BEST_ISA,
+    Access,
+    Pointer,
+    Scalar,
+    Vector,
+    bits_of,
+    full,
+    inline,
+    load,
+    maximum,
+    minimum,
+    power_of_two,
+    prefetch,
+    read,
+    reduce_max,
+    step_of,
+    store,
+    where,
+    write,
+)
 
 _BYTES = Access("uint8")
 _ELEMENTS_PER_TASK = 1 << 16
@@ -37,7 +52,7 @@ class Format(Hashable, Protocol):
 @inline
 def magnitude_bits(values: Vector) -> Vector:
     """Integers that order as the magnitudes do, with NaN above inf."""
-    return magnitude(values).view(f"int{bits_of(values.dtype)}")
+    return abs(values).view(f"int{bits_of(values.dtype)}")
 
 
 @inline
@@ -48,14 +63,14 @@ def scale_byte(peak: Scalar, threshold: Scalar, element: Format) -> Scalar:
     field = peak >> info.nmant
     plus_one = ((peak & (1 << info.nmant) - 1) >= threshold).astype("int64")
     byte = field + plus_one + (SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
-    return where(field.equals(2 * info.maxexp - 1), NAN_SCALE, minimum(maximum(byte, 0), 254))
+    return where(field == 2 * info.maxexp - 1, NAN_SCALE, minimum(maximum(byte, 0), 254))
 
 
 @inline
 def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
     """Packed nibbles. The float adder does the rounding to nearest even."""
     info, word = np.finfo(values.dtype), f"uint{bits_of(values.dtype)}"
-    size = minimum(magnitude(values) * power_of_two(SCALE_BIAS - byte), element.largest)
+    size = minimum(abs(values) * power_of_two(SCALE_BIAS - byte), element.largest)
     binade = maximum(size, 2.0**element.min_exponent).view(word) >> info.nmant
     # The last place of `magic` is the format's step in this binade, so the sum counts steps.
     magic = ((binade + (info.nmant - element.mantissa_bits)) << info.nmant).view(values.dtype)
@@ -106,7 +121,7 @@ def quantize_blocks(
         for at in range(start, start + block, step_of(x)):
             prefetch(x, at + _PREFETCH_AHEAD)
             peak = maximum(magnitude_bits(load(x, at)), peak)
-        byte = scale_byte(largest(peak), threshold, element)
+        byte = scale_byte(reduce_max(peak), threshold, element)
         write(scales, index, byte)
         for at in range(start, start + block, step_of(x)):
             store_packed(data, at, encode(load(x, at), byte, element))
@@ -141,8 +156,8 @@ def run_codec(
 ) -> None:
     """Launch either kernel on the addresses of contiguous values, data and scales."""
     # Eight nibbles fill the word that `decode` spreads over its lanes.
-    lanes = min(block, 8, host.VECTOR_BITS // bits_of(Access(dtype).compute_dtype))
-    access = Access(dtype, lanes, min(block, _ELEMENTS_PER_STEP) // lanes)
+    lanes = min(block, 8, BEST_ISA.vector_bits // bits_of(Access(dtype).compute_dtype))
+    access = Access(dtype, lanes, min(block, _ELEMENTS_PER_STEP) // lanes, short_nans=True)
     per_task = max(1, _ELEMENTS_PER_TASK // block)
     arguments = (blocks, per_task, block, *extra)
     chosen = kernel(body, access, _BYTES, _BYTES, element, *[int] * len(arguments))

@@ -9,11 +9,24 @@ import math
 
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 
-from ..simd.arithmetic import astype, largest, power_of_two, where
-from ..simd.bridge import compiled, inline
-from ..simd.memory import cast, full, gather, load, prefetch, read, store, write
-from ..simd.pointer import Pointer
-from ..simd.vector import Vector
+from ..simd import (
+    Pointer,
+    Vector,
+    astype,
+    cast,
+    compiled,
+    full,
+    gather,
+    inline,
+    load,
+    power_of_two,
+    prefetch,
+    read,
+    reduce_max,
+    store,
+    where,
+    write,
+)
 from .packing import tile_start
 from .rounding import LIMBS, store_output, wide_to_float
 from .tile import (
@@ -130,7 +143,7 @@ def multiply(
             gather(b_bases + b_row, 1, valid, b),
             gather(b_spreads + b_row, 1, valid, b),
         )
-        panel_spread, column_units = largest(spreads), unit_of(bases)
+        panel_spread, column_units = reduce_max(spreads), unit_of(bases)
 
         for chunk in range(0, steps, CHUNK_STEPS):
             count = min(CHUNK_STEPS, steps - chunk)

@@ -2,10 +2,20 @@
 
 from workbench.formats.scales import NAN_SCALE
 
-from ..simd.arithmetic import astype, largest, maximum, minimum, smallest
-from ..simd.bridge import compiled
-from ..simd.memory import full, load, read, step_of, write
-from ..simd.pointer import Pointer
+from ..simd import (
+    Pointer,
+    astype,
+    compiled,
+    full,
+    load,
+    maximum,
+    minimum,
+    read,
+    reduce_max,
+    reduce_min,
+    step_of,
+    write,
+)
 from .tile import A_WORDS, CHUNK_STEPS, GROUP_BYTES, QUADS, ROWS, Method, pack_a_group, shift_of
 
 
@@ -38,7 +48,7 @@ def measure_rows(
         for block in range(0, whole, step_of(scales)):
             some = load(row_scales, block)
             lows, highs = minimum(some, lows), maximum(some, highs)
-        low, high = astype(smallest(lows), "int64"), astype(largest(highs), "int64")
+        low, high = astype(reduce_min(lows), "int64"), astype(reduce_max(highs), "int64")
         for block in range(whole, blocks):
             low, high = min(low, read(row_scales, block)), max(high, read(row_scales, block))
         if low == 0:  # the byte of an all-zero block, which must not widen the spread

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from ..runtime.launch import Launch, kernel
-from ..simd.integers import ByteDot, best_byte_dot
-from ..simd.pointer import Access
+from ..simd import BEST_ISA, Access, ByteDot
 from .multiply import multiply, scratch_bytes
 from .packing import measure_rows, pack_a
 from .rounding import OUTPUTS
@@ -49,7 +48,7 @@ def exact_gemm(
 ) -> None:
     """`out[i] = a[p] @ b[q].T` for `p, q = batch_pairs[i]`; a code is worth `table[code] / 2`."""
     batches, k = batch_pairs.shape[0], 2 * a.data.shape[-1]
-    launch = _plan(_side(a), _side(b), batches, k, out.dtype, table, best_byte_dot(), threads)
+    launch = _plan(_side(a), _side(b), batches, k, out.dtype, table, ByteDot(BEST_ISA), threads)
     launch(*(tensor.data_ptr() for tensor in (*a[:2], *b[:2], batch_pairs, out)))
 
 

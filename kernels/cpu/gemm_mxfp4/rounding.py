@@ -2,11 +2,20 @@
 
 import math
 
-from ..simd.arithmetic import magnitude, maximum, power_of_two, where, with_sign_of
-from ..simd.bridge import compiled, inline
-from ..simd.memory import read, store, write
-from ..simd.pointer import Pointer
-from ..simd.vector import Scalar, Vector
+from ..simd import (
+    Pointer,
+    Scalar,
+    Vector,
+    compiled,
+    copysign,
+    inline,
+    maximum,
+    power_of_two,
+    read,
+    store,
+    where,
+    write,
+)
 
 LIMBS = 17
 """Base-2^32 digits of a wide sum: two shifts of up to 254, and 144 K below 2^32."""
@@ -20,11 +29,12 @@ def store_rounded(out: Pointer, dtype: str, values: Vector) -> None:
     if dtype in _MANTISSA_BITS_AND_MIN_EXPONENT:
         # The way to 16 bits leads through float32, so round first, or it would round twice.
         mantissa_bits, min_exponent = _MANTISSA_BITS_AND_MIN_EXPONENT[dtype]
-        binade = (magnitude(values).view("int64") >> 52 << 52).view("float64")
+        binade = (abs(values).view("int64") >> 52 << 52).view("float64")
         magic = maximum(binade, 2.0**min_exponent) * (1.5 * 2.0 ** (52 - mantissa_bits))
-        values = with_sign_of(values + magic - magic, values)
-        values = where(values.equals(values), values, math.nan)
-    store(out.cast(dtype, values.lanes, len(values.registers)), 0, values)
+        values = copysign(values + magic - magic, values)
+        values = where(values == values, values, math.nan)
+    target = out.cast(dtype, values.lanes, len(values.registers)).with_access(short_nans=True)
+    store(target, 0, values.astype(target.access.compute_dtype))
 
 
 @compiled
@@ -44,7 +54,7 @@ def store_output(out: Pointer, output: int, values: Vector) -> None:
 def _to_odd(nearest: Scalar, error: Scalar) -> Scalar:
     """Of the two floats around a positive inexact value, the odd one: it rounds again rightly."""
     below = nearest.view("int64") - (error < 0).astype("int64")
-    return where(error.equals(0), nearest, (below | 1).view("float64"))
+    return where(error == 0, nearest, (below | 1).view("float64"))
 
 
 @compiled

@@ -9,12 +9,24 @@ Scales become *shifts*: a block's scale byte less the smallest in its row.
 
 from dataclasses import dataclass
 
-from ..simd.arithmetic import maximum, minimum, multiply_add, opaque, power_of_two
-from ..simd.bridge import inline
-from ..simd.integers import ByteDot
-from ..simd.memory import full, load, prefetch, read, store
-from ..simd.pointer import Pointer
-from ..simd.vector import Scalar, Vector, stack
+from ..simd import (
+    ByteDot,
+    Pointer,
+    Scalar,
+    Vector,
+    full,
+    inline,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    opaque,
+    power_of_two,
+    prefetch,
+    read,
+    stack,
+    store,
+)
 
 ROWS = 4
 REGISTERS = 2
@@ -123,7 +135,7 @@ def pack_b_step(
             excess = dot.add(excess, quad.like(method.offset * 0x01010101), quad)
     # The sums start below zero by what A's offset will add.
     store(packed, QUADS * columns, dot.negate(excess))
-    store(packed, (QUADS + 1) * columns, dot.weight(minimum(shifts, MAX_B_SHIFT)))
+    store(packed, (QUADS + 1) * columns, dot.multiplier(minimum(shifts, MAX_B_SHIFT)))
 
 
 @inline
@@ -160,7 +172,7 @@ def add_shifted(
 @inline
 def products(a: Pointer, b: Pointer, method: Method) -> Vector:
     sums = stack(_sums(a, b, ROWS, method))
-    return method.dot.finish(sums, method.dot.weight(sums.like(0)))
+    return method.dot.finish(sums, method.dot.multiplier(sums.like(0)))
 
 
 @inline

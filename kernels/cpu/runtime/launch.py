@@ -20,10 +20,19 @@ from typing import Any
 import numba
 import torch
 
-from ..simd import host
-from ..simd.bridge import OPTIONS, ConstantType, inline
-from ..simd.memory import pointer_to, publish_stores, read, take_ticket
-from ..simd.pointer import Access, Pointer
+from ..simd import (
+    CACHE_LINE_BYTES,
+    HOST_FEATURES,
+    NUMBA_OPTIONS,
+    Access,
+    ConstantType,
+    Pointer,
+    atomic_increment,
+    inline,
+    pointer_to,
+    read,
+    store_fence,
+)
 from .threads import run_on_threads
 
 Launch = Callable[..., None]
@@ -43,14 +52,14 @@ _unpack: Any = None
 
 def _entry(address: int) -> None:
     block = pointer_to(address, "int64")
-    offset = take_ticket(block + _NEXT_THREAD) * read(block, _SCRATCH_BYTES)
+    offset = atomic_increment(block + _NEXT_THREAD) * read(block, _SCRATCH_BYTES)
     scratch = pointer_to(read(block, _SCRATCH) + offset, "uint8")
     while True:
-        task = take_ticket(block + _NEXT_TASK)
+        task = atomic_increment(block + _NEXT_TASK)
         if task >= read(block, _TASKS):
             break
         _body(*_unpack(task, scratch, block + _ARGUMENTS))
-    publish_stores(block)
+    store_fence(block)
 
 
 class Kernel:
@@ -67,7 +76,7 @@ class Kernel:
     def bind(self, tasks: int, threads: int, scratch_bytes: int, *last: int) -> Launch:
         """Fix the last arguments. What remains is quick, since a small softmax is mostly call."""
         threads = max(min(threads, tasks), 1)
-        scratch_bytes += -scratch_bytes % host.CACHE_LINE_BYTES
+        scratch_bytes += -scratch_bytes % CACHE_LINE_BYTES
         passed = sum(each is int or isinstance(each, Access) for each in self._parameters)
         template = array("q", (0, 0, tasks, 0, scratch_bytes, *[0] * (passed - len(last)), *last))
         fill = struct.Struct(f"{passed - len(last)}q").pack_into
@@ -112,12 +121,12 @@ class Kernel:
             words = (read(block, index) for index in range(len(self._parameters)))
             return task, scratch, *(_argument(parameter, words) for parameter in self._parameters)
 
-        body = numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(self._body)
+        body = numba.njit(forceinline=True, no_cpython_wrapper=True, **NUMBA_OPTIONS)(self._body)
         entry = FunctionType(_entry.__code__, {**globals(), "_body": body, "_unpack": unpack})
         # Numba files its cache under this name and the CPU's, and watches only this file.
-        identity = f"{_source_digest()}{self._parameters}{sorted(host.FEATURES)}"
+        identity = f"{_source_digest()}{self._parameters}{sorted(HOST_FEATURES)}"
         entry.__qualname__ = f"{self.name}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-        return numba.cfunc("void(int64)", cache=cached, **OPTIONS)(entry)
+        return numba.cfunc("void(int64)", cache=cached, **NUMBA_OPTIONS)(entry)
 
 
 kernel = cache(Kernel)

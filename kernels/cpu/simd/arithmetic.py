@@ -5,18 +5,24 @@ from typing import Any
 
 from llvmlite import ir
 
-from . import host
 from .bridge import inline
-from .vector import Scalar, Vector, bits_of, broadcast
+from .isa import BEST_ISA, IS_ARM, IS_X86
+from .vector import Scalar, Vector, bits_of, broadcast, stack
+
+
+def _repeated(vector: Vector, registers: int) -> Vector:
+    return stack([vector] * registers) if len(vector.registers) == 1 else vector
 
 
 @inline
 def where(condition: Vector, chosen: Any, otherwise: Any) -> Vector:
+    if condition.dtype != "bool":
+        raise TypeError(f"The condition is {condition}; pass a comparison.")
     chosen, otherwise = broadcast(chosen, otherwise)
-    if condition.lanes:
-        chosen, otherwise = chosen.splat(condition.lanes), otherwise.splat(condition.lanes)
-    copies = len(chosen.registers) // len(condition.registers)
-    condition = Vector(condition.builder, "bool", condition.registers * copies)
+    lanes = max(condition.lanes, chosen.lanes)
+    registers = max(len(condition.registers), len(chosen.registers))
+    chosen, otherwise = (_repeated(each.splat(lanes), registers) for each in (chosen, otherwise))
+    condition = _repeated(condition, registers)
     return condition.map(condition.builder.select, chosen, otherwise, dtype=chosen.dtype)
 
 
@@ -37,26 +43,29 @@ def minimum(first: Any, second: Any) -> Vector:
 def multiply_add(first: Any, second: Any, addend: Any) -> Vector:
     """`first * second + addend`, fused where the CPU can."""
     left, *others = broadcast(first, second, addend)
+    if left.kind != "f":
+        return left * others[0] + others[1]
     return left.intrinsic(f"llvm.fmuladd.{left.suffix}", *others)
 
 
 @inline
-def fold_sum(vector: Vector) -> Vector:
+def sum_registers(vector: Vector) -> Vector:
+    """One register: the lane-wise sum of all."""
     return vector.fold(operator.add)
 
 
 @inline
-def largest(vector: Vector) -> Scalar:
+def reduce_max(vector: Vector) -> Scalar:
     return vector.reduce(maximum)
 
 
 @inline
-def smallest(vector: Vector) -> Scalar:
+def reduce_min(vector: Vector) -> Scalar:
     return vector.reduce(minimum)
 
 
 @inline
-def total(vector: Vector) -> Scalar:
+def reduce_sum(vector: Vector) -> Scalar:
     return vector.reduce(operator.add)
 
 
@@ -66,22 +75,19 @@ def astype(vector: Vector, dtype: str) -> Any:
 
 
 @inline
-def same_type(vector: Any, model: Any) -> Any:
+def astype_like(vector: Any, model: Any) -> Any:
     return vector.astype(model.dtype)
 
 
 @inline
 def power_of_two(exponent: Any) -> Any:
-    """As float64."""
+    """2^exponent as float64, for an integer from -1022 to 1023."""
     return ((exponent.astype("int64") + 1023) << 52).view("float64")
 
 
-def magnitude(vector: Vector) -> Vector:
-    return vector.intrinsic(f"llvm.fabs.{vector.suffix}")
-
-
-def with_sign_of(vector: Vector, source: Vector) -> Vector:
-    return vector.intrinsic(f"llvm.copysign.{vector.suffix}", source)
+@inline
+def copysign(vector: Vector, source: Vector) -> Vector:
+    return vector.intrinsic(f"llvm.copysign.{vector.suffix}", vector.like(source))
 
 
 @inline
@@ -90,10 +96,10 @@ def opaque(vector: Vector, pinned: bool = True) -> Vector:
 
     If `pinned`, it may not drop it either, nor move it past a memory access.
     """
-    fits_a_register = vector.lanes * bits_of(vector.dtype) <= host.VECTOR_BITS
-    if not (fits_a_register and (host.IS_X86 or host.IS_ARM)):
+    fits_a_register = vector.lanes * bits_of(vector.dtype) <= BEST_ISA.vector_bits
+    if not (fits_a_register and (IS_X86 or IS_ARM)):
         return vector
     kind = vector.registers[0].type
-    constraint = "=v,0" if host.IS_X86 else "=w,0"
+    constraint = "=v,0" if IS_X86 else "=w,0"
     signature = ir.FunctionType(kind, [kind])
     return vector.map(lambda value: vector.builder.asm(signature, "", constraint, [value], pinned))

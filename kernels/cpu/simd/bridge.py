@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import astuple
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -11,8 +10,13 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+from numba.core.typing.templates import (
+    AbstractTemplate,
+    AttributeTemplate,
+    infer_getattr,
+    infer_global,
+)
+from numba.extending import lower_builtin, lower_getattr_generic, models, register_model
 
 from .pointer import BYTE_POINTER, Access, Pointer
 from .vector import Vector, ir_type
@@ -20,7 +24,7 @@ from .vector import Vector, ir_type
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fast-math, which would delete the tests for inf and NaN; no exception on 0/0; no heap.
-OPTIONS = {"error_model": "numpy", "_nrt": False}
+NUMBA_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 class VectorType(types.Type):
@@ -35,17 +39,46 @@ class PointerType(types.Type):
 
     def __init__(self, access: Access) -> None:
         self.access = access
-        super().__init__(f"Pointer{astuple(access)}")
+        super().__init__(f"Pointer({access.dtype}x{access.lanes}x{access.loads})")
+
+    @property
+    def key(self) -> Hashable:
+        return self.access
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[str, ...]]:
+        return repr(self.access), ()
 
 
 class ConstantType(types.Type):
-    """A Python value that `@compiled` code carries, at no cost, to `@inline` code."""
+    """A Python value that `@compiled` code carries, at no cost, to `@inline` code.
+
+    `@compiled` code may read its integer attributes.
+    """
 
     ir = BYTE_POINTER
 
     def __init__(self, value: Hashable) -> None:
         self.value = value
         super().__init__(f"Constant({value!r})")
+
+    @property
+    def key(self) -> Hashable:
+        return type(self.value), self.value
+
+
+@infer_getattr
+class _ConstantAttributes(AttributeTemplate):
+    key = ConstantType
+
+    def generic_resolve(self, constant: ConstantType, name: str) -> types.Type | None:
+        value = getattr(constant.value, name, None)
+        return types.literal(value) if type(value) is int else None
+
+
+@lower_getattr_generic(ConstantType)
+def _lower_attribute(context: Any, _builder: Any, kind: ConstantType, _: Any, name: str) -> Any:
+    return context.get_constant(types.int64, getattr(kind.value, name))
 
 
 for _type in (VectorType, PointerType, ConstantType):
@@ -62,7 +95,9 @@ def _to_python(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
         stride, last = (Vector(builder, "int64", (member(index),)) for index in (1, 2))
         return Pointer(builder, kind.access, member(0), stride, last)
     if isinstance(kind, types.BaseTuple):
-        return tuple(_to_python(builder, each, member(index)) for index, each in enumerate(kind))
+        members = [_to_python(builder, each, member(index)) for index, each in enumerate(kind)]
+        is_named = isinstance(kind, types.BaseNamedTuple)
+        return kind.instance_class(*members) if is_named else tuple(members)
     if isinstance(kind, ConstantType):
         return kind.value
     if isinstance(kind, types.Literal):
@@ -76,13 +111,14 @@ def _to_numba(builder: ir.IRBuilder, result: Any) -> tuple[types.Type, ir.Value]
         kind = VectorType(result.dtype, result.lanes, len(result.registers))
         return kind, cgutils.pack_array(builder, result.registers)
     if isinstance(result, Vector):
-        return numba.from_dtype(np.dtype(result.dtype)), result.registers[0]
+        (register,) = result.registers
+        return numba.from_dtype(np.dtype(result.dtype)), register
     if isinstance(result, Pointer):
         members = [result.address, *result.stride.registers, *result.last.registers]
         return PointerType(result.access), cgutils.pack_struct(builder, members)
     if isinstance(result, tuple):
         kinds, values = zip(*(_to_numba(builder, each) for each in result), strict=True)
-        kind = types.BaseTuple.from_types(kinds)
+        kind = types.BaseTuple.from_types(kinds, type(result))
         return kind, context.make_tuple(builder, kind, values)
     if isinstance(result, ConstantType):
         return result, context.get_dummy_value()
@@ -130,13 +166,23 @@ def inline(function: Function) -> Function:
 
 def compiled(function: Function) -> Function:
     """Numba code that becomes part of the kernel that calls it."""
-    return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
+    return cast(Function, numba.njit(inline="always", **NUMBA_OPTIONS)(function))
 
 
-_OPERATORS = {
-    getattr(operator, name)
-    for name in ("add", "iadd", "sub", "mul", "imul", "truediv", "and_", "lt", "ge", "gt")
-}
-for _operator in _OPERATORS:
+def _vector_operators(*names: str) -> list[Any]:
+    """`operator`'s functions of these names, and their in-place forms."""
+    forms = [f"__{prefix}{name}__" for name in names for prefix in ("", "i")]
+    return [getattr(operator, form) for form in forms if hasattr(operator, form)]
+
+
+_BINARY = _vector_operators(
+    *("add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+)
+_UNARY = [*_vector_operators("neg", "invert"), abs]
+_OPERATORS = (*_BINARY, *_UNARY)
+for _operator in _BINARY:
     _pairs = [(VectorType, types.Any), (types.Number, VectorType), (PointerType, types.Integer)]
     _register(_operator, _operator, _pairs)
+for _operator in _UNARY:
+    _register(_operator, _operator, [(VectorType,)])

@@ -5,9 +5,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from . import halves, host
+from . import halves
 from .arithmetic import minimum
 from .bridge import inline
+from .isa import CACHE_LINE_BYTES, IS_X86
 from .pointer import Access, Pointer
 from .vector import I32, Scalar, Vector, call, ir_type, stack
 
@@ -19,9 +20,9 @@ def step_of(pointer: Pointer) -> int:
 
 
 @inline
-def single(pointer: Pointer) -> Pointer:
+def one_register(pointer: Pointer) -> Pointer:
     """The same address, one register at a time and unaligned: for the tail of a loop."""
-    return replace(pointer, access=replace(pointer.access, loads=1, stream=False))
+    return pointer.with_access(loads=1, stream=False)
 
 
 @inline
@@ -50,27 +51,16 @@ def full(pointer: Pointer, value: Any) -> Vector:
 
 
 @inline
-def lane_index(pointer: Pointer) -> Vector:
-    """For each lane of one load, its element's distance from the load's start."""
-    indices = pointer.cast("int32", pointer.access.lanes)
-    return full(indices, halves.lane_order(pointer.access))
-
-
-@inline
 def load(pointer: Pointer, index: Scalar) -> Vector:
     access = pointer.access
     starts = range(0, step_of(pointer), access.lanes)
-    stored = stack([_load_register(pointer, index + start) for start in starts])
-    return stored if access.dtype == stored.dtype else halves.widen(stored, access)
+    return from_stored(stack([_load_register(pointer, index + start) for start in starts]), access)
 
 
 @inline
 def store(pointer: Pointer, index: Scalar, values: Vector) -> None:
-    access = pointer.access
-    values = values.astype(access.compute_dtype)
-    stored = values if access.dtype == values.dtype else halves.narrow(values, access)
-    for position, register in enumerate(stored.registers):
-        _store_register(pointer, index + position * access.lanes, register)
+    for position, register in enumerate(to_stored(values, pointer.access).registers):
+        _store_register(pointer, index + position * pointer.access.lanes, register)
 
 
 @inline
@@ -99,22 +89,22 @@ def prefetch(pointer: Pointer, index: Scalar) -> None:
     """Ask for the cache lines of one step. The address need not be valid."""
     if pointer.access.gather or pointer.access.stream:
         return
-    for start in range(0, step_of(pointer), host.CACHE_LINE_BYTES // pointer.access.itemsize):
+    for start in range(0, step_of(pointer), CACHE_LINE_BYTES // pointer.access.itemsize):
         address = (pointer + index + start).address
         call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 @inline
-def take_ticket(counter: Pointer) -> Scalar:
+def atomic_increment(counter: Pointer) -> Scalar:
     """Atomically add one to an int64, and return its old value."""
     old = counter.builder.atomic_rmw("add", counter.typed(), ir_type("int64")(1), "monotonic")
     return Vector(counter.builder, "int64", (old,))
 
 
 @inline
-def publish_stores(anywhere: Pointer) -> None:
+def store_fence(anywhere: Pointer) -> None:
     """Order this thread's streaming stores before whatever it does next."""
-    if host.IS_X86:
+    if IS_X86:
         call(anywhere.builder, "llvm.x86.sse.sfence", ir.VoidType())
 
 
@@ -124,6 +114,17 @@ def pointer_to(address: Scalar, access: Access | str) -> Pointer:
     access = Access(access) if isinstance(access, str) else access
     raw = builder.inttoptr(address.registers[0], ir.IntType(8).as_pointer())
     return Pointer(builder, access, raw, address.like(1), address.like(0))
+
+
+def from_stored(stored: Vector, access: Access) -> Vector:
+    return stored if access.dtype == stored.dtype else halves.widen(stored, access)
+
+
+def to_stored(values: Vector, access: Access) -> Vector:
+    shape = access.compute_dtype, access.lanes, access.loads
+    if (values.dtype, values.lanes, len(values.registers)) != shape:
+        raise TypeError(f"{values} is not one step of {access}; convert it, or cast the pointer.")
+    return values if access.dtype == values.dtype else halves.narrow(values, access)
 
 
 def _gathered(pointer: Pointer, index: Scalar) -> list[ir.Value]:

@@ -1,5 +1,10 @@
-"""A vector type whose operators emit LLVM instructions."""
+"""A vector type whose operators emit LLVM instructions.
 
+Operands follow NumPy's rules, or are refused. Two vectors must have one dtype. A scalar takes the
+vector's dtype, but a float never becomes an integer, and a constant must fit.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -11,7 +16,10 @@ from numba.core import cgutils
 Scalar: TypeAlias = Any
 """A number in `@compiled` code, which `@inline` code sees as a `Vector` of no lanes."""
 
+_Binary: TypeAlias = Callable[["Vector", Any], "Vector"]
+
 I32 = ir.IntType(32)
+_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}  # a scalar converts by itself only upwards
 
 
 def ir_type(dtype: str, lanes: int = 0) -> ir.Type:
@@ -30,26 +38,39 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _operator(signed: str, unsigned: str, real: str = "") -> Callable[["Vector", Any], "Vector"]:
+def _operator(symbol: str, **instructions: str) -> _Binary:
+    """`instructions` has LLVM's name for each kind of dtype that the operator takes."""
+
     def emit(self: "Vector", other: Any) -> "Vector":
         left, right = broadcast(self, other)
-        name = {"i": signed, "f": real}.get(left.kind, unsigned)
-        return left.map(getattr(left.builder, name), right)
+        if left.kind not in instructions:
+            raise TypeError(f"{symbol} does not take {left.dtype}; convert it with astype.")
+        if symbol in ("<<", ">>") and not isinstance(other, Vector):
+            counts = np.asarray(other)
+            if counts.min() < 0 or counts.max() >= bits_of(left.dtype):
+                raise ValueError(f"A shift of {left.dtype} by {other} is undefined.")
+        return left.map(getattr(left.builder, instructions[left.kind]), right)
 
     return emit
 
 
-def _comparison(symbol: str) -> Callable[["Vector", Any], "Vector"]:
+def _reflected(emit: _Binary) -> _Binary:
+    return lambda self, other: emit(self.like(other), self)
+
+
+def _comparison(symbol: str) -> _Binary:
+    real = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"  # NaN differs from everything
+
     def emit(self: "Vector", other: Any) -> "Vector":
         left, right = broadcast(self, other)
-        name = {"i": "icmp_signed", "f": "fcmp_ordered"}.get(left.kind, "icmp_unsigned")
+        name = {"i": "icmp_signed", "f": real}.get(left.kind, "icmp_unsigned")
         compare = getattr(left.builder, name)
         return left.map(lambda a, b: compare(symbol, a, b), right, dtype="bool")
 
     return emit
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Vector:
     """One or more registers of `lanes` elements each.
 
@@ -85,11 +106,15 @@ class Vector:
         return self.map(lambda *each: call(self.builder, name, result, *each), *others, dtype=dtype)
 
     def like(self, value: Any) -> "Vector":
-        """A number, a list with a number a lane, or a smaller vector, in this vector's shape."""
+        """A scalar, a list with a number a lane, or one register, in this vector's shape."""
         if not isinstance(value, Vector):
-            numbers = np.asarray(value).astype(self.dtype)
-            constant = np.broadcast_to(numbers, self.lanes or ()).tolist()
+            constant = np.broadcast_to(_exactly(value, self.dtype), self.lanes or ()).tolist()
             value = replace(self, registers=(ir.Constant(self.registers[0].type, constant),))
+        if value.dtype != self.dtype and (value.lanes or _RANKS[value.kind] > _RANKS[self.kind]):
+            raise TypeError(f"{value} does not mix with {self}; convert one with astype.")
+        counts_fit = len(value.registers) in (1, len(self.registers))
+        if value.lanes not in (0, self.lanes) or not counts_fit:
+            raise TypeError(f"{value} does not have the shape of {self}.")
         value = value.astype(self.dtype).splat(self.lanes)
         copies = len(self.registers) // len(value.registers)
         return replace(self, registers=value.registers * copies)
@@ -104,12 +129,14 @@ class Vector:
     def astype(self, dtype: str) -> "Vector":
         if dtype == self.dtype:
             return self
+        if dtype == "bool":
+            return self != 0
         grows = bits_of(dtype) > bits_of(self.dtype) or self.dtype == "bool"
         match self.kind, np.dtype(dtype).kind:
             case "f", "f":
                 name = "fpext" if grows else "fptrunc"
-            case "f", _:
-                name = "fptosi"
+            case "f", kind:
+                name = "fptosi" if kind == "i" else "fptoui"
             case _, "f":
                 name = "sitofp" if self.kind == "i" else "uitofp"
             case _:
@@ -125,7 +152,8 @@ class Vector:
     def shuffle(self, picks: Sequence[int], other: "Vector | None" = None) -> "Vector":
         """Pick lanes of each register; `other`'s lanes are numbered after ours."""
         mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
-        return self.map(lambda a, b: self.builder.shuffle_vector(a, b, mask), other or self)
+        second = self if other is None else other
+        return self.map(lambda a, b: self.builder.shuffle_vector(a, b, mask), second)
 
     def lane(self, index: int) -> Scalar:
         return self.map(lambda value: self.builder.extract_element(value, I32(index)))
@@ -135,53 +163,93 @@ class Vector:
 
     def joined(self) -> "Vector":
         """All lanes as one register, which LLVM spreads over as many real ones as it needs."""
+        if len(self.registers).bit_count() != 1:
+            raise TypeError(f"{self} cannot be joined; use a power of two of registers.")
         return self.fold(lambda low, high: low.shuffle(range(2 * low.lanes), high))
 
-    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
-        """Combine the registers, a power of two of them, pairwise into one."""
+    def fold(self, combine: _Binary) -> "Vector":
+        """Combine the registers pairwise into one."""
         parts = self.split()
         while len(parts) > 1:
-            parts = [combine(a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            unpaired = parts[-1:] if len(parts) % 2 else []
+            parts = [*map(combine, parts[::2], parts[1::2]), *unpaired]
         return parts[0]
 
-    def reduce(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> Scalar:
-        value = self.fold(combine)
+    def reduce(self, combine: _Binary) -> Scalar:
+        """Combine all lanes of all registers pairwise into a scalar."""
+        value, unpaired = self.fold(combine), []
         while half := value.lanes // 2:
+            if value.lanes % 2:
+                unpaired.append(value.lane(2 * half))
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-        return value.lane(0)
+        return functools.reduce(combine, unpaired, value.lane(0))
 
-    __add__ = __radd__ = _operator("add", "add", "fadd")
-    __sub__ = _operator("sub", "sub", "fsub")
-    __mul__ = __rmul__ = _operator("mul", "mul", "fmul")
-    __truediv__ = _operator("", "", "fdiv")
-    __and__ = _operator("and_", "and_")
-    __or__ = _operator("or_", "or_")
-    __xor__ = _operator("xor", "xor")
-    __lshift__ = _operator("shl", "shl")
-    __rshift__ = _operator("ashr", "lshr")
+    __add__ = __radd__ = _operator("+", i="add", u="add", f="fadd")
+    __sub__ = _operator("-", i="sub", u="sub", f="fsub")
+    __mul__ = __rmul__ = _operator("*", i="mul", u="mul", f="fmul")
+    __truediv__ = _operator("/", f="fdiv")
+    __and__ = __rand__ = _operator("&", i="and_", u="and_", b="and_")
+    __or__ = __ror__ = _operator("|", i="or_", u="or_", b="or_")
+    __xor__ = __rxor__ = _operator("^", i="xor", u="xor", b="xor")
+    __lshift__ = _operator("<<", i="shl", u="shl")
+    __rshift__ = _operator(">>", i="ashr", u="lshr")
+    __rsub__ = _reflected(__sub__)
+    __rtruediv__ = _reflected(__truediv__)
+    __rlshift__ = _reflected(__lshift__)
+    __rrshift__ = _reflected(__rshift__)
     __lt__ = _comparison("<")
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
-    equals = _comparison("==")
-
-    def __rsub__(self, other: Any) -> "Vector":
-        return self.like(other) - self
-
-    def __rtruediv__(self, other: Any) -> "Vector":
-        return self.like(other) / self
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
     def __neg__(self) -> "Vector":
-        return self.map(self.builder.fneg if self.kind == "f" else self.builder.neg)
+        return self.map(self.builder.fneg) if self.kind == "f" else 0 - self
+
+    def __invert__(self) -> "Vector":
+        if self.kind == "f":
+            raise TypeError(f"~ does not take {self.dtype}; view it as integers.")
+        return self.map(self.builder.not_)
+
+    def __abs__(self) -> "Vector":
+        if self.kind == "f":
+            return self.intrinsic(f"llvm.fabs.{self.suffix}")
+        return (self < 0).map(self.builder.select, -self, self, dtype=self.dtype)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} has no truth value while compiling; choose with `where`.")
+
+    def __repr__(self) -> str:
+        if not self.lanes:
+            return f"a {self.dtype} scalar"
+        return f"Vector({self.dtype} x {self.lanes} lanes x {len(self.registers)})"
+
+
+def _exactly(value: Any, dtype: str) -> np.ndarray[Any, Any]:
+    """Constants as `dtype`. A float is rounded; an integer must keep its value."""
+    given = np.asarray(value)
+    if given.dtype.kind not in _RANKS or _RANKS[given.dtype.kind] > _RANKS[np.dtype(dtype).kind]:
+        raise TypeError(f"{value!r} does not mix with {dtype}; convert the vector with astype.")
+    converted = given.astype(dtype)
+    if converted.dtype.kind != "f" and converted.tolist() != given.tolist():
+        raise ValueError(f"{value!r} does not fit {dtype}.")
+    return converted
 
 
 def broadcast(*values: Any) -> list[Vector]:
     """Give every value the shape and dtype of the largest vector among them."""
     vectors = [value for value in values if isinstance(value, Vector)]
-    largest = max(vectors, key=lambda vector: vector.lanes * len(vector.registers))
-    return [largest.like(value) for value in values]
+    model = max(vectors, key=lambda vector: vector.lanes * len(vector.registers))
+    if not model.lanes:
+        model = model.astype(np.result_type(*(vector.dtype for vector in vectors)).name)
+    return [model.like(value) for value in values]
 
 
 def stack(vectors: Sequence[Vector]) -> Vector:
+    """One vector with the registers of all."""
+    if len({(vector.dtype, vector.lanes) for vector in vectors}) != 1:
+        raise TypeError(f"{list(vectors)} differ in dtype or in lanes.")
     registers = tuple(register for vector in vectors for register in vector.registers)
     return replace(vectors[0], registers=registers)

@@ -6,10 +6,21 @@ order, three times, with a maximum and a sum for each column kept in L1.
 
 import math
 
-from ..simd.arithmetic import astype, maximum, same_type
-from ..simd.memory import buffer_for, cast, full, load, prefetch, step_of, store
-from ..simd.pointer import Pointer
-from .common import STEPS_PER_SUM, exp, locate, scale_for, shift_for, tail_start
+from ..simd import (
+    Pointer,
+    astype,
+    astype_like,
+    buffer_for,
+    cast,
+    exp,
+    full,
+    load,
+    maximum,
+    prefetch,
+    step_of,
+    store,
+)
+from .common import STEPS_PER_SUM, locate, scale_for, shift_for, tail_start
 
 SCRATCH_BYTES_PER_COLUMN = 24
 _PREFETCH_ROWS = 4
@@ -66,7 +77,7 @@ def softmax_columns(
 
     scales = sums
     for col in range(0, width, lanes):
-        store(scales, col, scale_for(same_type(load(weights, col), full(x, 0)), zero_masked))
+        store(scales, col, scale_for(astype_like(load(weights, col), full(x, 0)), zero_masked))
     for index in range(height):
         row, written = top + index * x_stride, result + index * out_stride
         # Read before anything is written: it overlaps its neighbour, and out may be x.

@@ -6,11 +6,25 @@ That lets several threads share one long row.
 
 import math
 
-from ..simd.arithmetic import largest, maximum, same_type, total
-from ..simd.bridge import compiled
-from ..simd.memory import full, load, prefetch, read, single, step_of, store, strided, write
-from ..simd.pointer import Pointer
-from .common import STEPS_PER_SUM, exp, locate, only_new, scale_for, shift_for, tail_start
+from ..simd import (
+    Pointer,
+    astype_like,
+    compiled,
+    exp,
+    full,
+    load,
+    maximum,
+    one_register,
+    prefetch,
+    read,
+    reduce_max,
+    reduce_sum,
+    step_of,
+    store,
+    strided,
+    write,
+)
+from .common import STEPS_PER_SUM, locate, only_new, scale_for, shift_for, tail_start
 
 MEASURE, WRITE = 1, 2
 """The phases that a launch runs. A row of one segment takes both at once."""
@@ -46,11 +60,11 @@ def softmax_online(
     x_offset, out_offset = locate(index, row_axes)
     row = strided(x + (x_offset + begin * x_stride), x_stride, width)
     result = strided(out + (out_offset + begin * out_stride), out_stride, width)
-    tail = single(row)
+    tail = one_register(row)
     step, lanes = step_of(row), step_of(tail)
     chunk = STEPS_PER_SUM * step
     whole = width - width % step
-    lowest = largest(full(tail, -math.inf))
+    lowest = reduce_max(full(tail, -math.inf))
 
     if phases & MEASURE:
         seen_max, weight = -math.inf, 0.0
@@ -59,16 +73,16 @@ def softmax_online(
             best, sums = full(row, seen_max), full(row, 0)
             for col in range(start, min(start + chunk, whole), step):
                 best = maximum(load(row, col), best)
-            chunk_max = largest(best)
+            chunk_max = reduce_max(best)
             for col in range(start, min(start + chunk, whole), step):
                 prefetch(row, col + chunk)
                 sums += exp(load(row, col) - shift_for(chunk_max), out)
-            seen_max, weight = merge(seen_max, weight, chunk_max, total(sums))
+            seen_max, weight = merge(seen_max, weight, chunk_max, reduce_sum(sums))
         for col in range(whole, width, lanes):
             values = load(tail, tail_start(tail, col, width))
-            tail_max = largest(maximum(values, seen_max))
+            tail_max = reduce_max(maximum(values, seen_max))
             weights = only_new(exp(values - shift_for(tail_max), out), tail, col, width)
-            seen_max, weight = merge(seen_max, weight, tail_max, total(weights))
+            seen_max, weight = merge(seen_max, weight, tail_max, reduce_sum(weights))
         write(statistics, 2 * task, seen_max)
         write(statistics, 2 * task + 1, weight)
 
@@ -76,8 +90,8 @@ def softmax_online(
         row_max, weight = -math.inf, 0.0
         for at in range(2 * index * segments, 2 * (index + 1) * segments, 2):
             row_max, weight = merge(row_max, weight, read(statistics, at), read(statistics, at + 1))
-        shift = shift_for(same_type(row_max, lowest))
-        scale = scale_for(same_type(weight, lowest), zero_masked)
+        shift = shift_for(astype_like(row_max, lowest))
+        scale = scale_for(astype_like(weight, lowest), zero_masked)
         # Read before anything is written: it overlaps its neighbour, and out may be x.
         last_start = max(width - lanes, 0)
         last = load(tail, last_start)
@@ -85,5 +99,5 @@ def softmax_online(
             prefetch(row, col + chunk)
             store(result, col, exp(load(row, col) - shift, out) * scale)
         for col in range(whole, last_start, lanes):
-            store(single(result), col, exp(load(tail, col) - shift, out) * scale)
-        store(single(result), last_start, exp(last - shift, out) * scale)
+            store(one_register(result), col, exp(load(tail, col) - shift, out) * scale)
+        store(one_register(result), last_start, exp(last - shift, out) * scale)

@@ -8,12 +8,23 @@ its row ends as NaN.
 import math
 from dataclasses import replace
 
-from ..simd import halves
-from ..simd.arithmetic import largest, maximum, minimum, smallest, where
-from ..simd.bridge import inline
-from ..simd.memory import full, load, single
-from ..simd.pointer import Access, Pointer
-from ..simd.vector import Scalar, Vector, stack
+from ..simd import (
+    Access,
+    Pointer,
+    Scalar,
+    Vector,
+    full,
+    inline,
+    load,
+    maximum,
+    minimum,
+    one_register,
+    reduce_max,
+    reduce_min,
+    stack,
+    where,
+    widen,
+)
 
 
 def _as_integers(row: Pointer) -> Pointer:
@@ -23,8 +34,8 @@ def _as_integers(row: Pointer) -> Pointer:
 @inline
 def no_peak(row: Pointer) -> Vector:
     if row.access.itemsize > 2:
-        return full(single(row), -math.inf)
-    return stack([full(_as_integers(single(row)), start) for start in (-0x8000, -1)])
+        return full(one_register(row), -math.inf)
+    return stack([full(_as_integers(one_register(row)), start) for start in (-0x8000, -1)])
 
 
 @inline
@@ -39,8 +50,8 @@ def raise_peak(peak: Vector, row: Pointer, col: Scalar) -> Vector:
 @inline
 def peak_value(peak: Vector, row: Pointer) -> Scalar:
     if row.access.itemsize > 2:
-        return largest(peak)
+        return reduce_max(peak)
     high, low = peak.split()
-    top = largest(high)
-    bits = where(top >= 0, top.view("uint16"), smallest(low.view("uint16")))
-    return halves.widen(bits.splat(1), Access(row.access.dtype)).lane(0)
+    top = reduce_max(high)
+    bits = where(top >= 0, top.view("uint16"), reduce_min(low.view("uint16")))
+    return widen(bits.splat(1), Access(row.access.dtype)).lane(0)

@@ -11,9 +11,7 @@ import numpy as np
 
 from ..caches import cache_bytes
 from ..runtime.launch import Launch, kernel
-from ..simd import host
-from ..simd.pointer import Access
-from ..simd.vector import bits_of
+from ..simd import BEST_ISA, CACHE_LINE_BYTES, Access, bits_of
 from .columns import SCRATCH_BYTES_PER_COLUMN, softmax_columns
 from .online import MEASURE, WRITE, softmax_online
 from .rows import softmax_rows
@@ -53,16 +51,16 @@ def plan(
     across = _merged(axes)
     elements = math.prod(shape)
     threads = max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
-    vector_bits = vector_bits or host.VECTOR_BITS
+    vector_bits = vector_bits or BEST_ISA.vector_bits
     lanes = vector_bits // bits_of(dtype)
     # A softmax of floats is irrational, 0 or 1/k, and none of those is a tie.
-    access = Access(dtype, lanes, any_order=True, never_ties=True)
+    access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True)
 
     contiguous = along[1:] == (1, 1) and along.size >= lanes
     if not (contiguous or online) and across[0][1:] == (1, 1) and across[0].size >= lanes:
         return _columns(access, along, across, zero_masked, threads)
 
-    registers_per_load = 2 if bits_of(dtype) == 16 and vector_bits == host.VECTOR_BITS else 1
+    registers_per_load = 2 if bits_of(dtype) == 16 and vector_bits == BEST_ISA.vector_bits else 1
     if contiguous:
         access = replace(access, loads=_REGISTERS_PER_STEP // registers_per_load)
     else:
@@ -100,9 +98,9 @@ def _streaming_alignment(access: Access, along: Axis, across: list[Axis], thread
     alignment = access.lanes * access.itemsize
     footprint = 2 * along.size * math.prod(axis.size for axis in across) * access.itemsize
     pays = footprint > max(cache_bytes(threads).values()) // 2 and alignment >= 16
-    long_rows = along.size * access.itemsize >= 4 * host.CACHE_LINE_BYTES
+    long_rows = along.size * access.itemsize >= 4 * CACHE_LINE_BYTES
     whole_lines = all(
-        elements * access.itemsize % host.CACHE_LINE_BYTES == 0
+        elements * access.itemsize % CACHE_LINE_BYTES == 0
         for elements in (along.size, *(axis.out_stride for axis in across))
     )
     return alignment if pays and long_rows and whole_lines and not access.gather else 0
@@ -148,7 +146,7 @@ def _online(access: Access, along: Axis, across: list[Axis], zero: bool, threads
 
 def _columns(access: Access, along: Axis, across: list[Axis], zero: bool, threads: int) -> Launch:
     columns, (table, outer) = across[0].size, _table(across[1:])
-    line = host.CACHE_LINE_BYTES // access.itemsize
+    line = CACHE_LINE_BYTES // access.itemsize
     wanted = max(math.ceil(threads / outer), math.ceil(columns / _PANEL_COLUMNS))
     panels = max(1, min(wanted, columns // line))
     panel_width = columns // panels // line * line

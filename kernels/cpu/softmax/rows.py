@@ -5,12 +5,24 @@ r - 1 is scaled and written. Memory is then read and written all through the ari
 pass waits for the reduction before it.
 """
 
-from ..simd.arithmetic import fold_sum, same_type, total
-from ..simd.bridge import compiled
-from ..simd.memory import buffer_for, full, load, prefetch, single, step_of, store, strided
-from ..simd.pointer import Pointer
-from ..simd.vector import Scalar
-from .common import STEPS_PER_SUM, exp, locate, only_new, scale_for, shift_for, tail_start
+from ..simd import (
+    Pointer,
+    Scalar,
+    astype_like,
+    buffer_for,
+    compiled,
+    exp,
+    full,
+    load,
+    one_register,
+    prefetch,
+    reduce_sum,
+    step_of,
+    store,
+    strided,
+    sum_registers,
+)
+from .common import STEPS_PER_SUM, locate, only_new, scale_for, shift_for, tail_start
 from .peak import no_peak, peak_value, raise_peak
 
 _PREFETCH_AHEAD = 512
@@ -18,7 +30,7 @@ _PREFETCH_AHEAD = 512
 
 @compiled
 def find_max(row: Pointer, width: int) -> Scalar:
-    tail = single(row)
+    tail = one_register(row)
     peak = no_peak(row)
     for col in range(0, width, step_of(tail)):
         peak = raise_peak(peak, tail, tail_start(tail, col, width))
@@ -37,7 +49,7 @@ def three_passes(
     writes: bool,
 ) -> tuple[Scalar, Scalar]:
     """Returns the maximum of `following`, and the sum of the weights of `row`."""
-    tail, step = single(row), step_of(row)
+    tail, step = one_register(row), step_of(row)
     whole = width - width % step
     peak, weight = no_peak(row), 0.0
     for start in range(0, whole, STEPS_PER_SUM * step):
@@ -50,30 +62,30 @@ def three_passes(
             if writes:
                 store(done, col, load(kept, col) * scale)
             store(kept, col, weights)
-            sums += fold_sum(weights)
-        weight += total(sums)
+            sums += sum_registers(weights)
+        weight += reduce_sum(sums)
 
     if whole < width:
         sums = full(tail, 0)
         for col in range(whole, width, step_of(tail)):
             at = tail_start(tail, col, width)
-            peak = raise_peak(peak, single(following), at)
+            peak = raise_peak(peak, one_register(following), at)
             last_weights = exp(load(tail, at) - shift, done)
             if writes:
-                store(single(done), at, load(single(kept), col) * scale)
-            store(single(kept), col, last_weights)
+                store(one_register(done), at, load(one_register(kept), col) * scale)
+            store(one_register(kept), col, last_weights)
             sums += only_new(last_weights, tail, col, width)
-        weight += total(sums)
-    return peak_value(peak, row), same_type(weight, shift)
+        weight += reduce_sum(sums)
+    return peak_value(peak, row), astype_like(weight, shift)
 
 
 @compiled
 def write_row(done: Pointer, kept: Pointer, width: int, scale: Scalar) -> None:
-    tail, whole = single(done), width - width % step_of(done)
+    tail, whole = one_register(done), width - width % step_of(done)
     for col in range(0, whole, step_of(done)):
         store(done, col, load(kept, col) * scale)
     for col in range(whole, width, step_of(tail)):
-        store(tail, tail_start(tail, col, width), load(single(kept), col) * scale)
+        store(tail, tail_start(tail, col, width), load(one_register(kept), col) * scale)
 
 
 def softmax_rows(

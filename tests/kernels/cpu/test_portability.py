@@ -7,17 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import llvmlite.binding as llvm
 import pytest
 import torch
-from llvmlite import ir
 
 import workbench as wb
 from tests.softmax_cases import assert_softmax
 from workbench.kernels.cpu.runtime import threads
-from workbench.kernels.cpu.simd import host
-from workbench.kernels.cpu.simd.integers import ByteDot
-from workbench.kernels.cpu.simd.vector import Vector, ir_type
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -112,32 +107,3 @@ def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
 def test_no_writable_cache_folder():
     before = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
     assert python("-c", FIRST_CALL.format(before=before)).strip() == "compiled"
-
-
-@pytest.mark.skipif(not host.IS_X86, reason="the register constraints are the host's")
-@pytest.mark.parametrize(
-    ("dot", "triple", "cpu", "instruction"),
-    [
-        (ByteDot("maddubs", 128), "x86_64", "core2", "pmaddubsw"),
-        (ByteDot("maddubs", 512), "x86_64", "skylake-avx512", "vpmaddubsw"),
-        (ByteDot("vnni", 256), "x86_64", "alderlake", "vpdpbusd"),
-        (ByteDot("vnni", 512), "x86_64", "icelake-server", "vpdpbusd"),
-        (ByteDot("sdot", 128), "aarch64", "neoverse-n1", "sdot"),
-    ],
-)
-def test_dot_products_compile_for_other_cpus(dot, triple, cpu, instruction):
-    kind = ir_type("int32", dot.lanes)
-    function = ir.Function(ir.Module(), ir.FunctionType(kind, [kind] * 3), "dot")
-    builder = ir.IRBuilder(function.append_basic_block())
-    sums, a, b = (Vector(builder, "int32", (argument,)) for argument in function.args)
-    codes = dot.look_up(range(0, 32, 2), b.view("int8")).view("int32")
-    builder.ret(dot.finish(dot.add(sums, a, codes), dot.weight(a)).registers[0])
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-    try:
-        target = llvm.Target.from_triple(f"{triple}-unknown-linux-gnu")
-    except RuntimeError:
-        pytest.skip(f"this llvmlite cannot compile for {triple}")
-    module = llvm.parse_assembly(str(function.module))
-    assert instruction in target.create_target_machine(cpu=cpu).emit_assembly(module)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.kernels.cpu.simd import host
+from workbench.kernels.cpu.simd import HOST_FEATURES, IS_X86
 
 X = np.ones(100, np.float32)
-HAS_FMA = not host.IS_X86 or "fma" in host.FEATURES
+HAS_FMA = not IS_X86 or "fma" in HOST_FEATURES
 
 
 def axpy(x, y, a=2):

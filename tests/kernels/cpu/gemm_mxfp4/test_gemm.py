@@ -1,5 +1,6 @@
 """The fast GEMM, its portable path and the slow loop, against exact fractions."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, from_terms, random_operand
 from workbench.kernels.cpu.gemm_mxfp4 import plan as launcher
-from workbench.kernels.cpu.simd.integers import ByteDot
+from workbench.kernels.cpu.simd import INSTRUCTION_SETS
 
 ONE, MINUS_ONE = 2, 10
 
@@ -19,7 +20,7 @@ ONE, MINUS_ONE = 2, 10
 def gemm(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "portable":
-            patch.setattr(launcher, "best_byte_dot", lambda: ByteDot("portable"))
+            patch.setattr(launcher, "BEST_ISA", INSTRUCTION_SETS["portable"])
         yield partial(wb.mx.gemm, method="slow" if request.param == "slow" else "fast")
 
 
@@ -144,7 +145,9 @@ def test_many_tasks_give_the_same_bits_on_any_number_of_threads():
 
 def test_the_tile_of_a_512_bit_cpu(monkeypatch):
     """LLVM splits the portable path's vectors, so its 32-column indexing runs on any CPU."""
-    monkeypatch.setattr(launcher, "best_byte_dot", lambda: ByteDot("portable", 512))
+    monkeypatch.setattr(
+        launcher, "BEST_ISA", replace(INSTRUCTION_SETS["portable"], vector_bits=512)
+    )
     for spread in (2, 14, 100):
         a, b = (random_operand((rows, 1056), 100, 100 + spread) for rows in (5, 37))
         assert_exact(wb.mx.gemm, a, b, [torch.bfloat16, torch.float64])

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.softmax_cases import assert_softmax
 from workbench.kernels.cpu.runtime import launch
 from workbench.kernels.cpu.runtime.launch import record_launches
-from workbench.kernels.cpu.simd.host import VECTOR_BITS
+from workbench.kernels.cpu.simd import BEST_ISA
 from workbench.kernels.cpu.softmax import plan
 from workbench.ops.softmax import numba_softmax
 
@@ -39,13 +39,15 @@ def online(x, masked_rows="nan", out=None):
         (dtype, bits)
         for dtype in DTYPES
         for bits in (16, 32, 64, 128, 256, 512)
-        if 8 * dtype.itemsize <= bits <= VECTOR_BITS
+        if 8 * dtype.itemsize <= bits <= BEST_ISA.vector_bits
     ],
     ids=str,
 )
 def test_every_tail_at_every_vector_width(dtype, bits):
     lanes = bits // (8 * dtype.itemsize)
-    first = 1 if bits == VECTOR_BITS else lanes  # narrower rows are another kernel to compile
+    first = (
+        1 if bits == BEST_ISA.vector_bits else lanes
+    )  # narrower rows are another kernel to compile
     for width in [*range(first, 9 * lanes + 2), 5000]:
         x, mode = hard_rows(7, width, dtype), ("nan", "zero")[width % 2]
         guarded = torch.full((9, width + 2), 7.0, dtype=dtype)

@@ -1,14 +1,13 @@
 """Dot products of bytes and table look-ups, by each CPU's own instructions.
 
-Every method works on int32 lanes of four bytes. The "vnni" and "sdot" methods, and 512-bit
-"maddubs", have been compiled and read, but not run on a CPU that has them.
+Every method works on int32 lanes of four bytes.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import host
 from .arithmetic import opaque, where
+from .isa import InstructionSet
 from .vector import Vector
 
 _MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
@@ -23,8 +22,15 @@ class ByteDot:
     "maddubs" and "portable" keep a lane's sum as two int16 halves, until `finish`.
     """
 
-    method: str
-    bits: int = host.VECTOR_BITS
+    isa: InstructionSet
+
+    @property
+    def method(self) -> str:
+        return self.isa.byte_dot
+
+    @property
+    def bits(self) -> int:
+        return self.isa.vector_bits
 
     @property
     def lanes(self) -> int:
@@ -35,6 +41,7 @@ class ByteDot:
         return self.method in ("maddubs", "portable")
 
     def add(self, sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
+        """Add to each lane the four products of its bytes."""
         if self.method == "vnni":
             return sums.intrinsic(f"llvm.x86.avx512.vpdpbusd.{self.bits}", unsigned, signed)
         if self.method == "sdot":
@@ -52,15 +59,16 @@ class ByteDot:
     def negate(self, sums: Vector) -> Vector:
         return (-sums.view("int16")).view("int32") if self._in_halves else -sums
 
-    def weight(self, shift: Vector) -> Vector:
+    def multiplier(self, shift: Vector) -> Vector:
         """What makes `finish` multiply by 2^shift, for a shift of at most 14."""
         return shift.like(0x10001) << shift if self.method == "maddubs" else shift
 
-    def finish(self, sums: Vector, weight: Vector) -> Vector:
+    def finish(self, sums: Vector, multiplier: Vector) -> Vector:
+        """The sums as plain int32, scaled as `multiplier` says."""
         if self.method == "maddubs":
             name = f"llvm.x86.{_MADD[self.bits]}"
-            return sums.view("int16").intrinsic(name, weight.view("int16"), dtype="int32")
-        return ((sums << 16 >> 16) + (sums >> 16) if self._in_halves else sums) << weight
+            return sums.view("int16").intrinsic(name, multiplier.view("int16"), dtype="int32")
+        return ((sums << 16 >> 16) + (sums >> 16) if self._in_halves else sums) << multiplier
 
     def look_up(self, table: Sequence[int], indices: Vector) -> Vector:
         """`table[index]` for bytes from 0 to 15."""
@@ -72,13 +80,5 @@ class ByteDot:
         choices = [indices.like(entry) for entry in table]
         for bit in (1, 2, 4, 8):
             pairs = zip(choices[::2], choices[1::2], strict=True)
-            choices = [where((indices & bit).equals(0), low, high) for low, high in pairs]
+            choices = [where(indices & bit == 0, low, high) for low, high in pairs]
         return choices[0]
-
-
-def best_byte_dot() -> ByteDot:
-    if ("avx512vnni" if host.VECTOR_BITS == 512 else "avxvnni") in host.FEATURES:
-        return ByteDot("vnni")
-    if "ssse3" in host.FEATURES:
-        return ByteDot("maddubs")
-    return ByteDot("sdot" if host.IS_ARM and "dotprod" in host.FEATURES else "portable")

@@ -1,0 +1,37 @@
+"""Each way of multiplying bytes: compiled for its own CPU, and run where this one can."""
+
+import llvmlite.binding as llvm
+import pytest
+from llvmlite import ir
+
+from workbench.kernels.cpu.simd import INSTRUCTION_SETS, IS_X86, ByteDot, Vector
+
+
+@pytest.mark.skipif(not IS_X86, reason="the register constraints are the host's")
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "instruction"),
+    [
+        ("ssse3", "x86_64", "core2", "pmaddubsw"),
+        ("avx512", "x86_64", "skylake-avx512", "vpmaddubsw"),
+        ("avx_vnni", "x86_64", "alderlake", "vpdpbusd"),
+        ("avx512_vnni", "x86_64", "icelake-server", "vpdpbusd"),
+        ("neon_dot", "aarch64", "neoverse-n1", "sdot"),
+    ],
+)
+def test_dot_products_compile_for_other_cpus(name, triple, cpu, instruction):
+    dot = ByteDot(INSTRUCTION_SETS[name])
+    kind = ir.VectorType(ir.IntType(32), dot.lanes)
+    function = ir.Function(ir.Module(), ir.FunctionType(kind, [kind] * 3), "dot")
+    builder = ir.IRBuilder(function.append_basic_block())
+    sums, a, b = (Vector(builder, "int32", (argument,)) for argument in function.args)
+    codes = dot.look_up(range(0, 32, 2), b.view("int8")).view("int32")
+    builder.ret(dot.finish(dot.add(sums, a, codes), dot.multiplier(a)).registers[0])
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    try:
+        target = llvm.Target.from_triple(f"{triple}-unknown-linux-gnu")
+    except RuntimeError:
+        pytest.skip(f"this llvmlite cannot compile for {triple}")
+    module = llvm.parse_assembly(str(function.module))
+    assert instruction in target.create_target_machine(cpu=cpu).emit_assembly(module)
