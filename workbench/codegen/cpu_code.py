@@ -13,7 +13,7 @@ from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
 from workbench.kernels.cpu import access, tensor_core
-from workbench.kernels.cpu.runtime.launch import Kernel, record_launches
+from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 
 _PLUMBING = (
@@ -109,7 +109,7 @@ def _signature(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _read_ours(kernel: Kernel) -> Code:
     """A kernel on 16-bit floats keeps its working values in f32, at twice its operand's width."""
     scratch_bits = inf
-    operand = next(iter(kernel._parameters), None)
+    operand = next(iter(kernel.kinds.values()), None)
     if isinstance(operand, Access) and operand.dtype != operand.compute_dtype:
         widened = min(32 * operand.lanes, operand.isa.vector_bits)
         scratch_bits = widened if widened > 16 * operand.lanes else inf

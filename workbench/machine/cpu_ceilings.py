@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from workbench.kernels.cpu import probes
 from workbench.kernels.cpu.caches import cache_bytes
+from workbench.kernels.cpu.probes import plan as probes
 from workbench.machine.roofs import Ceilings
 from workbench.tensors import empty
 
 _PAGE = 4096
 _ROUNDS = 9
 _BYTES_PER_THREAD = 128 << 20
-_ARITHMETIC_STEPS = 1_000_000
+_ARITHMETIC_ITERATIONS = 1_000_000
 _DRAM_BYTES = 256 << 20, 2 << 30
 
 
@@ -29,7 +29,7 @@ def measure_cpu_ceilings(threads: int) -> Ceilings:
     runs: list[tuple[str, Callable[[], int]]] = []
     for level, size in working_sets.items():
         share = max(_PAGE, size // threads // _PAGE * _PAGE)
-        arguments = memory.data_ptr(), share, max(1, _BYTES_PER_THREAD // share), threads
+        arguments = memory, share, max(1, _BYTES_PER_THREAD // share), threads
         runs += [
             (level, partial(probes.run_memory_probe, pattern, *arguments))
             for pattern in probes.PATTERNS
@@ -37,7 +37,7 @@ def measure_cpu_ceilings(threads: int) -> Ceilings:
         ]
     for unit in probes.UNITS:
         probe = probes.run_arithmetic_probe
-        runs.append((unit, partial(probe, unit, zeros.data_ptr(), _ARITHMETIC_STEPS, threads)))
+        runs.append((unit, partial(probe, unit, zeros, _ARITHMETIC_ITERATIONS, threads)))
 
     best = dict.fromkeys([*working_sets, *probes.UNITS], 0.0)
     for name, run in runs * _ROUNDS:

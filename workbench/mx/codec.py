@@ -6,13 +6,16 @@ import torch
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_RULES
-from workbench.kernels.cpu.codec.blocks import quantize_blocks, run_codec
+from workbench.kernels.cpu import defaults
+from workbench.kernels.cpu.codec.plan import plan_quantize
+from workbench.kernels.cpu.runtime import fork_safe, thread_count
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import as_tensor, empty, float_name
 from workbench.tracing import untraceable
 
 
 @untraceable
+@fork_safe
 def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "floor") -> MXTensor:
     """Round `x` to MXFP4, in blocks along its last axis. The result is on `x`'s device.
 
@@ -37,7 +40,6 @@ def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "f
     values = tensor.detach().cpu().contiguous()
     data, scales = (empty(shape, torch.uint8) for shape in shapes)
     threshold = SCALE_RULES[scale_rule].threshold(52 if dtype == "float64" else 23)
-    addresses = values.data_ptr(), data.data_ptr(), scales.data_ptr()
-    threads = torch.get_num_threads()
-    run_codec(quantize_blocks, dtype, addresses, E2M1, scales.numel(), block, threads, threshold)
+    launch = plan_quantize(dtype, E2M1, scales.numel(), block, thread_count(), defaults.CODEC)
+    launch(values=values, data=data, scales=scales, threshold=threshold)
     return MXTensor(data, scales, block).to(tensor.device)

@@ -10,8 +10,10 @@ import torch
 from workbench.formats.blocks import MAX_BLOCK
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
+from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.gemm_mxfp4 import plan as fast
-from workbench.kernels.cpu.gemm_mxfp4.tile import GROUP_BYTES
+from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP_BYTES
+from workbench.kernels.cpu.runtime import fork_safe, thread_count
 from workbench.mx.epilogue import Epilogue, Values, round_once
 from workbench.mx.tensor import MXTensor
 from workbench.reference import mx_gemm as slow
@@ -24,6 +26,7 @@ _DOUBLED_VALUES = tuple(int(2 * value) for value in E2M1.values)
 
 
 @untraceable
+@fork_safe
 def gemm(
     a: MXTensor,
     b: MXTensor,
@@ -94,6 +97,7 @@ def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
         ) from None
 
 
+@fork_safe
 def gemm_with(
     a: MXTensor, b: MXTensor, epilogue: Epilogue, out_dtype: torch.dtype, method: str
 ) -> torch.Tensor:
@@ -140,11 +144,11 @@ def _sums(
     out, k = empty(shape, dtype), a.shape[-1]
     if out.numel() == 0 or k == 0:
         return out.zero_()
-    pairs, threads = _batch_pairs(a.shape[:-2], b.shape[:-2]), torch.get_num_threads()
+    pairs, threads = _batch_pairs(a.shape[:-2], b.shape[:-2]), thread_count()
     operands = _contiguous(a), _contiguous(b)
     if method == "fast":
         left, right = (_in_whole_groups(each, k) for each in operands)
-        fast.exact_gemm(left, right, pairs, out, _DOUBLED_VALUES, threads)
+        fast.exact_gemm(left, right, pairs, out, _DOUBLED_VALUES, threads, defaults.GEMM_MXFP4)
         return out
 
     for matrix, pair in zip(out.view(-1, *shape[-2:]), pairs.tolist(), strict=True):

@@ -12,7 +12,9 @@ import torch
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
-from workbench.kernels.cpu.codec.blocks import dequantize_blocks, run_codec
+from workbench.kernels.cpu import defaults
+from workbench.kernels.cpu.codec.plan import plan_dequantize
+from workbench.kernels.cpu.runtime import fork_safe, thread_count
 from workbench.tensors import as_tensor, empty, float_name
 from workbench.tracing import untraceable
 
@@ -126,6 +128,7 @@ class MXTensor:
         return self._map(lambda tensor: tensor.to(device))
 
     @untraceable
+    @fork_safe
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, rounded to nearest even in `dtype`; float64 holds all of them exactly."""
         name = float_name("dtype", dtype)
@@ -139,9 +142,8 @@ class MXTensor:
             scales = data.new_full((out.numel() // block,), SCALE_BIAS)
         else:
             block, scales = self.block, source.scales.contiguous()
-        addresses = out.data_ptr(), data.data_ptr(), scales.data_ptr()
-        threads = torch.get_num_threads()
-        run_codec(dequantize_blocks, name, addresses, E2M1, scales.numel(), block, threads)
+        launch = plan_dequantize(name, E2M1, scales.numel(), block, thread_count(), defaults.CODEC)
+        launch(values=out, data=data, scales=scales)
         return out[..., : self.shape[-1]].contiguous().to(self.device)
 
     def __getitem__(self, index: Any) -> "MXTensor":

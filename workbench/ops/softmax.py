@@ -1,7 +1,8 @@
 """`wb.softmax`: check the arguments and pick a backend."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from workbench.tracing import is_traced
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray)
 Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
+_Problem = tuple[str, torch.Size, tuple[int, ...], tuple[int, ...], int, bool]
 
 _BACKENDS = ("auto", "numba", "triton", "reference")
 _SMALL_ELEMENTS = 1 << 19
@@ -95,25 +97,31 @@ def numba_softmax(
     dim: int,
     vector_bits: int | None,
     zero_masked: bool,
-    online: bool = False,
+    algorithm: str = "auto",
 ) -> None:
-    """Launch on checked arguments. `online` forces that kernel, for the study of algorithms."""
-    layout = FLOAT_NAMES[x.dtype], x.shape, x.stride(), out.stride(), dim
-    launch = _planner()(*layout, vector_bits, zero_masked, torch.get_num_threads(), online)
-    launch(x.data_ptr(), out.data_ptr())
+    """Launch on checked arguments. `algorithm` forces one kernel, for the study of them."""
+    problem = FLOAT_NAMES[x.dtype], x.shape, x.stride(), out.stride(), dim, zero_masked
+    _planner()(problem, torch.get_num_threads(), vector_bits, algorithm)(x=x, out=out)
 
 
 def widest_cpu_vector_bits() -> int:
-    from workbench.kernels.cpu.simd import BEST_ISA
+    from workbench.kernels.cpu.defaults import SOFTMAX
 
-    return BEST_ISA.vector_bits
+    return SOFTMAX.isa.vector_bits
 
 
 @cache
 def _planner() -> Any:
-    from workbench.kernels.cpu.softmax.plan import plan  # Numba is slow to import
+    from workbench.kernels.cpu.defaults import SOFTMAX  # Numba is slow to import
+    from workbench.kernels.cpu.softmax.plan import plan
 
-    return plan
+    # The config is made on a miss only: hashing one would show in a small call.
+    @lru_cache(maxsize=1024)
+    def planned(problem: _Problem, threads: int, vector_bits: int | None, algorithm: Any) -> Any:
+        config = replace(SOFTMAX, vector_bits=vector_bits, algorithm=algorithm)
+        return plan(*problem, threads, config)
+
+    return planned
 
 
 def _numba(x: torch.Tensor, out: torch.Tensor, dim: int, bits: int | None, zero: bool) -> None:

@@ -110,7 +110,7 @@ def vector_widths(chosen: list[Case], device: str = "cpu") -> Experiment:
 
 def algorithms(chosen: list[Case]) -> Experiment:
     def online(x: torch.Tensor, dim: int, out: torch.Tensor) -> torch.Tensor:
-        numba_softmax(x, out, dim % x.ndim, None, False, online=True)
+        numba_softmax(x, out, dim % x.ndim, None, False, algorithm="online")
         return out
 
     kernels = {"unfused": peers.unfused, "three-pass": peers.ours, "online": online}

@@ -1,17 +1,13 @@
 """Quantize to, and dequantize from, 4-bit floats with one power-of-two scale a block."""
 
 import math
-from collections.abc import Hashable
-from typing import Protocol
 
 import numpy as np
 
+from workbench.formats.elements import ElementFormat
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 
-from ..runtime.launch import kernel
 from ..simd import (
-    BEST_ISA,
-    Access,
     Pointer,
     Scalar,
     Vector,
@@ -31,22 +27,8 @@ from ..simd import (
     write,
 )
 
-_BYTES = Access("uint8")
-_ELEMENTS_PER_TASK = 1 << 16
-_ELEMENTS_PER_STEP = 32
 _PREFETCH_AHEAD = 512
 _SIGN = 8
-
-
-class Format(Hashable, Protocol):
-    @property
-    def mantissa_bits(self) -> int: ...
-    @property
-    def min_exponent(self) -> int: ...
-    @property
-    def max_exponent(self) -> int: ...
-    @property
-    def largest(self) -> float: ...
 
 
 @inline
@@ -56,33 +38,36 @@ def magnitude_bits(values: Vector) -> Vector:
 
 
 @inline
-def scale_byte(peak: Scalar, threshold: Scalar, element: Format) -> Scalar:
+def scale_byte(amax: Scalar, threshold: Scalar, element: ElementFormat) -> Scalar:
     """From the bits of a block's largest magnitude. A mantissa from `threshold` up adds one."""
-    info = np.finfo(f"float{bits_of(peak.dtype)}")
-    peak = peak.astype("int64")
-    field = peak >> info.nmant
-    plus_one = ((peak & (1 << info.nmant) - 1) >= threshold).astype("int64")
+    info = np.finfo(f"float{bits_of(amax.dtype)}")
+    amax = amax.astype("int64")
+    field = amax >> info.nmant
+    plus_one = ((amax & (1 << info.nmant) - 1) >= threshold).astype("int64")
     byte = field + plus_one + (SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
     return where(field == 2 * info.maxexp - 1, NAN_SCALE, minimum(maximum(byte, 0), 254))
 
 
 @inline
-def encode(values: Vector, byte: Scalar, element: Format) -> Vector:
+def encode(values: Vector, byte: Scalar, element: ElementFormat) -> Vector:
     """Packed nibbles. The float adder does the rounding to nearest even."""
     info, word = np.finfo(values.dtype), f"uint{bits_of(values.dtype)}"
-    size = minimum(abs(values) * power_of_two(SCALE_BIAS - byte), element.largest)
-    binade = maximum(size, 2.0**element.min_exponent).view(word) >> info.nmant
-    # The last place of `magic` is the format's step in this binade, so the sum counts steps.
+    magnitude = minimum(abs(values) * power_of_two(SCALE_BIAS - byte), element.largest)
+    binade = maximum(magnitude, 2.0**element.min_exponent).view(word) >> info.nmant
+    # The last place of `magic` is the format's ulp in this binade, so the sum counts ulps.
     magic = ((binade + (info.nmant - element.mantissa_bits)) << info.nmant).view(values.dtype)
     binades_up = binade - (info.maxexp - 1 + element.min_exponent)
-    codes = (size + magic).view(word) + (binades_up << element.mantissa_bits)
+    codes = (magnitude + magic).view(word) + (binades_up << element.mantissa_bits)
     codes = codes & 7 | values.view(word) >> (info.bits - 4) & _SIGN
     pairs = codes.joined().astype("uint8").view("uint16")
     return (pairs | pairs >> 4).astype("uint8") & where(byte < NAN_SCALE, byte.like(0xFF), 0)
 
 
 @inline
-def decode(data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: Format) -> Vector:
+def decode(
+    data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: ElementFormat
+) -> Vector:
+    """One step of `out`, from the nibbles at `index` and their block's scale byte."""
     access = out.access
     info, word = np.finfo(access.compute_dtype), f"int{bits_of(access.compute_dtype)}"
     packed = load(data.cast("uint8", access.lanes // 2, access.loads), index >> 1)
@@ -91,10 +76,10 @@ def decode(data: Pointer, index: Scalar, byte: Scalar, out: Pointer, element: Fo
     unsigned = codes & 7
     first_normal = (info.maxexp - 2 + element.min_exponent) << info.nmant
     normal = (unsigned << info.nmant - element.mantissa_bits) + first_normal
-    step = 2.0 ** (element.min_exponent - element.mantissa_bits)
-    subnormal = (unsigned.astype("int32").astype(access.compute_dtype) * step).view(word)
-    size = where(unsigned < 1 << element.mantissa_bits, subnormal, normal)
-    values = (size | (codes & _SIGN) << info.bits - 4).view(access.compute_dtype)
+    ulp = 2.0 ** (element.min_exponent - element.mantissa_bits)
+    subnormal = (unsigned.astype("int32").astype(access.compute_dtype) * ulp).view(word)
+    magnitude = where(unsigned < 1 << element.mantissa_bits, subnormal, normal)
+    values = (magnitude | (codes & _SIGN) << info.bits - 4).view(access.compute_dtype)
     return values * where(byte < NAN_SCALE, power_of_two(byte - SCALE_BIAS), math.nan)
 
 
@@ -106,10 +91,10 @@ def store_packed(data: Pointer, index: Scalar, packed: Vector) -> None:
 def quantize_blocks(
     task: int,
     scratch: Pointer,
-    x: Pointer,
+    values: Pointer,
     data: Pointer,
     scales: Pointer,
-    element: Format,
+    element: ElementFormat,
     blocks: int,
     blocks_per_task: int,
     block: int,
@@ -117,48 +102,28 @@ def quantize_blocks(
 ) -> None:
     for index in range(task * blocks_per_task, min((task + 1) * blocks_per_task, blocks)):
         start = index * block
-        peak = magnitude_bits(full(x, 0))
-        for at in range(start, start + block, step_of(x)):
-            prefetch(x, at + _PREFETCH_AHEAD)
-            peak = maximum(magnitude_bits(load(x, at)), peak)
-        byte = scale_byte(reduce_max(peak), threshold, element)
+        amax = magnitude_bits(full(values, 0))
+        for at in range(start, start + block, step_of(values)):
+            prefetch(values, at + _PREFETCH_AHEAD)
+            amax = maximum(magnitude_bits(load(values, at)), amax)
+        byte = scale_byte(reduce_max(amax), threshold, element)
         write(scales, index, byte)
-        for at in range(start, start + block, step_of(x)):
-            store_packed(data, at, encode(load(x, at), byte, element))
+        for at in range(start, start + block, step_of(values)):
+            store_packed(data, at, encode(load(values, at), byte, element))
 
 
 def dequantize_blocks(
     task: int,
     scratch: Pointer,
-    out: Pointer,
+    values: Pointer,
     data: Pointer,
     scales: Pointer,
-    element: Format,
+    element: ElementFormat,
     blocks: int,
     blocks_per_task: int,
     block: int,
 ) -> None:
     for index in range(task * blocks_per_task, min((task + 1) * blocks_per_task, blocks)):
         byte = read(scales, index)
-        for at in range(index * block, (index + 1) * block, step_of(out)):
-            store(out, at, decode(data, at, byte, out, element))
-
-
-def run_codec(
-    body: object,
-    dtype: str,
-    addresses: tuple[int, int, int],
-    element: Format,
-    blocks: int,
-    block: int,
-    threads: int,
-    *extra: int,
-) -> None:
-    """Launch either kernel on the addresses of contiguous values, data and scales."""
-    # Eight nibbles fill the word that `decode` spreads over its lanes.
-    lanes = min(block, 8, BEST_ISA.vector_bits // bits_of(Access(dtype).compute_dtype))
-    access = Access(dtype, lanes, min(block, _ELEMENTS_PER_STEP) // lanes, short_nans=True)
-    per_task = max(1, _ELEMENTS_PER_TASK // block)
-    arguments = (blocks, per_task, block, *extra)
-    chosen = kernel(body, access, _BYTES, _BYTES, element, *[int] * len(arguments))
-    chosen.bind(math.ceil(blocks / per_task), threads, 0, *arguments)(*addresses)
+        for at in range(index * block, (index + 1) * block, step_of(values)):
+            store(values, at, decode(data, at, byte, values, element))

@@ -1,1 +1,14 @@
-"""An exact MXFP4 GEMM on small integers."""
+"""An exact MXFP4 GEMM on small integers.
+
+Twice an E2M1 value is an integer from -12 to 12, so the dot product of two blocks is a small exact
+integer, which the CPU's byte instructions compute. A scale is a power of two, so it becomes a
+*shift*: the block's scale byte less its row's *base*, the smallest in the row. A row's *spread* is
+its largest shift. Then
+
+    out[i, j] = unit(a_base[i]) * unit(b_base[j]) * sum of dot << (a_shift + b_shift)
+
+where unit(base) = 2^(base - 128). The sum is an integer. It is kept exactly, and rounded once.
+
+`plan` launches three kernels: `ranges.scale_ranges` on A and on B, `packing.pack_a`, and
+`multiply.multiply`. `layout` has a picture of what they pack.
+"""

@@ -1,1 +1,16 @@
 """Compile kernels, keep them on disk, and run their tasks on threads."""
+
+from .fork import fork_safe, thread_count
+from .launch import Kernel, Launch, kernel, record_launches
+from .scratch import Workspace, partition
+
+__all__ = [
+    "Kernel",
+    "Launch",
+    "Workspace",
+    "fork_safe",
+    "kernel",
+    "partition",
+    "record_launches",
+    "thread_count",
+]

@@ -1,99 +1,117 @@
-"""Compile a kernel, keep it on disk, and run its tasks on threads.
+"""Specialize a kernel, bind its arguments by name, and launch it.
 
-A kernel's body is `body(task, scratch, *arguments)`. Threads take task numbers from a shared
-counter, so a slow core takes fewer; each thread has its own `scratch` bytes.
+A kernel's body is `body(task, scratch, ...)`, where `scratch` is the thread's own bytes. Each
+further parameter gets its value, by name, at one of three times:
+
+    kernel(body, x=Access(...), tile=...)     compiling: each pointer's access, and constants
+        .bind(tasks=..., threads=..., n=...)  planning: what many calls share
+        (x=tensor)                            calling: the rest
 """
 
 import ctypes
-import hashlib
+import inspect
+import operator
 import struct
-import threading
 from array import array
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
-from pathlib import Path
-from types import FunctionType
+from functools import cached_property, lru_cache
 from typing import Any
 
-import numba
-import torch
+import numpy as np
 
-from ..simd import (
-    CACHE_LINE_BYTES,
-    HOST_FEATURES,
-    NUMBA_OPTIONS,
-    Access,
-    ConstantType,
-    Pointer,
-    atomic_increment,
-    inline,
-    pointer_to,
-    read,
-    store_fence,
+from ..simd import CACHE_LINE_BYTES, Access, Pointer
+from .disk_cache import load_or_compile
+from .entry import (
+    ARGUMENTS,
+    SCRATCH,
+    SCRATCH_BYTES,
+    TASKS,
+    THREADS,
+    compile_entry,
+    entry_for,
+    takes_a_word,
 )
+from .scratch import Part, borrow
 from .threads import run_on_threads
 
 Launch = Callable[..., None]
-"""Takes the arguments that `Kernel.bind` left open: addresses, as a rule."""
-
-# The block of int64 that a launch hands to every thread. The first two are counters.
-_NEXT_THREAD, _NEXT_TASK, _TASKS, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(6)
-_KEPT_SCRATCH_BYTES = 4 << 20
+"""Takes, by name, the tensors and numbers that `Kernel.bind` left open."""
 
 _launches: ContextVar[list["Kernel"] | None] = ContextVar("launches", default=None)
-_kept = threading.local()
-
-# `Kernel._compile` gives each copy of `_entry` its own values of these.
-_body: Any = None
-_unpack: Any = None
-
-
-def _entry(address: int) -> None:
-    block = pointer_to(address, "int64")
-    offset = atomic_increment(block + _NEXT_THREAD) * read(block, _SCRATCH_BYTES)
-    scratch = pointer_to(read(block, _SCRATCH) + offset, "uint8")
-    while True:
-        task = atomic_increment(block + _NEXT_TASK)
-        if task >= read(block, _TASKS):
-            break
-        _body(*_unpack(task, scratch, block + _ARGUMENTS))
-    store_fence(block)
 
 
 class Kernel:
-    """A body specialized to its parameters.
+    """A body, with an `Access` for each `Pointer` and a value for each compile-time constant.
 
-    Each parameter is an `Access` (the launch passes an address), `int`, or any other value, which
-    is a compile-time constant that the launch leaves out.
+    Parameters annotated `int` or `float` are 64-bit numbers that come later.
     """
 
-    def __init__(self, body: Callable[..., None], *parameters: Hashable) -> None:
-        self.name = body.__name__
-        self._body, self._parameters = body, parameters
+    def __init__(self, body: Callable[..., None], /, **specialization: Hashable) -> None:
+        self.name, self._body = body.__name__, body
+        _task, _scratch, *parameters = inspect.signature(body, eval_str=True).parameters.values()
+        numbers = {p.name: p.annotation for p in parameters if p.annotation in (int, float)}
+        self._require_names(specialization, [p.name for p in parameters if p.name not in numbers])
+        self.kinds: dict[str, Hashable] = {}
+        for each in parameters:
+            kind = self.kinds[each.name] = numbers.get(each.name) or specialization[each.name]
+            if (each.annotation is Pointer) != isinstance(kind, Access):
+                raise TypeError(f"{self.name}: {each.name} = {kind!r}; an Access is for a Pointer.")
+        words = [name for name, kind in self.kinds.items() if takes_a_word(kind)]
+        self._slots = {name: ARGUMENTS + index for index, name in enumerate(words)}
 
-    def bind(self, tasks: int, threads: int, scratch_bytes: int, *last: int) -> Launch:
-        """Fix the last arguments. What remains is quick, since a small softmax is mostly call."""
+    def bind(self, *, tasks: int, threads: int, scratch_bytes: int = 0, **fixed: Any) -> Launch:
+        """A fixed pointer is a tensor, a NumPy array, or a part of a `Workspace`.
+
+        The launch does little else than call, since a small softmax is mostly call.
+        """
+        self._require_names(fixed, [name for name in self._slots if name in fixed])
         threads = max(min(threads, tasks), 1)
         scratch_bytes += -scratch_bytes % CACHE_LINE_BYTES
-        passed = sum(each is int or isinstance(each, Access) for each in self._parameters)
-        template = array("q", (0, 0, tasks, 0, scratch_bytes, *[0] * (passed - len(last)), *last))
-        fill = struct.Struct(f"{passed - len(last)}q").pack_into
+        template = array("q", [0] * (ARGUMENTS + len(self._slots)))
+        template[THREADS], template[TASKS], template[SCRATCH_BYTES] = threads, tasks, scratch_bytes
+        pointers, numbers = [], []
+        for name, slot in self._slots.items():
+            to_word = _TO_WORD.get(self.kinds[name], _address)
+            if isinstance(fixed.get(name), Part):
+                template[slot] = fixed[name].offset
+                pointers.append(("workspace", slot))
+            elif name in fixed:
+                template[slot] = to_word(fixed[name])
+            elif to_word is _address:
+                pointers.append((name, slot))
+            else:
+                numbers.append((name, slot, to_word))
+        wanted = {name for name, _ in pointers} | {name for name, _, _ in numbers}
+        count = len(wanted)
 
-        def launch(*first: int) -> None:
+        def launch(**arguments: Any) -> None:
+            if len(arguments) != count:
+                self._require_names(arguments, wanted)
+            block = template[:]
+            try:
+                for name, slot in pointers:
+                    if not (address := arguments[name].data_ptr()) and tasks:
+                        raise ValueError(
+                            "A tensor has no memory (fake, or freed); pass a real one."
+                        )
+                    block[slot] += address
+                for name, slot, to_word in numbers:
+                    block[slot] = to_word(arguments[name])
+            except KeyError:
+                self._require_names(arguments, wanted)
+                raise
             if (launches := _launches.get()) is not None:
                 launches.append(self)
-            if tasks and 0 in first:
-                raise ValueError("A tensor has no memory (fake, or freed); pass a real one.")
-            block = template[:]
-            _owner, block[_SCRATCH] = _scratch(threads * scratch_bytes)
-            fill(block, 8 * _ARGUMENTS, *first)
+            if scratch_bytes:
+                _owner, block[SCRATCH] = borrow(threads * scratch_bytes)
             if threads == 1:
                 self._function(block.buffer_info()[0])
             else:
                 run_on_threads(self._function, block.buffer_info()[0], threads)
 
+        vars(launch)["fixed"] = fixed  # The template has their addresses, so they must live.
         return launch
 
     def assembly(self) -> str:
@@ -102,34 +120,23 @@ class Kernel:
 
     @cached_property
     def _assembly(self) -> str:
-        return str(self._compile(cached=False)._library.get_asm_str())
+        code = compile_entry(entry_for(self._body, tuple(self.kinds.values())))
+        return str(code._library.get_asm_str())
 
     @cached_property
     def _function(self) -> Any:
-        try:
-            # The digest that guards the cache covers only this package's source.
-            ours = self._body.__module__.startswith(__name__.rsplit(".", 2)[0])
-            self._code = self._compile(cached=ours)
-        except Exception:
-            # No writable folder, a full disk or a damaged file. A real error is raised again.
-            self._code = self._compile(cached=False)
+        self._code = load_or_compile(self._body, tuple(self.kinds.values()))
         return ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._code.address)
 
-    def _compile(self, *, cached: bool) -> Any:
-        @inline
-        def unpack(task: int, scratch: Pointer, block: Pointer) -> tuple[Any, ...]:
-            words = (read(block, index) for index in range(len(self._parameters)))
-            return task, scratch, *(_argument(parameter, words) for parameter in self._parameters)
-
-        body = numba.njit(forceinline=True, no_cpython_wrapper=True, **NUMBA_OPTIONS)(self._body)
-        entry = FunctionType(_entry.__code__, {**globals(), "_body": body, "_unpack": unpack})
-        # Numba files its cache under this name and the CPU's, and watches only this file.
-        identity = f"{_source_digest()}{self._parameters}{sorted(HOST_FEATURES)}"
-        entry.__qualname__ = f"{self.name}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-        return numba.cfunc("void(int64)", cache=cached, **NUMBA_OPTIONS)(entry)
+    def _require_names(self, given: Collection[str], wanted: Collection[str]) -> None:
+        if unknown := sorted({*given} - {*wanted}):
+            raise TypeError(f"{self.name} takes no {', '.join(unknown)} here.")
+        if missing := sorted({*wanted} - {*given}):
+            raise TypeError(f"{self.name} needs {', '.join(missing)}.")
 
 
-kernel = cache(Kernel)
+kernel = lru_cache(maxsize=None, typed=True)(Kernel)
+"""The same `Kernel` for the same arguments, so that it is compiled once."""
 
 
 @contextmanager
@@ -142,24 +149,12 @@ def record_launches() -> Iterator[list[Kernel]]:
         _launches.reset(token)
 
 
-def _argument(parameter: Hashable, words: Iterator[Any]) -> Any:
-    if isinstance(parameter, Access):
-        return pointer_to(next(words), parameter)
-    return next(words) if parameter is int else ConstantType(parameter)
+def _address(memory: Any) -> int:
+    return int(memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr())
 
 
-@cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+def _float_bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
-def _scratch(nbytes: int) -> tuple[torch.Tensor, int]:
-    """Aligned memory and its address. A small piece is kept: allocating takes a microsecond."""
-    size, owner, address = getattr(_kept, "scratch", (-1, None, 0))
-    if owner is None or size < nbytes:
-        owner = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        address = owner.data_ptr()
-        if nbytes <= _KEPT_SCRATCH_BYTES:
-            _kept.scratch = nbytes, owner, address
-    return owner, address
+_TO_WORD: dict[Hashable, Callable[[Any], int]] = {int: operator.index, float: _float_bits}

@@ -5,25 +5,40 @@ order, three times, with a maximum and a sum for each column kept in L1.
 """
 
 import math
+from typing import Any, NamedTuple
 
+from ..runtime import partition
 from ..simd import (
     Pointer,
+    Scalar,
     astype,
     astype_like,
     buffer_for,
     cast,
     exp,
     full,
+    inline,
     load,
     maximum,
     prefetch,
     step_of,
     store,
 )
-from .common import STEPS_PER_SUM, locate, scale_for, shift_for, tail_start
+from .common import STEPS_PER_SUM, normalizer, offsets_of, safe_max, tail_start
 
-SCRATCH_BYTES_PER_COLUMN = 24
 _PREFETCH_ROWS = 4
+
+
+class Scratch(NamedTuple):
+    maxima: Any
+    partial_sums: Any
+    sums: Any
+
+
+@inline
+def scratch_sizes(columns: Scalar) -> Scratch:
+    """A float64's room in each, for `columns` that fill whole registers."""
+    return Scratch(maxima=8 * columns, partial_sums=8 * columns, sums=8 * columns)
 
 
 def softmax_columns(
@@ -43,26 +58,25 @@ def softmax_columns(
     outer, panel = divmod(task, panels)
     begin = panel * panel_width
     width = columns - begin if panel == panels - 1 else panel_width
-    x_offset, out_offset = locate(outer, outer_axes)
+    x_offset, out_offset = offsets_of(outer, outer_axes)
     top, result = x + (x_offset + begin), out + (out_offset + begin)
     lanes = step_of(x)
     last_col = (width - 1) // lanes * lanes
-    slots = last_col + lanes
-    shifts = buffer_for(x, scratch)
-    sums = buffer_for(x, scratch + 8 * slots)
-    weights = cast(buffer_for(x, scratch + 16 * slots), "float64")
+    parts = partition(scratch, scratch_sizes(last_col + lanes))
+    maxima, partial_sums = buffer_for(x, parts.maxima), buffer_for(x, parts.partial_sums)
+    sums = cast(buffer_for(x, parts.sums), "float64")
 
     for col in range(0, width, lanes):
-        store(shifts, col, full(x, -math.inf))
-        store(sums, col, full(x, 0))
-        store(weights, col, full(weights, 0))
+        store(maxima, col, full(x, -math.inf))
+        store(partial_sums, col, full(x, 0))
+        store(sums, col, full(sums, 0))
     for index in range(height):
         row = top + index * x_stride
         for col in range(0, width, lanes):
             prefetch(row, col + _PREFETCH_ROWS * x_stride)
-            store(shifts, col, maximum(load(row, tail_start(x, col, width)), load(shifts, col)))
+            store(maxima, col, maximum(load(row, tail_start(x, col, width)), load(maxima, col)))
     for col in range(0, width, lanes):
-        store(shifts, col, shift_for(load(shifts, col)))
+        store(maxima, col, safe_max(load(maxima, col)))
 
     for start in range(0, height, STEPS_PER_SUM):
         for index in range(start, min(start + STEPS_PER_SUM, height)):
@@ -70,20 +84,24 @@ def softmax_columns(
             for col in range(0, width, lanes):
                 prefetch(row, col + _PREFETCH_ROWS * x_stride)
                 values = load(row, tail_start(x, col, width))
-                store(sums, col, load(sums, col) + exp(values - load(shifts, col), out))
+                store(
+                    partial_sums,
+                    col,
+                    load(partial_sums, col) + exp(values - load(maxima, col), out),
+                )
         for col in range(0, width, lanes):
-            store(weights, col, load(weights, col) + astype(load(sums, col), "float64"))
-            store(sums, col, full(x, 0))
+            store(sums, col, load(sums, col) + astype(load(partial_sums, col), "float64"))
+            store(partial_sums, col, full(x, 0))
 
-    scales = sums
+    scales = partial_sums
     for col in range(0, width, lanes):
-        store(scales, col, scale_for(astype_like(load(weights, col), full(x, 0)), zero_masked))
+        store(scales, col, normalizer(astype_like(load(sums, col), full(x, 0)), zero_masked))
     for index in range(height):
         row, written = top + index * x_stride, result + index * out_stride
         # Read before anything is written: it overlaps its neighbour, and out may be x.
-        last = load(row, width - lanes) - load(shifts, last_col)
+        last = load(row, width - lanes) - load(maxima, last_col)
         for col in range(0, last_col, lanes):
             prefetch(row, col + _PREFETCH_ROWS * x_stride)
             prefetch(written, col + _PREFETCH_ROWS * out_stride)
-            store(written, col, exp(load(row, col) - load(shifts, col), out) * load(scales, col))
+            store(written, col, exp(load(row, col) - load(maxima, col), out) * load(scales, col))
         store(written, width - lanes, exp(last, out) * load(scales, last_col))

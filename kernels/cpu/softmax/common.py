@@ -5,20 +5,20 @@ import math
 from ..simd import Pointer, Scalar, Vector, compiled, inline, lane_index, maximum, read, where
 
 STEPS_PER_SUM = 32
-"""A float32 sum drifts as it grows, so it is moved into a float64 one after this many steps."""
+"""A float32 sum's rounding error grows with it, so after this many steps it moves into float64."""
 
 
 @inline
-def shift_for(row_max: Vector) -> Vector:
-    """What to subtract. A row of nothing but -inf then weighs 0, and still shows a stray NaN."""
+def safe_max(row_max: Vector) -> Vector:
+    """What to subtract: 0 for a row of -inf, which then sums to 0 and still shows a stray NaN."""
     return where(row_max == -math.inf, 0, row_max)
 
 
 @inline
-def scale_for(weight: Vector, zero_masked: Scalar) -> Vector:
-    """1 / weight. A masked row's is inf, which makes NaN of its zeros, unless zeros are wanted."""
-    masked_scale = where(zero_masked > 0, weight.like(0), math.inf)
-    return where(weight == 0, masked_scale, 1 / weight)
+def normalizer(row_sum: Vector, zero_masked: Scalar) -> Vector:
+    """1 / row_sum. A masked row's is inf, which turns its zeros to NaN, unless zeros are wanted."""
+    masked_scale = where(zero_masked > 0, row_sum.like(0), math.inf)
+    return where(row_sum == 0, masked_scale, 1 / row_sum)
 
 
 @inline
@@ -29,18 +29,18 @@ def tail_start(tail: Pointer, col: Scalar, width: Scalar) -> Scalar:
 
 
 @inline
-def only_new(weights: Vector, tail: Pointer, col: Scalar, width: Scalar) -> Vector:
+def zero_repeats(exps: Vector, tail: Pointer, col: Scalar, width: Scalar) -> Vector:
     """Zero the lanes of a tail load that repeat an element."""
     if tail.access.lanes == 1:
-        return weights
+        return exps
     repeats = maximum(col + tail.access.lanes - width, 0)
     if tail.access.gather:
-        return where(lane_index(tail) < tail.access.lanes - repeats, weights, 0)
-    return where(lane_index(tail) >= repeats, weights, 0)
+        return where(lane_index(tail) < tail.access.lanes - repeats, exps, 0)
+    return where(lane_index(tail) >= repeats, exps, 0)
 
 
 @compiled
-def locate(index: int, axes: Pointer) -> tuple[int, int]:
+def offsets_of(index: int, axes: Pointer) -> tuple[int, int]:
     """Offsets in x and out. `axes` holds a size and two strides for each axis, fastest first."""
     x_offset = out_offset = 0
     while index:

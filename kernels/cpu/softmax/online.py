@@ -24,19 +24,20 @@ from ..simd import (
     strided,
     write,
 )
-from .common import STEPS_PER_SUM, locate, only_new, scale_for, shift_for, tail_start
+from .common import STEPS_PER_SUM, normalizer, offsets_of, safe_max, tail_start, zero_repeats
 
-MEASURE, WRITE = 1, 2
+REDUCE, WRITE = 1, 2
 """The phases that a launch runs. A row of one segment takes both at once."""
 
 
 @compiled
-def merge(max_a: float, weight_a: float, max_b: float, weight_b: float) -> tuple[float, float]:
+def merge(max_a: float, sum_a: float, max_b: float, sum_b: float) -> tuple[float, float]:
+    """The maximum of two parts together, and their sum of exp(x - maximum)."""
     if max_a < max_b:
-        return max_b, weight_b + weight_a * math.exp(float(max_a) - max_b)
+        return max_b, sum_b + sum_a * math.exp(float(max_a) - max_b)
     if max_b < max_a:
-        return max_a, weight_a + weight_b * math.exp(float(max_b) - max_a)
-    return max_a, weight_a + weight_b
+        return max_a, sum_a + sum_b * math.exp(float(max_b) - max_a)
+    return max_a, sum_a + sum_b
 
 
 def softmax_online(
@@ -57,7 +58,7 @@ def softmax_online(
     index, segment = divmod(task, segments)
     begin = segment * segment_width
     width = row_width - begin if segment == segments - 1 else segment_width
-    x_offset, out_offset = locate(index, row_axes)
+    x_offset, out_offset = offsets_of(index, row_axes)
     row = strided(x + (x_offset + begin * x_stride), x_stride, width)
     result = strided(out + (out_offset + begin * out_stride), out_stride, width)
     tail = one_register(row)
@@ -66,8 +67,8 @@ def softmax_online(
     whole = width - width % step
     lowest = reduce_max(full(tail, -math.inf))
 
-    if phases & MEASURE:
-        seen_max, weight = -math.inf, 0.0
+    if phases & REDUCE:
+        seen_max, seen_sum = -math.inf, 0.0
         # A chunk stays in L1 between its two loops, so memory is read once.
         for start in range(0, whole, chunk):
             best, sums = full(row, seen_max), full(row, 0)
@@ -76,28 +77,30 @@ def softmax_online(
             chunk_max = reduce_max(best)
             for col in range(start, min(start + chunk, whole), step):
                 prefetch(row, col + chunk)
-                sums += exp(load(row, col) - shift_for(chunk_max), out)
-            seen_max, weight = merge(seen_max, weight, chunk_max, reduce_sum(sums))
+                sums += exp(load(row, col) - safe_max(chunk_max), out)
+            seen_max, seen_sum = merge(seen_max, seen_sum, chunk_max, reduce_sum(sums))
         for col in range(whole, width, lanes):
             values = load(tail, tail_start(tail, col, width))
             tail_max = reduce_max(maximum(values, seen_max))
-            weights = only_new(exp(values - shift_for(tail_max), out), tail, col, width)
-            seen_max, weight = merge(seen_max, weight, tail_max, reduce_sum(weights))
+            exps = zero_repeats(exp(values - safe_max(tail_max), out), tail, col, width)
+            seen_max, seen_sum = merge(seen_max, seen_sum, tail_max, reduce_sum(exps))
         write(statistics, 2 * task, seen_max)
-        write(statistics, 2 * task + 1, weight)
+        write(statistics, 2 * task + 1, seen_sum)
 
     if phases & WRITE:
-        row_max, weight = -math.inf, 0.0
+        seen_max, seen_sum = -math.inf, 0.0
         for at in range(2 * index * segments, 2 * (index + 1) * segments, 2):
-            row_max, weight = merge(row_max, weight, read(statistics, at), read(statistics, at + 1))
-        shift = shift_for(astype_like(row_max, lowest))
-        scale = scale_for(astype_like(weight, lowest), zero_masked)
+            seen_max, seen_sum = merge(
+                seen_max, seen_sum, read(statistics, at), read(statistics, at + 1)
+            )
+        row_max = safe_max(astype_like(seen_max, lowest))
+        scale = normalizer(astype_like(seen_sum, lowest), zero_masked)
         # Read before anything is written: it overlaps its neighbour, and out may be x.
         last_start = max(width - lanes, 0)
         last = load(tail, last_start)
         for col in range(0, whole, step):
             prefetch(row, col + chunk)
-            store(result, col, exp(load(row, col) - shift, out) * scale)
+            store(result, col, exp(load(row, col) - row_max, out) * scale)
         for col in range(whole, last_start, lanes):
-            store(one_register(result), col, exp(load(tail, col) - shift, out) * scale)
-        store(one_register(result), last_start, exp(last - shift, out) * scale)
+            store(one_register(result), col, exp(load(tail, col) - row_max, out) * scale)
+        store(one_register(result), last_start, exp(last - row_max, out) * scale)

@@ -1,26 +1,21 @@
 """Choose a softmax kernel for a shape and its strides, and cut the work into tasks."""
 
 import math
-from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..caches import cache_bytes
-from ..runtime.launch import Launch, kernel
-from ..simd import BEST_ISA, CACHE_LINE_BYTES, Access, bits_of
-from .columns import SCRATCH_BYTES_PER_COLUMN, softmax_columns
-from .online import MEASURE, WRITE, softmax_online
-from .rows import softmax_rows
+from ..runtime import Launch, Workspace, kernel
+from ..simd import CACHE_LINE_BYTES, Access, bits_of
+from .columns import scratch_sizes, softmax_columns
+from .config import SoftmaxConfig
+from .online import REDUCE, WRITE, softmax_online
+from .rows import scratch_bytes, softmax_rows
 
-_REGISTERS_PER_STEP = 4  # enough independent exponentials to hide a multiply-add's latency
-_ELEMENTS_PER_THREAD = 16_384  # less work than this is over before a second thread wakes
-_TASKS_PER_THREAD = 2  # so that a core that is held up leaves its share to the others
-_WIDEST_SCRATCH_ROW = 1 << 20
-_PANEL_COLUMNS = 1024
 _AXES = Access("int64")
 
 
@@ -29,46 +24,79 @@ class Axis(NamedTuple):
     x_stride: int
     out_stride: int
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.x_stride == self.out_stride == 1
+
 
 _NO_AXIS = Axis(1, 0, 0)
 
 
-@lru_cache(maxsize=1024)
+class _Problem(NamedTuple):
+    along: Axis
+    """The softmax's own axis."""
+    across: list[Axis]
+    """The others, fastest first."""
+    zero_masked: bool
+    threads: int
+    config: SoftmaxConfig
+
+    @property
+    def rows(self) -> int:
+        return math.prod(axis.size for axis in self.across)
+
+    def pieces(self, tasks: int) -> int:
+        """How many pieces to cut each of `tasks` into, so that every thread has several."""
+        wanted = self.threads * self.config.tasks_per_thread
+        return 1 if self.threads == 1 else math.ceil(wanted / tasks)
+
+
 def plan(
     dtype: str,
-    shape: tuple[int, ...],
-    x_strides: tuple[int, ...],
-    out_strides: tuple[int, ...],
+    shape: Sequence[int],
+    x_strides: Sequence[int],
+    out_strides: Sequence[int],
     dim: int,
-    vector_bits: int | None,
     zero_masked: bool,
     threads: int,
-    online: bool = False,
+    config: SoftmaxConfig,
 ) -> Launch:
-    """The result takes the addresses of x and out."""
+    """The launch takes the tensors `x` and `out`."""
     axes = [Axis(*each) for each in zip(shape, x_strides, out_strides, strict=True)]
     along = axes.pop(dim)
-    across = _merged(axes)
-    elements = math.prod(shape)
-    threads = max(1, min(threads, elements // _ELEMENTS_PER_THREAD))
-    vector_bits = vector_bits or BEST_ISA.vector_bits
+    threads = max(1, min(threads, math.prod(shape) // config.elements_per_thread))
+    problem = _Problem(along, _merged(axes), zero_masked, threads, config)
+    vector_bits = config.vector_bits or config.isa.vector_bits
     lanes = vector_bits // bits_of(dtype)
     # A softmax of floats is irrational, 0 or 1/k, and none of those is a tie.
-    access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True)
+    access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True, isa=config.isa)
 
-    contiguous = along[1:] == (1, 1) and along.size >= lanes
-    if not (contiguous or online) and across[0][1:] == (1, 1) and across[0].size >= lanes:
-        return _columns(access, along, across, zero_masked, threads)
-
-    registers_per_load = 2 if bits_of(dtype) == 16 and vector_bits == BEST_ISA.vector_bits else 1
-    if contiguous:
-        access = replace(access, loads=_REGISTERS_PER_STEP // registers_per_load)
+    algorithm = _algorithm(problem, lanes)
+    if algorithm == "columns":
+        return _columns(access, problem)
+    # A full register of 16-bit floats becomes two of float32.
+    registers_per_load = 2 if bits_of(dtype) == 16 and vector_bits == config.isa.vector_bits else 1
+    if _fills_a_register(along, lanes):
+        access = replace(access, loads=max(1, config.registers_per_step // registers_per_load))
     else:
         access = replace(access, lanes=lanes // registers_per_load, gather=True, any_order=False)
-    too_few_rows = elements // along.size < threads
-    if online or too_few_rows or along.size > _WIDEST_SCRATCH_ROW:
-        return _online(access, along, across, zero_masked, threads)
-    return _rows(access, along, across, zero_masked, threads)
+    return _online(access, problem) if algorithm == "online" else _rows(access, problem)
+
+
+def _algorithm(problem: _Problem, lanes: int) -> str:
+    config, has_columns = problem.config, _fills_a_register(problem.across[0], lanes)
+    if config.algorithm == "columns" and not has_columns:
+        raise ValueError(f"algorithm = 'columns' needs {lanes} contiguous columns; use 'auto'.")
+    if config.algorithm != "auto":
+        return config.algorithm
+    if has_columns and not _fills_a_register(problem.along, lanes):
+        return "columns"
+    too_few_rows = problem.rows < problem.threads
+    return "online" if too_few_rows or problem.along.size > config.max_scratch_row else "rows"
+
+
+def _fills_a_register(axis: Axis, lanes: int) -> bool:
+    return axis.is_contiguous and axis.size >= lanes
 
 
 def _merged(axes: Sequence[Axis]) -> list[Axis]:
@@ -82,77 +110,102 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
     return merged or [_NO_AXIS]
 
 
-def _table(axes: Sequence[Axis]) -> tuple["array[int]", int]:
-    """The axes as `locate` reads them, and how many positions they span."""
-    table = array("q", [value for axis in axes or [_NO_AXIS] for value in axis])
-    return table, math.prod(axis.size for axis in axes)
+def _table(axes: Sequence[Axis]) -> tuple[np.ndarray, int]:
+    """The axes as `offsets_of` reads them, and how many positions they span."""
+    return np.array(axes or [_NO_AXIS], np.int64), math.prod(axis.size for axis in axes)
 
 
-def _pieces(threads: int, tasks_so_far: int) -> int:
-    """How many pieces to cut each task into, so that every thread has several."""
-    return 1 if threads == 1 else math.ceil(threads * _TASKS_PER_THREAD / tasks_so_far)
-
-
-def _streaming_alignment(access: Access, along: Axis, across: list[Axis], threads: int) -> int:
+def _streaming_alignment(access: Access, problem: _Problem) -> int:
     """What out's address must be a multiple of to bypass the cache; 0 if that would not pay."""
-    alignment = access.lanes * access.itemsize
-    footprint = 2 * along.size * math.prod(axis.size for axis in across) * access.itemsize
-    pays = footprint > max(cache_bytes(threads).values()) // 2 and alignment >= 16
-    long_rows = along.size * access.itemsize >= 4 * CACHE_LINE_BYTES
-    whole_lines = all(
-        elements * access.itemsize % CACHE_LINE_BYTES == 0
-        for elements in (along.size, *(axis.out_stride for axis in across))
-    )
-    return alignment if pays and long_rows and whole_lines and not access.gather else 0
+    alignment, row_bytes = access.lanes * access.itemsize, problem.along.size * access.itemsize
+    if access.gather or alignment < 16 or row_bytes < 4 * CACHE_LINE_BYTES:
+        return 0
+    pays = 2 * row_bytes * problem.rows > max(cache_bytes(problem.threads).values()) // 2
+    strides = [axis.out_stride * access.itemsize for axis in problem.across]
+    whole_lines = all(nbytes % CACHE_LINE_BYTES == 0 for nbytes in (row_bytes, *strides))
+    return alignment if pays and whole_lines else 0
 
 
-def _rows(access: Access, along: Axis, across: list[Axis], zero: bool, threads: int) -> Launch:
-    rows, (table, outer) = across[0], _table(across[1:])
-    rows_per_task = math.ceil(rows.size / _pieces(threads, outer))
-    tasks = outer * math.ceil(rows.size / rows_per_task)
-    scratch = (along.size + access.lanes) * bits_of(access.compute_dtype) // 8
-    arguments = (*along, *rows, rows_per_task, zero)
-    alignment = _streaming_alignment(access, along, across, threads)
-    cached, streaming = (
-        kernel(
-            softmax_rows, access, replace(access, stream=stream), _AXES, *[int] * len(arguments)
-        ).bind(tasks, threads, scratch, *arguments)
-        for stream in (False, True)
-    )
+def _rows(access: Access, problem: _Problem) -> Launch:
+    along, rows, (table, outer) = problem.along, problem.across[0], _table(problem.across[1:])
+    rows_per_task = math.ceil(rows.size / problem.pieces(outer))
 
-    def launch(x: int, out: int) -> None:
-        chosen = streaming if alignment and out != x and out % alignment == 0 else cached
-        chosen(x, out, table.buffer_info()[0])
+    def storing(out: Access) -> Launch:
+        return kernel(softmax_rows, x=access, out=out, outer_axes=_AXES).bind(
+            tasks=outer * math.ceil(rows.size / rows_per_task),
+            threads=problem.threads,
+            scratch_bytes=scratch_bytes(along.size, access),
+            outer_axes=table,
+            width=along.size,
+            x_stride=along.x_stride,
+            out_stride=along.out_stride,
+            rows=rows.size,
+            x_row_stride=rows.x_stride,
+            out_row_stride=rows.out_stride,
+            rows_per_task=rows_per_task,
+            zero_masked=problem.zero_masked,
+        )
+
+    cached, alignment = storing(access), _streaming_alignment(access, problem)
+    if not alignment:
+        return cached
+    streaming = storing(replace(access, stream=True))
+
+    def launch(*, x: torch.Tensor, out: torch.Tensor) -> None:
+        address = out.data_ptr()
+        chosen = streaming if address != x.data_ptr() and address % alignment == 0 else cached
+        chosen(x=x, out=out)
 
     return launch
 
 
-def _online(access: Access, along: Axis, across: list[Axis], zero: bool, threads: int) -> Launch:
-    table, rows = _table(across)
+def _online(access: Access, problem: _Problem) -> Launch:
+    along, (table, rows) = problem.along, _table(problem.across)
     step = access.lanes * access.loads
-    segments = max(1, min(_pieces(threads, rows), along.size // step))
-    arguments = (*along, segments, along.size // segments // step * step, zero)
-    parameters = (access, access, _AXES, Access("float64"), *[int] * (1 + len(arguments)))
-    chosen = kernel(softmax_online, *parameters).bind(rows * segments, threads, 0, *arguments)
+    segments = max(1, min(problem.pieces(rows), along.size // step))
+    workspace = Workspace(statistics=rows * segments * 2 * 8)
+    chosen = kernel(
+        softmax_online, x=access, out=access, row_axes=_AXES, statistics=Access("float64")
+    )
+    run = chosen.bind(
+        tasks=rows * segments,
+        threads=problem.threads,
+        row_axes=table,
+        statistics=workspace["statistics"],
+        row_width=along.size,
+        x_stride=along.x_stride,
+        out_stride=along.out_stride,
+        segments=segments,
+        segment_width=along.size // segments // step * step,
+        zero_masked=problem.zero_masked,
+    )
 
-    def launch(x: int, out: int) -> None:
-        statistics = np.empty((rows * segments, 2))
-        addresses = x, out, table.buffer_info()[0], statistics.ctypes.data
-        for phases in (MEASURE, WRITE) if segments > 1 else (MEASURE | WRITE,):
-            chosen(*addresses, phases)
+    def launch(*, x: torch.Tensor, out: torch.Tensor) -> None:
+        memory = workspace.allocate()
+        for phases in (REDUCE, WRITE) if segments > 1 else (REDUCE | WRITE,):
+            run(x=x, out=out, workspace=memory, phases=phases)
 
     return launch
 
 
-def _columns(access: Access, along: Axis, across: list[Axis], zero: bool, threads: int) -> Launch:
-    columns, (table, outer) = across[0].size, _table(across[1:])
+def _columns(access: Access, problem: _Problem) -> Launch:
+    along, columns = problem.along, problem.across[0].size
+    table, outer = _table(problem.across[1:])
     line = CACHE_LINE_BYTES // access.itemsize
-    wanted = max(math.ceil(threads / outer), math.ceil(columns / _PANEL_COLUMNS))
+    wanted = math.ceil(max(problem.threads / outer, columns / problem.config.panel_columns))
     panels = max(1, min(wanted, columns // line))
     panel_width = columns // panels // line * line
     widest = columns - (panels - 1) * panel_width
-    scratch = (widest + access.lanes) * SCRATCH_BYTES_PER_COLUMN
-    arguments = (*along, columns, panels, panel_width, zero)
-    chosen = kernel(softmax_columns, access, access, _AXES, *[int] * len(arguments))
-    launch = chosen.bind(outer * panels, threads, scratch, *arguments)
-    return lambda x, out: launch(x, out, table.buffer_info()[0])
+    return kernel(softmax_columns, x=access, out=access, outer_axes=_AXES).bind(
+        tasks=outer * panels,
+        threads=problem.threads,
+        scratch_bytes=sum(scratch_sizes(widest + access.lanes)),
+        outer_axes=table,
+        height=along.size,
+        x_stride=along.x_stride,
+        out_stride=along.out_stride,
+        columns=columns,
+        panels=panels,
+        panel_width=panel_width,
+        zero_masked=problem.zero_masked,
+    )

@@ -6,9 +6,11 @@ pass waits for the reduction before it.
 """
 
 from ..simd import (
+    Access,
     Pointer,
     Scalar,
     astype_like,
+    bits_of,
     buffer_for,
     compiled,
     exp,
@@ -22,19 +24,24 @@ from ..simd import (
     strided,
     sum_registers,
 )
-from .common import STEPS_PER_SUM, locate, only_new, scale_for, shift_for, tail_start
-from .peak import no_peak, peak_value, raise_peak
+from .common import STEPS_PER_SUM, normalizer, offsets_of, safe_max, tail_start, zero_repeats
+from .running_max import finish_max, start_max, update_max
 
 _PREFETCH_AHEAD = 512
+
+
+def scratch_bytes(width: int, access: Access) -> int:
+    """One row of exponentials, whose tail takes a whole register."""
+    return (width + access.lanes) * bits_of(access.compute_dtype) // 8
 
 
 @compiled
 def find_max(row: Pointer, width: int) -> Scalar:
     tail = one_register(row)
-    peak = no_peak(row)
+    running_max = start_max(row)
     for col in range(0, width, step_of(tail)):
-        peak = raise_peak(peak, tail, tail_start(tail, col, width))
-    return peak_value(peak, row)
+        running_max = update_max(running_max, tail, tail_start(tail, col, width))
+    return finish_max(running_max, row)
 
 
 @compiled
@@ -44,39 +51,39 @@ def three_passes(
     done: Pointer,
     kept: Pointer,
     width: int,
-    shift: Scalar,
+    row_max: Scalar,
     scale: Scalar,
     writes: bool,
 ) -> tuple[Scalar, Scalar]:
-    """Returns the maximum of `following`, and the sum of the weights of `row`."""
+    """Returns the maximum of `following`, and the sum of the exponentials of `row`."""
     tail, step = one_register(row), step_of(row)
     whole = width - width % step
-    peak, weight = no_peak(row), 0.0
+    running_max, row_sum = start_max(row), 0.0
     for start in range(0, whole, STEPS_PER_SUM * step):
         sums = full(tail, 0)
         for col in range(start, min(start + STEPS_PER_SUM * step, whole), step):
             prefetch(following, col + _PREFETCH_AHEAD)
             prefetch(done, col + _PREFETCH_AHEAD // 2)
-            peak = raise_peak(peak, following, col)
-            weights = exp(load(row, col) - shift, done)
+            running_max = update_max(running_max, following, col)
+            exps = exp(load(row, col) - row_max, done)
             if writes:
                 store(done, col, load(kept, col) * scale)
-            store(kept, col, weights)
-            sums += sum_registers(weights)
-        weight += reduce_sum(sums)
+            store(kept, col, exps)
+            sums += sum_registers(exps)
+        row_sum += reduce_sum(sums)
 
     if whole < width:
         sums = full(tail, 0)
         for col in range(whole, width, step_of(tail)):
             at = tail_start(tail, col, width)
-            peak = raise_peak(peak, one_register(following), at)
-            last_weights = exp(load(tail, at) - shift, done)
+            running_max = update_max(running_max, one_register(following), at)
+            tail_exps = exp(load(tail, at) - row_max, done)
             if writes:
                 store(one_register(done), at, load(one_register(kept), col) * scale)
-            store(one_register(kept), col, last_weights)
-            sums += only_new(last_weights, tail, col, width)
-        weight += reduce_sum(sums)
-    return peak_value(peak, row), astype_like(weight, shift)
+            store(one_register(kept), col, tail_exps)
+            sums += zero_repeats(tail_exps, tail, col, width)
+        row_sum += reduce_sum(sums)
+    return finish_max(running_max, row), astype_like(row_sum, row_max)
 
 
 @compiled
@@ -106,7 +113,7 @@ def softmax_rows(
     outer, part = divmod(task, (rows + rows_per_task - 1) // rows_per_task)
     first = part * rows_per_task
     count = min(rows_per_task, rows - first)
-    x_offset, out_offset = locate(outer, outer_axes)
+    x_offset, out_offset = offsets_of(outer, outer_axes)
     row = strided(x + (x_offset + first * x_row_stride), x_stride, width)
     done = strided(out + (out_offset + first * out_row_stride), out_stride, width)
     kept = buffer_for(x, scratch)
@@ -114,11 +121,11 @@ def softmax_rows(
     # The first row has none before it to write. It gets its own copy of the loop, since a
     # branch inside would cost every row a tenth.
     following = row + (x_row_stride if count > 1 else 0)
-    shift = shift_for(find_max(row, width))
-    row_max, weight = three_passes(following, row, done, kept, width, shift, shift, False)
+    row_max = safe_max(find_max(row, width))
+    next_max, row_sum = three_passes(following, row, done, kept, width, row_max, row_max, False)
     for index in range(1, count):
         row, following = following, following + (x_row_stride if index + 1 < count else 0)
-        shift, scale = shift_for(row_max), scale_for(weight, zero_masked)
-        row_max, weight = three_passes(following, row, done, kept, width, shift, scale, True)
+        row_max, scale = safe_max(next_max), normalizer(row_sum, zero_masked)
+        next_max, row_sum = three_passes(following, row, done, kept, width, row_max, scale, True)
         done = done + out_row_stride
-    write_row(done, kept, width, scale_for(weight, zero_masked))
+    write_row(done, kept, width, normalizer(row_sum, zero_masked))

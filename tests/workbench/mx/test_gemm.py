@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, random_operand, rounded
-from workbench.kernels.cpu.runtime import launch
+from workbench.kernels.cpu.runtime import scratch
 from workbench.mx import matmul
 
 M, N, K = 5, 7, 64
@@ -100,7 +100,7 @@ def test_empty_sizes(method, m, n, k):
 )
 def test_working_memory(m, n, k, block, options, monkeypatch):
     a, b = (random_operand((rows, k), 127, 129, block) for rows in (m, n))
-    monkeypatch.setattr(launch._kept, "scratch", (-1, None, 0), raising=False)
+    monkeypatch.setattr(scratch._kept, "scratch", (-1, None, 0), raising=False)
     with profile(profile_memory=True) as profiler:
         out = wb.mx.gemm(a, b, **options)
     events = profiler.profiler.kineto_results.events()

@@ -1,4 +1,4 @@
-"""The codec against hand-worked blocks, gfloat and torchao."""
+"""The codec in each instruction set of this CPU, against hand-worked blocks, gfloat and torchao."""
 
 from fractions import Fraction
 
@@ -10,8 +10,15 @@ from gfloat.formats import format_info_mxfp4_e2m1
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, VALUES, assert_same_bits, rounded
+from workbench.kernels.cpu.simd import HOST_ISAS
 
 RULES = ("floor", "even", "rceil", "ceil")
+
+
+@pytest.fixture(autouse=True, params=HOST_ISAS, ids=lambda isa: isa.name)
+def each_instruction_set(request, configured):
+    with configured("CODEC", isa=request.param):
+        yield
 
 
 def block_of(*values, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""The fast GEMM, its portable path and the slow loop, against exact fractions."""
+"""The fast GEMM in each instruction set of this CPU, and the slow loop, against exact fractions."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,18 +10,22 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, from_terms, random_operand
-from workbench.kernels.cpu.gemm_mxfp4 import plan as launcher
-from workbench.kernels.cpu.simd import INSTRUCTION_SETS
+from workbench.kernels.cpu import defaults
+from workbench.kernels.cpu.runtime import record_launches
+from workbench.kernels.cpu.simd import HOST_ISAS, INSTRUCTION_SETS
 
 ONE, MINUS_ONE = 2, 10
 
 
-@pytest.fixture(params=["fast", "portable", "slow"], scope="module")
-def gemm(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "portable":
-            patch.setattr(launcher, "BEST_ISA", INSTRUCTION_SETS["portable"])
-        yield partial(wb.mx.gemm, method="slow" if request.param == "slow" else "fast")
+@pytest.fixture(params=[*(isa.name for isa in HOST_ISAS), "slow"], scope="module")
+def gemm(request, configured):
+    def in_that_instruction_set(*operands, **options):
+        with configured("GEMM_MXFP4", isa=INSTRUCTION_SETS[request.param]):
+            return wb.mx.gemm(*operands, **options)
+
+    return (
+        partial(wb.mx.gemm, method="slow") if request.param == "slow" else in_that_instruction_set
+    )
 
 
 def assert_exact(gemm, a, b, dtypes=FORMATS):
@@ -86,7 +90,7 @@ def test_an_exact_zero_is_positive(gemm):
         assert_exact(gemm, from_terms(terms), from_terms([(127, MINUS_ONE)] * len(terms)))
 
 
-def test_byte_255_spoils_just_what_it_feeds(gemm):
+def test_byte_255_poisons_just_what_it_feeds(gemm):
     a, b = random_operand((6, 96)), random_operand((20, 96), 0, 254)
     a.scales[1, 2] = b.scales[17, 0] = 255
     a.data[1, 32:] = 0  # NaN even where the block's codes are zeros
@@ -143,11 +147,37 @@ def test_many_tasks_give_the_same_bits_on_any_number_of_threads():
         torch.set_num_threads(usual)
 
 
-def test_the_tile_of_a_512_bit_cpu(monkeypatch):
-    """LLVM splits the portable path's vectors, so its 32-column indexing runs on any CPU."""
-    monkeypatch.setattr(
-        launcher, "BEST_ISA", replace(INSTRUCTION_SETS["portable"], vector_bits=512)
-    )
-    for spread in (2, 14, 100):
-        a, b = (random_operand((rows, 1056), 100, 100 + spread) for rows in (5, 37))
-        assert_exact(wb.mx.gemm, a, b, [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
+def test_the_config_chooses_the_instruction_set(configured, isa):
+    a = random_operand((5, 64))
+    with configured("GEMM_MXFP4", isa=isa), record_launches() as launches:
+        wb.mx.gemm(a, a)
+    assert [each.kinds["tile"].dot.isa for each in launches[-2:]] == [isa, isa]
+
+
+OTHER_CONFIGS = {
+    # LLVM splits the portable path's vectors, so a 512-bit CPU's indexing runs on any.
+    "512 bits": {"isa": replace(INSTRUCTION_SETS["portable"], vector_bits=512)},
+    "3 by 3": {"tile_rows": 3, "tile_registers": 3, "chunk_subgroups": 16},
+    "small tasks": {
+        "max_tiles_per_task": 1,
+        "packing_elements_per_task": 1,
+        "products_per_thread": 1,
+    },
+    "float64": {"narrowest_accumulator": "float64"},
+    "wide": {"narrowest_accumulator": "wide"},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CONFIGS)
+def test_other_configs_give_the_same_bits(configured, name):
+    with configured("GEMM_MXFP4", **OTHER_CONFIGS[name]):
+        for spread, block in ((2, 32), (2, 2), (14, 16), (100, 32)):
+            a, b = (random_operand((rows, 1056), 100, 100 + spread, block) for rows in (7, 37))
+            assert_exact(wb.mx.gemm, a, b, [torch.bfloat16, torch.float64])
+
+
+@pytest.mark.parametrize("change", [{"chunk_subgroups": 24}, {"narrowest_accumulator": "int16"}])
+def test_a_config_that_cannot_work_is_refused(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        replace(defaults.GEMM_MXFP4, **change)

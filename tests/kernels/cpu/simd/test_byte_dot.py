@@ -1,10 +1,29 @@
 """Each way of multiplying bytes: compiled for its own CPU, and run where this one can."""
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from llvmlite import ir
 
-from workbench.kernels.cpu.simd import INSTRUCTION_SETS, IS_X86, ByteDot, Vector
+from tests.simd_harness import apply
+from workbench.kernels.cpu.simd import HOST_ISAS, INSTRUCTION_SETS, IS_X86, ByteDot, Vector
+
+
+@pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
+def test_dot_products_and_look_ups(isa):
+    dot, random = ByteDot(isa), np.random.default_rng(0)
+    unsigned, signed = random.integers((0, -128), (128, 128), (1024, 2), np.int16).T.astype(
+        np.int8, "C"
+    )
+    codes, table = unsigned & 15, range(-40, 40, 5)
+
+    def times_eight(a, b):
+        return dot.finish(dot.add(a.like(0), a, b), dot.multiplier(a.like(3)))
+
+    result = apply(times_eight, unsigned.view(np.int32), signed.view(np.int32), lanes=dot.lanes)
+    assert (result == 8 * (unsigned.astype(int) * signed).reshape(-1, 4).sum(1)).all()
+    found = apply(lambda a, _: dot.look_up(table, a), codes, lanes=4 * dot.lanes)
+    assert (found == np.array(table)[codes]).all()
 
 
 @pytest.mark.skipif(not IS_X86, reason="the register constraints are the host's")

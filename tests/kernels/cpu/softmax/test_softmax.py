@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.softmax_cases import assert_softmax
-from workbench.kernels.cpu.runtime import launch
-from workbench.kernels.cpu.runtime.launch import record_launches
-from workbench.kernels.cpu.simd import BEST_ISA
+from workbench.kernels.cpu.runtime import launch, record_launches
+from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS
 from workbench.kernels.cpu.softmax import plan
 from workbench.ops.softmax import numba_softmax
 
@@ -29,7 +28,7 @@ def hard_rows(rows, width, dtype):
 
 def online(x, masked_rows="nan", out=None):
     out = torch.empty_like(x) if out is None else out
-    numba_softmax(x, out, x.ndim - 1, None, masked_rows == "zero", online=True)
+    numba_softmax(x, out, x.ndim - 1, None, masked_rows == "zero", algorithm="online")
     return out
 
 
@@ -54,6 +53,33 @@ def test_every_tail_at_every_vector_width(dtype, bits):
         out = wb.softmax(x, out=guarded[1:-1, 1:-1], vector_bits=bits, masked_rows=mode)
         assert_softmax(out, x, masked_rows=mode)
         assert (guarded == 7).sum() == guarded.numel() - out.numel()
+
+
+@each_dtype
+@pytest.mark.parametrize("algorithm", ["rows", "online", "columns"])
+@pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
+def test_every_algorithm_in_every_instruction_set(configured, isa, algorithm, dtype):
+    for width in (64, 77, 5001):
+        x = hard_rows(70, width, dtype)
+        x = x.T.contiguous().T if algorithm == "columns" else x
+        out = torch.empty_like(x)
+        with configured("SOFTMAX", isa=isa), record_launches() as launches:
+            numba_softmax(x, out, 1, None, False, algorithm)
+        assert (launches[0].name, launches[0].kinds["x"].isa) == (f"softmax_{algorithm}", isa)
+        assert_softmax(out, x)
+
+
+def test_other_tile_sizes(configured):
+    x = hard_rows(70, 333, torch.float32)
+    with configured("SOFTMAX", registers_per_step=3, elements_per_thread=1, panel_columns=16):
+        assert_softmax(wb.softmax(x), x)
+        assert_softmax(wb.softmax(x, 0), x, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["columns", "fastest"])
+def test_an_algorithm_that_cannot_run_is_refused(algorithm):
+    with pytest.raises(ValueError, match=f"algorithm = '{algorithm}'"):
+        numba_softmax(torch.ones(64, 64), torch.empty(64, 64), 1, None, False, algorithm)
 
 
 @each_dtype
@@ -96,7 +122,7 @@ def test_wide_rows_are_right_to_the_last_element(dtype, width):
 @pytest.mark.parametrize(
     ("shape", "dim"), [((1, 1048577), 1), ((2, 1048576), 1), ((131073, 16), 0)]
 )
-def test_long_sums_do_not_drift(shape, dim):
+def test_long_sums_stay_accurate(shape, dim):
     x = torch.full(shape, -1.0)
     x.select(dim, 0).zero_()
     assert_softmax(wb.softmax(x, dim), x, dim, relative_error=2e-6)
@@ -141,8 +167,8 @@ def test_offsets_past_32_bits():
 
 
 def test_scratch_is_a_row_a_thread(monkeypatch):
-    asked, scratch = [], launch._scratch
-    monkeypatch.setattr(launch, "_scratch", lambda size: asked.append(size) or scratch(size))
+    asked, scratch = [], launch.borrow
+    monkeypatch.setattr(launch, "borrow", lambda size: asked.append(size) or scratch(size))
     wb.softmax(torch.randn(512, 4096))
     assert 0 < max(asked) <= torch.get_num_threads() * 2 * 4096 * 4
 

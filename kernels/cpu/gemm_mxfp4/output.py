@@ -1,6 +1,8 @@
-"""Round an exact sum once."""
+"""Round each exact sum once, and store it."""
 
 import math
+
+from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 
 from ..simd import (
     Pointer,
@@ -9,6 +11,7 @@ from ..simd import (
     compiled,
     copysign,
     inline,
+    load,
     maximum,
     power_of_two,
     read,
@@ -16,16 +19,21 @@ from ..simd import (
     where,
     write,
 )
-
-LIMBS = 17
-"""Base-2^32 digits of a wide sum: two shifts of up to 254, and 144 K below 2^32."""
+from .accumulators import LIMBS
+from .layout import Tile, by_rows
 
 OUTPUTS = ("float64", "float32", "float16", "bfloat16")
 _MANTISSA_BITS_AND_MIN_EXPONENT = {"float16": (10, -14), "bfloat16": (7, -126)}
 
 
 @inline
-def store_rounded(out: Pointer, dtype: str, values: Vector) -> None:
+def unit_of(base: Vector) -> Vector:
+    """The worth of an integer 1 at a row's base: half its scale."""
+    return where(base < NAN_SCALE, power_of_two(base - SCALE_BIAS - 1), math.nan)
+
+
+@inline
+def store_rounded(out: Pointer, dtype: str, values: Vector, tile: Tile) -> None:
     if dtype in _MANTISSA_BITS_AND_MIN_EXPONENT:
         # The way to 16 bits leads through float32, so round first, or it would round twice.
         mantissa_bits, min_exponent = _MANTISSA_BITS_AND_MIN_EXPONENT[dtype]
@@ -33,21 +41,46 @@ def store_rounded(out: Pointer, dtype: str, values: Vector) -> None:
         magic = maximum(binade, 2.0**min_exponent) * (1.5 * 2.0 ** (52 - mantissa_bits))
         values = copysign(values + magic - magic, values)
         values = where(values == values, values, math.nan)
-    target = out.cast(dtype, values.lanes, len(values.registers)).with_access(short_nans=True)
+    target = by_rows(out, dtype, tile).with_access(short_nans=True, isa=tile.dot.isa)
     store(target, 0, values.astype(target.access.compute_dtype))
 
 
 @compiled
-def store_output(out: Pointer, output: int, values: Vector) -> None:
-    """`output` is an index into OUTPUTS, so that one compiled kernel serves them all."""
-    if output == 0:
-        store_rounded(out, "float64", values)
-    elif output == 1:
-        store_rounded(out, "float32", values)
-    elif output == 2:
-        store_rounded(out, "float16", values)
+def store_output(out: Pointer, out_kind: int, values: Vector, tile: Tile) -> None:
+    """`out_kind` is an index into OUTPUTS, so that one compiled kernel serves them all."""
+    if out_kind == 0:
+        store_rounded(out, "float64", values, tile)
+    elif out_kind == 1:
+        store_rounded(out, "float32", values, tile)
+    elif out_kind == 2:
+        store_rounded(out, "float16", values, tile)
     else:
-        store_rounded(out, "bfloat16", values)
+        store_rounded(out, "bfloat16", values, tile)
+
+
+@compiled
+def store_tile(
+    out: Pointer,
+    out_row_bytes: int,
+    out_kind: int,
+    itemsize: int,
+    sums: Pointer,
+    spare: Pointer,
+    a_bases: Pointer,
+    column_units: Vector,
+    rows: int,
+    columns: int,
+    tile: Tile,
+) -> None:
+    """The first `rows` and `columns` of a tile. A row that is cut short goes through `spare`."""
+    is_whole = columns == tile.columns
+    for row in range(rows):
+        values = load(sums, row * tile.columns) * column_units
+        values *= unit_of(read(a_bases, row))
+        row_out = out + row * out_row_bytes
+        store_output(row_out if is_whole else spare, out_kind, values, tile)
+        for index in range(0 if is_whole else columns * itemsize):
+            write(row_out, index, read(spare, index))
 
 
 @inline
@@ -59,7 +92,7 @@ def _to_odd(nearest: Scalar, error: Scalar) -> Scalar:
 
 @compiled
 def wide_to_float(limbs: Pointer, to_odd: bool) -> float:
-    """The sum of `limbs[i] * 2^(32 i)`, rounded to nearest even or to odd. Spoils `limbs`."""
+    """The sum of `limbs[i] * 2^(32 i)`, rounded to nearest even or to odd. Overwrites them."""
     carry = 0
     for index in range(LIMBS):
         carry = (read(limbs, index) + carry) >> 32

@@ -6,10 +6,8 @@ its row ends as NaN.
 """
 
 import math
-from dataclasses import replace
 
 from ..simd import (
-    Access,
     Pointer,
     Scalar,
     Vector,
@@ -28,30 +26,30 @@ from ..simd import (
 
 
 def _as_integers(row: Pointer) -> Pointer:
-    return replace(row, access=replace(row.access, dtype="int16"))
+    return row.with_access(dtype="int16")
 
 
 @inline
-def no_peak(row: Pointer) -> Vector:
+def start_max(row: Pointer) -> Vector:
     if row.access.itemsize > 2:
         return full(one_register(row), -math.inf)
     return stack([full(_as_integers(one_register(row)), start) for start in (-0x8000, -1)])
 
 
 @inline
-def raise_peak(peak: Vector, row: Pointer, col: Scalar) -> Vector:
+def update_max(running_max: Vector, row: Pointer, col: Scalar) -> Vector:
     if row.access.itemsize > 2:
-        return maximum(load(row, col).fold(maximum), peak)
-    bits, (high, low) = load(_as_integers(row), col), peak.split()
+        return maximum(load(row, col).fold(maximum), running_max)
+    bits, (high, low) = load(_as_integers(row), col), running_max.split()
     low = minimum(bits.view("uint16").fold(minimum), low.view("uint16"))
     return stack([maximum(bits.fold(maximum), high), low.view("int16")])
 
 
 @inline
-def peak_value(peak: Vector, row: Pointer) -> Scalar:
+def finish_max(running_max: Vector, row: Pointer) -> Scalar:
     if row.access.itemsize > 2:
-        return reduce_max(peak)
-    high, low = peak.split()
+        return reduce_max(running_max)
+    high, low = running_max.split()
     top = reduce_max(high)
     bits = where(top >= 0, top.view("uint16"), reduce_min(low.view("uint16")))
-    return widen(bits.splat(1), Access(row.access.dtype)).lane(0)
+    return widen(bits.splat(1), row.cast(row.access.dtype).access).lane(0)

@@ -1,0 +1,38 @@
+"""The one table of default choices. Each config's class says what its fields mean."""
+
+from .codec.config import CodecConfig
+from .gemm_mxfp4.config import GemmConfig
+from .simd import BEST_ISA
+from .softmax.config import SoftmaxConfig
+
+SOFTMAX = SoftmaxConfig(
+    isa=BEST_ISA,
+    algorithm="auto",
+    vector_bits=None,
+    registers_per_step=4,  # enough independent exponentials to hide a multiply-add's latency
+    elements_per_thread=16_384,  # less work than this is over before a second thread wakes
+    tasks_per_thread=2,  # so that a core that is held up leaves its share to the others
+    max_scratch_row=1 << 20,
+    panel_columns=1024,  # their statistics stay in L1
+)
+
+CODEC = CodecConfig(
+    isa=BEST_ISA,
+    elements_per_step=32,
+    elements_per_task=1 << 16,
+)
+
+GEMM_MXFP4 = GemmConfig(
+    isa=BEST_ISA,
+    narrowest_accumulator="int32",
+    tile_rows=4,
+    tile_registers=2,  # 8 sums and their operands fit 16 registers
+    chunk_subgroups=32,  # packed B stays in L1
+    min_tiles_per_task=32,  # enough to repay packing B
+    max_tiles_per_task=128,  # few enough for their sums to fit L2
+    packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
+    max_panels_per_task=8,
+    tasks_per_thread=32,
+    packing_elements_per_task=1 << 17,
+    products_per_thread=1 << 19,
+)

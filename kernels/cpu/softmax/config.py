@@ -1,0 +1,30 @@
+"""The choices that a softmax plan is made from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from workbench.arguments import require_choice
+
+from ..simd import InstructionSet
+
+Algorithm = Literal["auto", "rows", "columns", "online"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxConfig:
+    isa: InstructionSet
+    algorithm: Algorithm
+    """The kernel to use; "auto" chooses by the shape and the strides."""
+    vector_bits: int | None
+    """The width of one load, or None for the instruction set's."""
+    registers_per_step: int
+    elements_per_thread: int
+    """The least work for which one more thread is used."""
+    tasks_per_thread: int
+    max_scratch_row: int
+    """Rows of more elements go to the online kernel, which needs no scratch row."""
+    panel_columns: int
+    """About the most columns in one task of the columns kernel."""
+
+    def __post_init__(self) -> None:
+        require_choice("algorithm", self.algorithm, ("auto", "rows", "columns", "online"))

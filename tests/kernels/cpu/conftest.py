@@ -1,0 +1,24 @@
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from workbench.kernels.cpu import defaults
+from workbench.ops.softmax import _planner
+
+
+@pytest.fixture(scope="session")
+def configured():
+    """`with configured("SOFTMAX", isa=...)` changes a default config for the public functions."""
+
+    @contextmanager
+    def change(name, **changes):
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(defaults, name, replace(getattr(defaults, name), **changes))
+                _planner.cache_clear()
+                yield
+        finally:
+            _planner.cache_clear()
+
+    return change

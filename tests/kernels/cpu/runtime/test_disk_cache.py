@@ -1,0 +1,123 @@
+"""The disk cache gives a process the code that it would have compiled, or nothing."""
+
+import shutil
+
+import pytest
+
+from tests.processes import ROOT, python
+
+FIRST_CALL = """
+import sys, torch
+sys.modules["triton"] = None
+torch.set_num_threads(1)
+import workbench as wb
+assert "numba" not in sys.modules
+import numba.core.event
+{before}
+x = torch.randn(64, 1024)
+with numba.core.event.install_recorder("numba:run_pass") as passes:
+    assert torch.allclose(wb.softmax(x), x.softmax(-1))
+assert torch.get_num_threads() == 1
+print("compiled" if passes.buffer else "loaded")
+"""
+
+
+def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
+    def first_call(**environment):
+        program = FIRST_CALL.format(before="")
+        return python("-c", program, NUMBA_CACHE_DIR=str(tmp_path), **environment)
+
+    assert [first_call(), first_call()] == ["compiled", "loaded"]
+    assert [first_call(NUMBA_CPU_NAME="generic"), first_call()] == ["compiled", "loaded"]
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert [first_call() for _ in range(3)] == ["compiled", "compiled", "loaded"]
+
+
+def test_no_writable_cache_folder():
+    before = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
+    assert python("-c", FIRST_CALL.format(before=before)) == "compiled"
+
+
+BODY = """
+from workbench.formats.elements import ElementFormat
+from workbench.kernels.cpu.simd import Pointer, inline, write
+from .helper import offset
+
+@inline
+def largest(element):
+    return element.largest
+
+def fill(task: int, scratch: Pointer, out: Pointer, element: ElementFormat):
+    write(out, 0, largest(element) + offset() + {})
+"""
+HELPER = """
+from workbench.kernels.cpu.simd import compiled
+
+OFFSET = 100
+
+@compiled
+def offset():
+    return OFFSET
+"""
+CALL = """
+import sys, pathlib, torch
+from workbench import first, second
+from workbench.formats.elements import E2M1
+from workbench.kernels.cpu.runtime import kernel
+from workbench.kernels.cpu.simd import Access
+if sys.argv[1:]:
+    pathlib.Path(first.__file__).write_text(sys.argv[1])
+for module in (first, second):
+    out, chosen = torch.zeros(1), kernel(module.fill, out=Access("float32"), element=E2M1)
+    chosen.bind(tasks=1, threads=1)(out=out)
+    print(int(out), "loaded" if chosen._code.cache_hits else "compiled")
+"""
+
+
+class Checkout:
+    """A copy of the package, with two kernels of one name in modules of their own."""
+
+    def __init__(self, root):
+        self.root, self.package = root, root / "workbench"
+        shutil.copytree(ROOT / "workbench", self.package, ignore=shutil.ignore_patterns("__py*"))
+        for name, text in {
+            "first": BODY.format(10),
+            "second": BODY.format(20),
+            "helper": HELPER,
+        }.items():
+            (self.package / f"{name}.py").write_text(text)
+
+    def call(self, *arguments):
+        environment = {"NUMBA_CACHE_DIR": str(self.root / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+        return python("-c", CALL, *arguments, cwd=self.root, **environment).splitlines()
+
+    def edit(self, name, old, new):
+        file = self.package / name
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
+
+    def cached_kernels(self):
+        return len(list(self.root.glob("cache/**/*.nbc")))
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path)
+
+
+def test_a_file_that_is_edited_between_import_and_call(checkout):
+    assert checkout.call(BODY.format(30)) == ["116 compiled", "126 compiled"]
+    assert checkout.call() == ["136 compiled", "126 loaded"]
+    assert checkout.cached_kernels() == 2
+
+
+def test_whatever_is_compiled_in_is_in_the_key(checkout):
+    assert checkout.call() == ["116 compiled", "126 compiled"]
+    checkout.edit("formats/elements.py", "return max(self.values)", "return 7.0")
+    assert checkout.call() == ["117 compiled", "127 compiled"]
+    checkout.edit("helper.py", "100", "200")
+    assert checkout.call() == ["217 compiled", "227 compiled"]
+    checkout.edit("kernels/cpu/simd/memory.py", "full(element, value)", "full(element, -value)")
+    assert checkout.call() == ["-217 compiled", "-227 compiled"]
+    assert checkout.cached_kernels() == 2
