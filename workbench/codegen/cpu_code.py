@@ -12,7 +12,7 @@ from numba.core.dispatcher import Dispatcher
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
-from workbench.kernels.cpu import access, tensor_core
+from workbench.kernels.cpu.emulation import access, tensor_core
 from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 

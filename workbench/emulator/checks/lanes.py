@@ -11,7 +11,7 @@ from workbench.emulator.executor.memory import Region
 from workbench.emulator.executor.scheduler import Group
 from workbench.emulator.executor.ttir import Operation
 from workbench.emulator.executor.values import Array, spread
-from workbench.kernels.cpu import access
+from workbench.kernels.cpu.emulation import access
 
 ALL_LANES = np.zeros(0, bool)
 _VERBS = {access.LOAD: "loads", access.STORE: "stores to", access.UPDATE: "updates"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
-from workbench.kernels.cpu import access
+from workbench.kernels.cpu.emulation import access
 
 SECTOR_BYTES = 32
 INACTIVE = np.iinfo(np.int64).min

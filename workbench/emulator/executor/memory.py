@@ -21,7 +21,7 @@ from workbench.emulator.executor.shadows import COLUMNS, WHOLE, Needs, Shadow, v
 from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
 from workbench.emulator.findings import EmulationError
-from workbench.kernels.cpu.access import REGION_BITS
+from workbench.kernels.cpu.emulation.access import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
 _live_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]

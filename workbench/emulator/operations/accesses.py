@@ -8,7 +8,7 @@ from workbench.emulator.executor.scheduler import Group
 from workbench.emulator.executor.ttir import Operation
 from workbench.emulator.executor.values import DTYPES, Array, as_bits, as_unsigned
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
-from workbench.kernels.cpu import access
+from workbench.kernels.cpu.emulation import access
 
 _UNDEFINED_LANES = "a masked lane of a load without other= is undefined"
 

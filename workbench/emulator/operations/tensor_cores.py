@@ -10,7 +10,7 @@ import torch
 from workbench.emulator.executor.floats import E2M1, NARROW, decode, encode
 from workbench.emulator.executor.values import Array
 from workbench.formats.tensor_cores import Adder
-from workbench.kernels.cpu import tensor_core
+from workbench.kernels.cpu.emulation import tensor_core
 
 _LEAST_EXPONENTS = {name: 1 - kind.bias for name, kind in (NARROW | {"e2m1": E2M1}).items()} | {
     "f32": -126
