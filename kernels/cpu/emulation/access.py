@@ -5,12 +5,13 @@ with the columns below. An empty mask lets every lane through. A lane that leave
 out, and each loop that reads or writes returns how many did.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import intrinsic
+
+from ..runtime import cached_njit
 
 Array = np.ndarray[Any, Any]
 
@@ -23,12 +24,7 @@ AND, OR, XOR, ADD, FADD, MAX, MIN, UMAX, UMIN, EXCHANGE = range(1, 11)
 ADDRESS, FIRST, END, CELL_BITS, POISONED, TOUCHED, WRITER, READERS, UPDATERS = range(9)
 LOAD, STORE, UPDATE = range(3)
 
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(cache=True, error_model="numpy")(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(error_model="numpy")(function)
+_compiled = cached_njit(error_model="numpy")
 
 
 @intrinsic

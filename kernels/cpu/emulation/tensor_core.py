@@ -4,23 +4,19 @@ It runs in f64, which holds every product and every sum of cut terms exactly, so
 no path of their own. The innermost loops run along a row of the result, and LLVM vectorizes them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
+
+from ..runtime import cached_njit
 
 Array = np.ndarray[Any, Any]
 
 ZERO_EXPONENT = -4000
 """That of zero: below any other, also when added to another."""
 
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(cache=True, error_model="numpy", nogil=True)(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(error_model="numpy", nogil=True)(function)
+_compiled = cached_njit(error_model="numpy", nogil=True)
 
 
 @numba.njit(forceinline=True)

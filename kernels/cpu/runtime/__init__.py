@@ -1,5 +1,6 @@
 """Compile kernels, keep them on disk, and run their tasks on threads."""
 
+from .disk_cache import cached_njit
 from .fork import fork_safe, thread_count
 from .launch import Kernel, Launch, kernel, record_launches
 from .scratch import Workspace, partition
@@ -8,6 +9,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Workspace",
+    "cached_njit",
     "fork_safe",
     "kernel",
     "partition",

@@ -20,6 +20,7 @@ with numba.core.event.install_recorder("numba:run_pass") as passes:
 assert torch.get_num_threads() == 1
 print("compiled" if passes.buffer else "loaded")
 """
+NO_FOLDER = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
 
 
 def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
@@ -35,8 +36,7 @@ def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
 
 
 def test_no_writable_cache_folder():
-    before = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
-    assert python("-c", FIRST_CALL.format(before=before)) == "compiled"
+    assert python("-c", FIRST_CALL.format(before=NO_FOLDER)) == "compiled"
 
 
 BODY = """
@@ -73,6 +73,18 @@ for module in (first, second):
     chosen.bind(tasks=1, threads=1)(out=out)
     print(int(out), "loaded" if chosen._code.cache_hits else "compiled")
 """
+PLAIN = """
+from workbench.kernels.cpu.runtime import cached_njit
+from .helper import offset
+
+@cached_njit()
+def add(x):
+    return x + offset()
+"""
+CALL_PLAIN = """
+from workbench.plain import add
+print(add(1), add(0.5), "loaded", len(add.stats.cache_hits))
+"""
 
 
 class Checkout:
@@ -85,12 +97,13 @@ class Checkout:
             "first": BODY.format(10),
             "second": BODY.format(20),
             "helper": HELPER,
+            "plain": PLAIN,
         }.items():
             (self.package / f"{name}.py").write_text(text)
 
-    def call(self, *arguments):
+    def call(self, *arguments, program=CALL):
         environment = {"NUMBA_CACHE_DIR": str(self.root / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
-        return python("-c", CALL, *arguments, cwd=self.root, **environment).splitlines()
+        return python("-c", program, *arguments, cwd=self.root, **environment).splitlines()
 
     def edit(self, name, old, new):
         file = self.package / name
@@ -121,3 +134,14 @@ def test_whatever_is_compiled_in_is_in_the_key(checkout):
     checkout.edit("kernels/cpu/simd/memory.py", "full(element, value)", "full(element, -value)")
     assert checkout.call() == ["-217 compiled", "-227 compiled"]
     assert checkout.cached_kernels() == 2
+
+
+def test_a_plain_numba_function_is_kept_as_safely(checkout):
+    assert checkout.call(program=CALL_PLAIN) == ["101 100.5 loaded 0"]
+    checkout.edit("helper.py", "100", "200")
+    assert checkout.call(program=CALL_PLAIN) == ["201 200.5 loaded 0"]
+    assert checkout.cached_kernels() == 2
+    next(checkout.root.glob("cache/**/*.nbi")).write_bytes(b"damaged")
+    assert checkout.call(program=CALL_PLAIN) == ["201 200.5 loaded 1"]
+    assert checkout.call(program=CALL_PLAIN) == ["201 200.5 loaded 2"]
+    assert checkout.call(program=NO_FOLDER + CALL_PLAIN) == ["201 200.5 loaded 0"]
