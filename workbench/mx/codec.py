@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from workbench.arguments import require_choice
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_RULES
@@ -25,8 +26,7 @@ def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "f
     tensor = as_tensor("x", x)
     dtype = float_name("x's dtype", tensor.dtype)
     block = checked_block(block)
-    if not isinstance(scale_rule, str) or scale_rule not in SCALE_RULES:
-        raise ValueError(f"scale_rule = {scale_rule!r} is unknown; use {', '.join(SCALE_RULES)}.")
+    require_choice("scale_rule", scale_rule, SCALE_RULES)
     if tensor.ndim == 0:
         raise ValueError("x has no axes; blocks run along the last one, so pass a row at least.")
     *leading, k = tensor.shape

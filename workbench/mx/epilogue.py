@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from workbench.arguments import require_choice
 from workbench.tensors import as_tensor
 
 Values: TypeAlias = float | torch.Tensor | np.ndarray
@@ -37,8 +38,7 @@ class Epilogue:
         activation: str | None = None,
     ) -> "Epilogue":
         """Check `gemm`'s arguments against an output of `shape`."""
-        if activation not in (None, "none", "relu"):
-            raise ValueError(f"activation = {activation!r} is unknown; use None or 'relu'.")
+        require_choice("activation", activation, (None, "none", "relu"))
         if type(beta) not in (int, float):
             beta_tensor = _real("beta", beta)
             if beta_tensor.numel() != 1:

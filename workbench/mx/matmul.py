@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from workbench.arguments import require_choice
 from workbench.formats.blocks import MAX_BLOCK
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
@@ -102,8 +103,7 @@ def gemm_with(
     a: MXTensor, b: MXTensor, epilogue: Epilogue, out_dtype: torch.dtype, method: str
 ) -> torch.Tensor:
     float_name("out_dtype", out_dtype)
-    if method not in ("fast", "slow"):
-        raise ValueError(f"method = {method!r} is unknown; use 'fast' or 'slow'.")
+    require_choice("method", method, ("fast", "slow"))
     shape, device = output_shape(a, b), a.device
     if not a.data.is_cpu:
         a, b = a.to("cpu"), b.to("cpu")

@@ -1,7 +1,7 @@
 """The choices that a softmax plan is made from."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from workbench.arguments import require_choice
 
@@ -27,4 +27,4 @@ class SoftmaxConfig:
     """About the most columns in one task of the columns kernel."""
 
     def __post_init__(self) -> None:
-        require_choice("algorithm", self.algorithm, ("auto", "rows", "columns", "online"))
+        require_choice("algorithm", self.algorithm, get_args(Algorithm))
