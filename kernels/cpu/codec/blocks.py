@@ -45,7 +45,8 @@ def scale_byte(amax: Scalar, threshold: Scalar, element: ElementFormat) -> Scala
     field = amax >> info.nmant
     plus_one = ((amax & (1 << info.nmant) - 1) >= threshold).astype("int64")
     byte = field + plus_one + (SCALE_BIAS - element.max_exponent - (info.maxexp - 1))
-    return where(field == 2 * info.maxexp - 1, NAN_SCALE, minimum(maximum(byte, 0), 254))
+    is_inf_or_nan = field == 2 * info.maxexp - 1
+    return where(is_inf_or_nan, NAN_SCALE, minimum(maximum(byte, 0), NAN_SCALE - 1))
 
 
 @inline
