@@ -1,5 +1,6 @@
-"""Three exact ways to add a chunk's products to a tile's sums, from the cheapest to the widest.
+"""Three exact ways to add products to a tile's sums, from the cheapest to the widest.
 
+The first takes a whole chunk, and the others one subgroup's `dots`.
 The sums need log2(144 K + 1) bits, plus the spreads of the tile's rows and of its columns.
 """
 
@@ -83,9 +84,11 @@ def accumulate_int32(sums: Pointer, chunk: Chunk, period: int, tile: Tile) -> No
 
 
 @inline
-def add_scaled_dots(sums: Pointer, chunk: Chunk, subgroup: Scalar, tile: Tile) -> None:
+def accumulate_float64(
+    sums: Pointer, products: Vector, chunk: Chunk, subgroup: Scalar, tile: Tile
+) -> None:
     """B's shift becomes a power of two, and A's is added to its exponent."""
-    registers = dots(chunk, subgroup, tile).split()
+    registers = products.split()
     a_shifts = chunk.a_shifts + subgroup * tile.rows
     b_factors = power_of_two(load(chunk.b_shifts, subgroup * tile.columns))
     for row in range(tile.rows):
@@ -96,22 +99,17 @@ def add_scaled_dots(sums: Pointer, chunk: Chunk, subgroup: Scalar, tile: Tile) -
 
 
 @compiled
-def accumulate_float64(sums: Pointer, chunk: Chunk, tile: Tile) -> None:
-    for subgroup in range(chunk.subgroups):
-        add_scaled_dots(sums, chunk, subgroup, tile)
-
-
-@compiled
-def accumulate_wide(limbs: Pointer, spare: Pointer, chunk: Chunk, tile: Tile) -> None:
+def accumulate_wide(
+    limbs: Pointer, spare: Pointer, products: Vector, chunk: Chunk, subgroup: int, tile: Tile
+) -> None:
     """Each product goes to the limb that its shift names. Carries wait until the end."""
-    products = by_tiles(spare, "int32", tile)
-    for subgroup in range(chunk.subgroups):
-        store(products, 0, dots(chunk, subgroup, tile))
-        a_shifts = chunk.a_shifts + subgroup * tile.rows
-        b_shifts = chunk.b_shifts + subgroup * tile.columns
-        for row in range(tile.rows):
-            for col in range(tile.columns):
-                shift = read(a_shifts, row) + read(b_shifts, col)
-                at = (row * tile.columns + col) * LIMBS + (shift >> 5)
-                product = read(products, row * tile.columns + col)
-                write(limbs, at, read(limbs, at) + (product << (shift & 31)))
+    kept = by_tiles(spare, "int32", tile)
+    store(kept, 0, products)
+    a_shifts = chunk.a_shifts + subgroup * tile.rows
+    b_shifts = chunk.b_shifts + subgroup * tile.columns
+    for row in range(tile.rows):
+        for col in range(tile.columns):
+            shift = read(a_shifts, row) + read(b_shifts, col)
+            at = (row * tile.columns + col) * LIMBS + (shift >> 5)
+            product = read(kept, row * tile.columns + col)
+            write(limbs, at, read(limbs, at) + (product << (shift & 31)))

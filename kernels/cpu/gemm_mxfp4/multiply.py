@@ -20,7 +20,7 @@ from ..simd import (
     store,
     write,
 )
-from .accumulators import LIMBS, Chunk, accumulate_float64, accumulate_int32, accumulate_wide
+from .accumulators import LIMBS, Chunk, accumulate_float64, accumulate_int32, accumulate_wide, dots
 from .layout import GROUP_BYTES, MAX_B_SHIFT, Tile, by_rows, by_tiles, chunk_start
 from .output import store_tile, unit_of, wide_to_float
 from .packing import Panel, pack_b
@@ -138,15 +138,20 @@ def multiply(
                     accumulate_int32(sums, chunk, period, tile)
                 elif period:
                     accumulate_int32(tile_sums, chunk, period, tile)
-                elif spread <= float64_spread:
-                    accumulate_float64(sums, chunk, tile)
                 else:
+                    # With a loop for each, LLVM spills registers around the int32 tiles too.
+                    is_wide = spread > float64_spread
                     limbs = all_limbs + (index - first_tile) * area * LIMBS
-                    if first == 0:
+                    if is_wide and first == 0:
                         for at in range(area * LIMBS):
                             write(limbs, at, 0)
-                    accumulate_wide(limbs, parts.spare, chunk, tile)
-                    if is_last:
+                    for subgroup in range(count):
+                        products = dots(chunk, subgroup, tile)
+                        if is_wide:
+                            accumulate_wide(limbs, parts.spare, products, chunk, subgroup, tile)
+                        else:
+                            accumulate_float64(sums, products, chunk, subgroup, tile)
+                    if is_wide and is_last:
                         for at in range(rows * width):
                             write(sums, at, wide_to_float(limbs + at * LIMBS, out_kind != 0))
 
