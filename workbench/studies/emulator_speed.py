@@ -119,8 +119,8 @@ def tensor_cores(size: int) -> Experiment:
     """A bf16 product as an H100 adds it, with its operands' decoding, beside NumPy's in f32."""
 
     def modelled(a: Array, b: Array) -> Array:
-        factors, zero = (Factor.of(x[None], "bf16") for x in (a, b)), np.zeros((1, 1, 1))
-        total: Array = product(*factors, zero, ADDERS["sm_90"]["16-bit"])[0]
+        left, right = (Factor.of(x[None], "bf16") for x in (a, b))
+        total: Array = product(left, right, np.zeros((1, 1, 1)), ADDERS["sm_90"]["16-bit"])[0]
         return total
 
     return Experiment(

@@ -131,7 +131,8 @@ int main() {
         device.sharedMemPerMultiprocessor = device.sharedMemPerBlockOptin + 1024;
         kernel.shmemLimitConfig = FUNC_SHMEM_LIMIT_OPTIN;
         kernel.maxDynamicSharedSizeBytes = device.sharedMemPerBlockOptin;
-        if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &device, &kernel, &state, threads, shared))
+        if (cudaOccMaxActiveBlocksPerMultiprocessor(
+                &result, &device, &kernel, &state, threads, shared))
             return 1;
         printf("%d\\n", result.activeBlocksPerMultiprocessor);
     }

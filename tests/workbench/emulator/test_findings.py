@@ -487,5 +487,5 @@ def test_waivers_elsewhere():
         launch()
     with pytest.raises(EmulationError, match="race in share"), interpret_cpu_launches():
         launch()
-    with pytest.raises(ValueError, match="waive = 'races'.*race"):
+    with pytest.raises(ValueError, match=r"waive = 'races'.*race"):
         wb.emulate(waive="races")

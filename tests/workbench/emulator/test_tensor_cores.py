@@ -44,7 +44,7 @@ def plain(a, b, c, least, adder, **options):
 
 @pytest.mark.parametrize(("target", "name"), RECORDED)
 def test_recorded_results_bit_for_bit(target, name):
-    """The recordings are Khattak and Mikaitis's. Each is the diagonal of a tile, padded with zeros."""
+    """Khattak and Mikaitis's recordings. Each is the diagonal of a tile, padded with zeros."""
     if not RECORDINGS.exists():
         pytest.skip("the recordings of real cards are not beside this checkout")
     dtype, least, unit = TYPES[name]
