@@ -23,6 +23,7 @@ AND, OR, XOR, ADD, FADD, MAX, MIN, UMAX, UMIN, EXCHANGE = range(1, 11)
 # addresses of its allocation's shadows, or 0, with a cell for each 2**CELL_BITS bytes.
 ADDRESS, FIRST, END, CELL_BITS, POISONED, TOUCHED, WRITER, READERS, UPDATERS = range(9)
 LOAD, STORE, UPDATE = range(3)
+_STRIDE = 32  # Lanes that are compared at once, in vectors.
 
 _compiled = cached_njit(error_model="numpy")
 
@@ -56,6 +57,38 @@ def _address(pointer: int, width: int, regions: Array) -> int:
 
 
 @numba.njit(forceinline=True)
+def _run(
+    pointers: Array, mask: Array, lane: int, end: int, width: int, regions: Array
+) -> tuple[int, int]:
+    """The address of `lane`, and how many lanes from it go on through its region without a gap.
+
+    A lane that is masked or refused has the address 0, and stands alone.
+    """
+    first = pointers[lane]
+    address = _address(first, width, regions) if len(mask) == 0 or mask[lane] else 0
+    if address == 0 or lane + 1 == end or pointers[lane + 1] != first + width:
+        return address, 1
+    region = first + (1 << REGION_BITS - 1) >> REGION_BITS
+    room = regions[region, ADDRESS] + regions[region, END] - address
+    most, count = min(end - lane, room // width), 0
+    while count + _STRIDE <= most:
+        start, gaps = np.uint64(lane + count), 0
+        for index in range(_STRIDE):
+            gaps |= pointers[start + np.uint64(index)] ^ first + (count + index) * width
+        if len(mask):
+            for index in range(_STRIDE):
+                gaps |= not mask[start + np.uint64(index)]
+        if gaps:
+            break
+        count += _STRIDE
+    while count < most and pointers[lane + count] == first + count * width:
+        if len(mask) and not mask[lane + count]:
+            break
+        count += 1
+    return address, count
+
+
+@numba.njit(forceinline=True)
 def _shadow_cells(pointer: int, width: int, regions: Array) -> tuple[int, int, int]:
     """The region of an element that lies inside it, its first cell, and the cell after its last."""
     region = pointer + (1 << REGION_BITS - 1) >> REGION_BITS
@@ -76,29 +109,36 @@ def refused(pointers: Array, width: int, regions: Array) -> Array:
 
 @_compiled
 def load(pointers: Array, mask: Array, regions: Array, out: Array) -> int:
-    faults = 0
-    for lane in range(len(pointers)):
-        if len(mask) == 0 or mask[lane]:
-            address = _address(pointers[lane], out.itemsize, regions)
-            if address:
-                out[lane] = _cell(address, out)[0]
-            else:
-                out[lane] = 0
-                faults += 1
+    faults = lane = 0
+    while lane < len(pointers):
+        address, count = _run(pointers, mask, lane, len(pointers), out.itemsize, regions)
+        if address:
+            _copy(_cell(out.ctypes.data + lane * out.itemsize, out), _cell(address, out), count)
+        elif len(mask) == 0 or mask[lane]:
+            out[lane] = 0
+            faults += 1
+        lane += count
     return faults
 
 
 @_compiled
 def store(pointers: Array, mask: Array, regions: Array, values: Array) -> int:
-    faults = 0
-    for lane in range(len(pointers)):
-        if len(mask) == 0 or mask[lane]:
-            address = _address(pointers[lane], values.itemsize, regions)
-            if address:
-                _cell(address, values)[0] = values[lane]
-            else:
-                faults += 1
+    faults = lane = 0
+    while lane < len(pointers):
+        address, count = _run(pointers, mask, lane, len(pointers), values.itemsize, regions)
+        if address:
+            source = _cell(values.ctypes.data + lane * values.itemsize, values)
+            _copy(_cell(address, values), source, count)
+        elif len(mask) == 0 or mask[lane]:
+            faults += 1
+        lane += count
     return faults
+
+
+@numba.njit(forceinline=True)
+def _copy(target: Any, source: Any, count: int) -> None:
+    for index in range(count):
+        target[index] = source[index]
 
 
 @_compiled
@@ -165,15 +205,17 @@ def compare_and_swap(
 @_compiled
 def touch(pointers: Array, mask: Array, regions: Array, width: int, kinds: Array) -> int:
     """Set the bit `kinds[0]` on each element, and return the bytes that did not have it."""
-    new_bytes, bit = 0, kinds[0]
-    for lane in range(len(pointers)):
-        if (len(mask) == 0 or mask[lane]) and _address(pointers[lane], width, regions):
+    new_bytes, lane, bit = 0, 0, kinds[0]
+    while lane < len(pointers):
+        address, count = _run(pointers, mask, lane, len(pointers), width, regions)
+        if address:
             region, first, end = _shadow_cells(pointers[lane], width, regions)
-            marks = _cell(regions[region, TOUCHED], kinds)
-            for cell in range(first, end):
-                if not marks[cell] & bit:
-                    marks[cell] |= bit
-                    new_bytes += 1 << regions[region, CELL_BITS]
+            marks, new = _cell(regions[region, TOUCHED] + first, kinds), np.int32(0)
+            for cell in range((end - first) * count):
+                new += np.int32(marks[cell] & bit == 0)
+                marks[cell] |= bit
+            new_bytes += np.int64(new) << regions[region, CELL_BITS]
+        lane += count
     return new_bytes
 
 
@@ -234,36 +276,82 @@ def find_conflicts(
     rows, width, lanes = 0, values.itemsize, len(pointers) // len(stamps)
     for program in range(len(stamps)):
         stamp = stamps[program]
-        for lane in range(program * lanes, (program + 1) * lanes):
-            address = (
-                _address(pointers[lane], width, regions) if len(mask) == 0 or mask[lane] else 0
-            )
-            if not address:
+        lane, end = program * lanes, (program + 1) * lanes
+        while lane < end:
+            address, count = _run(pointers, mask, lane, end, width, regions)
+            if address and not _claim(pointers, lane, count, regions, values, role, stamps, stamp):
+                for each in range(lane, lane + count):
+                    rows = _stamp(pointers, each, lanes, regions, values, role, stamps, found, rows)
+            lane += count
+    return rows
+
+
+@numba.njit(forceinline=True)
+def _claim(
+    pointers: Array,
+    lane: int,
+    count: int,
+    regions: Array,
+    values: Array,
+    role: int,
+    stamps: Array,
+    stamp: int,
+) -> bool:
+    """The usual store, in vectors: of a run that nothing reads, and that none has written yet."""
+    region, first, end = _shadow_cells(pointers[lane], values.itemsize, regions)
+    if role != STORE or end - first != 1 or regions[region, READERS] | regions[region, UPDATERS]:
+        return False
+    if not regions[region, WRITER]:
+        return False
+    writer, taken = _cell(regions[region, WRITER] + 4 * first, stamps), 0
+    for index in range(count):
+        taken |= writer[index]
+    if taken:
+        return False
+    old = _cell(_address(pointers[lane], values.itemsize, regions), values)
+    new = _cell(values.ctypes.data + lane * values.itemsize, values)
+    for index in range(count):
+        writer[index] = stamp if old[index] != new[index] else -stamp
+    _copy(old, new, count)
+    return True
+
+
+@numba.njit(forceinline=True)
+def _stamp(
+    pointers: Array,
+    lane: int,
+    lanes: int,
+    regions: Array,
+    values: Array,
+    role: int,
+    stamps: Array,
+    found: Array,
+    rows: int,
+) -> int:
+    stamp, changes = stamps[lane // lanes], role == UPDATE
+    if role == STORE:
+        element = _cell(_address(pointers[lane], values.itemsize, regions), values)
+        changes, element[0] = element[0] != values[lane], values[lane]
+    region, first, end = _shadow_cells(pointers[lane], values.itemsize, regions)
+    for cell in range(first, end):
+        if regions[region, WRITER]:
+            writer = _cell(regions[region, WRITER], stamps)
+            other = abs(writer[cell]) if changes else writer[cell] * (role == LOAD)
+            if other > 0 and other != stamp:
+                rows = _note(found, rows, lane, lanes, other, STORE)
+            if role == STORE and (changes or writer[cell] != stamp):
+                writer[cell] = stamp if changes else -stamp
+        for column, theirs in ((READERS, LOAD), (UPDATERS, UPDATE)):
+            if not regions[region, column]:
                 continue
-            changes = role == UPDATE
-            if role == STORE:
-                changes = _cell(address, values)[0] != values[lane]
-                _cell(address, values)[0] = values[lane]
-            region, first, end = _shadow_cells(pointers[lane], width, regions)
-            for cell in range(first, end):
-                if regions[region, WRITER]:
-                    writer = _cell(regions[region, WRITER], stamps)
-                    other = abs(writer[cell]) if changes else writer[cell] * (role == LOAD)
-                    if other > 0 and other != stamp:
-                        rows = _note(found, rows, lane, lanes, other, STORE)
-                    if role == STORE and (changes or writer[cell] != stamp):
-                        writer[cell] = stamp if changes else -stamp
-                for column, theirs in ((READERS, LOAD), (UPDATERS, UPDATE)):
-                    if not regions[region, column]:
-                        continue
-                    pair = _cell(regions[region, column] + 8 * cell, stamps)
-                    if role == theirs:
-                        if pair[0] != stamp:
-                            pair[1], pair[0] = pair[0], stamp
-                    elif changes or role == LOAD:
-                        for slot in range(2):
-                            if pair[slot] and pair[slot] != stamp:
-                                rows = _note(found, rows, lane, lanes, pair[slot], theirs)
+            pair = _cell(regions[region, column] + 8 * cell, stamps)
+            if role == theirs:
+                if pair[0] != stamp:
+                    pair[1], pair[0] = pair[0], stamp
+            elif changes or role == LOAD:
+                for slot in range(2):
+                    if pair[slot] and pair[slot] != stamp:
+                        rows = _note(found, rows, lane, lanes, pair[slot], theirs)
     return rows
 
 
