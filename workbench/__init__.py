@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from workbench import lanes, mx
     from workbench.codegen import inspect
     from workbench.emulator import emulate
-    from workbench.experiment import Experiment, Results, Variant, compare, grid, load
+    from workbench.experiment import (
+        Experiment,
+        Results,
+        Variant,
+        assert_matches,
+        compare,
+        grid,
+        load,
+    )
     from workbench.machine import Ceilings
     from workbench.observation import count
     from workbench.ops.softmax import softmax
@@ -20,6 +28,7 @@ __all__ = [
     "Experiment",
     "Results",
     "Variant",
+    "assert_matches",
     "compare",
     "count",
     "emulate",
@@ -38,6 +47,7 @@ _HOMES = {
     "Experiment": "experiment",
     "Results": "experiment",
     "Variant": "experiment",
+    "assert_matches": "experiment",
     "compare": "experiment",
     "count": "observation",
     "emulate": "emulator",

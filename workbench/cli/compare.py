@@ -18,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DRIFT,
         help="the least relative spread to assume between runs (default: %(default)s)",
     )
+    parser.add_argument(
+        "--fail-on",
+        action="append",
+        default=[],
+        metavar="KIND,...",
+        help="fail on these too: codegen (narrower loads, new spills), skipped, unfinished",
+    )
     parser.add_argument("--markdown", action="store_true", help="print a table for a pull request")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every row here")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf here")
@@ -27,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-            comparison = compare(arguments.old, arguments.new, drift=arguments.drift)
+            kinds = ",".join(arguments.fail_on) or ()
+            comparison = compare(arguments.old, arguments.new, drift=arguments.drift, fail_on=kinds)
         print(comparison.to_markdown() if arguments.markdown else comparison)
         if arguments.csv:
             comparison.to_csv(arguments.csv)

@@ -1,8 +1,11 @@
 """Run a user's Triton kernels where Triton alone would not: on the CPU, and in another process."""
 
+import importlib
 import io
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -29,4 +32,7 @@ class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
             if (recipe := reduce_kernel(value)) is not NotImplemented:
                 return recipe
+        name = getattr(value, "__name__", "") if isinstance(value, ModuleType) else ""
+        if name and type(value) is not ModuleType and sys.modules.get(name) is value:
+            return importlib.import_module, (name,)  # Such as torch.backends.
         return super().reducer_override(value)

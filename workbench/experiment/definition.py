@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from workbench.arguments import as_amount, as_integer, require_choice
+import torch
+
+from workbench.arguments import as_amount, as_integer, require_bool, require_choice
 from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
 from workbench.emulator.findings import checked_kinds
 from workbench.experiment import evidence
@@ -18,6 +20,8 @@ from workbench.triton_support.targets import find_target
 
 Function = Callable[..., Any]
 PerCase = float | Callable[..., float | None] | None
+Tolerance = float | Mapping[Any, float] | Callable[..., float | Mapping[Any, float] | None] | None
+MARGIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Variant:
     version: stands for the variant's code when a store is resumed.
     skip: why it does not run, or a function of the case's keys that returns a reason or None.
     waive: the kinds of the emulator's findings to leave out, for a kernel that means it.
+    precision: "tf32" or a dtype: the arithmetic that it is allowed, where that is coarser than its
+        output, or rounds intermediate results too.
     """
 
     function: Function
@@ -41,8 +47,15 @@ class Variant:
     version: str | int | None = None
     skip: str | Callable[..., str | None] | None = None
     waive: str | Iterable[str] = ()
+    precision: str | torch.dtype | None = None
 
     def __post_init__(self) -> None:
+        is_float = isinstance(self.precision, torch.dtype) and self.precision.is_floating_point
+        if not (is_float or self.precision in (None, "tf32")):
+            raise ValueError(
+                f"precision = {self.precision!r} is no arithmetic; pass 'tf32', or a float dtype "
+                "such as torch.bfloat16."
+            )
         object.__setattr__(self, "waive", checked_kinds(self.waive))
         _require_function("function", self.function)
         if self.prepare is not None:
@@ -62,13 +75,14 @@ class Definition:
     inputs: Function
     variants: dict[str, Variant]
     reference: Function | None
-    check: Function | None
-    flops: PerCase
-    bytes: PerCase
-    rtol: PerCase
-    atol: PerCase
-    inspect: bool | str
+    check: Function | None = None
+    flops: PerCase = None
+    bytes: PerCase = None
+    rtol: Tolerance = None
+    atol: Tolerance = None
+    inspect: bool | str = False
     target: str | None = None
+    backward: bool | tuple[str, ...] = False
 
     def __post_init__(self) -> None:
         _require_function("inputs", self.inputs)
@@ -84,19 +98,22 @@ class Definition:
                 "check has a parameter named expected, for the reference's result; "
                 "pass reference=, or rename the parameter."
             )
-        if self.check is not None and (self.rtol is not None or self.atol is not None):
+        if self.backward and self.reference is None:
+            raise ValueError("backward= takes its gradients from the reference; pass reference=.")
+        is_tuned = self.rtol is not None or self.atol is not None
+        if self.check is not None and is_tuned and not self.backward:
             raise ValueError(
                 "check= replaces the gate that rtol= and atol= tune; drop one or other."
             )
         for name, setting in self.amounts.items():
-            if setting is not None and not callable(setting):
-                as_amount(name, setting)
+            if not callable(setting):
+                checked_amount(name, setting)
         evidence.require_target(self.inspect)
         if self.target is not None:
             find_target(self.target)
 
     @property
-    def amounts(self) -> dict[str, PerCase]:
+    def amounts(self) -> dict[str, Tolerance]:
         return {"flops": self.flops, "bytes": self.bytes, "rtol": self.rtol, "atol": self.atol}
 
     @contextmanager
@@ -124,15 +141,22 @@ class Definition:
 class Options:
     """How each case is timed. `Experiment.run` explains them."""
 
-    rounds: int = 30
+    rounds: int | None = None
     budget: float = 5.0
     cache: str | None = None
     threads: int | None = None
     seed: int = 0
     ceilings: Ceilings | bool = True
+    margin: float = MARGIN
+    recheck: bool = True
+    busy_ceilings: dict[str, Ceilings] = field(default_factory=dict, compare=False)
+    """By device. Those that were measured on a busy machine serve for this run alone."""
 
     def __post_init__(self) -> None:
-        _require_count("rounds", self.rounds, least=1)
+        if self.rounds is not None:
+            _require_count("rounds", self.rounds, least=1)
+        as_amount("margin", self.margin)
+        require_bool("recheck", self.recheck)
         _require_count("seed", self.seed, least=0)
         if self.threads is not None:
             _require_count("threads", self.threads, least=1)
@@ -141,6 +165,22 @@ class Options:
         require_choice("cache", self.cache, ("warm", "cold", None))
         if not isinstance(self.ceilings, Ceilings | bool):
             raise TypeError(f"ceilings = {self.ceilings!r}; pass True, False or a wb.Ceilings.")
+
+
+def checked_amount(name: str, value: object) -> Any:
+    """None, a number, or for a tolerance a number by output."""
+    if isinstance(value, Mapping) and name in ("rtol", "atol"):
+        return {key: as_amount(f"{name}[{key!r}]", amount) for key, amount in value.items()}
+    return None if value is None else as_amount(name, value)
+
+
+def checked_backward(backward: object) -> bool | tuple[str, ...]:
+    if isinstance(backward, bool):
+        return backward
+    names = (backward,) if isinstance(backward, str) else backward
+    if not (isinstance(names, list | tuple) and names and all(isinstance(x, str) for x in names)):
+        raise TypeError(f"backward = {backward!r}; pass True, or names of the reference's inputs.")
+    return tuple(names)
 
 
 def checked_variants(variants: Mapping[str, Function | Variant]) -> dict[str, Variant]:

@@ -27,6 +27,8 @@ def record(row: Row, findings: Findings, launches: list[Any], keys: Collection[s
     counts |= {f"flops_{unit}": amount for unit, amount in flops.items()}
     row.counts |= {name: float(x) for name, x in counts.items() if name not in (*row.counts, *keys)}
     row.target = launches[0].target
+    if row.spill_bytes is None:
+        row.spill_bytes = counts.get("spill_bytes")
     if "occupancy" in counts:
         row.limited_by = min(tables, key=lambda table: table["occupancy"])["limited_by"]
 

@@ -50,6 +50,7 @@ def record(
     try:
         kernels = codegen.inspect(function, *arguments, target=target)
         row.load_bits = min((k.load_bits for k in kernels if k.load_bits), default=None)
+        row.spill_bytes = max(kernel.spill_bytes or 0 for kernel in kernels)
         hashes = " ".join(kernel.code_hash for kernel in kernels)
         joint = hashlib.sha256(hashes.encode()).hexdigest()[:12]
         row.code_hash = hashes if len(kernels) == 1 else joint

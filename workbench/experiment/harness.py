@@ -2,38 +2,48 @@
 
     harness = Harness(definition, case, options)
     candidates = [harness.check(name, variant) for name, variant in variants.items()]
-    harness.time(candidates, rounds=30, budget=5.0)
+    harness.time(candidates, rounds=None, budget=5.0)
+    harness.recheck(candidates)
 
 Checks and timings may come in any order, so a search can time a few, drop some and check more.
 """
 
 import math
-import random
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from workbench.arguments import as_amount
+from workbench.charts.error_map import pooled
 from workbench.experiment import emulated, evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
-from workbench.experiment.definition import Definition, Options, Variant
-from workbench.experiment.gate.admission import Admission, Attempt
+from workbench.experiment.definition import Definition, Options, Variant, checked_amount
+from workbench.experiment.gate.admission import Admission
+from workbench.experiment.gate.entrant import Attempt, Entrant
+from workbench.experiment.gate.judgement import Judgement
 from workbench.experiment.records import RESERVED, FlagKind, Row
-from workbench.experiment.timing import pools
-from workbench.experiment.timing.cuda import CudaTimer, copies_to_rotate
-from workbench.experiment.timing.rounds import HostTimer, Timer, cache_flusher, paired_rounds
+from workbench.experiment.seeding import seeded
+from workbench.experiment.timing import dynamo, pools
+from workbench.experiment.timing.cuda import GRAPH, CudaTimer, agree_on_a_method, copies_to_rotate
+from workbench.experiment.timing.rounds import Guard, HostTimer, Timer, cache_flusher, paired_rounds
 
 Heartbeat = Callable[[str | None], None]
 """Is called before each call of the user's code, with the variant's name, or None in set-up."""
 
 _MESSAGE_CHARACTERS = 2000
+_MAP_CELLS = 64
+_MATRIX_UNITS = {
+    "float8": "fp8",
+    "int8": "int8",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "tf32": "tf32",
+}
 
 
 class DeviceLostError(RuntimeError):
@@ -52,12 +62,12 @@ class Candidate:
     row: Row
     device: str | None = None
     """None until a call has returned."""
-    arguments: operands.Arguments = ()
+    entrant: Entrant | None = None
+    """None unless the output was right."""
     first_call_seconds: float = math.nan
     written_bytes: int = 0
     works_in_place: bool = False
     output_dtypes: str | None = None
-    """None unless the output was right."""
 
     @property
     def is_ok(self) -> bool:
@@ -66,6 +76,16 @@ class Candidate:
     def drop(self, status: str, message: str) -> None:
         self.row.status = status
         self.row.message = message.encode(errors="backslashreplace").decode()
+        self.row.samples, self.row.yardsticks, self.row.pool_yardsticks = [], [], []
+        self.entrant = self.entrant if status == "untimed" else None
+
+    def refuse(self, judgement: Judgement) -> None:
+        row = self.row
+        row.error, row.abs_error = judgement.error, judgement.abs_error
+        self.drop("wrong", judgement.message[:_MESSAGE_CHARACTERS])
+        if judgement.errors is not None and judgement.errors.numel():
+            row.error_map = pooled(judgement.errors, _MAP_CELLS).tolist()
+            row.error_shape = list(judgement.errors.shape)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -75,6 +95,17 @@ class Candidate:
         except (Exception, SystemExit) as error:
             _require_device(error)
             self.drop("error", explain(error))
+
+
+@dataclass
+class _Beat:
+    """Apart from the harness, or the gate's hold on it would keep a case's operands alive."""
+
+    heartbeat: Heartbeat
+    variant: str | None = None
+
+    def __call__(self) -> None:
+        self.heartbeat(self.variant)
 
 
 class Harness:
@@ -88,16 +119,16 @@ class Harness:
         self._definition, self._case, self._options = definition, case, options
         self._threads = options.threads or torch.get_num_threads()
         self._heartbeat = heartbeat
-        self._running: str | None = None
-        self._blind_spots: dict[str, list[str]] = {}
+        self._beat = _Beat(heartbeat)
+        self._blind_spots: dict[object, list[str]] = {}
         self._beat()
         stage = "flops, bytes, rtol or atol"
         try:
             with pools.limited(self._threads):
-                self._amounts = {name: self._amount(name) for name in definition.amounts}
+                amounts = definition.amounts.items()
+                self._amounts = {n: checked_amount(n, for_case(x, case)) for n, x in amounts}
                 stage = "inputs"
-                with _seeded(options.seed), definition.running():
-                    inputs = operands.as_arguments(for_case(definition.inputs, case))
+                inputs = self._inputs(options.seed)
                 stage = "the reference, or copying the inputs for it,"
                 rtol, atol = self._amounts["rtol"], self._amounts["atol"]
                 self._admission = Admission(definition, inputs, rtol, atol, self._beat)
@@ -108,60 +139,75 @@ class Harness:
     def check(self, name: str, variant: Variant) -> Candidate:
         """Put a variant through the gate. It can be timed if its row is `ok`."""
         candidate = Candidate(variant, Row(encode(self._case), name, "ok"))
+        entrant = self._admission.enter(variant)
         with pools.limited(self._threads), self._guard(candidate):
-            attempt = self._admission.attempt(variant)
+            attempt, overwritten = self._admission.first_call(entrant)
             self._note_call(candidate, attempt)
-            judgement = self._admission.judge(attempt)
-            candidate.row.error, candidate.row.abs_error = judgement.error, judgement.abs_error
+            judgement = self._admission.judge(entrant, attempt)
+            launches = attempt.observation.launches if judgement.ok else []
             if judgement.ok:
-                self._note_pass(candidate, attempt)
-                emulated.record(
-                    candidate.row, attempt.findings, attempt.observation.launches, self._case
-                )
+                candidate.row.error, candidate.row.abs_error = judgement.error, judgement.abs_error
+                for text in overwritten if not attempt.observation.untimed else ():
+                    candidate.row.flag(FlagKind.OVERWRITES_INPUT, text)
+                self._note_pass(candidate, entrant, attempt)
             else:
-                candidate.drop("wrong", judgement.message[:_MESSAGE_CHARACTERS])
-                emulated.record(candidate.row, attempt.findings, [], self._case)
+                candidate.refuse(judgement)
+            emulated.record(candidate.row, attempt.findings, launches, self._case)
         return candidate
 
-    def time(
-        self, candidates: Sequence[Candidate], *, rounds: int, budget: float, last: bool = False
-    ) -> None:
-        """Time those that are `ok` side by side, in place of any earlier samples.
-
-        `last` frees the reference and the checked outputs first. Nothing can be checked after it.
-        """
+    def time(self, candidates: Sequence[Candidate], *, rounds: int | None, budget: float) -> None:
+        """Time those that are `ok` side by side, in place of any earlier samples."""
         self._count_work(candidates)
-        timers = self._timers([candidate for candidate in candidates if candidate.is_ok])
-        if last:
-            del self._admission
-        if not timers:
-            return
+        self._admission.release_outputs()
         by_name, threads = {each.row.variant: each for each in candidates}, pools.Pools()
-        with pools.limited(self._threads):  # The first calls may have loaded or started a pool.
-            timed = paired_rounds(
-                timers,
-                threads,
-                lambda name: self._guard(by_name[name]),
-                rounds=rounds,
-                budget=budget,
-            )
-        for name, samples in timed.items():
-            _note_timing(by_name[name], timers[name], samples, bool(threads.restless))
 
-    def _beat(self) -> None:
-        self._heartbeat(self._running)
+        def guard(name: str) -> AbstractContextManager[None]:
+            return self._guard(by_name[name], as_its_own=True)
+
+        with pools.limited(self._threads):  # The first calls may have loaded or started a pool.
+            timers = self._timers([each for each in candidates if each.is_ok], guard)
+            margin = self._options.margin
+            timed = paired_rounds(
+                timers, threads, guard, rounds=rounds, budget=budget, margin=margin
+            )
+            for name, samples in timed.items():
+                _note_timing(by_name[name], timers[name], samples, bool(threads.restless))
+                with guard(name):
+                    _flag_eager_functions(by_name[name])
+
+    def recheck(self, candidates: Sequence[Candidate]) -> None:
+        """Judge those that have passed once more, on new values in the same buffers."""
+        passed = [(each, each.entrant) for each in candidates if each.entrant]
+        if not passed:
+            return
+        self._beat.variant = None
+        self._beat()
+        with pools.limited(self._threads):
+            with suppress(Exception):  # `inputs` may be good for one call only.
+                self._admission.move_to(self._inputs((self._options.seed + 1) % 2**32))
+            for candidate, entrant in passed:
+                with self._guard(candidate):
+                    attempt, judgement = self._admission.judge_again(entrant)
+                    emulated.record(candidate.row, attempt.findings, [], self._case)
+                    if not judgement.ok:
+                        candidate.refuse(judgement)
+                    elif attempt.left_a_thread:
+                        text = "each call leaves a thread running, whose work is not timed"
+                        candidate.row.flag(FlagKind.OTHER_THREADS, text)
+
+    def _inputs(self, seed: int) -> operands.Arguments:
+        with seeded(seed), self._definition.running():
+            return operands.as_arguments(for_case(self._definition.inputs, self._case))
 
     @contextmanager
-    def _guard(self, candidate: Candidate) -> Iterator[None]:
-        self._running = candidate.row.variant
+    def _guard(self, candidate: Candidate, as_its_own: bool = False) -> Iterator[None]:
+        """`as_its_own` is for a block that calls the variant itself, under its settings."""
+        self._beat.variant = candidate.row.variant
         self._beat()
         pools.hold_torch_to(self._threads)
-        with candidate.guarded():
+        entrant = candidate.entrant if as_its_own else None
+        with candidate.guarded(), entrant.settings.applied() if entrant else nullcontext():
             yield
-
-    def _amount(self, name: str) -> float | None:
-        value = for_case(self._definition.amounts[name], self._case)
-        return None if value is None else as_amount(name, value)
 
     def _note_call(self, candidate: Candidate, attempt: Attempt) -> None:
         if not attempt.device.startswith(("cpu", "cuda")):
@@ -174,26 +220,25 @@ class Harness:
         candidate.device = attempt.device
         candidate.written_bytes = operands.count_bytes(attempt.output)
 
-    def _note_pass(self, candidate: Candidate, attempt: Attempt) -> None:
-        variant, row, admission = candidate.variant, candidate.row, self._admission
-        dtypes = candidate.output_dtypes = _dtypes(attempt.output)
-        if dtypes not in self._blind_spots:
-            self._blind_spots[dtypes] = admission.blind_spots(attempt)
-        if spots := self._blind_spots[dtypes]:
+    def _note_pass(self, candidate: Candidate, entrant: Entrant, attempt: Attempt) -> None:
+        variant, row, admission = entrant.variant, candidate.row, self._admission
+        candidate.entrant = entrant
+        candidate.output_dtypes = _dtypes(attempt.output)
+        if (key := (candidate.output_dtypes, variant.precision)) not in self._blind_spots:
+            self._blind_spots[key] = admission.gate.blind_spots(attempt.output, variant.precision)
+        if spots := self._blind_spots[key]:
             row.flag(FlagKind.WEAK_GATE, f"weak gate: {' and '.join(spots)} would pass too")
-        for place in admission.overwritten_inputs(attempt):
-            text = f"overwrites inputs[{place}], and is timed on what it leaves there"
-            row.flag(FlagKind.OVERWRITES_INPUT, text)
-        row.unit = variant.unit or ("f64" if "float64" in _dtypes(attempt.copies) else "f32")
-        candidate.works_in_place = admission.works_in_place(attempt)
-        candidate.arguments = admission.timing_arguments(attempt)
+        row.unit = variant.unit or _unit(entrant, attempt.device)
+        candidate.works_in_place = admission.works_in_place(entrant, attempt)
+        admission.share_inputs(entrant)
 
         definition, untimed = self._definition, attempt.observation.untimed
         if definition.inspect or any(v.expect for v in (variant, *definition.variants.values())):
             named = definition.inspect if isinstance(definition.inspect, str) else definition.target
             target = evidence.target(named, attempt.device, bool(untimed))
             self._beat()
-            evidence.record(row, variant.function, attempt.arguments, variant.expect, target)
+            with entrant.settings.applied():
+                evidence.record(row, variant.function, entrant.arguments, variant.expect, target)
         if untimed:
             candidate.drop("untimed", untimed)
 
@@ -209,33 +254,53 @@ class Harness:
             footprint = read if candidate.works_in_place else read + written
             row.working_set_bytes = float(min(footprint, row.bytes) if read else row.bytes)
 
-    def _timers(self, candidates: Sequence[Candidate]) -> dict[str, Timer]:
+    def _timers(self, candidates: Sequence[Candidate], guard: Guard) -> dict[str, Timer]:
         timers: dict[str, Timer] = {}
+        on_gpu: dict[str, CudaTimer] = {}
         flush = None
         for candidate in candidates:
-            function, row = candidate.variant.function, candidate.row
+            entrant, row = candidate.entrant, candidate.row
+            assert entrant is not None
             if candidate.device != "cpu":
                 with self._guard(candidate):
-                    timers[row.variant] = self._cuda_timer(candidate)
+                    on_gpu[row.variant] = self._cuda_timer(candidate, entrant)
                 continue
             row.cache = self._options.cache or "warm"
             if row.cache == "cold":
                 flush, row.working_set_bytes = flush or cache_flusher(), math.inf
-            beat = partial(self._heartbeat, row.variant)
-            timers[row.variant] = HostTimer(function, candidate.arguments, beat=beat, flush=flush)
-        return timers
+            function, beat = entrant.variant.function, partial(self._heartbeat, row.variant)
+            timers[row.variant] = HostTimer(function, entrant.arguments, beat=beat, flush=flush)
+        return timers | {name: on_gpu[name] for name in agree_on_a_method(on_gpu, guard)}
 
-    def _cuda_timer(self, candidate: Candidate) -> CudaTimer:
-        variant, row, device = candidate.variant, candidate.row, str(candidate.device)
+    def _cuda_timer(self, candidate: Candidate, entrant: Entrant) -> CudaTimer:
+        row, device, gate = candidate.row, str(candidate.device), self._admission.gate
         copies, cold = 1, False
         if self._options.cache != "warm" and row.working_set_bytes > 0:
             # Only what is copied rotates: an output made by the call reuses one block.
-            held = operands.count_bytes(candidate.arguments) or row.working_set_bytes
+            held = operands.count_bytes(entrant.arguments) or row.working_set_bytes
             copies, cold = copies_to_rotate(device, held)
         row.cache = "cold" if cold else "warm"
         row.working_set_bytes *= copies
-        others = [self._admission.fresh_arguments(variant)[1] for _ in range(copies - 1)]
-        return CudaTimer(variant.function, [candidate.arguments, *others], device)
+
+        def fresh() -> operands.Arguments:
+            return entrant.prepared(gate.rules.copy(gate.inputs))
+
+        def is_right(output: object) -> bool:
+            return gate.judge(output, entrant.variant.precision).ok
+
+        argument_sets = [entrant.arguments, *(fresh() for _ in range(copies - 1))]
+        return CudaTimer(entrant.variant.function, argument_sets, device, fresh, is_right)
+
+
+def _flag_eager_functions(candidate: Candidate) -> None:
+    entrant = candidate.entrant
+    assert entrant is not None
+    if names := dynamo.functions_left_eager(partial(entrant.variant.function, *entrant.arguments)):
+        text = (
+            f"torch.compile ran {', '.join(names)} eagerly, past its recompile_limit; call "
+            "torch.compiler.reset() in prepare=, or raise the limit"
+        )
+        candidate.row.flag(FlagKind.RAN_EAGERLY, text)
 
 
 def _note_timing(candidate: Candidate, timer: Timer, samples: list[float], restless: bool) -> None:
@@ -252,32 +317,27 @@ def _note_timing(candidate: Candidate, timer: Timer, samples: list[float], restl
         if timer.yardsticks.starved:
             row.flag(FlagKind.BUSY_MACHINE, "busy machine: its threads had to wait for cores")
     if isinstance(timer, CudaTimer):
-        row.host_seconds = timer.host_seconds
-        if timer.host_seconds > (1.0 if timer.uses_graph else 0.8) * seconds:
+        row.host_seconds, row.timer = timer.host_seconds, timer.method
+        if timer.host_seconds > (1.0 if timer.method == GRAPH else 0.8) * seconds:
             row.flag(FlagKind.LAUNCH_BOUND, "launch-bound: the host needs as long as the device")
+
+
+def _unit(entrant: Entrant, device: str) -> str:
+    """The fastest arithmetic that it may use, which is the roof that it cannot pass."""
+    dtypes, precision = _dtypes(entrant.copies).split(", "), entrant.variant.precision
+    if device != "cpu":
+        dtypes.append(str(precision).removeprefix("torch."))
+        if entrant.settings.values.get("torch.backends.cuda.matmul.fp32_precision") == "tf32":
+            dtypes += ["tf32"] * ("float32" in dtypes)
+        for start, unit in _MATRIX_UNITS.items():
+            if any(dtype.startswith(start) for dtype in dtypes):
+                return unit
+    return "f64" if "float64" in dtypes else "f32"
 
 
 def _dtypes(value: object) -> str:
     names = (str(array.dtype).removeprefix("torch.") for array in operands.arrays(value))
     return ", ".join(dict.fromkeys(names)) or "no array"
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed torch, NumPy and `random`, and give the caller's streams back afterwards."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        np.random.seed(seed)
-        random.seed(int(seed))
-        try:
-            yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
 
 
 def _require_device(error: BaseException) -> None:

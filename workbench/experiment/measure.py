@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from workbench.experiment import evidence
+from workbench.experiment import evidence, torch_settings
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.harness import Candidate, Harness, SetUpError, explain
 from workbench.experiment.records import Finished, FlagKind, Row
 from workbench.experiment.timing import pools
+from workbench.experiment.timing.allocator import keeping_freed_memory
 from workbench.machine import Ceilings, Machine, measured_ceilings, this_machine
 
 SET_UP, HARNESS = -1, -2
@@ -58,9 +59,11 @@ def measure_case(
         checked = list(candidates.values())
         _flag_mixed_dtypes(checked)
         evidence.flag_same_code([candidate.row for candidate in checked])
-        harness.time(checked, rounds=options.rounds, budget=options.budget, last=True)
+        harness.time(checked, rounds=options.rounds, budget=options.budget)
+        if options.recheck:
+            harness.recheck(checked)
 
-    with pools.limited(threads):
+    with pools.limited(threads), torch_settings.restored(), keeping_freed_memory():
         if wanted := [name for name, candidate in candidates.items() if candidate.is_ok]:
             check_and_time(wanted)
         watch(HARNESS)
@@ -94,7 +97,10 @@ def _ceilings(options: Options, device: str, threads: int, was_timed: bool) -> C
     if not (options.ceilings and was_timed):
         return None
     try:
-        return measured_ceilings(device, threads)
+        ceilings = options.busy_ceilings.get(device) or measured_ceilings(device, threads)
     except Exception as error:  # The timings are worth keeping without a roof.
         warnings.warn(f"No ceilings for {device}: {explain(error)}", stacklevel=2)
         return None
+    if ceilings.busy:
+        options.busy_ceilings[device] = ceilings
+    return ceilings

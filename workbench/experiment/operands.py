@@ -2,17 +2,23 @@
 
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
+from torch.utils import dlpack
 
 Array = torch.Tensor | np.ndarray[Any, Any]
 Arguments = tuple[Any, ...]
+INTEGER_POISON = 85
 _ALIGNMENT = 64
+_SAMPLE = 2**14
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
 
 
 def as_arguments(value: object) -> Arguments:
@@ -58,6 +64,8 @@ def private_copy(arguments: Arguments) -> Arguments:
         elif isinstance(array, torch.Tensor) and not array.is_leaf:
             detached.append(array.detach().requires_grad_())
             memo[id(array)] = copy.deepcopy(detached[-1], memo)
+        elif type(array) is torch.Tensor and torch.cuda.is_initialized() and array.is_pinned():
+            memo[id(array)] = copy.deepcopy(array).pin_memory()
     return copy.deepcopy(arguments, memo)
 
 
@@ -74,7 +82,11 @@ def _copy_strided(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 def as_tensor(value: Any) -> torch.Tensor:
     """An array or a number as a tensor, without a copy where torch can view it."""
     if isinstance(value, torch.Tensor):
-        return value.detach() if value.layout == torch.strided else value.detach().to_dense()
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass shows what it really holds.
+            return value.detach() if value.layout == torch.strided else value.detach().to_dense()
+    if is_foreign_gpu_array(value):
+        has_dlpack = hasattr(value, "__dlpack__")
+        return dlpack.from_dlpack(value) if has_dlpack else torch.as_tensor(value, device="cuda")
     array = np.asarray(value)
     array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
     if min(array.strides, default=0) < 0:
@@ -88,24 +100,81 @@ def same_bits(first: Array, second: Array) -> bool:
     one, other = as_tensor(first), as_tensor(second)
     if (one.shape, one.dtype, one.stride()) != (other.shape, other.dtype, other.stride()):
         return False
-    word = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(one.element_size())
+    one, other = (x.resolve_conj().resolve_neg() for x in (one, other))
+    word = _WORDS.get(one.element_size())
     return torch.equal(one.view(word), other.view(word)) if word else torch.equal(one, other)
+
+
+def sampled(tensor: torch.Tensor) -> torch.Tensor:
+    """Some thousands of its elements, from the same places in any tensor of its size."""
+    if tensor.numel() <= _SAMPLE:
+        return tensor.reshape(-1)
+    places = _sample_places(tensor.numel())
+    if tensor.is_contiguous():
+        return tensor.view(-1)[torch.from_numpy(places)]
+    return tensor[tuple(map(torch.from_numpy, np.unravel_index(places, tensor.shape)))]
+
+
+@functools.lru_cache(maxsize=16)
+def _sample_places(size: int) -> np.ndarray[Any, Any]:
+    return np.sort(np.random.default_rng(0).integers(size, size=_SAMPLE))
+
+
+def sampled_bytes(array: Array) -> bytes:
+    if isinstance(array, np.ndarray):
+        chosen = _sample_places(array.size) if array.size > _SAMPLE else slice(None)
+        return np.asarray(array).flat[chosen].tobytes()
+    tensor = as_tensor(array)
+    if type(tensor) is not torch.Tensor or tensor.is_quantized:
+        return b""
+    tensor = tensor.resolve_conj().resolve_neg()
+    words = tensor.view(_WORDS[tensor.itemsize]) if tensor.itemsize in _WORDS else tensor
+    return sampled(words).cpu().numpy().tobytes()
+
+
+def assign(target: Array, source: Array) -> None:
+    """As a kernel writes: through expanded axes too, and unseen by autograd."""
+    strides = target.strides if isinstance(target, np.ndarray) else target.stride()
+    once = (*(slice(None if stride else 1) for stride in strides), ...)
+    if isinstance(target, np.ndarray):
+        twin = np.asarray(_Writable(target))
+        twin.view(target.dtype)[once] = source[once]
+        return
+    with torch.inference_mode():
+        target.data[once].copy_(as_tensor(source)[once])
+
+
+class _Writable:
+    """A copy of ours stays read-only where the input was, and we must still fill it."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def overwrite(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    tensor = as_tensor(array)
+    new = change(tensor).to(tensor.dtype)
+    if isinstance(array, np.ndarray):
+        native = array.dtype.newbyteorder("=")
+        assign(array, (new.view(torch.int16) if new.itemsize == 2 else new).numpy().view(native))
+    else:
+        assign(array, new)
 
 
 def poison(array: Array) -> None:
     """Fill an array with what no kernel would leave in it."""
     if isinstance(array, torch.Tensor):
-        array.detach().fill_(math.nan if array.is_floating_point() else 85)
+        array.detach().fill_(math.nan if array.is_floating_point() else INTEGER_POISON)
     else:
-        array[...] = 85 if array.dtype.kind in "biu" else math.nan
+        array[...] = INTEGER_POISON if array.dtype.kind in "biu" else math.nan
 
 
 def overlap(first: Array, second: Array) -> bool:
-    (start, stop), (other_start, other_stop) = _span(first), _span(second)
+    (start, stop), (other_start, other_stop) = span(first), span(second)
     return max(start, other_start) < min(stop, other_stop)
 
 
-def _span(array: Array) -> tuple[int, int]:
+def span(array: Array) -> tuple[int, int]:
     if isinstance(array, np.ndarray):
         return byte_bounds(array) if array.size else (0, 0)
     last = sum(
@@ -132,4 +201,15 @@ def device_of(value: object) -> str:
         device = getattr(leaf, "device", None)
         if isinstance(device, torch.device) and device.type not in ("cpu", "meta"):
             return str(device)
+        if is_foreign_gpu_array(leaf):
+            return str(as_tensor(leaf).device)
     return "cpu"
+
+
+def is_foreign_gpu_array(value: Any) -> bool:
+    """Such as CuPy's, JAX's and Numba's."""
+    if isinstance(value, torch.Tensor | np.ndarray | type):
+        return False
+    if hasattr(type(value), "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_GPUS
+    return hasattr(type(value), "__cuda_array_interface__")

@@ -37,6 +37,8 @@ class FlagKind(StrEnum):
     ABOVE_ROOF = "above_roof"
     NO_ROOF = "no_roof"
     FINDING = "finding"
+    RAN_EAGERLY = "ran_eagerly"
+    BUSY_CEILINGS = "busy_ceilings"
     OTHER = "other"
 
 
@@ -48,7 +50,7 @@ class Flag(NamedTuple):
 
     @property
     def casts_doubt_on_speed(self) -> bool:
-        return self.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
+        return self.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF, FlagKind.BUSY_CEILINGS)
 
 
 @dataclass
@@ -80,6 +82,12 @@ class Row:
     counts: dict[str, float] = field(default_factory=dict)
     load_bits: int | None = None
     code_hash: str | None = None
+    spill_bytes: int | None = None
+    timer: str | None = None
+    """On a GPU: "graph", "events" or "wall clock"."""
+    error_map: list[list[float]] | None = None
+    """For a wrong row: the worst error over its tolerance in each cell of `error_shape`."""
+    error_shape: list[int] | None = None
     target: str | None = None
     """For an emulated row: the GPU that its counts are of, and what limits its occupancy."""
     limited_by: str | None = None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Never
 
@@ -10,14 +10,17 @@ from tqdm.auto import tqdm
 
 from workbench.arguments import as_amount, require_bool
 from workbench.emulator.emulation import current_target, suspended
-from workbench.experiment.analysis.results import MARGIN, Results
+from workbench.experiment.analysis.results import Results
 from workbench.experiment.cases import Case
 from workbench.experiment.definition import (
+    MARGIN,
     Definition,
     Function,
     Options,
     PerCase,
+    Tolerance,
     Variant,
+    checked_backward,
     checked_cases,
     checked_variants,
 )
@@ -44,13 +47,16 @@ class Experiment:
     variants: a function or a `wb.Variant` for each name.
     reference: computes the right result from the inputs, best in float64.
     flops, bytes: a number or a function of the case. Bytes default to inputs plus output.
-    rtol, atol: likewise; the default follows the output's dtype and magnitude.
-    check: `check(output, *inputs)` replaces the default gate. It returns a bool, or an object
-        with `.ok` and, if it likes, `.error` and `.message`.
+    rtol, atol: likewise, or a dict of them by an output's name or position. By default each
+        element has a tolerance of its own, from how far rounding moves it.
+    check: `check(output, *inputs)` replaces the default gate. It asserts, or returns a bool, or
+        an object with `.ok` and, if it likes, `.error` and `.message`.
     inspect: record each variant's load width and code hash. Name a GPU target to choose what
         emulated Triton kernels are compiled for.
     target: run the inputs, the reference, the check and the variants as under `wb.emulate`.
         Nothing is then timed.
+    backward: a backward pass follows each call, and is judged and timed with it. True is for every
+        floating input; or name some of the reference's parameters.
     """
 
     def __init__(
@@ -63,19 +69,21 @@ class Experiment:
         reference: Function | None = None,
         flops: PerCase = None,
         bytes: PerCase = None,
-        rtol: PerCase = None,
-        atol: PerCase = None,
+        rtol: Tolerance = None,
+        atol: Tolerance = None,
         check: Function | None = None,
         inspect: bool | str = False,
         target: str | None = None,
+        backward: bool | Sequence[str] = False,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name = {name!r} is not text; give the experiment a name.")
         self.name = name
         self._cases = checked_cases(cases)
-        amounts = flops, bytes, rtol, atol
         self._definition = Definition(
-            inputs, checked_variants(variants), reference, check, *amounts, inspect, target
+            *(inputs, checked_variants(variants), reference, check),
+            *(flops, bytes, rtol, atol),
+            *(inspect, target, checked_backward(backward)),
         )
         self._definition.require_fit(self._cases.values())
 
@@ -87,7 +95,7 @@ class Experiment:
         timeout: float | None = None,
         cluster: "Client | None" = None,
         overwrite: bool = False,
-        rounds: int = Options.rounds,
+        rounds: int | None = None,
         budget: float = Options.budget,
         margin: float = MARGIN,
         cache: str | None = None,
@@ -95,6 +103,7 @@ class Experiment:
         seed: int = Options.seed,
         ceilings: Ceilings | bool = True,
         progress: bool | None = None,
+        recheck: bool = True,
     ) -> Results:
         """Gate and time every case. After Ctrl-C, warn and return the cases that had finished.
 
@@ -103,15 +112,16 @@ class Experiment:
         isolate: run in a worker process, where a crash or a hang costs one variant of one case.
         timeout: the seconds that one call may take, compiling included. Implies `isolate`.
         cluster: a `dask.distributed.Client` whose workers run the cases.
-        rounds: paired rounds a case.
+        rounds: paired rounds a case. By default they go on until every verdict is settled.
         budget: seconds of timing a case. Slow variants get fewer rounds, but at least three.
         margin: the relative difference that still counts as `same`.
         cache: "warm" (the default on a CPU) or "cold" (on a GPU).
         threads: for torch, BLAS and Numba alike; torch's present count by default.
         ceilings: True measures them once a machine, False goes without, or state a `wb.Ceilings`.
         progress: show a bar; by default in a notebook or a terminal.
+        recheck: after the timing, judge each variant again, on new values in the same buffers.
         """
-        options = Options(rounds, budget, cache, threads, seed, ceilings)
+        options = Options(rounds, budget, cache, threads, seed, ceilings, margin, recheck)
         if timeout is not None and as_amount("timeout", timeout) == 0:
             raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
         require_bool("isolate", isolate)
@@ -120,7 +130,7 @@ class Experiment:
         definition = self._definition
         if definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
             definition = dataclasses.replace(definition, target=current_target())
-        header = self._header(definition, options, as_amount("margin", margin), timeout)
+        header = self._header(definition, options, timeout)
         done: dict[str, list[Row]] = {}
 
         with ExitStack() as stack:
@@ -160,15 +170,13 @@ class Experiment:
         variants = list(self._definition.variants)
         return f"Experiment({self.name!r}, {len(self._cases):,} cases, variants={variants})"
 
-    def _header(
-        self, definition: Definition, options: Options, margin: float, timeout: float | None
-    ) -> Header:
+    def _header(self, definition: Definition, options: Options, timeout: float | None) -> Header:
         variants = definition.variants
         return Header(
             name=self.name,
             keys=list(dict.fromkeys(key for case in self._cases.values() for key in case)),
             variants=list(variants),
-            margin=margin,
+            margin=float(options.margin),
             digests=resuming.digests(definition, self._cases.values(), options, timeout),
             versions={
                 name: str(v.version) for name, v in variants.items() if v.version is not None

@@ -13,6 +13,7 @@ from workbench.machine.files import write_atomically
 from workbench.machine.fingerprint import Machine, this_machine
 from workbench.machine.roofs import Ceilings
 
+_EDITION = 2  # Files of the first may be from a busy machine, and lack some units.
 _known: dict[Path, Ceilings] = {}
 
 
@@ -21,7 +22,8 @@ def measured_ceilings(
 ) -> Ceilings:
     """The ceilings of a device here, at torch's thread count unless one is given.
 
-    The first call on a machine takes several seconds. `refresh` measures again.
+    The first call on a machine takes several seconds. `refresh` measures again. What is
+    measured on a busy machine is not kept.
     """
     machine = this_machine(device, threads)
     path = _path(machine)
@@ -29,7 +31,9 @@ def measured_ceilings(
         with contextlib.suppress(OSError, ValueError, TypeError):
             _known[path] = Ceilings(**json.loads(path.read_bytes()))
     if refresh or path not in _known:
-        _known[path] = _probe(machine)
+        if (ceilings := _probe(machine)).busy:
+            return ceilings
+        _known[path] = ceilings
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, json.dumps(asdict(_known[path]), indent=1).encode())
@@ -51,5 +55,5 @@ def _path(machine: Machine) -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     folder = os.environ.get("WORKBENCH_CACHE_DIR") or Path(shared, "kernel-workbench")
     key = (machine.host, machine.model, machine.serial, machine.cores, machine.threads)
-    digest = hashlib.sha256(repr((*key, machine.libraries["workbench"])).encode())
+    digest = hashlib.sha256(repr((*key, machine.libraries["workbench"], _EDITION)).encode())
     return Path(folder, f"ceilings-{digest.hexdigest()[:16]}.json")

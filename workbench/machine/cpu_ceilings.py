@@ -8,11 +8,12 @@ import torch
 
 from workbench.kernels.cpu.caches import cache_bytes
 from workbench.kernels.cpu.probes import plan as probes
+from workbench.machine.load import LoadMeter
 from workbench.machine.roofs import Ceilings
 from workbench.tensors import empty
 
 _PAGE = 4096
-_ROUNDS = 9
+_ROUNDS = 8
 _BYTES_PER_THREAD = 128 << 20
 _ARITHMETIC_ITERATIONS = 1_000_000
 _DRAM_BYTES = 256 << 20, 2 << 30
@@ -39,6 +40,9 @@ def measure_cpu_ceilings(threads: int) -> Ceilings:
         probe = probes.run_arithmetic_probe
         runs.append((unit, partial(probe, unit, zeros, _ARITHMETIC_ITERATIONS, threads)))
 
+    for _, run in runs:  # They compile, on one thread.
+        run()
+    load = LoadMeter(threads)
     best = dict.fromkeys([*working_sets, *probes.UNITS], 0.0)
     for name, run in runs * _ROUNDS:
         start = time.perf_counter_ns()
@@ -47,6 +51,7 @@ def measure_cpu_ceilings(threads: int) -> Ceilings:
         {level: best[level] for level in working_sets},
         {unit: best[unit] for unit in probes.UNITS},
         capacity_bytes=capacities,
+        busy=load.was_busy(),
     )
 
 

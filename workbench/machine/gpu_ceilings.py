@@ -1,6 +1,10 @@
 """Measure a GPU's bandwidth and arithmetic."""
 
+import statistics
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +14,7 @@ from workbench.kernels.gpu import probes
 from workbench.machine.roofs import Ceilings
 
 _TRIALS = 10
+_BUSY_SPREAD = 1.25
 _PROGRAMS_A_MULTIPROCESSOR = 16
 _FLOATS = {"f32": torch.float32, "f64": torch.float64}
 _MATRIX_UNITS = {"f16": torch.float16, "bf16": torch.bfloat16}
@@ -29,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 def measure_gpu_ceilings(device: torch.device) -> Ceilings:
-    """L2 and DRAM bandwidth; f32 and f64 multiply-adds; f16 and bf16 on the matrix units."""
+    """L2 and DRAM bandwidth; f32 and f64 multiply-adds; the matrix units that it has."""
     properties = torch.cuda.get_device_properties(device)
     free_bytes, _ = torch.cuda.mem_get_info(device)
     sizes = Sizes(
@@ -37,8 +42,11 @@ def measure_gpu_ceilings(device: torch.device) -> Ceilings:
         dram_bytes=min(2**31, free_bytes // 2),
         programs=properties.multi_processor_count * _PROGRAMS_A_MULTIPROCESSOR,
     )
+    spreads: list[float] = []
     with torch.cuda.device(device):
-        return run_probes(device, sizes, _best_rate, properties.name)
+        found = run_probes(device, sizes, partial(_best_rate, spreads), properties.name)
+    # Another process takes the device in slices, which stretch some trials and not others.
+    return replace(found, busy=statistics.median(spreads) > _BUSY_SPREAD)
 
 
 def run_probes(
@@ -77,14 +85,38 @@ def run_probes(
         a, b, out = (noise(side * side, dtype).view(side, side) for _ in range(3))
         return rate(lambda: 2 * side * torch.matmul(a, b.T, out=out).numel())
 
+    def tf32() -> float:
+        backend = torch.backends.cuda.matmul
+        before, backend.fp32_precision = backend.fp32_precision, "tf32"
+        try:
+            return matrix(torch.float32)
+        finally:
+            backend.fp32_precision = before
+
+    def narrow(product: Callable[..., torch.Tensor], dtype: torch.dtype) -> float:
+        side = sizes.matrix_side
+        a, b = ((100 * noise(side * side)).to(dtype).view(side, side) for _ in range(2))
+        return rate(lambda: 2 * side * product(a, b.T).numel())
+
+    one = torch.ones((), dtype=torch.float32, device=device)
+    scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
+    optional: list[tuple[str, Callable[[], float]]] = [
+        ("tf32", tf32),
+        ("int8", partial(narrow, torch._int_mm, torch.int8)),
+        ("fp8", partial(narrow, scaled, torch.float8_e4m3fn)),
+        ("fp8", partial(narrow, scaled, torch.float8_e4m3fnuz)),  # An MI300X's.
+    ]
     gflops = {unit: multiply_add(dtype) for unit, dtype in _FLOATS.items()}
     gflops |= {unit: matrix(dtype) for unit, dtype in _MATRIX_UNITS.items()}
+    for unit, probe in optional:
+        with suppress(RuntimeError, ValueError):  # The device has no such unit.
+            gflops[unit] = gflops.get(unit) or probe()
     return Ceilings(
         {"L2": l2(), "DRAM": dram()}, gflops, capacity_bytes={"L2": sizes.l2_bytes}, name=name
     )
 
 
-def _best_rate(work: Work) -> float:
+def _best_rate(spreads: list[float], work: Work) -> float:
     # Nothing waits between the trials, so the host stays ahead and no launch gap is timed.
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_TRIALS + 1)]
     work()
@@ -92,5 +124,6 @@ def _best_rate(work: Work) -> float:
         amount = work()
         event.record()
     torch.cuda.synchronize()
-    milliseconds = min(start.elapsed_time(stop) for start, stop in pairwise(events))
-    return float(amount / milliseconds / 1e6)
+    milliseconds = [start.elapsed_time(stop) for start, stop in pairwise(events)]
+    spreads.append(statistics.fmean(milliseconds) / min(milliseconds))
+    return float(amount / min(milliseconds) / 1e6)

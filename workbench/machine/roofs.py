@@ -21,13 +21,14 @@ class Ceilings:
 
     A bare `gb_per_s` is DRAM's and a bare `gflops` is f32's. `capacity_bytes` is a cache's total
     size over the threads in use; the one level without a capacity holds everything. Levels are
-    kept from the smallest to the largest.
+    kept from the smallest to the largest. `busy` says that other work ran while they were measured.
     """
 
     gb_per_s: dict[str, float]
     gflops: dict[str, float]
     capacity_bytes: dict[str, float]
     name: str
+    busy: bool
 
     def __init__(
         self,
@@ -36,6 +37,7 @@ class Ceilings:
         *,
         capacity_bytes: Mapping[str, float] | None = None,
         name: str = "",
+        busy: bool = False,
     ) -> None:
         bandwidths = _positive("gb_per_s", gb_per_s, "DRAM")
         capacities = _positive("capacity_bytes", capacity_bytes, "") if capacity_bytes else {}
@@ -49,6 +51,7 @@ class Ceilings:
         object.__setattr__(self, "gflops", _positive("gflops", gflops, "f32"))
         object.__setattr__(self, "capacity_bytes", capacities)
         object.__setattr__(self, "name", str(name))
+        object.__setattr__(self, "busy", bool(busy))
 
     def level(self, working_set_bytes: float = math.inf) -> str:
         """The level that a working set fits in: the faster one, within 2× of a boundary."""
@@ -89,6 +92,7 @@ class Ceilings:
     def __repr__(self) -> str:
         rates = [f"{level} {rate:,.0f} GB/s" for level, rate in self.gb_per_s.items()]
         rates += [f"{unit} {rate:,.0f} GFLOP/s" for unit, rate in self.gflops.items()]
+        rates += ["measured on a busy machine"] * self.busy
         return f"Ceilings({self.name + ': ' if self.name else ''}{', '.join(rates)})"
 
     def _repr_html_(self) -> str:

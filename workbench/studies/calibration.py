@@ -1,15 +1,16 @@
-"""How often the harness gives a wrong verdict, on this machine and with its real clock."""
+"""How often the gate and the timing give a wrong verdict, on this machine."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from workbench.experiment import Experiment, Results, Variant, compare, grid
+from workbench.studies import gate_calibration
 
-MOST_FALSE_ALARMS, LEAST_FOUND = 0.05, 0.90
+MOST_FALSE_ALARMS = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,40 @@ class Rate:
         return f"{self.event}: {share}; target {target}: {'met' if self.ok else 'MISSED'}"
 
 
+def gate_rates(names: Iterable[str]) -> list[Rate]:
+    """Of those operators in three dtypes, forward and backward."""
+    frame = gate_calibration.judged(names)
+    right = frame.variant == gate_calibration.RIGHT
+    passed, caught = frame.status[right] == "ok", frame.status[~right] == "wrong"
+    operators = f"{frame.operator.nunique()} operators"
+    return [
+        Rate(f"torch's own result passes, on {operators}", passed.sum(), len(passed), 0.99),
+        Rate("a planted bug fails", caught.sum(), len(caught), at_least=0.99),
+    ]
+
+
 def paired_rates(trials: int) -> list[Rate]:
-    """Each trial times ten softmaxes against ten, and against eleven."""
+    """Each trial times 100 softmaxes against 100, against 105 and against 103, by the defaults."""
+    same, five, three = (_verdicts(trials, times) for times in (100, 105, 103))
+    false = same.count("faster") + same.count("slower")
+    false += sum(each.count("faster") + each.count("same") for each in (five, three))
+    return [
+        Rate("false verdicts", false, 3 * trials, at_most=0.01),
+        Rate("identical variants called the same", same.count("same"), trials, at_least=0.8),
+        Rate("a 5% difference found", five.count("slower"), trials, at_least=0.95),
+        Rate("a 3% difference found", three.count("slower"), trials, at_least=0.7),
+    ]
+
+
+def _verdicts(trials: int, times: int) -> list[str]:
     results = Experiment(
         "calibration",
         cases=grid(trial=range(trials)),
-        inputs=lambda trial: (torch.randn(64 << trial % 2, 1024),),
-        variants={"ten": _repeated(10), "ten again": _repeated(10), "eleven": _repeated(11)},
+        inputs=lambda trial: (torch.randn(16 << trial % 2, 1024),),
+        variants={"old": _repeated(100), "new": _repeated(times)},
         reference=_reference,
     ).run(ceilings=False)
-    _require_whole(results)
-    verdicts = results.speedup("ten").groupby("variant")["verdict"]
-    false = int(verdicts.get_group("ten again").isin(["faster", "slower"]).sum())
-    found = int((verdicts.get_group("eleven") == "slower").sum())
-    return [
-        Rate("identical variants called faster or slower", false, trials, 0, MOST_FALSE_ALARMS),
-        Rate("a 10% difference found", found, trials, at_least=LEAST_FOUND),
-    ]
+    return list(_require_whole(results).speedup("old")["verdict"])
 
 
 def rerun_rates(reruns: int) -> list[Rate]:

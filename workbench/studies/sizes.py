@@ -17,7 +17,10 @@ def by_size(size: str, small: Choice, default: Choice, full: Choice | None = Non
 
 def measure(experiment: Experiment, size: str, results_dir: str | None, **options: Any) -> Results:
     """Run with a time budget that suits `size`, and keep the results if there is a folder."""
-    usual: dict[str, Any] = {"rounds": by_size(size, 3, 30), "budget": by_size(size, 0.2, 1.5, 5.0)}
+    usual: dict[str, Any] = {
+        "rounds": by_size(size, 3, None),
+        "budget": by_size(size, 0.2, 1.5, 5.0),
+    }
     results = experiment.run(**usual | options)
     if results_dir is not None:
         results.save(Path(results_dir) / experiment.name.replace(",", "").replace(" ", "_"))

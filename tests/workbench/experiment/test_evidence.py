@@ -54,6 +54,6 @@ def test_twins_and_unchecked_expectations_are_flagged_beside_the_speedup(tmp_pat
     results = wb.load(tmp_path)
     assert set(by_variant(results).values()) == {"ok"}
     twin, unchecked = results.speedup("scalar")["note"]
-    assert twin.startswith("same code as 'scalar'")
+    assert "same code as 'scalar'" in twin
     assert "expectation" not in twin
     assert unchecked.startswith("expectation unchecked")

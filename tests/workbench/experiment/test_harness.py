@@ -11,7 +11,7 @@ from workbench.experiment.storage import flags
 
 
 def harness(inputs, reference):
-    definition = Definition(inputs, {}, reference, None, None, None, None, None, False)
+    definition = Definition(inputs, {}, reference)
     return Harness(definition, {"n": 64}, Options())
 
 
@@ -36,7 +36,7 @@ def test_variants_that_come_one_by_one_share_the_inputs_and_the_reference():
     case.time([first, second], rounds=4, budget=5)
     assert [len(each.row.samples) for each in (first, second)] == [4, 4]
     assert first.row.bytes == second.row.bytes == 2 * 64 * 4
-    assert made == ["inputs", "reference"]
+    assert made == ["inputs", *["reference"] * 3]  # Two probes, before the square is refused.
 
 
 def test_a_case_that_cannot_be_set_up():

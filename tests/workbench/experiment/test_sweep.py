@@ -64,7 +64,7 @@ def test_a_variant_that_works_in_place_spoils_no_other():
 
     results = doubling({"in place": lambda x: x.mul_(2), "reader": reader}).run(**QUICK)
     assert results.ok
-    assert len(set(seen)) == 1
+    assert len(set(seen[:-1])) == 1  # The last call is on new values.
 
 
 def test_inputs_are_seeded_and_the_callers_streams_are_left_alone():
@@ -76,8 +76,9 @@ def test_inputs_are_seeded_and_the_callers_streams_are_left_alone():
 
     before = torch.get_rng_state(), np.random.get_state()[1], random.getstate()
     doubling(sizes=[8, 9], inputs=inputs).run(**QUICK)
-    doubling(inputs=inputs).run(seed=1, **QUICK)
-    assert drawn[0] == drawn[1] != drawn[2]
+    doubling(inputs=inputs).run(seed=7, **QUICK)
+    assert drawn[:2] == drawn[2:4]
+    assert len(set(drawn)) == 4
     assert torch.equal(before[0], torch.get_rng_state())
     assert np.array_equal(before[1], np.random.get_state()[1])
     assert before[2] == random.getstate()
@@ -100,7 +101,7 @@ def test_operands_are_freed_after_each_case_without_the_collector():
         doubling({"a": lambda x: x + x, "b": raises}, [8, 9, 10], inputs=inputs).run(**QUICK)
     finally:
         gc.enable()
-    assert counts == [0, 0, 0]
+    assert counts[::2] == [0, 0, 0]
 
 
 def test_counts_become_columns():
@@ -186,6 +187,11 @@ def test_a_progress_bar_counts_cases(capsys):
         (lambda: doubling(check=bool, rtol=1), "replaces the gate"),
         (lambda: doubling(inspect="sm_1"), "inspect = 'sm_1'"),
         (lambda: wb.Variant(abs, expect={"lod_bits": 1}), "'lod_bits'"),
+        (lambda: wb.Variant(abs, precision="half"), "precision = 'half'"),
+        (lambda: doubling(backward=1), "backward = 1"),
+        (lambda: doubling(backward=True, reference=None, check=bool), "pass reference="),
+        (lambda: doubling(rtol={0: -1}), r"rtol\[0\] = -1"),
+        (lambda: doubling().run(recheck="no"), "recheck = 'no'"),
         (lambda: doubling().run(rounds=0), "rounds = 0"),
         (lambda: doubling().run(cache="hot"), "cache = 'hot'"),
         (lambda: doubling().run(timeout=-1), "timeout = -1"),

@@ -1,7 +1,8 @@
 import pytest
 
 import workbench as wb
-from workbench.machine import ceiling_cache, measured_ceilings
+from tests.experiments import doubling
+from workbench.machine import ceiling_cache, load, measured_ceilings
 
 
 @pytest.fixture
@@ -46,3 +47,27 @@ def test_the_default_folder_is_the_users_cache(probes, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     measured_ceilings(threads=1)
     assert len(list(tmp_path.glob("kernel-workbench/*.json"))) == 1
+
+
+def test_a_busy_machines_ceilings_are_flagged_and_serve_one_run(probes, monkeypatch, tmp_path):
+    def probe(machine):
+        probes.append(machine.threads)
+        return wb.Ceilings(1000, 1000, busy=len(probes) == 1)
+
+    monkeypatch.setattr(ceiling_cache, "_probe", probe)
+    results = doubling(sizes=[8, 9]).run(rounds=3)
+    assert results.frame.message.str.contains("measured on a busy machine").all()
+    assert (len(probes), list(tmp_path.iterdir())) == (1, [])
+    results.save(tmp_path / "run")
+    assert wb.load(tmp_path / "run").ceilings.busy
+    assert not doubling().run(rounds=3).ceilings.busy
+
+
+@pytest.mark.parametrize(
+    ("ours", "all_work", "busy"), [(2, 2.1, False), (1, 0, True), (1.9, 3.5, True)]
+)
+def test_a_machine_is_busy_if_our_threads_wait_or_others_run(monkeypatch, ours, all_work, busy):
+    monkeypatch.setattr(load, "usable_cores", lambda: range(4))
+    readings = iter([(0, 0, 0), (1, ours, all_work)])
+    monkeypatch.setattr(load.LoadMeter, "_read", lambda _: next(readings))
+    assert load.LoadMeter(threads=2).was_busy() == busy

@@ -28,7 +28,9 @@ def test_the_compiler_keeps_that_work():
 
 
 def test_each_ceiling_is_its_best_probe():
-    sizes = gpu_ceilings.Sizes(l2_bytes=2**16, dram_bytes=2**17, programs=2, steps=1, matrix_side=8)
+    sizes = gpu_ceilings.Sizes(
+        l2_bytes=2**16, dram_bytes=2**17, programs=2, steps=1, matrix_side=16
+    )
     with interpret_cpu_launches():
         ceilings = gpu_ceilings.run_probes(torch.device("cpu"), sizes, lambda work: work(), "toy")
     assert ceilings.gb_per_s == {"L2": 2 * 4 * probes.TILE, "DRAM": 2**17}
@@ -36,8 +38,7 @@ def test_each_ceiling_is_its_best_probe():
     assert ceilings.gflops == {
         "f32": multiply_adds,
         "f64": multiply_adds,
-        "f16": 1024,
-        "bf16": 1024,
+        **dict.fromkeys(("f16", "bf16", "tf32", "int8", "fp8"), 2 * 16**3),
     }
 
 

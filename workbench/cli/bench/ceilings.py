@@ -14,7 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    table = challenge(measured_ceilings(refresh=True), 256 if arguments.quick else 2048)
+    ceilings = measured_ceilings(refresh=True)
+    table = challenge(ceilings, 256 if arguments.quick else 2048)
+    if ceilings.busy:
+        print("The machine was busy, so these ceilings may be too low, and are not kept.")
     print("GB/s for memory, G operations/s for arithmetic")
     rates = {name: table[name].map("{:,.0f}".format) for name in ("ceiling", "reached")}
     print(table.assign(**rates, share=table.share.map("{:.0%}".format)).to_string(index=False))

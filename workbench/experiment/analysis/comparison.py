@@ -3,16 +3,17 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from workbench.arguments import as_amount
+from workbench.arguments import as_amount, require_choice
 from workbench.experiment.analysis import frames, tables, verdicts
 from workbench.experiment.analysis.results import Results, load
+from workbench.experiment.analysis.setbacks import SETBACKS, has_evidence, setbacks
 from workbench.experiment.analysis.verdicts import Interval
 from workbench.experiment.records import FAILURES, Row
 from workbench.experiment.storage.store import Folder
@@ -30,12 +31,24 @@ _COLUMNS = (
 )
 
 
-def compare(old: Results | Folder, new: Results | Folder, *, drift: float = DRIFT) -> "Comparison":
+def compare(
+    old: Results | Folder,
+    new: Results | Folder,
+    *,
+    drift: float = DRIFT,
+    fail_on: str | Iterable[str] = (),
+) -> "Comparison":
     """What got faster, slower or wrong between two results, or two folders of them.
 
     `drift` is the least standard deviation to assume of a row's speedup between two reruns.
+    `fail_on` names what else counts as a regression: "codegen", "skipped" or "unfinished".
     """
-    return Comparison(_results("old", old), _results("new", new), as_amount("drift", drift))
+    if not isinstance(fail_on, Iterable):
+        raise TypeError(f"fail_on = {fail_on!r}; pass some of {list(SETBACKS)}.")
+    kinds = [x.strip() for x in fail_on.split(",")] if isinstance(fail_on, str) else list(fail_on)
+    for kind in kinds:
+        require_choice("fail_on", kind, SETBACKS)
+    return Comparison(_results("old", old), _results("new", new), as_amount("drift", drift), kinds)
 
 
 def _results(argument: str, source: Results | Folder) -> Results:
@@ -51,15 +64,23 @@ class Comparison:
         its 95% interval, a `verdict` and a `note`.
     margin: the relative change that drift could explain in any of so many rows.
     differences: what differs between the machines, the libraries and the settings.
-    regressions: the rows of `frame` that are slower, or that fail and did not before.
+    regressions: the rows of `frame` that are slower, that fail and did not before, or that have
+        a setback which `fail_on` names.
     """
 
-    def __init__(self, old: Results, new: Results, drift: float) -> None:
+    def __init__(
+        self, old: Results, new: Results, drift: float, fail_on: Collection[str] = ()
+    ) -> None:
         before, after = ({(r.case, r.variant): r for r in run._rows} for run in (old, new))
-        if not before.keys() & after.keys():
+        if not before.keys() & after.keys() and not (new._unfinished and fail_on):
             raise ValueError(
                 f"old ({old.name!r}) and new ({new.name!r}) share no case and variant; "
                 "compare two runs of one experiment."
+            )
+        if "codegen" in fail_on and not any(map(has_evidence, before.values())):
+            raise ValueError(
+                "fail_on has 'codegen', and the old run holds no load widths; run both experiments "
+                "with inspect=True."
             )
         pairs = {key: (before.get(key), after.get(key)) for key in after | before}
         changes = {
@@ -77,12 +98,17 @@ class Comparison:
             for key, pair in pairs.items()
         ]
         self.frame = frames.keyed_frame(self._keys, [case for case, _ in pairs], records, _COLUMNS)
-        broke = [_newly_fails(*pair) for pair in pairs.values()]
+        self._setbacks = [setbacks(*pair).keys() for pair in pairs.values()]
+        broke = [
+            _newly_fails(*pair) or not kinds.isdisjoint(fail_on)
+            for pair, kinds in zip(pairs.values(), self._setbacks, strict=True)
+        ]
         self.regressions = self.frame[(self.frame["verdict"] == "slower") | np.array(broke)]
+        self._unfinished, self._must_finish = new._unfinished, "unfinished" in fail_on
 
     @property
     def ok(self) -> bool:
-        return self.regressions.empty
+        return self.regressions.empty and not (self._must_finish and self._unfinished)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """The new run's speedups, over the band that drift could explain."""
@@ -109,15 +135,24 @@ class Comparison:
         return tables.as_html(self._table(), self._headline())
 
     def _table(self) -> pd.DataFrame:
-        """Regressions first, since a long table is cut short."""
-        rows = pd.concat([self.regressions, self.frame.drop(self.regressions.index)])
+        """Regressions and setbacks first, since a long table is cut short."""
+        places = self.frame.index
+        order = sorted(
+            places, key=lambda i: (i not in self.regressions.index, not self._setbacks[i])
+        )
+        rows = self.frame.loc[order]
         return tables.for_reading(rows.drop(columns=["old_status", "new_status"]), self._keys)
 
     def _headline(self) -> list[str]:
         tally = ", ".join(f"{n:,} {word}" for word, n in Counter(self.frame["verdict"]).items())
         count = len(self.regressions)
+        kinds = Counter(kind for kinds in self._setbacks for kind in kinds)
+        found = [f"{count} regression{'s' * (count != 1)}"] if count else []
+        found += [f"{n:,} row{'s' * (n != 1)} {SETBACKS[kind]}" for kind, n in kinds.items()]
+        if n := self._unfinished:
+            found.append(f"{n:,} case{'s' * (n != 1)} {SETBACKS['unfinished']}")
         return [
-            f"{self._name}: {count or 'no'} regression{'s' * (count != 1)} ({tally})",
+            f"{self._name}: {'; '.join(found) or 'no regressions'} ({tally})",
             f"Drift between two runs could explain a change of {self.margin:.0%}.",
             *(f"Differs: {difference}" for difference in self.differences),
         ]
@@ -200,7 +235,9 @@ def _remarks(old: Row | None, new: Row | None) -> list[str]:
     elif old is not None and (old.status, new.status) != ("ok", "ok"):
         same = old.status == new.status
         notes.append(f"still {new.status}" if same else f"was {old.status}, now {new.status}")
-    if old is not None and old.load_bits and new.load_bits and old.load_bits != new.load_bits:
+    if worse := setbacks(old, new).get("codegen"):
+        notes.append(worse)
+    elif old is not None and old.load_bits and new.load_bits and old.load_bits != new.load_bits:
         notes.append(f"loads went from {old.load_bits} to {new.load_bits} bits")
     elif old is not None and old.code_hash and new.code_hash and old.code_hash != new.code_hash:
         notes.append("its compiled code has changed")

@@ -35,8 +35,8 @@ def results_frame(header: Header, rows: Sequence[Row]) -> pd.DataFrame:
     counts = list(dict.fromkeys(name for row in rows for name in row.counts))
     records = (_record(row, header.machines[row.machine].ceilings) for row in rows)
     frame = keyed_frame(header.keys, [row.case for row in rows], records, [*FRAME_COLUMNS, *counts])
-    for name in ("target", "limited_by"):
-        if name not in frame and any(row.target for row in rows):
+    for name in ("timer", "target", "limited_by"):
+        if name not in frame and any(getattr(row, name) for row in rows):
             frame[name] = [getattr(row, name) for row in rows]
     frame["load_bits"] = frame["load_bits"].astype(float)
     return frame.drop(columns=[name for name in _SHOWN_WHEN_USED if frame[name].isna().all()])
@@ -78,6 +78,9 @@ def _against_roof(
     floors += [(row.flops / ceilings.gflops[row.unit], row.unit)] if row.flops > 0 else []
     nanoseconds, roof = max((f for f in floors if f[0] > 0), default=(math.nan, ""))
     fraction = nanoseconds / 1e9 / seconds
+    if ceilings.busy:
+        text = "its ceilings were measured on a busy machine, and may be too low"
+        return fraction, roof, [Flag(FlagKind.BUSY_CEILINGS, text)]
     if fraction > ABOVE_ROOF:
         text = f"{fraction:.2f}× above the {roof} roof: a count or a ceiling is off"
         return fraction, roof, [Flag(FlagKind.ABOVE_ROOF, text)]

@@ -13,9 +13,9 @@ import pandas as pd
 from workbench.arguments import as_amount, require_bool
 from workbench.experiment.analysis import frames, importing, tables
 from workbench.experiment.analysis.bounds import bound_panels
-from workbench.experiment.cases import decode, encode
-from workbench.experiment.definition import PerCase
-from workbench.experiment.records import FAILURES, Header, Row
+from workbench.experiment.cases import decode, describe, encode
+from workbench.experiment.definition import MARGIN, PerCase
+from workbench.experiment.records import FAILURES, FlagKind, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from workbench.charts.labels import Labels
     from workbench.charts.roofs import Panel
 
-MARGIN = 0.02
 _SUMMARY = ("variant", "status", "error", "seconds", "gb_per_s", "gflops", "roof_fraction", "roof")
 
 
@@ -81,6 +80,30 @@ class Results:
         """Whether every case finished, and no variant was wrong, raised, crashed or hung."""
         failed = any(row.status in FAILURES for row in self._rows)
         return not failed and not self._unfinished
+
+    def assert_ok(self, *, allow_weak_gate: bool = False) -> None:
+        """Raise an AssertionError unless these results show that every variant is right.
+
+        Beyond `ok`, something must have run, each `expect=` must hold, and no gate may be weak.
+        """
+        __tracebackhide__ = True
+        require_bool("allow_weak_gate", allow_weak_gate)
+        refused = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION}
+        refused |= set() if allow_weak_gate else {FlagKind.WEAK_GATE}
+        bad = [
+            row.status in FAILURES or any(flag.kind in refused for flag in row.flags)
+            for row in self._rows
+        ]
+        reasons = [f"{sum(bad):,} of {len(bad):,} rows did not pass"] if any(bad) else []
+        if self._unfinished:
+            reasons.append(f"{self._unfinished:,} of its cases did not finish")
+        elif all(row.status == "skipped" for row in self._rows):
+            reasons, bad = ["nothing ran"], [True] * len(bad)
+        if reasons:
+            keys = self._header.keys
+            rows = self._frame.loc[bad, [*keys, "variant", "status", "error", "message"]]
+            heading = f"{self.name}: {', and '.join(reasons)}."
+            raise AssertionError(tables.as_text(tables.for_reading(rows, keys), [heading]))
 
     @property
     def _unfinished(self) -> int:
@@ -194,6 +217,19 @@ class Results:
         labels = dataclasses.replace(self._labels(self.name), subtitle="")
         return plot_counts(self._frame, list(names) or known, labels, ax)
 
+    def plot_errors(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
+        """Where the wrong rows are wrong: a map of the worst output of each, for the first six."""
+        from workbench.charts.error_map import plot_error_maps
+
+        maps = {
+            f"{row.variant}: {describe(decode(row.case))}": (row.error_map, row.error_shape)
+            for row in self._rows
+            if row.error_map and row.error_shape is not None
+        }
+        if not maps:
+            raise ValueError("No row has wrong values to draw; see .frame for each one's message.")
+        return plot_error_maps(maps, ax)
+
     def save(self, folder: store.Folder, *, overwrite: bool = False) -> None:
         """Write Parquet and JSON that `wb.load` opens, in this release and in later ones."""
         path = store.as_folder("folder", folder)
@@ -221,8 +257,16 @@ class Results:
     def _summary(self) -> pd.DataFrame:
         counts = dict.fromkeys(name for row in self._rows for name in row.counts)
         several = ["machine"] if len(self._header.machines) > 1 else []
-        columns = [*self._header.keys, *_SUMMARY, "load_bits", *counts, *several, "message"]
-        return self._frame[[name for name in columns if name in self._frame]]
+        columns = [
+            *self._header.keys,
+            *_SUMMARY,
+            "timer",
+            "load_bits",
+            *counts,
+            *several,
+            "message",
+        ]
+        return self._frame[[name for name in dict.fromkeys(columns) if name in self._frame]]
 
     def _headline(self) -> list[str]:
         statuses = Counter(row.status for row in self._rows)

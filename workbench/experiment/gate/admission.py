@@ -1,46 +1,41 @@
-"""Put each variant of a case through the gate, so that none can borrow another's answer."""
+"""Put each variant of a case through the gate, so that none can borrow another's answer or repeat
+its own."""
 
-import math
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from time import perf_counter
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from workbench.emulator.findings import Findings
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
-from workbench.experiment.gate.judges import CustomGate, Judgement, ToleranceGate
+from workbench.experiment.gate import buffers, outputs
+from workbench.experiment.gate.backward import Backward
+from workbench.experiment.gate.entrant import RECYCLED_BYTES, Attempt, Entrant
+from workbench.experiment.gate.gate import Gate, Rules
+from workbench.experiment.gate.judgement import Judgement, mismatch
+from workbench.experiment.gate.tolerance import ByOutput
 from workbench.experiment.operands import Arguments, Array, arrays, overlap
-from workbench.observation import Observation, observe
 
-_RECYCLED_BYTES = 32 * 2**20  # glibc hands larger blocks back, and they return as zeros
-
-
-@dataclass
-class Attempt:
-    """One checked call of a variant."""
-
-    copies: Arguments
-    arguments: Arguments
-    output: Any
-    seconds: float
-    device: str
-    observation: Observation
-
-    @property
-    def findings(self) -> Findings:
-        findings = Findings()
-        for finding in self.observation.findings:
-            findings.add(finding)
-        return findings
+_LATE = (
+    "its output changed after it had returned, so that work would go untimed; wait for the thread "
+    "that writes it"
+)
+_STALE = (
+    "stale: with new values in the same buffers, it repeats an earlier answer. Work that may be "
+    "done once for its inputs belongs in prepare="
+)
+_ONLY_FIRST = (
+    "only its first call is right. It may add into a workspace that it never clears, or keep work "
+    "on earlier inputs, which belongs in prepare=. On a later call, "
+)
 
 
 class Admission:
-    """The inputs of one case, their reference result, and what the variants have shown of them.
+    """The inputs of one case, their gate, and what the variants have shown of them.
 
     `beat` is called before each call of the user's code, so that a timeout holds for one call.
     """
@@ -49,179 +44,207 @@ class Admission:
         self,
         definition: Definition,
         inputs: Arguments,
-        rtol: float | None,
-        atol: float | None,
+        rtol: ByOutput,
+        atol: ByOutput,
         beat: Callable[[], None],
     ) -> None:
-        self._definition, self._inputs, self._beat = definition, inputs, beat
+        reference, self._backward = definition.reference, None
+        if definition.backward and reference is not None:
+            self._backward = Backward(reference, inputs, definition.backward)
+            reference = self._backward.of_reference(reference)
+        self._rules = Rules(definition, reference, rtol, atol, beat)
+        self.gate = Gate(self._rules, inputs)
         self._outputs: list[Array] = []  # Held, or `torch.empty` would hand them to the next.
         self._write_only: dict[int, bool] = {}
-        self._expected = self._reference(self._copy_inputs())
-        self._gate: CustomGate | ToleranceGate
-        if definition.check is not None:
-            self._gate = CustomGate(definition.check, inputs, self._expected)
-        else:
-            self._gate = ToleranceGate(self._expected, rtol, atol, _scalar_dtype(inputs))
+        self._shared: dict[int, object] = {}
 
-    def fresh_arguments(
-        self, variant: Variant, poisoning: bool = False
-    ) -> tuple[Arguments, Arguments]:
-        """A private copy of the inputs, and the arguments that the variant makes of it."""
-        copies = self._copy_inputs()
-        if variant.prepare is None:
-            return copies, copies
-        self._poison_free_blocks()
-        self._beat()
-        with self._definition.running(variant.waive, poisoning=poisoning):
-            prepared = variant.prepare(*copies)
-        if prepared is None:
-            raise TypeError("prepare returned None; return the function's arguments.")
-        return copies, operands.as_arguments(prepared)
+    def enter(self, variant: Variant) -> Entrant:
+        return Entrant(self._backward.of(variant) if self._backward else variant, self._rules)
 
-    def attempt(self, variant: Variant) -> Attempt:
-        attempt = self._call(variant)
-        # Without a target, only a call can tell whether new tensors are worth watching.
-        poisoning = bool(attempt.observation.launches) and self._definition.target is None
-        if self._poison_borrowed_buffers(attempt) or poisoning:
-            first_seconds = attempt.seconds
-            attempt = self._call(variant, poisoning)
-            attempt.seconds = first_seconds
-        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, variant)]
-        return attempt
+    def first_call(self, entrant: Entrant) -> tuple[Attempt, list[str]]:
+        """The call to judge, and remarks on the inputs that it has changed."""
+        entrant.start(self.gate.inputs, self.gate.expected)
+        twins = self._prepared_twins(entrant)
+        attempt = entrant.call()
+        changed = [
+            place for place, array, sample in twins if operands.sampled_bytes(array) != sample
+        ]
+        is_untargeted = self._rules.definition.target is None
+        entrant.is_emulated = bool(attempt.observation.launches) and is_untargeted
+        if self._poison_borrowed_buffers(entrant, attempt) or entrant.is_emulated:
+            entrant.start(self.gate.inputs, self.gate.expected)
+            attempt = replace(entrant.call(), seconds=attempt.seconds)
+        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, entrant)]
+        entrant.answer = outputs.fingerprint(attempt.output)
+        return attempt, self._overwritten(entrant, attempt, changed)
 
-    def judge(self, attempt: Attempt) -> Judgement:
-        self._beat()
-        with self._judging():
-            judgement = self._gate.judge(attempt.output)
+    def judge(self, entrant: Entrant, attempt: Attempt) -> Judgement:
+        start = time.monotonic()
+        if laziness := outputs.laziness(attempt.output):
+            return mismatch(laziness)
+        judgement = self.gate.judge(attempt.output, entrant.variant.precision)
         if errors := attempt.findings.errors:
             return replace(judgement, ok=False, message=repr(errors))
-        return judgement
+        if attempt.has_changed and self._rules.definition.check:  # That may have done it.
+            attempt = entrant.call()
+            time.sleep(2 * (time.monotonic() - start))
+        return mismatch(_LATE) if attempt.has_changed else judgement
 
-    def blind_spots(self, attempt: Attempt) -> list[str]:
-        with self._judging():
-            return self._gate.blind_spots(attempt.output)
+    def share_inputs(self, entrant: Entrant) -> None:
+        """Give it the case's one copy of each input that it has only read.
 
-    def timing_arguments(self, attempt: Attempt) -> Arguments:
-        """The attempt's arguments, with the shared inputs in place of copies that it only read.
-
-        That frees the copies, and keeps the luck of their addresses out of the comparison.
+        That frees its own, and keeps the luck of their addresses out of the comparison.
         """
-        if attempt.arguments is not attempt.copies:
-            return attempt.arguments
-        return tuple(
-            shared if _same_bits(own, shared) else own
-            for own, shared in zip(attempt.copies, self._inputs, strict=True)
-        )
+        if entrant.variant.prepare is None:
+            entrant.copies = entrant.arguments = tuple(
+                self._shared.setdefault(place, own) if _same_bits(own, given) else own
+                for place, (own, given) in enumerate(self._pairs(entrant))
+            )
 
-    def overwritten_inputs(self, attempt: Attempt) -> list[int]:
-        """The places of the inputs that the call changed, and did not return."""
-        if attempt.arguments is not attempt.copies:
-            return []
-        outputs = arrays(attempt.output)
-        return [
-            place
-            for place, (own, shared) in enumerate(zip(attempt.copies, self._inputs, strict=True))
-            if _same_bits(own, shared) is False and not any(overlap(own, x) for x in outputs)
-        ]
+    def release_outputs(self) -> None:
+        self._outputs = []
+
+    def move_to(self, inputs: Arguments) -> None:
+        """Judge by other inputs from here on."""
+        old, self._shared = self.gate.inputs, {}
+        vars(self).pop("_made_up", None)
+        del self.gate  # One reference result at a time is enough to hold.
+        try:
+            self.gate = Gate(self._rules, inputs)
+        except Exception:  # They may have left the reference's domain.
+            self.gate = Gate(self._rules, old)
+
+    def judge_again(self, entrant: Entrant) -> tuple[Attempt, Judgement]:
+        """On the present inputs, in the buffers in which it has run."""
+        entrant.refill(self.gate.inputs, self._workspaces(entrant))
+        attempt = entrant.call()
+        repeats = outputs.fingerprint(attempt.output) == entrant.answer
+        judgement = self.judge(entrant, attempt)
+        if judgement.ok:
+            is_stale = repeats and self._repeats_wrongly(entrant)
+            return attempt, mismatch(_STALE) if is_stale else judgement
+        if judgement.message == _LATE or attempt.findings.errors:
+            return attempt, judgement
+        if repeats:
+            return attempt, replace(judgement, message=_STALE)
+        opening = "on other inputs, " if self._fails_afresh(entrant) else _ONLY_FIRST
+        return attempt, replace(judgement, message=opening + judgement.message)
 
     def read_bytes(self) -> int:
         """Of the inputs, less those that have proved to be output buffers."""
-        buffers = [x for i, x in enumerate(arrays(self._inputs)) if self._write_only.get(i)]
-        return operands.count_bytes(self._inputs) - operands.count_bytes(buffers)
+        inputs = self.gate.inputs
+        unread = [x for i, x in enumerate(arrays(inputs)) if self._write_only.get(i)]
+        return operands.count_bytes(inputs) - operands.count_bytes(unread)
 
-    def works_in_place(self, attempt: Attempt) -> bool:
-        return any(not self._write_only.get(index) for index in _returned_inputs(attempt))
+    def works_in_place(self, entrant: Entrant, attempt: Attempt) -> bool:
+        return any(not self._write_only.get(i) for i in _returned_inputs(entrant, attempt))
 
-    def _judging(self) -> AbstractContextManager[None]:
-        return self._definition.running() if self._definition.check else nullcontext()
+    @cached_property
+    def _made_up(self) -> Arguments:
+        copies = self._rules.copy(self.gate.inputs)
+        buffers.shrink_floats(copies)
+        return copies
 
-    def _copy_inputs(self) -> Arguments:
-        with self._definition.running():  # A copy of a stand-in GPU tensor must be one too.
-            return operands.private_copy(self._inputs)
+    def _repeats_wrongly(self, entrant: Entrant) -> bool:
+        """Where `inputs` gives the same values each time, we make up others. They may break what
+        a variant relies on, so only an answer that has not moved is held against it."""
+        with suppress(Exception):
+            entrant.refill(self._made_up)
+            output = entrant.call().output
+            if outputs.fingerprint(output) == entrant.answer:
+                gate = Gate(self._rules, self._made_up)
+                return not gate.judge(output, entrant.variant.precision).ok
+        return False
 
-    def _reference(self, copies: Arguments) -> object:
-        if self._definition.reference is None:
-            return None
-        self._beat()
-        with self._definition.running():
-            return self._definition.reference(*copies)
+    def _fails_afresh(self, entrant: Entrant) -> bool:
+        """Whether the new values are to blame, and not the earlier calls."""
+        with suppress(Exception):
+            outcomes = []
+            for _ in range(2):
+                entrant.start(self.gate.inputs, self.gate.expected)
+                output = entrant.call().output
+                outcomes.append(outputs.fingerprint(output))
+            precision = entrant.variant.precision
+            return outcomes[0] == outcomes[1] and not self.gate.judge(output, precision).ok
+        return False
 
-    def _call(self, variant: Variant, poisoning: bool = False) -> Attempt:
-        copies, arguments = self.fresh_arguments(variant, poisoning)
-        self._poison_free_blocks()
-        self._beat()
-        with observe() as observation, self._definition.running(variant.waive, poisoning=poisoning):
-            start = perf_counter()
-            output = variant.function(*arguments)
-            device = "cpu" if self._definition.target else operands.device_of((arguments, output))
-            if device.startswith("cuda"):
-                torch.cuda.synchronize(device)
-            seconds = perf_counter() - start
-        if output is None:
-            raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
-        return Attempt(copies, arguments, output, seconds, device, observation)
+    def _workspaces(self, entrant: Entrant) -> list[int]:
+        """Its copies of the inputs that come cleared, and that the reference does not read."""
+        pairs = zip(arrays(entrant.copies), arrays(self.gate.inputs), strict=False)
+        return [
+            id(own)
+            for index, (own, new) in enumerate(pairs)
+            if buffers.fill_of(new) not in (None, buffers.fill_of(own))
+            and self._write_only.get(index) is None
+            and self.gate.ignores(index)
+        ]
 
-    def _poison_free_blocks(self) -> None:
-        """Leave NaNs in the free blocks that a new output may get: they held right answers."""
-        for array in arrays(self._expected):
-            device = operands.device_of(array)
-            sizes = [math.prod(array.shape) * width for width in (2, 4, 8)]
-            small = [size for size in sizes if size <= _RECYCLED_BYTES // 4]
-            _ = [torch.full((n,), 255, dtype=torch.uint8, device=device) for n in small * 3]
+    def _pairs(self, entrant: Entrant) -> list[tuple[object, object]]:
+        return list(zip(entrant.copies, self.gate.inputs, strict=True))
 
-    def _poison_borrowed_buffers(self, attempt: Attempt) -> bool:
+    def _prepared_twins(self, entrant: Entrant) -> list[tuple[int, Array, bytes]]:
+        """The prepared arrays that hold an input's values, with its place and a sample."""
+        twins = []
+        for array in arrays(entrant.arguments) if entrant.variant.prepare else ():
+            sample = operands.sampled_bytes(array)
+            twins += [
+                (place, array, sample)
+                for place, given in enumerate(self.gate.inputs)
+                if sample in map(operands.sampled_bytes, arrays(given))
+                and buffers.fill_of(array) is None
+            ]
+        return twins
+
+    def _overwritten(self, entrant: Entrant, attempt: Attempt, changed: list[int]) -> list[str]:
+        if entrant.variant.prepare is None:
+            changed = [i for i, pair in enumerate(self._pairs(entrant)) if _has_changed(*pair)]
+        given = arrays(self.gate.inputs)
+        unread = {id(given[index]) for index, is_unread in self._write_only.items() if is_unread}
+        return [
+            f"overwrites inputs[{place}], and is timed on what it leaves there"
+            for place in dict.fromkeys(changed)
+            if not unread.intersection(map(id, arrays(self.gate.inputs[place])))
+        ]
+
+    def _poison_borrowed_buffers(self, entrant: Entrant, attempt: Attempt) -> bool:
         """Wipe any buffer that may have held the answer before the call. Was there one?"""
         borrowed = [
             output
             for output in arrays(attempt.output)
             if any(overlap(output, earlier) for earlier in self._outputs)
         ]
-        for index in _returned_inputs(attempt):
+        given, has_reference = arrays(self.gate.inputs), self.gate.expected is not None
+        for index in _returned_inputs(entrant, attempt):
             if index not in self._write_only:
-                self._write_only[index] = self._is_write_only(index)
-                if self._write_only[index] and self._expected is not None:
-                    borrowed.append(arrays(self._inputs)[index])
+                is_unread = len(given) > 1 and (not has_reference or self.gate.ignores(index))
+                self._write_only[index] = is_unread
+                if is_unread and has_reference:
+                    borrowed.append(given[index])
         for buffer in borrowed:
             operands.poison(buffer)
         return bool(borrowed)
 
-    def _is_write_only(self, index: int) -> bool:
-        """Whether the reference gives the same result with this input wiped."""
-        if len(arrays(self._inputs)) == 1:
-            return False
-        if self._expected is None:
-            return True
-        try:
-            copies = self._copy_inputs()
-            operands.poison(arrays(copies)[index])
-            return ToleranceGate(self._expected, 0, 0).judge(self._reference(copies)).ok
-        except Exception:  # The reference did look at it.
-            return False
+
+def _returned_inputs(entrant: Entrant, attempt: Attempt) -> list[int]:
+    returned = arrays(attempt.output)
+    copies = enumerate(arrays(entrant.copies))
+    return [index for index, copy in copies if any(overlap(copy, output) for output in returned)]
 
 
-def _returned_inputs(attempt: Attempt) -> list[int]:
-    outputs = arrays(attempt.output)
-    copies = enumerate(arrays(attempt.copies))
-    return [index for index, copy in copies if any(overlap(copy, output) for output in outputs)]
-
-
-def _may_be_recycled(output: Array, variant: Variant) -> bool:
+def _may_be_recycled(output: Array, entrant: Entrant) -> bool:
     on_cpu = operands.device_of(output) == "cpu"
-    return variant.prepare is not None or not on_cpu or output.nbytes <= _RECYCLED_BYTES
+    return entrant.variant.prepare is not None or not on_cpu or output.nbytes <= RECYCLED_BYTES
 
 
-def _same_bits(own: object, shared: object) -> bool | None:
+def _same_bits(own: object, given: object) -> bool:
+    return isinstance(own, torch.Tensor | np.ndarray) and _has_changed(own, given) is False
+
+
+def _has_changed(own: object, given: object) -> bool | None:
     """None where that cannot be told."""
-    mine, theirs = arrays(own), arrays(shared)
-    if not isinstance(own, torch.Tensor | np.ndarray) or len(mine) != 1:
-        return None
+    mine, theirs = arrays(own), arrays(given)
     try:
-        return operands.same_bits(mine[0], theirs[0])
-    except (TypeError, RuntimeError):  # A dtype that torch cannot compare.
+        pairs = zip(mine, theirs, strict=True)
+        return not all(operands.same_bits(*pair) for pair in pairs) if mine else None
+    except (TypeError, ValueError, RuntimeError):  # A dtype that torch cannot compare.
         return None
-
-
-def _scalar_dtype(inputs: Arguments) -> torch.dtype:
-    """A Python float made from f32 or narrower inputs was most likely summed in f32."""
-    narrow = [x for x in arrays(inputs) if "float" in str(x.dtype) and x.itemsize < 8]
-    return torch.float32 if narrow else torch.float64

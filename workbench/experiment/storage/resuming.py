@@ -26,9 +26,11 @@ def digests(
         **definition.amounts,
         "inspect": definition.inspect,
         "target": definition.target,
+        "backward": definition.backward,
+        "recheck": options.recheck,
         "seed": options.seed,
         "cache": options.cache,
-        "rounds": int(options.rounds),
+        "rounds": options.rounds and int(options.rounds),
         "budget": float(options.budget),
         "timeout": timeout and float(timeout),
         "ceilings": options.ceilings,
@@ -38,6 +40,7 @@ def digests(
         parts[_variant(name)] = (variant.function, variant.prepare)
         parts[f"the settings of {_variant(name)}"] = (variant.unit, variant.expect, variant.skip)
         parts[f"what {_variant(name)} waives"] = variant.waive
+        parts[f"the precision of {_variant(name)}"] = variant.precision
     for case in cases:
         parts |= {describe({key: v}): v for key, v in case.items() if _is_only_named(v)}
     return {name: digest(part) for name, part in parts.items()}

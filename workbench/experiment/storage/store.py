@@ -35,13 +35,14 @@ Folder = str | os.PathLike[str]
 _CASE_FILE = re.compile(r"[0-9a-f]{16}\.parquet")
 _SCHEMA = pa.schema(
     dict.fromkeys(("case", "variant", "status", "machine", "message"), pa.string())
-    | dict.fromkeys(("cache", "unit", "code_hash", "target", "limited_by"), pa.string())
+    | dict.fromkeys(("cache", "unit", "code_hash", "target", "limited_by", "timer"), pa.string())
     | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
-    | dict.fromkeys(("calls_per_sample", "load_bits"), pa.int64())
+    | dict.fromkeys(("calls_per_sample", "load_bits", "spill_bytes"), pa.int64())
     | dict.fromkeys(("samples", "yardsticks", "pool_yardsticks"), pa.list_(pa.float64()))
     | dict.fromkeys(("flags", "flag_kinds"), pa.list_(pa.string()))
     | {"counts": pa.map_(pa.string(), pa.float64())}
+    | {"error_map": pa.list_(pa.list_(pa.float32())), "error_shape": pa.list_(pa.int64())}
 )
 
 

@@ -1,79 +1,156 @@
-"""Time a call on a GPU."""
+"""Time calls on a GPU, by one method for all the variants of a case."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from workbench.experiment.operands import Arguments
-from workbench.experiment.timing.rounds import SAMPLE_SECONDS, collector_paused
+from workbench.experiment import operands
+from workbench.experiment.operands import Arguments, arrays
+from workbench.experiment.timing.rounds import SAMPLE_SECONDS, Guard, collector_paused
 
-_ROTATION_IN_L2S = 3
+GRAPH, EVENTS, WALL_CLOCK = "graph", "events", "wall clock"
+
+_ROTATION_IN_CACHES = 3
+_HIP_CACHE_BYTES = 256 << 20  # torch reports an MI300X's L2, in front of a cache of this size.
 _MOST_COPIES = 256
 _SHORT_CALL_SECONDS = 200e-6
+_SURVEYS = 3
+_UNSEEN_SHARE, _SYNC_SECONDS = 1.1, 100e-6
 
 
 def copies_to_rotate(device: str, footprint_bytes: float) -> tuple[int, bool]:
-    """How many copies of the operands to take in turn, and whether they do outgrow L2."""
-    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    needed = max(1, math.ceil(_ROTATION_IN_L2S * l2_bytes / max(footprint_bytes, 1)))
+    """How many copies of the operands to take in turn, and whether they do outgrow the cache."""
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    if torch.version.hip:
+        cache_bytes = max(cache_bytes, _HIP_CACHE_BYTES)
+    needed = max(1, math.ceil(_ROTATION_IN_CACHES * cache_bytes / max(footprint_bytes, 1)))
     return min(needed, _MOST_COPIES), needed <= _MOST_COPIES
 
 
+class _Timing(NamedTuple):
+    """Seconds a call: between two events, on the host, and until the whole device is idle."""
+
+    events: float
+    host: float
+    wall: float
+
+
 class CudaTimer:
-    """Device events around a batch of calls, replayed as a graph where the calls are short."""
+    """`fresh` makes a set of arguments, and `is_right` judges the output of a call on one."""
 
     def __init__(
-        self, function: Callable[..., Any], argument_sets: list[Arguments], device: str
+        self,
+        function: Callable[..., Any],
+        argument_sets: list[Arguments],
+        device: str,
+        fresh: Callable[[], Arguments],
+        is_right: Callable[[object], bool],
     ) -> None:
         self._function, self._argument_sets, self._device = function, argument_sets, device
+        self._fresh, self._is_right = fresh, is_right
         self._graph: torch.cuda.CUDAGraph | None = None
+        self.method = EVENTS
         self.calls = len(argument_sets)
         self.host_seconds = math.nan
         """What the host spends to launch one call."""
+        self.is_short = self.leaves_the_stream = False
 
-    @property
-    def uses_graph(self) -> bool:
+    def survey(self) -> None:
+        """Size the batch, and hold the events against a wall clock."""
+        with torch.cuda.device(self._device):
+            self._time(self._launch)
+            copies, seconds = len(self._argument_sets), max(self._time(self._launch).wall, 1e-6)
+            self.calls = copies * math.ceil(SAMPLE_SECONDS / seconds / copies)
+            timings = [self._time(self._launch) for _ in range(_SURVEYS)]
+        best = _Timing(*map(min, zip(*timings, strict=True)))
+        self.host_seconds, self.is_short = best.host, best.events < _SHORT_CALL_SECONDS
+        self.leaves_the_stream = (
+            best.wall > _UNSEEN_SHARE * best.events + _SYNC_SECONDS / self.calls
+        )
+
+    def capture(self) -> bool:
+        """Whether a graph holds all of the calls' work."""
+        with torch.cuda.device(self._device):
+            if not self._synchronizes() and self._replays_whole():
+                self._graph = self._captured(self._launch)[0]
         return self._graph is not None
 
     def warm_up(self, seconds: float) -> None:
-        with torch.cuda.device(self._device):
-            deadline = perf_counter() + min(seconds, 0.05)
-            timings = [self._time(self._launch)]
-            while perf_counter() < deadline:  # An idle GPU takes a while to raise its clock.
-                timings.append(self._time(self._launch))
-            call_seconds, self.host_seconds = (min(times) for times in zip(*timings, strict=True))
-            copies = len(self._argument_sets)
-            self.calls = copies * math.ceil(SAMPLE_SECONDS / max(call_seconds, 1e-6) / copies)
-            if call_seconds < _SHORT_CALL_SECONDS:
-                self._capture()
+        if self.method != GRAPH:
+            self._graph = None
+        deadline = perf_counter() + min(seconds, 0.05)
+        while perf_counter() < deadline:  # An idle GPU takes a while to raise its clock.
+            self.sample(lambda: False)
 
     def sample(self, settle: Callable[[], bool]) -> float:
         settle()
-        run = self._launch if self._graph is None else self._graph.replay
+        run = self._graph.replay if self._graph and self.method == GRAPH else self._launch
         with torch.cuda.device(self._device):
-            return self._time(run, lead_in=True)[0]
+            if self.method == WALL_CLOCK:
+                return self._time(run).wall
+            return self._time(run, lead_in=True).events
 
     def _launch(self) -> None:
         for arguments in islice(cycle(self._argument_sets), self.calls):
             self._function(*arguments)
 
-    def _capture(self) -> None:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    def _synchronizes(self) -> bool:
+        """That would fail a capture, which is best not tried."""
         try:
-            with torch.cuda.graph(graph):
-                self._launch()
+            with _syncs_refused():
+                self._function(*self._argument_sets[0])
         except RuntimeError:
-            # A call that synchronizes cannot be captured, and is timed launch by launch.
-            torch.cuda.set_stream(stream)
-        else:
-            self._graph = graph
+            return True
+        return False
 
-    def _time(self, run: Callable[[], None], lead_in: bool = False) -> tuple[float, float]:
-        """Seconds a call, on the device and on the host."""
+    def _replays_whole(self) -> bool:
+        """A kernel on another stream runs during the capture, and not in a replay. It then finds
+        NaN in its inputs, and its output is wiped."""
+        arguments = self._fresh()
+        self._function(*self._argument_sets[0])
+        tensors = [x for x in arrays(arguments) if isinstance(x, torch.Tensor)]
+        saved = [x.detach().clone() for x in tensors]
+        for tensor in tensors:
+            if tensor.is_floating_point() and operands.device_of(tensor) != "cpu":
+                operands.overwrite(tensor, lambda values: torch.full_like(values, math.nan))
+        graph, output = self._captured(lambda: self._function(*arguments))
+        if graph is None:
+            return False
+        torch.cuda.synchronize()
+        for array in arrays(output):
+            operands.poison(array)
+        for tensor, values in zip(tensors, saved, strict=True):
+            operands.assign(tensor, values)
+        graph.replay()
+        torch.cuda.synchronize()
+        return self._is_right(output)
+
+    def _captured(self, run: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph | None, object]:
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # torch's own capture stream belongs to the first device that was captured on.
+        stream = torch.cuda.Stream(self._device)
+        with warnings.catch_warnings(action="ignore"):  # Of an empty graph.
+            try:
+                with torch.cuda.graph(graph, stream=stream):
+                    return graph, run()
+            except RuntimeError:
+                torch.cuda.set_stream(current)
+                # Only a capture that ends takes torch's random numbers out of capture mode.
+                with (
+                    suppress(RuntimeError),
+                    torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
+                ):
+                    pass
+                torch.cuda.set_stream(current)
+        return None, None
+
+    def _time(self, run: Callable[[], None], lead_in: bool = False) -> _Timing:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
         with collector_paused():
@@ -82,7 +159,42 @@ class CudaTimer:
             start.record()
             began = perf_counter()
             run()
-            host_seconds = perf_counter() - began
+            host = perf_counter() - began
             stop.record()
-        torch.cuda.synchronize()
-        return start.elapsed_time(stop) / 1e3 / self.calls, host_seconds / self.calls
+            torch.cuda.synchronize()
+            wall = perf_counter() - began
+        return _Timing(*(x / self.calls for x in (start.elapsed_time(stop) / 1e3, host, wall)))
+
+
+def agree_on_a_method(timers: Mapping[str, CudaTimer], guard: Guard) -> list[str]:
+    """Give all the best method that suits each. Returns the names of those that did not raise."""
+    surveyed = {}
+    for name, timer in timers.items():
+        with guard(name):
+            timer.survey()
+            surveyed[name] = timer
+    method = EVENTS
+    if any(timer.leaves_the_stream for timer in surveyed.values()):
+        method = WALL_CLOCK
+    elif any(timer.is_short for timer in surveyed.values()):
+        method = GRAPH
+        for name in list(surveyed):
+            timer = surveyed.pop(name)
+            with guard(name):
+                if method == GRAPH and not timer.capture():
+                    method = EVENTS
+                surveyed[name] = timer
+    for timer in surveyed.values():
+        timer.method = method
+    return list(surveyed)
+
+
+@contextmanager
+def _syncs_refused() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from workbench.experiment.operands import Arguments
+from workbench.experiment.timing import settling
 from workbench.experiment.timing.pools import Pools
 from workbench.experiment.timing.yardsticks import Yardsticks
 from workbench.kernels.cpu.caches import cache_bytes
@@ -130,11 +131,18 @@ def cache_flusher() -> Callable[[], None]:
 
 
 def paired_rounds(
-    timers: Mapping[str, Timer], pools: Pools, guard: Guard, *, rounds: int, budget: float
+    timers: Mapping[str, Timer],
+    pools: Pools,
+    guard: Guard,
+    *,
+    rounds: int | None,
+    budget: float,
+    margin: float,
 ) -> dict[str, list[float]]:
     """Each variant's seconds a call, by round. One that raised is left out.
 
-    A variant that would overrun its share of `budget` seconds sits out the later rounds.
+    A variant that would overrun its share of `budget` seconds sits out the later rounds. Without
+    `rounds`, so does one whose verdicts at `margin` are all settled.
     """
     samples: dict[str, list[float]] = {}
     start = perf_counter()
@@ -148,12 +156,18 @@ def paired_rounds(
 
     costs: dict[str, list[float]] = {name: [] for name in samples}
     playing, shuffler = list(samples), random.Random()
-    for done in range(rounds):
+    settles = rounds is None and len(playing) > 1
+    most = rounds or (max(settling.LOOKS) if settles else settling.LONE_ROUNDS)
+    for done in range(most):
         if done >= LEAST_ROUNDS:
             # One stall must not cost a variant its rounds.
             typical = {name: (sum(c) - max(c)) / (len(c) - 1) for name, c in costs.items()}
-            share = _fair_share([cost * rounds for cost in typical.values()], budget)
+            needs = [t * (most if n in playing else len(costs[n])) for n, t in typical.items()]
+            share = _fair_share(needs, budget)
             playing = [name for name in playing if typical[name] * (done + 1) <= share]
+        if settles and done in settling.LOOKS:
+            still_open = settling.unsettled(samples, playing, margin)
+            playing = [name for name in playing if name in still_open]
         if not playing:
             break
         for name in shuffler.sample(playing, len(playing)):

@@ -8,7 +8,7 @@ from torch.nn.functional import layer_norm
 
 import workbench as wb
 from tests.experiments import QUICK, by_variant, doubling
-from workbench.experiment.gate.judges import ToleranceGate
+from workbench.experiment.gate.tolerance import ToleranceGate
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPERATIONS = {
@@ -124,7 +124,7 @@ def test_tolerances_may_depend_on_the_case():
         lambda output, x: (output == 2 * x).all(),
         lambda output, expected: torch.equal(output.double(), expected),
         lambda output, x: SimpleNamespace(ok=torch.equal(output, 2 * x), error=0.5, message="no"),
-        lambda output, x: torch.testing.assert_close(output, 2 * x) is None,
+        lambda output, x: torch.testing.assert_close(output, 2 * x),
     ],
 )
 def test_a_check_replaces_the_gate_and_sees_unspoiled_inputs(check):
@@ -137,7 +137,9 @@ def test_a_check_that_cannot_fail_or_gives_no_answer_is_caught():
     lax = doubling(reference=None, check=lambda output, x: True).run(**QUICK)
     assert "weak gate" in lax.frame["message"][0]
     silent = doubling(check=lambda output, x: None).run(**QUICK)
-    assert "check returned None" in silent.frame["message"][0]
+    assert "check returned None, also for zeros and a shuffled" in silent.frame["message"][0]
+    by_sum = doubling(check=lambda y, x: torch.testing.assert_close(y.sum(), 2 * x.sum()))
+    assert "also for a shuffled reference;" in by_sum.run(**QUICK).frame["message"][0]
 
 
 def test_a_narrower_output_is_flagged():
@@ -173,11 +175,24 @@ def test_recycled_memory_lends_no_answer():
     assert list(frame["status"]) == ["ok", "wrong"] * 6
 
 
-def test_a_variant_that_overwrites_an_input_it_does_not_return_is_flagged():
-    variants = {"in place": lambda x: x.mul_(2), "clobbers": lambda x: (2 * x, x.zero_())[0]}
-    messages = by_variant(doubling(variants).run(**QUICK), "message")
-    assert messages["in place"] == ""
-    assert messages["clobbers"].startswith("overwrites inputs[0]")
+def test_a_variant_that_is_timed_on_its_own_output_is_flagged():
+    def in_place(x):
+        x.sort(kind="stable")
+        return x
+
+    variants = {
+        "in place": in_place,
+        "on a prepared copy": wb.Variant(in_place, prepare=np.copy),
+        "clobbers": lambda x: (np.sort(x), x.fill(0))[0],
+        "into a buffer": wb.Variant(
+            lambda x, out: np.take(x, x.argsort(), out=out), prepare=lambda x: (x, np.zeros(100))
+        ),
+        "on a copy": np.sort,
+    }
+    results = doubling(variants, [100], inputs=lambda n: np.random.rand(n), reference=np.sort)
+    frame = results.run(**QUICK).frame
+    assert set(frame.status) == {"ok"}
+    assert list(frame.message.str.contains("overwrites inputs")) == [True] * 3 + [False] * 2
 
 
 def test_a_check_that_never_saw_the_reference_says_how_to_get_it():

@@ -25,7 +25,8 @@ def ran():
 @pytest.fixture
 def logged(ran):
     def inputs(n):
-        ran.append(n)
+        if torch.initial_seed() == 0:  # Not the second judgement's.
+            ran.append(n)
         return (torch.randn(n),)
 
     return lambda *sizes, **changes: doubling(sizes=sizes, **{"inputs": inputs} | changes)

@@ -1,10 +1,12 @@
 """The arithmetic of timing, on a fake clock that only the variants advance."""
 
 import itertools
+import os
+import platform
+import subprocess
+import sys
 import threading
 import time
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +14,12 @@ import torch
 
 import workbench as wb
 from tests.experiments import by_variant, doubling
+from workbench.experiment.analysis import verdicts
 from workbench.experiment.definition import Options
-from workbench.experiment.gate import admission
+from workbench.experiment.gate import entrant
 from workbench.experiment.measure import measure_case
-from workbench.experiment.timing import cuda as cuda_timing
-from workbench.experiment.timing import pools
+from workbench.experiment.timing import pools, settling
 from workbench.experiment.timing import rounds as timing
-from workbench.experiment.timing.cuda import CudaTimer, copies_to_rotate
 from workbench.experiment.timing.yardsticks import Yardsticks
 
 
@@ -38,13 +39,15 @@ class Clock:
 
     def run(self, costs, **options):
         variants = {name: self.variant(name, seconds) for name, seconds in costs.items()}
-        return doubling(variants, bytes=1e6, flops=2e6).run(**{"ceilings": False} | options)
+        return doubling(variants, bytes=1e6, flops=2e6).run(
+            **{"ceilings": False, "rounds": 30} | options
+        )
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (timing, admission, cuda_timing):
+    for module in (timing, entrant):
         monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
     monkeypatch.setattr(pools, "running_threads", set)
     return clock
@@ -68,11 +71,11 @@ def test_compiling_and_warming_up_stay_out_of_the_samples(clock):
     assert results.frame["compile_seconds"][0] == pytest.approx(3 - 1e-3)
 
 
-def test_prepare_is_untimed_and_runs_once(clock):
+def test_prepare_is_untimed_and_runs_once_for_each_set_of_values(clock):
     variant = wb.Variant(clock.variant("call", 1e-3), prepare=clock.variant("prepare", 50.0))
     frame = doubling({"a": variant}, reference=lambda x: 4 * x).run(ceilings=False).frame
     assert frame["seconds"][0] == pytest.approx(1e-3)
-    assert clock.calls.count("prepare") == 1
+    assert clock.calls.count("prepare") == 2
 
 
 def test_short_calls_are_batched(clock):
@@ -104,9 +107,42 @@ def test_a_pool_that_slept_gets_time_to_wake(clock, monkeypatch):
 def test_the_budget_bounds_a_slow_variant_and_spares_a_quick_one(clock):
     results = clock.run({"quick": 1e-3, "slow": 0.2, "glacial": 10.0}, budget=5)
     rounds = results.samples.groupby("variant").size()
-    assert (rounds["quick"], rounds["glacial"], clock.calls.count("glacial")) == (30, 3, 4)
+    assert (rounds["quick"], rounds["glacial"], clock.calls.count("glacial")) == (30, 3, 5)
     assert 3 < rounds["slow"] < 15
     assert list(results.speedup("quick")["verdict"]) == ["slower", "slower"]
+
+
+def test_rounds_go_on_until_each_verdict_is_settled(clock):
+    random = np.random.default_rng(0)
+
+    def noisy(seconds):
+        return lambda _: seconds * np.exp(random.normal(0, 0.05))
+
+    costs = {"a": noisy(1e-3), "again": noisy(1e-3), "far": noisy(3e-3)}
+    results = clock.run(costs, rounds=None)
+    rounds = results.samples.groupby("variant").size()
+    assert (rounds["far"], rounds["a"]) == (10, rounds["again"])
+    assert 100 < rounds["a"] < 1000
+    assert list(results.speedup("a").verdict) == ["same", "slower"]
+
+    start = clock.now
+    on_the_margin = clock.run({"a": noisy(1e-3), "b": noisy(1.02e-3)}, rounds=None)
+    assert clock.now - start == pytest.approx(5, rel=0.05)
+    assert on_the_margin.speedup("a").verdict[0] == "unresolved"
+    assert len(clock.run({"alone": 1e-3}, rounds=None).samples) == 30
+
+
+def test_looking_early_keeps_the_error_rate():
+    """The worst case: the true difference lies just on the margin."""
+    trials = np.exp(np.random.default_rng(0).normal(0, 0.05, (500, 2, 900)))
+    false = 0
+    for old, new in trials:
+        looks = sorted(n for n in settling.LOOKS if n <= 900)
+        stops = (n for n in looks if settling.is_settled(1.02 * old[:n], new[:n], 0.02))
+        n = next(stops, 900)
+        ratio = verdicts.speedup(list(1.02 * old[:n]), list(new[:n]), paired=True)
+        false += verdicts.verdict(ratio, 0.02) == "faster"
+    assert false / len(trials) < 0.04
 
 
 def test_a_cold_call_follows_an_untimed_flush(clock, monkeypatch):
@@ -201,73 +237,42 @@ def test_every_variant_gets_the_same_threads_and_the_caller_gets_its_own_back():
     assert results.machines["threads"].tolist() == [1]
 
 
-class FakeGpu:
-    """A queue: a launch costs the host `launch` seconds, and the device `kernel` seconds."""
+def test_a_compiled_function_that_has_gone_eager_is_flagged():
+    def double(x):
+        return x + x
 
-    def __init__(self, clock, launch, kernel):
-        self.clock, self.launch, self.kernel = clock, launch, kernel
-        self.busy_until, self.captured, self.used = 0.0, None, []
-
-    def call(self, argument):
-        self.clock.now += self.launch
-        self.used.append(argument)
-        if self.captured is None:
-            self.enqueue(1)
-        else:
-            self.captured.append(argument)
-
-    def enqueue(self, kernels):
-        self.busy_until = max(self.busy_until, self.clock.now) + kernels * self.kernel
-
-    def synchronize(self):
-        if self.captured is not None:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        self.clock.now = max(self.clock.now, self.busy_until)
-
-    def Event(self, enable_timing):
-        event = SimpleNamespace(elapsed_time=lambda later: 1e3 * (later.at - event.at))
-        event.record = lambda: setattr(event, "at", max(self.busy_until, self.clock.now))
-        return event
-
-    def CUDAGraph(self):
-        graph = SimpleNamespace(calls=[], replay=lambda: self.enqueue(len(graph.calls)))
-        return graph
-
-    @contextmanager
-    def graph(self, graph):
-        self.captured = graph.calls
-        try:
-            yield
-        finally:
-            self.captured = None
-
-    device = staticmethod(nullcontext)
-    current_stream = set_stream = staticmethod(lambda *stream: None)
-    get_device_properties = staticmethod(lambda device: SimpleNamespace(L2_cache_size=50e6))
+    variants = {"compiled": torch.compile(double, backend="eager", dynamic=False), "eager": double}
+    frame = doubling(variants, range(2, 12)).run(rounds=1, budget=0, ceilings=False).frame
+    flagged = frame[frame.message.str.contains("torch.compile ran double eagerly")]
+    assert list(zip(flagged.n, flagged.variant, strict=True)) == [
+        (10, "compiled"),
+        (11, "compiled"),
+    ]
+    torch.compiler.reset()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "synchronizes", "graph", "seconds"),
-    [(2e-6, False, True, 2e-6), (5e-3, False, False, 5e-3), (2e-6, True, False, 22e-6)],
-)
-def test_the_cuda_timer_sees_the_device_and_not_the_host(
-    clock, monkeypatch, kernel, synchronizes, graph, seconds
-):
-    gpu = FakeGpu(clock, launch=20e-6, kernel=kernel)
-    monkeypatch.setattr(cuda_timing, "torch", SimpleNamespace(cuda=gpu))
-    call = (lambda x: (gpu.call(x), gpu.synchronize())) if synchronizes else gpu.call
-    timer = CudaTimer(call, [(0,), (1,), (2,)], "cuda:0")
-    timer.warm_up(0.01)
-    assert timer.sample(lambda: None) == pytest.approx(seconds)
-    assert (timer.uses_graph, gpu.used[-3:]) == (graph, [0, 1, 2])
-    assert timer.host_seconds == pytest.approx(20e-6 + synchronizes * kernel)
-    assert copies_to_rotate("cuda:0", 40e6) == (4, True)
-    assert copies_to_rotate("cuda:0", 64) == (256, False)
+FAULTS = """
+import resource
+from workbench.experiment.timing.allocator import keeping_freed_memory
+
+def faults():
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(b"x") * 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with keeping_freed_memory():
+    inside = faults()
+print(inside)
+"""
 
 
-@pytest.mark.gpu
-def test_a_short_gpu_call_is_timed_and_flagged():
-    experiment = doubling(inputs=lambda n: (torch.randn(n, device="cuda"),))
-    frame = experiment.run(ceilings=False).frame
-    assert (frame["host_seconds"] > frame["seconds"]).all()
-    assert frame["message"].str.contains("launch-bound").all()
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_dasks_trimming_is_undone():
+    def faults(script):
+        environment = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
+        return int(subprocess.check_output([sys.executable, "-c", script], env=environment))
+
+    assert faults(FAULTS) < 10
+    if faults(FAULTS.replace("with keeping_freed_memory()", "if True")) < 200:
+        pytest.skip("this system does not count page faults")

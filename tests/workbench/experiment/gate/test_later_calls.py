@@ -1,0 +1,226 @@
+"""Variants that are right once, or only later, or at a rival's cost."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests.experiments import QUICK, by_variant, doubling
+from workbench.experiment import torch_settings
+
+FIXED = torch.linspace(1, 2, 64)
+INPUTS = {
+    "random": lambda n: torch.randn(n),
+    "fixed": lambda n: FIXED,
+    "seeded by hand": lambda n: np.random.default_rng(0).random(n),
+    "read-only": lambda n: np.broadcast_to(np.random.rand(n), (2, n)),
+}
+
+
+def outcome(variant, **changes):
+    changes = {"reference": lambda x: 2 * x} | changes
+    row = doubling({"a": variant}, [64], **changes).run(**QUICK).frame.iloc[0]
+    return row.status, row.message
+
+
+def caching(key):
+    answers = {}
+    return lambda x, *_: answers.setdefault(key(x), 2 * x)
+
+
+@pytest.mark.parametrize("inputs", INPUTS.values(), ids=INPUTS)
+@pytest.mark.parametrize("key", [len, id])
+def test_a_cached_answer_is_stale(key, inputs):
+    status, message = outcome(caching(key), inputs=inputs)
+    assert status == "wrong"
+    assert "repeats an earlier answer" in message
+    assert "prepare=" in message
+    assert outcome(lambda x: x + x, inputs=inputs) == ("ok", "")
+    assert torch.equal(FIXED, torch.linspace(1, 2, 64))
+
+
+def test_so_it_is_by_any_key_but_the_values_with_a_check_or_after_prepare():
+    assert outcome(caching(lambda x: (x.data_ptr(), x._version)))[0] == "wrong"
+    assert outcome(caching(len), check=lambda y, x: y.equal(2 * x))[0] == "wrong"
+    prepared = wb.Variant(caching(torch.Tensor.data_ptr), prepare=torch.clone)
+    assert outcome(prepared)[0] == "wrong"
+    results = doubling({"a": caching(len)}).run(recheck=False, **QUICK)
+    assert results.ok
+
+
+def test_a_wrong_row_keeps_no_time():
+    results = doubling({"cached": caching(len), "add": lambda x: x + x}).run(**QUICK)
+    assert list(results.frame.seconds.isna()) == [True, False]
+    assert set(results.samples.variant) == {"add"}
+
+
+def test_packed_weights_belong_in_prepare():
+    packed = {}
+
+    def inside(x, w):
+        return x @ packed.setdefault(w.data_ptr(), w.T.contiguous())
+
+    variants = {
+        "inside": inside,
+        "prepared": wb.Variant(torch.matmul, prepare=lambda x, w: (x, w.T.contiguous())),
+        "closed over": wb.Variant(
+            lambda f, x: f(x), prepare=lambda x, w: (w.T.clone().__rmatmul__, x)
+        ),
+    }
+    results = doubling(
+        variants, inputs=lambda n: tuple(torch.randn(2, n, n)), reference=lambda x, w: x @ w.T
+    ).run(**QUICK)
+    assert list(results.frame.status) == ["wrong", "ok", "ok"]
+    assert "belongs in prepare=" in results.frame.message[0]
+
+
+@pytest.mark.parametrize("inputs", ["random", "fixed"])
+@pytest.mark.parametrize("home", ["global", "prepared", "input"])
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_workspace_that_is_never_cleared(home, clears, inputs):
+    def add_into(x, workspace=torch.zeros(64)):  # noqa: B008
+        return (workspace.zero_() if clears else workspace).add_(x, alpha=2).clone()
+
+    def with_zeros(x):
+        return x, torch.zeros(64)
+
+    variant = wb.Variant(add_into, prepare=with_zeros if home == "prepared" else None)
+    make = (lambda n: with_zeros(INPUTS[inputs](n))) if home == "input" else INPUTS[inputs]
+    status, message = outcome(variant, inputs=make, reference=lambda x, *_: 2 * x)
+    assert status == ("ok" if clears else "wrong")
+    assert clears or "workspace that it never clears" in message
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_so_in_triton(target):
+    pytest.importorskip("triton")
+    from tests.tiles import jit
+
+    kernel = jit(
+        "@triton.jit\ndef kernel(x_ptr, out_ptr):\n    i = tl.arange(0, 64)\n"
+        "    tl.atomic_add(out_ptr + i, 2 * tl.load(x_ptr + i))\n"
+    )
+
+    def launch(x, workspace):
+        kernel[(1,)](x, workspace)
+        return workspace.clone()
+
+    kept = torch.zeros(64)
+    assert outcome(lambda x: launch(x, kept), target=target)[0] == "wrong"
+    assert outcome(lambda x: launch(x, torch.zeros(64)), target=target)[0] == "untimed"
+
+
+def test_a_bug_that_only_the_new_values_show_is_not_blamed_on_a_cache():
+    draws = iter([1.0, -1.0])
+    status, message = outcome(lambda x: 2 * x.abs(), inputs=lambda n: torch.rand(n) * next(draws))
+    assert (status, message.startswith("on other inputs, 64 of 64")) == ("wrong", True)
+
+
+def test_inputs_that_change_shape_or_can_be_made_once_are_no_fault():
+    once = [torch.randn(64)]
+    assert outcome(lambda x: x + x, inputs=lambda n: once.pop()) == ("ok", "")
+    assert (
+        outcome(lambda x: x + x, inputs=lambda n: torch.randn(np.random.randint(9, 99)))[0] == "ok"
+    )
+
+
+def test_made_up_values_may_break_what_a_variant_relies_on():
+    rotation = torch.linalg.qr(torch.randn(8, 8).double())[0]
+    changes = {"inputs": lambda n: rotation, "reference": torch.linalg.inv}
+    assert outcome(lambda x: x.T.clone(), **changes) == ("ok", "")
+
+
+class Lazy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return function(*(2 * x.source if isinstance(x, cls) else x for x in args), **kwargs or {})
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        return function(*(2 * x.source if isinstance(x, cls) else x for x in args), **kwargs or {})
+
+
+@pytest.mark.parametrize("check", [None, lambda y, x: torch.equal(y, 2 * x)])
+def test_a_tensor_that_computes_on_first_use(check):
+    def returning(make):
+        def variant(x):
+            out = make(x)
+            out.source = x
+            return out
+
+        return variant
+
+    class Marked(torch.Tensor):
+        pass
+
+    lazy = returning(lambda x: torch.empty_like(x).as_subclass(Lazy))
+    wrapped = returning(lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape))
+    for variant in (lazy, wrapped):
+        status, message = outcome(variant, check=check)
+        assert (status, "does not hold its values yet" in message) == ("wrong", True), message
+    assert outcome(lambda x: (2 * x).as_subclass(Marked), check=check)[0] == "ok"
+
+
+@pytest.mark.parametrize("has_check", [False, True])
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_work_that_is_handed_to_a_thread(is_pooled, has_check):
+    def patient(y, x):
+        time.sleep(0.01)
+        return y.equal(2 * x)
+
+    with ThreadPoolExecutor(1) as pool:
+
+        def variant(x):
+            out = torch.empty_like(x)
+            if is_pooled:
+                pool.submit(torch.add, x, x, out=out)
+            else:
+                threading.Timer(1e-3, torch.add, (x, x), {"out": out}).start()
+            return out
+
+        for _ in range(5):
+            status, message = outcome(variant, check=patient if has_check else None)
+            assert status == "wrong" or "thread" in message
+        waiting = outcome(lambda x: pool.submit(torch.add, x, x).result())
+    assert waiting[0] == "ok"
+    assert "leaves a thread" not in waiting[1]
+
+
+def test_a_check_may_use_the_output_up():
+    assert outcome(lambda x: x + x, check=lambda y, x: not y.sub_(2 * x).any())[0] == "ok"
+
+
+@pytest.mark.parametrize("where", ["call", "prepare"])
+def test_a_variants_settings_hold_for_it_alone(where):
+    before, seen = torch_settings.current(), {"meddler": set(), "rival": set()}
+
+    def meddle(x):
+        torch.set_float32_matmul_precision("medium")
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.benchmark = True
+        torch.set_flush_denormal(True)
+        return x
+
+    def witness(name):
+        def variant(x):
+            if name == "meddler" and where == "call":
+                meddle(x)
+            seen[name].add(torch_settings.current() == before)
+            return x + x
+
+        return variant
+
+    meddler = wb.Variant(witness("meddler"), prepare=meddle if where == "prepare" else None)
+    results = doubling({"meddler": meddler, "rival": witness("rival")}, [8, 9]).run(**QUICK)
+    assert set(by_variant(results).values()) == {"ok"}
+    assert seen == {"meddler": {False}, "rival": {True}}
+    assert torch_settings.current() == before

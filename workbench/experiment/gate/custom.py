@@ -1,0 +1,104 @@
+"""A gate that the user has written."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.experiment import operands
+from workbench.experiment.cases import signature_of
+from workbench.experiment.gate.judgement import Judgement
+from workbench.experiment.gate.tolerance import IMPOSTORS
+from workbench.experiment.operands import Arguments, arrays
+
+_QUICK_CHECK_SECONDS = 0.1
+
+
+class CustomGate:
+    """`check(output, *inputs)`. A parameter named `expected` gets the reference's result."""
+
+    def __init__(self, check: Callable[..., Any], inputs: Arguments, expected: object) -> None:
+        self._check, self._inputs, self._keywords = check, inputs, {}
+        self._seconds = 0.0
+        self._can_fail = False
+        signature = signature_of(check)
+        if signature is not None and "expected" in signature.parameters and expected is not None:
+            self._keywords = {"expected": expected}
+            if list(signature.parameters)[1:] == ["expected"]:
+                self._inputs = ()
+        self._refusal = "check refused the output"
+        if expected is not None and not self._keywords:
+            self._refusal += "; to get the reference's result, it needs a parameter named expected"
+
+    def judge(self, output: object) -> Judgement:
+        start = time.perf_counter()
+        judgement = self._ask(output)
+        self._seconds = time.perf_counter() - start
+        if judgement is None and not self._can_fail:
+            fakes = {name: x for name, x in _impostors(output).items() if _differs(x, output)}
+            taken = [name for name, fake in fakes.items() if self.passes(fake)]
+            if taken or not fakes:
+                reason = f"also for {' and '.join(taken)}" if taken else "and cannot be tried"
+                raise TypeError(
+                    f"check returned None, {reason}; return a bool, or assert something."
+                )
+            self._can_fail = True
+        return judgement or Judgement(True)
+
+    def blind_spots(self, output: object) -> list[str]:
+        """As for the default gate, where the output is one array and the check is quick."""
+        if not (self.is_quick and isinstance(output, torch.Tensor | np.ndarray)):
+            return []
+        return [name for name, fake in _impostors(output).items() if self.passes(fake)]
+
+    @property
+    def is_quick(self) -> bool:
+        return self._seconds <= _QUICK_CHECK_SECONDS
+
+    def passes(self, output: object) -> bool:
+        try:
+            judgement = self._ask(output)
+        except Exception:  # Raising is one way to turn an impostor down.
+            return False
+        return judgement is None or judgement.ok
+
+    def _ask(self, output: object) -> Judgement | None:
+        try:
+            answer = self._check(output, *self._inputs, **self._keywords)
+        except AssertionError as error:
+            return Judgement(False, message=str(error) or "an assertion of check failed")
+        if answer is None:
+            return None
+        ok = getattr(answer, "ok", answer)
+        if isinstance(ok, torch.Tensor | np.ndarray | np.generic) and math.prod(ok.shape) == 1:
+            ok = ok.item()
+        if not isinstance(ok, bool):
+            raise TypeError(f"check returned {answer!r:.60}; return a bool, or an object with .ok.")
+        size, errors = getattr(answer, "error", None), getattr(answer, "errors", None)
+        return Judgement(
+            ok,
+            math.nan if size is None else float(size),
+            message="" if ok else str(getattr(answer, "message", "") or self._refusal),
+            errors=errors if isinstance(errors, torch.Tensor) and not ok else None,
+        )
+
+
+def _impostors(output: object) -> dict[str, object]:
+    if isinstance(output, float | int | np.generic):
+        return {"zeros": type(output)(0)}
+    output = operands.as_tensor(output) if isinstance(output, torch.Tensor) else output
+    fakes: dict[str, object] = {}
+    for name, make in IMPOSTORS.items():
+        if any(name == "zeros" or math.prod(array.shape) > 1 for array in arrays(output)):
+            (fakes[name],) = operands.private_copy((output,))
+            for array in arrays(fakes[name]):
+                operands.overwrite(array, make)
+    return fakes
+
+
+def _differs(fake: object, output: object) -> bool:
+    pairs = list(zip(arrays(fake), arrays(output), strict=True))
+    return any(not operands.same_bits(*pair) for pair in pairs) if pairs else fake != output

@@ -1,0 +1,99 @@
+"""Name the parts of an output, and take them as they stand when the variant returns."""
+
+import ctypes
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.experiment import operands
+from workbench.experiment.operands import arrays, as_tensor, leaves
+
+_WINDOWS, _WINDOW_BYTES = 16, 256
+_NUMERIC = (torch.Tensor, np.ndarray, np.generic, Number, list)
+
+
+@dataclass
+class WithGradients:
+    """The result of a forward and a backward pass."""
+
+    output: Any
+    gradients: dict[str, torch.Tensor]
+
+
+def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str, Any]:
+    """By the names that messages use. `scalar_dtype` is the precision behind a bare float."""
+    if isinstance(value, WithGradients):
+        return parts(value.output, scalar_dtype) | value.gradients
+    found = dict(leaves(value, "output"))
+    for name, leaf in found.items():
+        if type(leaf) is float:
+            found[name] = torch.tensor(leaf, dtype=scalar_dtype)
+        elif isinstance(leaf, _NUMERIC) or operands.is_foreign_gpu_array(leaf):
+            found[name] = as_tensor(leaf)
+    return found
+
+
+def aliases(value: object) -> dict[str | int, list[str]]:
+    """The parts that each name and position means, in a tolerance that is given by output."""
+    output, gradients = value, {}
+    if isinstance(value, WithGradients):
+        output, gradients = value.output, value.gradients
+    if isinstance(output, Mapping):
+        members = [(key, item, f"[{key!r}]") for key, item in output.items()]
+    elif isinstance(output, tuple | list) and list(parts(output)) != ["output"]:
+        names = getattr(output, "_fields", None) or getattr(output, "__match_args__", ())
+        names = names or range(len(output))
+        members = [(names[i], item, f"[{i}]") for i, item in enumerate(output)]
+    elif dataclasses.is_dataclass(output):
+        members = [(key, item, f".{key}") for key, item in vars(output).items()]
+    else:
+        members = [("output", output, "")]
+    named = {
+        key: [name for name, _ in leaves(item, f"output{path}")] for key, item, path in members
+    } | {name: [name] for name in gradients}
+    return {"output": list(parts(output)), **dict(enumerate(named.values())), **named}
+
+
+def laziness(output: object) -> str | None:
+    """Why a tensor in `output` may compute only when it is used."""
+    for _, leaf in leaves(output):
+        kind = type(leaf)
+        if not isinstance(leaf, torch.Tensor) or kind is torch.Tensor:
+            continue
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            is_lazy = not hasattr(leaf, "__tensor_flatten__")  # That names the tensors it holds.
+        else:
+            held = as_tensor(leaf).clone()
+            is_lazy = not operands.same_bits(held, as_tensor(leaf.clone()))
+        if is_lazy:
+            return (
+                f"it returns a {kind.__name__} that does not hold its values yet, so their work "
+                "would go untimed; return a plain tensor"
+            )
+    return None
+
+
+def peek(output: object) -> list[bytes]:
+    """Some of its memory, from the end. No other Python thread gets a turn meanwhile."""
+    seen = []
+    with torch._C.DisableTorchFunction():
+        for array in arrays(output):
+            start, stop = operands.span(array)
+            if start and (isinstance(array, np.ndarray) or array.is_cpu):
+                step = max((stop - start) // _WINDOWS, _WINDOW_BYTES)
+                for end in range(stop, start, -step):
+                    size = min(_WINDOW_BYTES, end - start)
+                    seen.append(ctypes.string_at(end - size, size))
+    return seen
+
+
+def fingerprint(output: object) -> list[object]:
+    """Enough of an answer to know it again."""
+    found = (leaf for _, leaf in leaves(output))
+    plain = [leaf for leaf in found if isinstance(leaf, Number | str | list)]
+    return [*plain, *map(operands.sampled_bytes, arrays(output))]
