@@ -13,7 +13,7 @@ test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lab: install
-	$(BIN)/workbench lab
+	$(BIN)/workbench lab $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,7 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from workbench.charts import style
-from workbench.charts.labels import Labels, add_legend, case_names, panel_axes, variant_entries
+from workbench.charts.labels import (
+    Labels,
+    add_legend,
+    case_names,
+    failure_entries,
+    panel_axes,
+    variant_entries,
+)
 
 _MOST_BARS = 48
 
@@ -52,6 +59,7 @@ def plot_counts(
         drawn_on.suptitle(title, x=0.01, ha="left", color=style.INK, fontsize=12, weight="bold")
     else:
         style.set_title(drawn_on, labels.title, subtitle)
-    if len(groups) > 1:
-        add_legend(all_axes[:3][-1], variant_entries(labels, variant_of))
+    entries = failure_entries(labels) | variant_entries(labels, variant_of * (len(groups) > 1))
+    if entries:
+        add_legend(all_axes[:3][-1], entries)
     return drawn_on

@@ -1,7 +1,7 @@
 """The words and numbers around a chart of results."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import pandas as pd
 from matplotlib.artist import Artist
@@ -13,7 +13,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from workbench.charts import style
 
-_LEGEND_ENTRIES = 18
+_LEGEND_ENTRIES = 24
+_ROOMY_ENTRIES = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Labels:
     """The columns that name a case."""
     variants: Sequence[str]
     """All of them, shown or not, so that each keeps its colour from chart to chart."""
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """In a few words, by variant. A chart says so, where it would otherwise just lack a point."""
 
 
 def case_names(frame: pd.DataFrame, keys: Sequence[str]) -> "pd.Series[str]":
@@ -42,12 +45,17 @@ def _key_text(key: str, text: str) -> str:
 
 
 def variant_entries(labels: Labels, shown: Iterable[str]) -> dict[str, Artist]:
-    present = set(shown)
+    """In the order of `shown`."""
+    looks = style.looks(labels.variants)
     return {
-        name: Line2D([], [], color=colour, marker=marker, linestyle="")
-        for name, (colour, marker) in style.looks(labels.variants).items()
-        if name in present
+        name: Line2D([], [], color=looks[name][0], marker=looks[name][1], linestyle="")
+        for name in shown
     }
+
+
+def failure_entries(labels: Labels) -> dict[str, Artist]:
+    cross = Line2D([], [], color=style.ALERT, marker="x", markeredgewidth=2, linestyle="")
+    return {f"{name}: {words}": cross for name, words in labels.failures.items()}
 
 
 def add_legend(ax: Axes, entries: dict[str, Artist]) -> None:
@@ -61,9 +69,11 @@ def add_legend(ax: Axes, entries: dict[str, Artist]) -> None:
         bbox_to_anchor=(1.01, 1),
         frameon=False,
         fontsize=style.FONT_POINTS,
+        labelspacing=0.5 if len(names) <= _ROOMY_ENTRIES else 0.1,
+        labelcolor=style.INK,
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(style.literal(name, 32))  # Afterwards: `legend` drops names like "_this".
+        text.set_text(style.literal(name, 36))  # Afterwards: `legend` drops names like "_this".
 
 
 def plain_log_ticks(axis: Axis, suffix: str = "") -> None:
@@ -79,8 +89,10 @@ def plain_log_ticks(axis: Axis, suffix: str = "") -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def say_nothing_to_draw(ax: Axes, reason: str) -> None:
+def say_nothing_to_draw(ax: Axes, reason: str, labels: Labels) -> None:
     ax.text(0.5, 0.5, reason, transform=ax.transAxes, ha="center", color=style.MUTED)
+    if labels.failures:
+        add_legend(ax, failure_entries(labels))
     ax.set(xticks=[], yticks=[])
 
 

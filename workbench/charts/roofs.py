@@ -17,6 +17,7 @@ from workbench.charts.labels import (
     Labels,
     add_legend,
     case_names,
+    failure_entries,
     panel_axes,
     plain_log_ticks,
     say_nothing_to_draw,
@@ -24,6 +25,7 @@ from workbench.charts.labels import (
 )
 
 _CROWD = 150
+_NAMED_CASES = 12
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -62,14 +64,14 @@ def _plot_panels(
         draw(panel_ax, panel, labels)
     if not panels:
         style.set_title(all_axes[0], labels.title, labels.subtitle)
-        say_nothing_to_draw(all_axes[0], "No variant was timed.")
+        say_nothing_to_draw(all_axes[0], "No variant was timed.", labels)
     return drawn_on
 
 
 def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     points = panel.points[(panel.points["flops"] > 0) & (panel.points["bytes"] > 0)]
     if points.empty:
-        say_nothing_to_draw(ax, "No timed row has both flops and bytes.")
+        say_nothing_to_draw(ax, "No timed row has both flops and bytes.", labels)
         return
     intensity = points["flops"] / points["bytes"]
     rates, peak = panel.gb_per_s.values(), max(panel.gflops.values(), default=math.inf)
@@ -92,26 +94,60 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     for rate, names in _shared_labels(panel.gflops, line_height).items():
         _label_roof(ax, f"{names} GFLOP/s", right, rate, align="right")
 
-    # Points of one intensity would hide each other, so variants stand a hair apart.
-    entries = variant_entries(labels, points["variant"])
-    step = (right / left) ** min(0.011, 0.06 / len(entries))
-    nudge = {name: step ** (i - (len(entries) - 1) / 2) for i, name in enumerate(entries)}
-    x = intensity * points["variant"].map(nudge)
-    _draw_points(ax, points, x, points["gflops"], labels, hollow=panel.is_bound)
-    apart = "; variants are set slightly apart" * (len(entries) > 1)
-    ax.set(xlabel=f"arithmetic intensity (FLOP/byte{apart})", ylabel="GFLOP/s")
+    entries = _ranked_entries(points, "gflops", labels)
+    _draw_points(ax, points, intensity, points["gflops"], labels, hollow=panel.is_bound)
+    _label_cases(ax, points, intensity, labels)
+    ax.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="GFLOP/s")
     if panel.is_bound:
         ax.set_ylabel("GFLOP/s, at most")
-        entries["hollow: a bound"] = Line2D([], [], color=style.MUTED, marker="o", mfc="w", ls="")
+        entries["hollow: a bound"] = Line2D(
+            [], [], color=style.MUTED, marker="o", mfc="none", ls=""
+        )
     plain_log_ticks(ax.xaxis)
     plain_log_ticks(ax.yaxis)
     add_legend(ax, entries)
 
 
+def _ranked_entries(points: pd.DataFrame, rate: str, labels: Labels) -> dict[str, Artist]:
+    """The fastest first, as they lie on the chart."""
+    ranked = points.groupby("variant")[rate].median().sort_values(ascending=False).index
+    return failure_entries(labels) | variant_entries(labels, ranked)
+
+
+def _label_cases(ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", labels: Labels) -> None:
+    """Each at its fastest point. The names stand in a column, clear of the points and the roofs."""
+    cases = case_names(points, labels.keys)
+    if not 1 < cases.nunique() <= _NAMED_CASES:
+        return
+    best = points["gflops"].groupby(cases).idxmax()
+    to_axes = ax.transData + ax.transAxes.inverted()
+    places = {case: to_axes.transform((x[i], points["gflops"][i])) for case, i in best.items()}
+    rightmost, leftmost = (pick(place[0] for place in places.values()) for pick in (max, min))
+    on_right = rightmost < 0.68 or leftmost < 0.35
+    order = sorted(places, key=lambda case: -places[case][1])
+    height = max(places[order[0]][1] - 0.04, 0.05 * len(order))
+    for case in order:
+        height = max(min(height, places[case][1] - 0.04), 0.05 * (len(order) - order.index(case)))
+        column = min(rightmost + 0.06, 0.72) if on_right else leftmost - 0.06
+        ax.annotate(
+            style.literal(case, 32),
+            places[case],
+            (column, height),
+            xycoords="axes fraction",
+            ha="left" if on_right else "right",
+            va="center",
+            fontsize=8,
+            color=style.MUTED,
+            arrowprops={"arrowstyle": "-", "color": style.GRID, "relpos": (not on_right, 0.5)},
+            zorder=2,
+        )
+        height -= 0.05
+
+
 def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:
     points = panel.points[panel.points["bytes"] > 0]
     if points.empty:
-        say_nothing_to_draw(ax, "No timed row has bytes.")
+        say_nothing_to_draw(ax, "No timed row has bytes.", labels)
         return
     left, right = points["bytes"].min() / 2, points["bytes"].max() * 2
     start, highest = left, points["gb_per_s"].max()
@@ -132,7 +168,7 @@ def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:
         start, highest, lowest = end, max(highest, rate), min(lowest, rate)
     ax.set(xlim=(left, right), ylim=(lowest / 1.4, highest * 1.5))
 
-    entries = variant_entries(labels, points["variant"]) | _join_sizes(ax, points, labels)
+    entries = _ranked_entries(points, "gb_per_s", labels) | _join_sizes(ax, points, labels)
     _draw_points(ax, points, points["bytes"], points["gb_per_s"], labels)
     ax.set(xlabel="bytes read and written", ylabel="GB/s")
     plain_log_ticks(ax.xaxis)
@@ -170,11 +206,19 @@ def _draw_points(
         if not (own := points["variant"] == variant).any():
             continue
         if hollow:
-            ax.scatter(x[own], y[own], 40, "white", marker=marker, lw=1.5, ec=colour, zorder=3)
+            ax.scatter(x[own], y[own], 40, style.PAPER, marker=marker, lw=1.5, ec=colour, zorder=3)
             continue
         size, alpha, edge = (9, 0.4, 0.0) if crowded else (34, 1.0, 0.5)
         ax.scatter(
-            x[own], y[own], size, colour, marker=marker, alpha=alpha, lw=edge, ec="white", zorder=3
+            x[own],
+            y[own],
+            size,
+            colour,
+            marker=marker,
+            alpha=alpha,
+            lw=edge,
+            ec=style.PAPER,
+            zorder=3,
         )
         if not crowded:
             work = (y * points["seconds"])[own]

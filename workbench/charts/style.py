@@ -2,24 +2,51 @@
 
 import re
 import textwrap
+import zlib
+from collections import Counter
 from collections.abc import Iterable
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-# Okabe and Ito's colour-blind-safe set, with Paul Tol's indigo and wine for its yellow and black.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288", "#882255")
+# Okabe and Ito's colour-blind-safe set and two of Paul Tol's, then more for crowded charts.
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7755CC", "#AA3366")
+_MORE = (
+    *("#999933", "#44AA99", "#8C564B", "#EE3377", "#7F7F7F", "#117733"),
+    *("#BB88EE", "#C2B800", "#4455DD", "#EE8866", "#77BB22", "#B22222"),
+)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
-INK, MUTED, GRID = "#222222", "#666666", "#E4E4E4"
 ALERT = "#D55E00"
 SEQUENTIAL = "viridis"
 SIZE_INCHES = (8.0, 4.6)
 FONT_POINTS = 9
 
+# Each in light and in dark. They are this module's attributes, and follow matplotlib's style.
+_THEMED = {
+    "PAPER": ("#FFFFFF", "#111111"),
+    "INK": ("#222222", "#E8E8E8"),
+    "MUTED": ("#666666", "#AAAAAA"),
+    "GRID": ("#E4E4E4", "#3A3A3A"),
+    "BAND": ("#F5F5F5", "#1E1E1E"),
+}
+_slots: dict[str, int] = {}
+
+
+def __getattr__(name: str) -> str:
+    if name not in _THEMED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _themed(name)
+
+
+def _themed(name: str) -> str:
+    """Dark under a style with light text, such as `plt.style.use("dark_background")`."""
+    return _THEMED[name][sum(to_rgb(plt.rcParams["text.color"])) > 1.5]
+
 
 def new_figure(size_inches: tuple[float, float] = SIZE_INCHES) -> Figure:
-    return plt.figure(figsize=size_inches, layout="constrained", facecolor="white")
+    return plt.figure(figsize=size_inches, layout="constrained", facecolor=_themed("PAPER"))
 
 
 def axes(ax: Axes | None = None, size_inches: tuple[float, float] = SIZE_INCHES) -> Axes:
@@ -29,10 +56,13 @@ def axes(ax: Axes | None = None, size_inches: tuple[float, float] = SIZE_INCHES)
     elif not isinstance(ax, Axes):
         raise TypeError(f"ax = {ax!r} is not a matplotlib Axes; pass one, or leave it out.")
     ax.spines[["top", "right"]].set_visible(False)
-    ax.spines[["left", "bottom"]].set_color(MUTED)
-    ax.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=FONT_POINTS)
-    ax.grid(color=GRID, linewidth=0.6)
+    ax.spines[["left", "bottom"]].set_color(_themed("MUTED"))
+    ax.tick_params(
+        which="both", color=_themed("MUTED"), labelcolor=_themed("INK"), labelsize=FONT_POINTS
+    )
+    ax.grid(color=_themed("GRID"), linewidth=0.6)
     ax.set_axisbelow(True)
+    ax.set_facecolor(_themed("PAPER"))
     return ax
 
 
@@ -49,7 +79,12 @@ def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
     characters = max(30, int(ax.bbox.width / ax.figure.dpi * 16))
     lines = [literal(line, characters) for line in textwrap.wrap(subtitle, characters)]
     ax.set_title(
-        literal(title), loc="left", color=INK, fontsize=12, weight="bold", pad=8 + 11 * len(lines)
+        literal(title),
+        loc="left",
+        color=_themed("INK"),
+        fontsize=12,
+        weight="bold",
+        pad=8 + 11 * len(lines),
     )
     if lines:
         ax.annotate(
@@ -59,14 +94,24 @@ def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
             xytext=(0, 5),
             textcoords="offset points",
             va="bottom",
-            color=MUTED,
+            color=_themed("MUTED"),
             fontsize=FONT_POINTS,
         )
 
 
 def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """A colour and a marker for each name, by position. Pass all names, shown or not."""
-    return {
-        name: (PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)])
-        for index, name in enumerate(dict.fromkeys(names))
-    }
+    """A colour and a marker for each name. Pass all names, shown or not.
+
+    A name keeps its look for as long as the process lives, and starts from the same one in any
+    other. Up to 20 names of one chart share no colour.
+    """
+    colours = (*PALETTE, *_MORE)
+    chosen: dict[str, int] = {}
+    for name in sorted(set(names := list(names)), key=lambda name: (name not in _slots, name)):
+        first = zlib.crc32(name.encode(errors="replace"))
+        order = [(first + step) % len(PALETTE) for step in range(len(PALETTE))]
+        order += range(len(PALETTE), len(colours))
+        used, known = Counter(chosen.values()), set(_slots.values())
+        chosen[name] = min(order, key=lambda x: (used[x], x != _slots.get(name), x in known))
+        _slots.setdefault(name, chosen[name])
+    return {name: (colours[chosen[name]], MARKERS[chosen[name] % len(MARKERS)]) for name in names}

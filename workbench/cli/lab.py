@@ -14,6 +14,7 @@ from workbench.arguments import UsageError
 from workbench.reporting import shipped
 
 DEFAULT_COPY = Path("workbench-notebooks")
+FIRST = "own_kernel.ipynb"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
     parser.add_argument("--port", type=int, help="the port to listen on")
+    parser.add_argument("--allow-root", action="store_true", help="as in a container")
     parser.add_argument("jupyter", nargs="*", metavar="-- OPTION", help="passed on to JupyterLab")
 
 
@@ -32,10 +34,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         folder = _copy_notebooks(arguments.dir or DEFAULT_COPY)
     command = [sys.executable, "-m", "jupyterlab", f"--notebook-dir={folder}", *arguments.jupyter]
+    if (folder / FIRST).exists() and not any("default_url" in word for word in arguments.jupyter):
+        command.append(f"--LabApp.default_url=/lab/tree/{FIRST}")
+    if arguments.allow_root:
+        command.append("--allow-root")
     if arguments.no_browser:
         command.append("--no-browser")
     if arguments.port is not None:
         command.append(f"--port={arguments.port}")
+    if os.name == "posix" and os.geteuid() == 0 and "--allow-root" not in command:
+        advice = "pass --allow-root, as in `make lab ARGS=--allow-root`"
+        print(f"JupyterLab runs as root only if it is told to; {advice}.", file=sys.stderr)
     print(f"Opening {folder}", flush=True)
     # JupyterLab takes this process over, so that Ctrl-C and the exit status are its own.
     os.execv(sys.executable, command)

@@ -1,6 +1,7 @@
 """Run notebooks and write a self-contained HTML report, with the executed notebooks and results."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from workbench.reporting import shipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # argparse takes -1 for a value, but -1e9 and -inf for options.
+    parser._negative_number_matcher = re.compile(r"-\.?\d|-inf$")
     parser.add_argument(
         "notebooks",
         nargs="*",
@@ -44,18 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--full and -p size {given['size']} disagree; pass only one.")
     notebooks = read_notebooks(arguments.notebooks or shipped.default_report())
     check_parameters(given, notebooks)
-    folder = ReportFolder(arguments.out, [notebook.name for notebook in notebooks])
 
     runs = []
-    for notebook in notebooks:
-        print(f"{notebook.name} ... ", end="", flush=True)
-        with folder.replacing(notebook.name) as files:
-            done = execute(notebook, given, files.results, files.executed)
+    with ReportFolder(arguments.out, [notebook.name for notebook in notebooks]) as folder:
+        for notebook in notebooks:
+            print(f"{notebook.name} ... ", end="", flush=True)
+            files = folder.files(notebook.name)
+            runs.append(done := execute(notebook, given, files.results, files.executed))
             files.page.write_text(notebook_page(done, files), encoding="utf-8")
-        runs.append(done)
-        print(f"{'FAILED after' if done.failure else 'done in'} {done.seconds:.0f} s", flush=True)
-        if done.failure:
-            print(f"{notebook.path}: {done.failure}", file=sys.stderr)
-        folder.write_index(index_page(runs, folder.earlier()))
+            ending = "FAILED after" if done.failure else "done in"
+            print(f"{ending} {done.seconds:.0f} s", flush=True)
+            for line in filter(None, (done.failure, *done.news.failures)):
+                print(f"{notebook.path}: {line}", file=sys.stderr)
+        folder.publish(index_page(runs, folder.earlier()))
     print(f"Report: {folder.index}")
     return int(any(done.failure for done in runs))

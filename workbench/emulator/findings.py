@@ -1,13 +1,13 @@
 """What the emulator finds wrong with a kernel."""
 
 import linecache
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
 from workbench.arguments import require_choice
+from workbench.notebook_host import shell
 
 ERRORS = (
     *("out_of_bounds", "race", "uninitialized", "int32_overflow", "undefined"),
@@ -94,7 +94,5 @@ def as_html(lines: Iterable[str]) -> str:
 
 def _cell_name(file: str) -> str | None:
     """A notebook's cell has a file name that means nothing to its author."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    name = shell and shell.compile.format_code_name(file)
+    name = shell() and shell().compile.format_code_name(file)
     return " ".join(name) if name else None

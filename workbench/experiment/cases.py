@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,21 +12,22 @@ import torch
 
 Case = Mapping[str, Any]
 MAX_CASES = 1_000_000
+_DEEPEST = 32
 
 
 def grid(**axes: Iterable[Any]) -> list[dict[str, Any]]:
     """Every combination of the values, as a list of dicts. The last key varies fastest."""
-    lists = {}
+    lists, room = {}, MAX_CASES
     for key, values in axes.items():
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise TypeError(f"{key} = {values!r} is not a list of values; pass [{values!r}].")
-        lists[key] = list(itertools.islice(values, MAX_CASES + 1))
+        lists[key] = list(itertools.islice(values, room + 1))
         if not lists[key]:
             raise ValueError(f"{key} = {values!r} leaves the grid empty; give it a value.")
+        if not (room := room // len(lists[key])):
+            raise ValueError(f"The grid has over {MAX_CASES:,} cases; give {key} fewer values.")
     if not lists:
         raise ValueError("The grid is empty; give it a key, as in grid(rows=[256, 4096]).")
-    if math.prod(map(len, lists.values())) > MAX_CASES:
-        raise ValueError(f"The grid has over {MAX_CASES:,} cases; give {list(lists)} fewer values.")
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
@@ -50,13 +50,24 @@ def stable_text(value: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
-def _plain(value: Any) -> Any:
+def is_plain(value: object) -> bool:
+    """Whether the text that stands for a case's value says all of it."""
+    if isinstance(value, tuple | list):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, int | float | str | np.generic | torch.dtype)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        raise ValueError(f"A case's value is nested over {_DEEPEST} deep; pass a name for it.")
     if isinstance(value, np.ndarray | np.generic | torch.Tensor) and value.ndim == 0:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
+        return tuple(_plain(item, depth + 1) for item in value)
+    for item in value.values() if isinstance(value, Mapping) else ():
+        _plain(item, depth + 1)
     return getattr(value, "__name__", None) or stable_text(value)
 
 

@@ -1,6 +1,8 @@
 """What the user states: variants, cases and options. All is checked before anything runs."""
 
+import itertools
 import math
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
@@ -12,7 +14,7 @@ from workbench.arguments import as_amount, as_integer, require_bool, require_cho
 from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
 from workbench.emulator.findings import checked_kinds
 from workbench.experiment import evidence
-from workbench.experiment.cases import Case, describe, encode, require_keys, signature_of
+from workbench.experiment.cases import MAX_CASES, Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
 from workbench.machine import Ceilings
 from workbench.observation import current_observation
@@ -22,6 +24,7 @@ Function = Callable[..., Any]
 PerCase = float | Callable[..., float | None] | None
 Tolerance = float | Mapping[Any, float] | Callable[..., float | Mapping[Any, float] | None] | None
 MARGIN = 0.02
+_MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,7 @@ class Options:
         require_bool("recheck", self.recheck)
         _require_count("seed", self.seed, least=0)
         if self.threads is not None:
-            _require_count("threads", self.threads, least=1)
+            _require_count("threads", self.threads, least=1, most=_MOST_THREADS)
         if self.budget != math.inf:
             as_amount("budget", self.budget)
         require_choice("cache", self.cache, ("warm", "cold", None))
@@ -200,10 +203,14 @@ def checked_cases(cases: Iterable[Case]) -> dict[str, Case]:
     """The cases by their text."""
     if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
         raise TypeError(f"cases = {cases!r} is not a list of dicts; wb.grid(...) makes one.")
+    if len(cases := list(itertools.islice(cases, MAX_CASES + 1))) > MAX_CASES:
+        raise ValueError(f"cases holds over {MAX_CASES:,}; pass fewer.")
     by_text: dict[str, Case] = {}
     for case in cases:
         if not isinstance(case, Mapping) or not all(isinstance(key, str) for key in case):
-            raise TypeError(f"cases holds {case!r}; each case is a dict with text for keys.")
+            raise TypeError(
+                f"cases holds {reprlib.repr(case)}; each case is a dict with text for keys."
+            )
         if clashes := sorted(RESERVED.intersection(case)):
             raise ValueError(f"The case key {clashes[0]!r} is a column of the results; rename it.")
         if (text := encode(case)) in by_text:
@@ -214,9 +221,9 @@ def checked_cases(cases: Iterable[Case]) -> dict[str, Case]:
     return by_text
 
 
-def _require_count(argument: str, value: object, least: int) -> None:
-    if not least <= as_integer(argument, value) < 2**32:
-        raise ValueError(f"{argument} = {value!r} is out of range; pass {least} to 2**32 - 1.")
+def _require_count(argument: str, value: object, least: int, most: int = 2**32 - 1) -> None:
+    if not least <= as_integer(argument, value) <= most:
+        raise ValueError(f"{argument} = {value!r} is out of range; pass {least} to {most:,}.")
 
 
 def _require_function(argument: str, value: object) -> None:

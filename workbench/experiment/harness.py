@@ -8,7 +8,9 @@
 Checks and timings may come in any order, so a search can time a few, drop some and check more.
 """
 
+import errno
 import math
+import os
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -68,6 +70,7 @@ class Candidate:
     written_bytes: int = 0
     works_in_place: bool = False
     output_dtypes: str | None = None
+    ran_out_of_memory: bool = False
 
     @property
     def is_ok(self) -> bool:
@@ -95,6 +98,7 @@ class Candidate:
         except (Exception, SystemExit) as error:
             _require_device(error)
             self.drop("error", explain(error))
+            self.ran_out_of_memory = is_out_of_memory(error)
 
 
 @dataclass
@@ -346,6 +350,12 @@ def _require_device(error: BaseException) -> None:
             torch.cuda.synchronize()
         except RuntimeError:
             raise DeviceLostError(f"The GPU's context is lost: {explain(error)}") from error
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError, with the system's words in it.
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or os.strerror(errno.ENOMEM) in str(error)
 
 
 def explain(error: BaseException) -> str:

@@ -9,7 +9,7 @@ import torch
 from workbench.experiment import evidence, torch_settings
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options
-from workbench.experiment.harness import Candidate, Harness, SetUpError, explain
+from workbench.experiment.harness import Candidate, Harness, SetUpError, explain, is_out_of_memory
 from workbench.experiment.records import Finished, FlagKind, Row
 from workbench.experiment.timing import pools
 from workbench.experiment.timing.allocator import keeping_freed_memory
@@ -54,6 +54,7 @@ def measure_case(
         except SetUpError as error:
             for name in names:
                 candidates[name].drop("error", str(error))
+                candidates[name].ran_out_of_memory = is_out_of_memory(error.__cause__)
             return
         candidates.update({name: harness.check(name, definition.variants[name]) for name in names})
         checked = list(candidates.values())
@@ -88,7 +89,8 @@ def _finished(candidates: Sequence[Candidate], options: Options, threads: int) -
             ceilings = _ceilings(options, device, threads, device in timed)
             machines[device] = dataclasses.replace(this_machine(device, threads), ceilings=ceilings)
         candidate.row.machine = machines[device].id
-    return Finished([each.row for each in candidates], {m.id: m for m in machines.values()})
+    rows, short = [each.row for each in candidates], any(x.ran_out_of_memory for x in candidates)
+    return Finished(rows, {machine.id: machine for machine in machines.values()}, short)
 
 
 def _ceilings(options: Options, device: str, threads: int, was_timed: bool) -> Ceilings | None:

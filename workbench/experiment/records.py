@@ -108,6 +108,7 @@ class Finished:
 
     rows: list[Row]
     machines: dict[str, Machine]
+    ran_out_of_memory: bool = False
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """The experiment itself: run its cases, here or elsewhere, and lose none that has finished."""
 
 import dataclasses
+import sys
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Never
-
-from tqdm.auto import tqdm
+from typing import TYPE_CHECKING
 
 from workbench.arguments import as_amount, require_bool
 from workbench.emulator.emulation import current_target, suspended
@@ -25,13 +24,15 @@ from workbench.experiment.definition import (
     checked_variants,
 )
 from workbench.experiment.harness import DeviceLostError
-from workbench.experiment.measure import measure_case
+from workbench.experiment.measure import Watch, measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
-from workbench.experiment.runners.cluster import ClusterRunner
+from workbench.experiment.runners.cluster import ClusterClosedError, ClusterRunner
 from workbench.experiment.runners.isolation import IsolatedRunner, pack_job
+from workbench.experiment.stopping import Stopped, interrupts_remembered
 from workbench.experiment.storage import resuming
 from workbench.experiment.storage import store as storage
 from workbench.machine import Ceilings, Machine, local_machines
+from workbench.notebook_host import in_notebook, progress_bar
 from workbench.observation import InterruptedWarning
 
 if TYPE_CHECKING:
@@ -107,6 +108,8 @@ class Experiment:
     ) -> Results:
         """Gate and time every case. After Ctrl-C, warn and return the cases that had finished.
 
+        In a notebook, Stop ends the cell instead, with those cases in the exception's `results`.
+
         store: a folder that gets each case as it finishes. Cases found there are not run again,
             unless `overwrite` discards them.
         isolate: run in a worker process, where a crash or a hang costs one variant of one case.
@@ -133,9 +136,12 @@ class Experiment:
         header = self._header(definition, options, timeout)
         done: dict[str, list[Row]] = {}
 
+        stop: BaseException | None = None
         with ExitStack() as stack:
             stack.enter_context(suspended())
-            runner = _runner(definition, options, isolate or timeout is not None, timeout, cluster)
+            raise_if_stopped = stack.enter_context(interrupts_remembered())
+            isolate = isolate or timeout is not None
+            runner = _runner(definition, options, isolate, timeout, cluster, raise_if_stopped)
             writer = None
             if folder is not None:
                 stack.enter_context(storage.locked(folder))
@@ -147,24 +153,34 @@ class Experiment:
 
             pending = [case for text, case in self._cases.items() if text not in done]
             finishes = stack.enter_context(closing(runner.run(pending)))
-            bar = stack.enter_context(self._bar(progress, len(self._cases) - len(pending)))
-            failures = 0
+            counts = {"total": len(self._cases), "initial": len(self._cases) - len(pending)}
+            bar = stack.enter_context(progress_bar(progress, desc=self.name, unit="case", **counts))
+            failures, loaded = 0, len(sys.modules)
             try:
                 for finished in finishes:
+                    raise_if_stopped()
                     header.machines.update(finished.machines)
                     done[finished.rows[0].case] = finished.rows
+                    if loaded != (loaded := len(sys.modules)):  # A variant may import by name.
+                        header.digests.update(resuming.modules() | header.digests)
                     if writer is not None:
                         writer.add(finished.rows)
                     if failures := failures + sum(row.status in FAILURES for row in finished.rows):
                         bar.set_postfix_str(f"{failures} failed", refresh=False)
                     bar.update()
-            except KeyboardInterrupt:
-                self._warn_of_stop(InterruptedWarning, "Interrupted", done, "")
-            except DeviceLostError as error:
-                advice = f" {error} Restart, and pass isolate=True."
-                self._warn_of_stop(UserWarning, "Stopped", done, advice)
+            except (KeyboardInterrupt, DeviceLostError, ClusterClosedError) as error:
+                stop = error
+            finally:
+                after = resuming.digests(definition, self._cases.values(), options, timeout)
+                resuming.note_run(header.digests, after)
         rows = [row for text in self._cases for row in done.get(text, ())]
-        return Results(header, rows, planned=list(self._cases))
+        results = Results(header, rows, planned=list(self._cases))
+        results._tell_report()
+        if stop is not None:
+            _say_why_it_stopped(
+                stop, results, sum(x in done for x in self._cases), len(self._cases)
+            )
+        return results
 
     def __repr__(self) -> str:
         variants = list(self._definition.variants)
@@ -183,22 +199,16 @@ class Experiment:
             },
         )
 
-    def _bar(self, progress: bool | None, initial: int) -> "tqdm[Never]":
-        return tqdm(
-            desc=self.name,
-            total=len(self._cases),
-            initial=initial,
-            unit="case",
-            leave=False,
-            disable=None if progress is None else not progress,
-        )
 
-    def _warn_of_stop(
-        self, kind: type[Warning], what: str, done: Mapping[str, object], advice: str
-    ) -> None:
-        count = sum(text in done for text in self._cases)
-        message = f"{what} after {count} of {len(self._cases)} cases, which are kept.{advice}"
-        warnings.warn(message, kind, stacklevel=3)
+def _say_why_it_stopped(stop: BaseException, results: Results, done: int, planned: int) -> None:
+    kept = f"after {done} of {planned} cases, which are kept."
+    if not isinstance(stop, KeyboardInterrupt):
+        advice = " Restart, and pass isolate=True." * isinstance(stop, DeviceLostError)
+        warnings.warn(f"Stopped {kept} {stop}{advice}", stacklevel=3)
+    elif in_notebook():
+        raise Stopped(f"Interrupted {kept}", results)
+    else:
+        warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
 
 
 def _runner(
@@ -207,21 +217,25 @@ def _runner(
     isolate: bool,
     timeout: float | None,
     cluster: "Client | None",
+    watch: Watch,
 ) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
     if cluster is not None:
         return ClusterRunner(cluster, pack_job(definition, options), isolate, timeout)
     if isolate:
         return IsolatedRunner(pack_job(definition, options, here=True), timeout)
-    return _LocalRunner(definition, options)
+    return _LocalRunner(definition, options, watch)
 
 
 @dataclasses.dataclass
 class _LocalRunner:
     definition: Definition
     options: Options
+    watch: Watch
 
     def machines(self) -> list[Machine]:
         return local_machines(self.options.threads)
 
     def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
-        return (measure_case(self.definition, case, self.options) for case in cases)
+        return (
+            measure_case(self.definition, case, self.options, None, self.watch) for case in cases
+        )

@@ -16,7 +16,9 @@ from nbconvert.filters.ansi import strip_ansi
 from nbformat import NotebookNode
 from papermill.execute import remove_error_markers
 
+from workbench.notebook_host import REPORT_VARIABLE
 from workbench.reporting import shipped
+from workbench.reporting.news import News, take_news
 from workbench.reporting.notebook import INJECTED_TAG, Notebook, has_tag
 
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -30,6 +32,9 @@ class Run:
     started: datetime
     seconds: float
     failure: str | None
+    last_cell: int
+    """The last that was begun, counted from 1 as the user sees the notebook."""
+    news: News
 
 
 class _ThisInterpreter(AsyncKernelManager):
@@ -38,6 +43,7 @@ class _ThisInterpreter(AsyncKernelManager):
     @property
     def kernel_spec(self) -> KernelSpec:
         environment = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+        environment[REPORT_VARIABLE] = "1"
         if root := shipped.checkout():
             paths = [str(root), os.environ.get("PYTHONPATH", "")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -69,27 +75,28 @@ def execute(notebook: Notebook, given: Mapping[str, str], results: Path, execute
     seconds = time.perf_counter() - clock
     document = remove_error_markers(nbformat.read(executed, as_version=4))
     parameters = {name: text for name, text in given.items() if name in notebook.defaults}
-    failure = None if error is None else _describe(error, document)
-    return Run(notebook, document, parameters, started, seconds, failure)
-
-
-def _describe(error: Exception, document: NotebookNode) -> str | None:
-    """Name the failing cell, counted from 1 as the user sees the notebook."""
+    news = take_news(document)
+    nbformat.write(document, executed)
     cells = [cell for cell in document.cells if not has_tag(cell, INJECTED_TAG)]
     begun = [
-        (number, cell)
-        for number, cell in enumerate(cells, start=1)
-        if cell.metadata.get("papermill", {}).get("start_time")
+        i for i, cell in enumerate(cells, 1) if cell.metadata.get("papermill", {}).get("start_time")
     ]
     if not begun:
-        return f"the kernel did not start: {error}"
-    number, cell = begun[-1]
-    if isinstance(error, papermill.PapermillExecutionError):
-        if not cell.metadata.papermill.exception:
-            return None  # It ran to the end, past cells tagged `raises-exception`.
+        failure = None if error is None else f"the kernel did not start: {error}"
+    else:
+        failure = _describe(error, cells[begun[-1] - 1], begun[-1])
+    last_cell = max(begun, default=0)
+    return Run(notebook, document, parameters, started, seconds, failure, last_cell, news)
+
+
+def _describe(error: Exception | None, cell: NotebookNode, number: int) -> str | None:
+    """papermill takes `sys.exit(0)` for success, though the later cells did not run."""
+    if isinstance(error, RuntimeError):
+        cause = f"{error} (a crash, or too little memory)"
+    elif cell.metadata.papermill.exception:
         raised = [output for output in cell.outputs if output.output_type == "error"]
         cause = f"{raised[-1].ename}: {strip_ansi(raised[-1].evalue)}" if raised else "no message"
     else:
-        cause = f"{error} (a crash, or too little memory)"
+        return None  # It ran to the end, perhaps past cells tagged `raises-exception`.
     first_line = cell.source.strip().partition("\n")[0]
     return f"cell {number} (starting `{first_line}`) failed: {cause}"

@@ -2,15 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from workbench.arguments import UsageError
 from workbench.reporting.notebook import numbered
 
 MANIFEST = ".workbench-report.json"
+_DRAFT, _READY, _LOCK = ".workbench-draft", ".workbench-ready", ".workbench-lock"
 
 
 @dataclass(frozen=True)
@@ -23,65 +27,96 @@ class Files:
 
 
 class ReportFolder:
-    """A manifest lists the files written for each page. Nothing else is replaced or deleted."""
+    """A new report is built aside, and the old one stands until `publish`.
+
+    A manifest lists the files written for each page. Nothing else is replaced or deleted.
+    """
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self._root = path.resolve()
-        self.index = self._root / "index.html"
-        self._names = names
+        self._path, self._root, self._names = path, path.resolve(), names
+        self.index, self._draft = self._root / "index.html", self._root / _DRAFT
+        self._lock = FileLock(self._root / _LOCK, timeout=0)
+
+    def __enter__(self) -> "ReportFolder":
         try:
-            self._owned = self._read_manifest()
+            self._owned = _read_manifest(self._root) | _read_manifest(self._root / _READY)
             self._refuse_foreign_files()
-            (self._root / "executed").mkdir(parents=True, exist_ok=True)
-            self._record("index", [self.index])
-            self.index.unlink(missing_ok=True)
+            self._root.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+            self._swap_in()
+            shutil.rmtree(self._draft, ignore_errors=True)
+            (self._draft / "executed").mkdir(parents=True)
+        except Timeout:
+            raise UsageError(f"another report is being written to {self._path}; wait.") from None
         except OSError as error:
             raise UsageError(
-                f"cannot write a report to {path} ({error.strerror}); pass another --out."
+                f"cannot write a report to {self._path} ({error.strerror}); pass another --out."
             ) from error
+        return self
 
-    @contextmanager
-    def replacing(self, name: str) -> Iterator[Files]:
-        """Clear what an earlier run wrote for `name`, and take note of what this one writes."""
-        self._delete(name)
-        files = self._files(name)
-        self._record(name, [files.page, files.executed])
-        try:
-            yield files
-        finally:
-            stored = [files.results, *files.results.rglob("*")] if files.results.exists() else []
-            self._record(name, [files.page, files.executed, *stored])
+    def __exit__(self, *_error: object) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+        self._lock.release()
 
-    def write_index(self, page: str) -> None:
-        self.index.write_text(page, encoding="utf-8")
+    def files(self, name: str) -> Files:
+        """In the draft. So results always go to a new folder, and no run resumes from old ones."""
+        owned = {self._root / path for path in self._owned.get(name, ())}
+        folders = (self._root / "results" / candidate for candidate in numbered(name))
+        free = (x for x in folders if not os.path.lexists(x) or owned >= {x, *x.rglob("*")})
+        executed = self._draft / "executed" / f"{name}.ipynb"
+        return Files(
+            self._draft / f"{name}.html", executed, self._draft / "results" / next(free).name
+        )
 
     def earlier(self) -> list[Path]:
         """The pages of notebooks that an earlier report ran and this one does not."""
         others = [name for name in self._owned if name not in ("index", *self._names)]
-        return [page for name in others if (page := self._files(name).page).is_file()]
+        return [page for name in others if (page := self._root / f"{name}.html").is_file()]
 
-    def _files(self, name: str) -> Files:
-        # Results always go to a new folder, so that no run can resume from old timings.
-        folders = (self._root / "results" / candidate for candidate in numbered(name))
-        results = next(folder for folder in folders if not os.path.lexists(folder))
-        executed = self._root / "executed" / f"{name}.ipynb"
-        return Files(self._root / f"{name}.html", executed, results)
+    def publish(self, index: str) -> None:
+        (self._draft / self.index.name).write_text(index, encoding="utf-8")
+        owned = self._owned | {"index": [self.index.name]}
+        for name, files in ((name, self.files(name)) for name in self._names):
+            stored = [files.results, *files.results.rglob("*")] if files.results.exists() else []
+            paths = [files.page, files.executed, *stored]
+            owned[name] = [path.relative_to(self._draft).as_posix() for path in paths]
+        (self._draft / MANIFEST).write_text(
+            json.dumps({"files": owned}, indent=1), encoding="utf-8"
+        )
+        self._draft.replace(self._root / _READY)
+        self._swap_in()
+
+    def _swap_in(self) -> None:
+        """By renames alone, the index last. If this is cut off, the next report finishes it."""
+        ready = self._root / _READY
+        if (ready / MANIFEST).exists():
+            old, self._owned = _read_manifest(self._root), _read_manifest(ready)
+            pages = sorted(ready.glob("*.html"), key=lambda page: page.name == self.index.name)
+            for path in [*ready.glob("results/*"), *ready.glob("executed/*"), *pages]:
+                target = self._root / path.relative_to(ready)
+                target.parent.mkdir(exist_ok=True)
+                if target.is_dir():
+                    target.replace(ready / f"old {path.name}.results")
+                path.replace(target)
+            kept = {path for paths in self._owned.values() for path in paths}
+            self._delete({path for paths in old.values() for path in paths} - kept)
+            (ready / MANIFEST).replace(self._root / MANIFEST)
+        shutil.rmtree(ready, ignore_errors=True)
 
     def _refuse_foreign_files(self) -> None:
         owned = {self._root / path for paths in self._owned.values() for path in paths}
         targets = [self.index]
-        for files in map(self._files, self._names):
-            targets += [files.page, files.executed]
+        for name in self._names:
+            targets += [self._root / f"{name}.html", self._root / "executed" / f"{name}.ipynb"]
         for target in targets:
             if os.path.lexists(target) and target not in owned:
                 raise UsageError(
                     f"{target} exists and is not from a report; move it, or pass another --out."
                 )
 
-    def _delete(self, name: str) -> None:
+    def _delete(self, paths: set[str]) -> None:
         """Delete files before their folders, and a folder only if that left it empty."""
-        for relative in sorted(self._owned.get(name, []), reverse=True):
-            path = self._root / relative
+        for path in (self._root / relative for relative in sorted(paths, reverse=True)):
             if not path.parent.resolve().is_relative_to(self._root):
                 continue
             if path.is_dir() and not path.is_symlink():
@@ -90,19 +125,14 @@ class ReportFolder:
             else:
                 path.unlink(missing_ok=True)
 
-    def _read_manifest(self) -> dict[str, list[str]]:
-        if not (manifest := self._root / MANIFEST).exists():
-            return {}
-        try:
-            listed = json.loads(manifest.read_text(encoding="utf-8"))["files"]
-            return {name: [os.fspath(path) for path in paths] for name, paths in listed.items()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"{manifest} is damaged; delete the old report, or pass another --out."
-            ) from error
 
-    def _record(self, name: str, paths: Sequence[Path]) -> None:
-        self._owned[name] = [path.relative_to(self._root).as_posix() for path in paths]
-        draft = self._root / f"{MANIFEST}.new"
-        draft.write_text(json.dumps({"files": self._owned}, indent=1), encoding="utf-8")
-        draft.replace(self._root / MANIFEST)
+def _read_manifest(folder: Path) -> dict[str, list[str]]:
+    if not (manifest := folder / MANIFEST).exists():
+        return {}
+    try:
+        listed = json.loads(manifest.read_text(encoding="utf-8"))["files"]
+        return {name: [os.fspath(path) for path in paths] for name, paths in listed.items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{manifest} is damaged; delete the old report, or pass another --out."
+        ) from error

@@ -15,13 +15,14 @@ from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer,
 from nbformat import NotebookNode
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_PROGRESS_BAR = re.compile(r"\[\d[\d:]*(<[\d:?]+)?, +\S+(/s|s/\w+)")
+_PROGRESS_BAR = re.compile(r"\r.*\[\d+(:\d\d)+(<[\d:?]+)?, +\S+(/s|s/\w+)")
 _PLOT_REPR = re.compile(r"(array\()?\[*<(Axes|Figure|matplotlib\.)")
 
 
 class Piece(NamedTuple):
-    kind: Literal["prose", "code", "chart", "finding", "table", "text", "warnings", "error"]
+    kind: Literal["prose", "code", "chart", "finding", "table", "text", "warnings", "error", "mark"]
     html: str
+    was_run: bool = True
 
 
 class _Renderer(IPythonRenderer):
@@ -70,6 +71,9 @@ def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
         # A figure that a cell both draws and returns arrives twice.
         if piece and not (piece.kind == "chart" and piece in pieces):
             pieces.append(piece)
+        if piece and piece.kind == "chart" and _WIDGET in output.data:  # Its words, if it has any.
+            caption = {kind: x for kind, x in output.data.items() if kind == "text/markdown"}
+            pieces += filter(None, [_display(caption, {}, folder)])
     return pieces
 
 
@@ -90,8 +94,8 @@ def _joined_streams(cell_outputs: list[NotebookNode]) -> Iterator[NotebookNode]:
 
 def _stream(name: str, text: str) -> Piece | None:
     # A carriage return overwrites the line so far.
-    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
-    kept = "\n".join(line for line in lines if not _PROGRESS_BAR.search(line))
+    lines = [line.rstrip("\r") for line in text.split("\n")]
+    kept = "\n".join(line.rpartition("\r")[2] for line in lines if not _PROGRESS_BAR.search(line))
     if not strip_ansi(kept).strip():
         return None
     return Piece("warnings" if name == "stderr" else "text", _preformatted(kept))
@@ -106,7 +110,7 @@ def _display(data: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Pi
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
             width = metadata.get(kind, {}).get("width")
-            size = f' width="{escape(str(width))}"' if width else ""
+            size = f' width="{width}" style="--width:{width}px"' if type(width) is int else ""
             address = f"data:{kind};base64,{''.join(data[kind].split())}"
             return Piece("chart", f'<img alt="Chart"{size} src="{address}">')
     for kind in ("text/markdown", "text/latex"):

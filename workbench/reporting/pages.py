@@ -16,6 +16,9 @@ from workbench.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, has_ta
 from workbench.reporting.outputs import Piece, markdown, outputs
 
 HEADLINE_TAG = "headline"
+_OPENING = re.compile(
+    r"<h([1-6])[^>]*>(?P<title>.*?)</h\1>\s*(?:<p>(?P<question>.*?)</p>)?", re.DOTALL
+)
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -53,7 +56,12 @@ def _paper(run: Run) -> _Paper:
     highlight = Highlight2HTML(pygments_lexer="python")
     body: list[Piece] = []
     headline: list[Piece] = []
+    number = 0
     for cell in run.document.cells:
+        number += not has_tag(cell, INJECTED_TAG)
+        start, is_last = len(body), number == run.last_cell and not has_tag(cell, INJECTED_TAG)
+        if run.failure and is_last:
+            body.append(Piece("mark", f'<p id="stopped">Cell {number} failed</p>'))
         if cell.cell_type == "markdown":
             body.append(Piece("prose", markdown(cell.source, folder, cell.get("attachments"))))
         elif has_tag(cell, INJECTED_TAG):
@@ -67,18 +75,19 @@ def _paper(run: Run) -> _Paper:
             body += [Piece("code", highlight(cell.source)), *shown]
             if has_tag(cell, HEADLINE_TAG):
                 headline += [piece for piece in shown if piece.kind not in ("warnings", "error")]
+        if run.failure and is_last:
+            body.append(Piece("mark", "<p>Nothing below this line was run</p>"))
+        elif run.failure and number > run.last_cell:
+            body[start:] = [piece._replace(was_run=False) for piece in body[start:]]
     title, question = _take_opening(body)
     charts = [piece for piece in body if piece.kind == "chart"]
     return _Paper(run, title or run.notebook.name, question, body, headline or charts)
 
 
 def _take_opening(body: list[Piece]) -> tuple[str, str]:
-    """Cut the title and the paragraph under it out of the first prose, and return them."""
+    """Cut the first heading and the paragraph under it out of the prose, and return them."""
     for place, piece in enumerate(body):
-        if piece.kind == "prose":
-            opening = re.match(r"\s*<h1[^>]*>(.*?)</h1>\s*(?:<p>(.*?)</p>)?", piece.html, re.DOTALL)
-            if opening:
-                body[place] = Piece("prose", piece.html[opening.end() :])
-                return jinja2.filters.do_striptags(opening[1]), opening[2] or ""
-            break
+        if piece.kind == "prose" and (opening := _OPENING.search(piece.html)):
+            body[place] = piece._replace(html=_OPENING.sub("", piece.html, count=1))
+            return jinja2.filters.do_striptags(opening["title"]), opening["question"] or ""
     return "", ""

@@ -19,12 +19,5 @@ def mean_speedup(results: Results, variant: str, baseline: str) -> float:
 
 
 def speedup_phrase(results: Results, variant: str, baseline: str) -> str:
-    ratios = speedups(results, variant, baseline)
-    if len(ratios) < 2:
-        return _times(ratios.iloc[0]) if len(ratios) else "(not measured)"
-    mean, low, high = map(_times, (geometric_mean(ratios), ratios.min(), ratios.max()))
-    return f"{mean} (from {low} to {high})"
-
-
-def _times(ratio: float) -> str:
-    return f"{ratio:.{2 if ratio < 10 else 0}f}×"
+    """The middle of `Results.describe`'s sentence, for users' copies of older notebooks."""
+    return results._speedups(variant, baseline).phrase()

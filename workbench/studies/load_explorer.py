@@ -1,11 +1,12 @@
 """The picture of a warp's loads, with controls. This module needs ipywidgets."""
 
 import io
+import re
 from typing import Any
 
 import ipywidgets
 import matplotlib.pyplot as plt
-from IPython.display import DisplayHandle, Markdown, display
+from IPython.display import display
 
 from workbench.studies.lanes import loads_finding, plot_ways_to_load
 
@@ -22,16 +23,16 @@ class LoadExplorer:
             "lane_count": ipywidgets.Dropdown(options=[32, 64], description="lanes"),
         }
         self.picture = ipywidgets.Image(format="png", width=_WIDTH_PIXELS)
-        self._box = ipywidgets.VBox([ipywidgets.HBox(list(self.controls.values())), self.picture])
-        self._sentence: DisplayHandle | None = None
+        # A widget, as the picture is: a reloaded page forgets the ids of plain outputs.
+        self.sentence = ipywidgets.HTML()
+        row = ipywidgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
+        self._box = ipywidgets.VBox([row, self.picture, self.sentence])
         for control in self.controls.values():
             control.observe(lambda _: self._redraw(), "value")
         self._redraw()
 
     def show(self) -> None:
-        """Display the explorer, and under it a sentence that follows the controls."""
         display(self)
-        self._sentence = display(Markdown(loads_finding(**self._settings())), display_id=True)
 
     def _settings(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
@@ -42,12 +43,15 @@ class LoadExplorer:
         figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
         plt.close(figure)
         self.picture.value = png.getvalue()
-        if self._sentence:
-            self._sentence.update(Markdown(loads_finding(**self._settings())))
+        self.sentence.value = re.sub(r"\*\*(.*?)\*\*", r"<b>\1</b>", self._finding())
+
+    def _finding(self) -> str:
+        return loads_finding(**self._settings())
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         shown = self._box._repr_mimebundle_(**options)
         shown |= {"image/png": bytes(self.picture.value), "text/plain": repr(self)}
+        shown["text/markdown"] = self._finding()
         return shown, {"image/png": {"width": _WIDTH_PIXELS}}
 
     def __repr__(self) -> str:

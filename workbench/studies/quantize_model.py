@@ -153,17 +153,11 @@ def speed(
 
 
 def speed_finding(results: wb.Results) -> str:
-    both = pd.concat(results.speedup(peer) for peer in (TORCH, NUMPY)).dropna(subset="speedup")
-    rows = (
-        both[both["variant"] == EXACT].sort_values(["tokens", "speedup"]).drop_duplicates("tokens")
+    return "\n\n".join(
+        f"With {tokens:,} token{'s' * (tokens > 1)}, "
+        + results.where(tokens=tokens).describe(EXACT, [TORCH, NUMPY])
+        for tokens in results.frame["tokens"].unique().tolist()
     )
-    if rows.empty:
-        return "No case was timed; `results.frame` says why."
-    cases = ", ".join(
-        f"**{row['speedup']:.2g}×** for {row['tokens']:,} ({row['verdict']})"
-        for row in rows.to_dict("records")
-    )
-    return f"By the number of tokens, the exact GEMM's speed over the faster peer's is {cases}."
 
 
 def _decoded(a: mx.MXTensor, b: mx.MXTensor) -> tuple[torch.Tensor, torch.Tensor]:

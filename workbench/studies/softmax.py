@@ -12,7 +12,6 @@ from workbench.machine import Ceilings
 from workbench.ops.softmax import numba_softmax, softmax, widest_cpu_vector_bits
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies import softmax_peers as peers
-from workbench.studies.findings import speedup_phrase
 from workbench.studies.sizes import by_size
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
 
@@ -190,10 +189,9 @@ def published() -> Results:
 def published_finding(results: Results) -> str:
     rates = results.frame.gb_per_s / 1000
     return (
-        f"**On the MI350X, as published, vectors gave "
-        f"{speedup_phrase(results, 'vector', 'scalar')}.** Both paths already move "
-        f"{rates.min():.1f} to {rates.max():.1f} TB/s, of the datasheet's "
-        f"{_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
+        f"On the MI350X, as published, {results.describe('vector', 'scalar')} One timing each "
+        f"gives no interval. Both paths already move {rates.min():.1f} to {rates.max():.1f} TB/s, "
+        f"of the datasheet's {_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
     )
 
 

@@ -16,6 +16,7 @@ from workbench.experiment.analysis.results import Results, load
 from workbench.experiment.analysis.setbacks import SETBACKS, has_evidence, setbacks
 from workbench.experiment.analysis.verdicts import Interval
 from workbench.experiment.records import FAILURES, Row
+from workbench.experiment.storage.resuming import SCHEME
 from workbench.experiment.storage.store import Folder
 
 if TYPE_CHECKING:
@@ -117,7 +118,9 @@ class Comparison:
 
         title = f"{self._name}: new against old"
         labels = Labels(title, self._conditions, self._keys, self._variants)
-        return plot_speedup(self.frame, labels, ax, drift_margin=self.margin)
+        status = self.frame["new_status"]
+        marks = pd.DataFrame({"flagged": False, "failure": status.where(status.isin(FAILURES), "")})
+        return plot_speedup(self.frame, labels, ax, self.margin, marks)
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         return tables.as_csv(self.frame, path)
@@ -132,7 +135,8 @@ class Comparison:
         return tables.as_text(self._table(), self._headline(), rows=None)
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._table(), self._headline())
+        table = self._table()
+        return tables.as_html(table, self._headline(), table.index < len(self.regressions))
 
     def _table(self) -> pd.DataFrame:
         """Regressions and setbacks first, since a long table is cut short."""
@@ -252,6 +256,7 @@ def _differences(old: Results, new: Results) -> list[str]:
         if before.get(key, "") != after.get(key, "")
     ]
     marks, new_marks = old._header.digests, new._header.digests
+    marks = marks if marks.get(SCHEME) == new_marks.get(SCHEME) else {}
     lines += [
         f"the {age} run left {run._unfinished:,} of its cases unfinished"
         for age, run in (("old", old), ("new", new))

@@ -8,7 +8,8 @@ import pandas as pd
 
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.cases import decode
-from workbench.experiment.records import FRAME_COLUMNS, Flag, FlagKind, Header, Row
+from workbench.experiment.records import FAILURES, FRAME_COLUMNS, Flag, FlagKind, Header, Row
+from workbench.figures import times
 from workbench.machine import Ceilings
 
 ABOVE_ROOF = 1.15
@@ -82,33 +83,38 @@ def _against_roof(
         text = "its ceilings were measured on a busy machine, and may be too low"
         return fraction, roof, [Flag(FlagKind.BUSY_CEILINGS, text)]
     if fraction > ABOVE_ROOF:
-        text = f"{fraction:.2f}× above the {roof} roof: a count or a ceiling is off"
+        text = f"{times(fraction)} above the {roof} roof: a count or a ceiling is off"
         return fraction, roof, [Flag(FlagKind.ABOVE_ROOF, text)]
     return fraction, roof, []
 
 
 def speedup_frame(
     header: Header, cases: dict[str, list[Row]], baseline: str, margin: float
-) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
-    """The speedups, and which of them a flag casts doubt on."""
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The speedups, and what a chart marks each with: `flagged` and `failure`."""
     texts, records = [], []
     for text, rows in cases.items():
         base = next((row for row in rows if row.variant == baseline), None)
         for row in rows:
             if row is not base:
                 texts.append(text)
-                records.append({"variant": row.variant, **_speedup(header, base, row, margin)})
+                record = speedup_record(header, base, row, margin)
+                failure = row.status if row.status in FAILURES else ""
+                if base and base.status in FAILURES:
+                    failure = failure or f"baseline {base.status}"
+                records.append({"variant": row.variant, "failure": failure, **record})
     columns = ("variant", "speedup", "low", "high", "verdict", "note")
     frame = keyed_frame(header.keys, texts, records, columns)
-    flagged = pd.Series([record.get("flagged", False) for record in records], dtype=bool)
-    return frame.astype(dict.fromkeys(("speedup", "low", "high"), float)), flagged
+    marks = [(bool(record.get("flags")), record["failure"]) for record in records]
+    frame = frame.astype(dict.fromkeys(("speedup", "low", "high"), float))
+    return frame, pd.DataFrame(marks, columns=["flagged", "failure"])
 
 
-def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[str, Any]:
-    flags = _flags(header, row)
+def speedup_record(header: Header, base: Row | None, row: Row, margin: float) -> dict[str, Any]:
+    flags = flags_of(header, row)
     notes = _doubts(row, flags)
     if base is not None:
-        theirs = [flag for flag in _flags(header, base) if flag.kind != FlagKind.SAME_CODE]
+        theirs = [flag for flag in flags_of(header, base) if flag.kind != FlagKind.SAME_CODE]
         notes += [f"baseline: {doubt}" for doubt in _doubts(base, theirs) if doubt not in notes]
         flags += theirs
     if base is None or not base.samples or not row.samples:
@@ -119,11 +125,11 @@ def _speedup(header: Header, base: Row | None, row: Row, margin: float) -> dict[
         rounds = min(len(base.samples), len(row.samples))
         notes.append(verdicts.what_would_settle(ratio, margin, rounds))
     bounds = {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
-    flagged = any(flag.casts_doubt_on_speed for flag in flags)
-    return bounds | {"verdict": verdict, "note": "; ".join(notes), "flagged": flagged}
+    doubts = [flag for flag in flags if flag.casts_doubt_on_speed]
+    return bounds | {"verdict": verdict, "note": "; ".join(notes), "flags": doubts}
 
 
-def _flags(header: Header, row: Row) -> list[Flag]:
+def flags_of(header: Header, row: Row) -> list[Flag]:
     seconds = verdicts.median_interval(row.samples).middle
     *_, roof_flags = _against_roof(row, seconds, header.machines[row.machine].ceilings)
     return row.flags + roof_flags

@@ -13,11 +13,13 @@ import pandas as pd
 from workbench.arguments import as_amount, require_bool
 from workbench.experiment.analysis import frames, importing, tables
 from workbench.experiment.analysis.bounds import bound_panels
+from workbench.experiment.analysis.statements import Speedups
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.definition import MARGIN, PerCase
 from workbench.experiment.records import FAILURES, FlagKind, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
+from workbench.notebook_host import in_report, tell_report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,9 +68,8 @@ class Results:
             raise TypeError(f"name = {name!r} and machine = {machine!r}; pass text for each.")
         model = machine or (ceilings.name if ceilings else "") or "measured elsewhere"
         origin = Machine(model, ceilings=ceilings)
-        rows = importing.rows_of(frame, origin, {"flops": flops, "bytes": bytes}, units or {})
+        keys, rows = importing.read(frame, origin, {"flops": flops, "bytes": bytes}, units or {})
         variants = list(dict.fromkeys(row.variant for row in rows))
-        keys = importing.case_keys(frame)
         return cls(Header(name, keys, variants, MARGIN, paired, machines={origin.id: origin}), rows)
 
     @property
@@ -164,13 +165,37 @@ class Results:
         """
         return self._speedup(baseline, margin)[0]
 
-    def _speedup(
-        self, baseline: str, margin: float | None
-    ) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
-        if baseline not in (variants := self._header.variants):
-            raise ValueError(f"baseline = {baseline!r} is not a variant; choose from {variants}.")
-        if self._rows and all(row.variant != baseline for row in self._rows):
-            raise ValueError(f"baseline = {baseline!r} has no rows here; keep it in where().")
+    def describe(self, variant: str, baseline: str | Sequence[str]) -> str:
+        """The speedup as a sentence, with its verdicts, its flags and any failed rows.
+
+        Several baselines mean the fastest of them in each case. A notebook shows the sentence in
+        bold only if nothing casts doubt on it.
+        """
+        return self._speedups(variant, baseline).statement(self._unfinished)
+
+    def _speedups(self, variant: str, baseline: str | Sequence[str]) -> Speedups:
+        baselines = (
+            list(baseline) if isinstance(baseline, list | tuple) and baseline else [baseline]
+        )
+        self._require_variant("variant", variant)
+        for name in baselines:
+            self._require_variant("baseline", name)
+        if variant in baselines:
+            raise ValueError(f"variant = {variant!r} is the baseline too; name another.")
+        found = Speedups.of(self._header, self._cases, variant, baselines)
+        if found.unresolved and self._header.digests:  # Else they were timed elsewhere.
+            text = f"unresolved against {found.baseline} in {found.unresolved} of {found.cases}"
+            tell_report(experiment=self.name, doubts=[[variant, "unresolved", f"{text} cases"]])
+        return found
+
+    def _require_variant(self, argument: str, name: object) -> None:
+        if name not in (variants := self._header.variants):
+            raise ValueError(f"{argument} = {name!r} is not a variant; choose from {variants}.")
+        if self._rows and all(row.variant != name for row in self._rows):
+            raise ValueError(f"{argument} = {name!r} has no rows here; keep it in where().")
+
+    def _speedup(self, baseline: str, margin: float | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        self._require_variant("baseline", baseline)
         margin = self._header.margin if margin is None else as_amount("margin", margin)
         return frames.speedup_frame(self._header, self._cases, baseline, margin)
 
@@ -179,8 +204,8 @@ class Results:
         from workbench.charts.speedup import plot_speedup
 
         title = f"{self.name}: speedup over {baseline}"
-        frame, flagged = self._speedup(baseline, None)
-        return plot_speedup(frame, self._labels(title), ax, flagged=flagged)
+        frame, marks = self._speedup(baseline, None)
+        return plot_speedup(frame, self._labels(title), ax, marks=marks)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
         """Arithmetic rate against intensity. Several kinds of machine give a Figure of panels.
@@ -252,7 +277,30 @@ class Results:
 
     def _repr_html_(self) -> str:
         table = tables.for_reading(self._summary(), self._header.keys)
-        return tables.as_html(table, self._headline())
+        return tables.as_html(table, self._headline(), self._frame["status"].isin(FAILURES))
+
+    def _failures(self) -> dict[str, str]:
+        """For each variant that has any, in a few words."""
+        counts = Counter((row.variant, row.status) for row in self._rows if row.status in FAILURES)
+        words: dict[str, list[str]] = {}
+        for (variant, status), count in counts.items():
+            words.setdefault(variant, []).append(f"{status} in {count:,} of {len(self._cases):,}")
+        return {variant: ", ".join(each) for variant, each in words.items()}
+
+    def _tell_report(self) -> None:
+        if not in_report():
+            return
+        flags = {
+            (row.variant, flag.kind): flag.text
+            for row in self._rows
+            for flag in frames.flags_of(self._header, row)
+            if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
+        }
+        failures = [[name, "failed", f"{text} cases"] for name, text in self._failures().items()]
+        failures += [["the run", "failed", "unfinished"]] * bool(self._unfinished)
+        doubts = [[variant, kind, text] for (variant, kind), text in flags.items()]
+        rows = sum(row.status != "skipped" for row in self._rows)
+        tell_report(experiment=self.name, rows=rows, failures=failures, doubts=doubts)
 
     def _summary(self) -> pd.DataFrame:
         counts = dict.fromkeys(name for row in self._rows for name in row.counts)
@@ -290,7 +338,8 @@ class Results:
     def _labels(self, title: str) -> "Labels":
         from workbench.charts.labels import Labels
 
-        return Labels(title, self._conditions(), self._header.keys, self._header.variants)
+        keys, variants = self._header.keys, self._header.variants
+        return Labels(title, self._conditions(), keys, variants, self._failures())
 
     def _panels(self) -> "dict[str, Panel]":
         """The timed rows of each kind of machine, under the highest ceilings of that kind."""
@@ -340,4 +389,6 @@ def load(folder: store.Folder) -> Results:
         advice = f"try '{inside}'" if inside else "name one that save() or run(store=) wrote"
         raise ValueError(f"folder = '{folder}' holds no readable results; {advice}.")
     rows = [row for rows in contents.cases.values() for row in rows]
-    return Results(contents.header, rows, planned=contents.order)
+    results = Results(contents.header, rows, planned=contents.order)
+    results._tell_report()
+    return results

@@ -10,29 +10,31 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.figures import figure, times
+
 _ROWS_SHOWN = 60
+_REMARKS = ("message", "note")
+# Inline, and with no colour of text, so that a light and a dark theme both take them.
+_FAILED = "background:rgba(213,94,0,0.18)"
+_REMARK = "position:sticky;left:0.5em;max-width:calc(100cqw - 1.5em);white-space:pre-wrap"
 
 
 def duration(seconds: float) -> str:
     for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= size * 0.9995:
-            return f"{_figures(seconds / size)} {unit}"
-    return f"{_figures(seconds / 1e-9)} ns"
-
-
-def _figures(value: float) -> str:
-    return f"{value:,.0f}" if 99.95 <= abs(value) < 1e9 else f"{value:#.3g}"
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds / 1e-9)} ns"
 
 
 def _count(value: float) -> str:
-    return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else _figures(value)
+    return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else figure(value)
 
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("seconds", "old_seconds", "new_seconds", "host_seconds"), duration),
-    **dict.fromkeys(("speedup", "low", "high"), lambda ratio: f"{_figures(ratio)}×"),
+    **dict.fromkeys(("speedup", "low", "high"), times),
     "roof_fraction": lambda share: f"{share:.{int(share < 0.1)}%}",
-    "error": "{:.2g}".format,
+    "error": lambda error: figure(error, 2) if error else "0",
 }
 
 
@@ -68,18 +70,32 @@ def _one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f]+", " ", text)
 
 
-def as_html(table: pd.DataFrame, lines: Iterable[str]) -> str:
-    shown = table.head(_ROWS_SHOWN)
-    head = "".join(f'<th style="text-align:left">{html.escape(str(name))}</th>' for name in shown)
-    style = "text-align:left;white-space:pre-wrap;max-width:40em"
-    body = "".join(
-        "<tr>" + "".join(f'<td style="{style}">{html.escape(cell)}</td>' for cell in row) + "</tr>"
-        for row in shown.itertuples(index=False)
-    )
+def as_html(table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool]) -> str:
+    """A row's remark gets a line of its own, which stays in view while the columns scroll."""
+    marks = dict(zip(table.index, failed, strict=True))
+    shown = table.loc[sorted(sorted(table.index, key=lambda i: not marks[i])[:_ROWS_SHOWN])]
+    columns = [name for name in shown if name not in _REMARKS]
+    head = "".join(f'<th style="text-align:left">{html.escape(str(name))}</th>' for name in columns)
+    rows = []
+    for label, row in shown.iterrows():
+        remark = "; ".join(row[name] for name in _REMARKS if row.get(name))
+        start = f'<tr style="{_FAILED if marks[label] else "background:none"}">'
+        look = "text-align:left;white-space:nowrap" + ";border-bottom:0" * bool(remark)
+        look += ";font-weight:600" * bool(marks[label])
+        cells = "".join(f'<td style="{look}">{html.escape(row[name])}</td>' for name in columns)
+        rows.append(f"{start}{cells}</tr>")
+        if remark:
+            rows.append(
+                f'{start}<td colspan="{len(columns)}" style="text-align:left;padding-top:0;'
+                f'max-width:none"><div class="remark" style="{_REMARK};overflow-wrap:anywhere">'
+                f"{html.escape(remark)}</div></td></tr>"
+            )
     before, after = ("<br>".join(map(html.escape, x)) for x in (lines, _remainder(table, shown)))
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p>{before}</p><table class="dataframe">'
-        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{after}</p></div>"
+        '<div class="tex2jax_ignore mathjax_ignore" style="container-type:inline-size">'
+        f'<p>{before}</p><div style="overflow-x:auto"><table class="dataframe" '
+        f'style="table-layout:auto;margin-left:0"><thead><tr>{head}</tr></thead>'
+        f"<tbody>{''.join(rows)}</tbody></table></div><p>{after}</p></div>"
     )
 
 
@@ -89,13 +105,13 @@ def _remainder(table: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
 
 
 def as_markdown(table: pd.DataFrame, lines: Iterable[str]) -> str:
-    rows = [map(_markdown_text, row) for row in (list(table.columns), *table.to_numpy().tolist())]
+    rows = [map(markdown_text, row) for row in (list(table.columns), *table.to_numpy().tolist())]
     head, *body = (f"| {' | '.join(row)} |" for row in rows)
     grid = [head, "|" + "---|" * len(table.columns), *body] if body else []
-    return "\n\n".join([*map(_markdown_text, lines), "\n".join(grid)]) + "\n"
+    return "\n\n".join([*map(markdown_text, lines), "\n".join(grid)]) + "\n"
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     # An underscore inside a word is no emphasis, and reads better bare.
     marks = r"[\\`*\[\]|$~#@!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=\s)"
     return html.escape(re.sub(marks, r"\\\g<0>", _one_line(text).strip()), quote=False)

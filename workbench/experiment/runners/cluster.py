@@ -26,6 +26,11 @@ _ATTEMPTS = 3
 _ROLL_CALL_SECONDS = 0.5
 
 
+class ClusterClosedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("The cluster has closed, or its scheduler cannot be reached.")
+
+
 @dataclass
 class _Seat:
     """A worker. Two whose `devices` meet would disturb each other, so they take turns."""
@@ -79,13 +84,24 @@ class ClusterRunner:
                         running[address] = (future, case, seat)
                 if queue or running:
                     news.wait(_ROLL_CALL_SECONDS)
+        except Exception as error:
+            if self._is_open and not isinstance(error, OSError):
+                raise
+            raise ClusterClosedError from error
         finally:
             with suppress(Exception):  # The cluster may be what has gone.
-                self._client.cancel([future for future, _, _ in running.values()])
-                self._client.run(_dismiss, self._token, on_error="ignore")
+                if self._is_open:
+                    self._client.cancel([future for future, _, _ in running.values()])
+                    self._client.run(_dismiss, self._token, on_error="ignore")
+
+    @property
+    def _is_open(self) -> bool:
+        return getattr(self._client, "status", "running") == "running"
 
     def _roll_call(self) -> bool:
         """Seat the workers that have come, and forget those that have gone. Is there any?"""
+        if not self._is_open:
+            raise ClusterClosedError
         present = self._client.nthreads()
         self._seats = {address: s for address, s in self._seats.items() if address in present}
         for address in present.keys() - self._seats.keys():

@@ -27,7 +27,7 @@ from workbench.experiment.definition import Definition, Options
 from workbench.experiment.measure import HARNESS, SET_UP
 from workbench.experiment.records import Finished, Row
 from workbench.experiment.runners.worker import Heartbeat
-from workbench.experiment.storage.identity import is_users
+from workbench.experiment.storage.sources import is_users
 from workbench.machine import Machine, local_machines, this_machine
 
 _POLL_SECONDS = 0.1
@@ -129,12 +129,17 @@ class IsolatedRunner:
             self._worker = self._worker or _Worker(self._job.payload)
             try:
                 finished: Finished = self._worker.ask((pack_case(case), losses), self._timeout)
-                return finished
+                if finished.ran_out_of_memory:  # What a variant has leaked goes with its worker.
+                    self._stop_worker()
+                if not (finished.ran_out_of_memory and used):
+                    return finished
             except _WorkerLostError as loss:
                 self._stop_worker()
+                if used and loss.status == "crashed" and (loss.phase < 0 or loss.was_killed):
+                    continue  # An earlier case may be to blame.
                 if loss.phase >= 0 and self._job.variants[loss.phase] not in losses:
                     losses[self._job.variants[loss.phase]] = (loss.status, loss.message)
-                elif loss.phase != HARNESS or not used:  # Else an earlier case may be to blame.
+                else:
                     place = (
                         "in inputs or reference" if loss.phase == SET_UP else "outside any variant"
                     )
@@ -159,6 +164,7 @@ class _WorkerLostError(Exception):
     status: str
     message: str
     phase: int
+    was_killed: bool = False
 
 
 class _Worker:
@@ -203,7 +209,9 @@ class _Worker:
             answer, cautions = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             message = self._with_stderr(self._cause_of_death())
-            raise _WorkerLostError("crashed", message, self._heartbeat.read()[0]) from None
+            was_killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGABRT)
+            phase = self._heartbeat.read()[0]
+            raise _WorkerLostError("crashed", message, phase, was_killed) from None
         sys.stderr.write(self._stderr_tail())
         for caution in cautions:
             warnings.warn(caution, stacklevel=2)

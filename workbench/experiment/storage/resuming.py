@@ -1,19 +1,29 @@
 """Refuse to add new timings to old ones that were taken of other code, or on another machine."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from workbench.experiment import torch_settings
-from workbench.experiment.cases import Case, describe
+from workbench.experiment.cases import Case, describe, is_plain
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.records import Header
-from workbench.experiment.storage import store
-from workbench.experiment.storage.identity import digest
+from workbench.experiment.storage import sources, store
+from workbench.experiment.storage.identity import Digester
 from workbench.machine import Machine
 
 _MAY_CHANGE = ("rounds", "budget", "timeout", "ceilings")
 """Timings stay comparable across these, so a change is worth a warning and no more."""
+
+
+SCHEME = "the way that code is recorded"
+_MODULE = "the module "
+_EARLIER_RELEASE = (
+    "they are from an earlier release, whose record of the code cannot show that nothing has "
+    "changed (wb.load still opens them)"
+)
+_origins: dict[tuple[str, str], str] = {}
+"""For a part and its digest after a run, its digest before. What a run changes is no edit."""
 
 
 def digests(
@@ -42,13 +52,22 @@ def digests(
         parts[f"what {_variant(name)} waives"] = variant.waive
         parts[f"the precision of {_variant(name)}"] = variant.precision
     for case in cases:
-        parts |= {describe({key: v}): v for key, v in case.items() if _is_only_named(v)}
-    return {name: digest(part) for name, part in parts.items()}
+        parts |= {describe({key: v}): v for key, v in case.items() if not is_plain(v)}
+    digester = Digester()
+    found = {name: digester.digest(part) for name, part in parts.items()}
+    found = {name: _origins.get((name, mark), mark) for name, mark in found.items()}
+    return {SCHEME: "2", **found, **modules(digester.imported)}
 
 
-def _is_only_named(value: object) -> bool:
-    """Whether the text that stands for a case's value leaves out what is in it."""
-    return callable(value) or type(value).__repr__ is object.__repr__
+def modules(also: Iterable[str] = ()) -> dict[str, str]:
+    return {_MODULE + name: mark for name, mark in sources.users_modules(also).items()}
+
+
+def note_run(before: Mapping[str, str], after: Mapping[str, str]) -> None:
+    """A run fills caches and buffers, and the same process must still be able to resume it."""
+    for name, mark in after.items():
+        if before.get(name, mark) != mark and not name.startswith(_MODULE):
+            _origins[name, mark] = before[name]
 
 
 def _variant(name: str) -> str:
@@ -76,8 +95,14 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
     """Raise unless `new` continues `old`, on one of the `available` machines."""
     changes = [f"{_variant(name)} is new" for name in new.variants if name not in old.variants]
     changes += [f"{_variant(name)} is gone" for name in old.variants if name not in new.variants]
-    stored = {"target": digest(None)} | old.digests  # A store from before `target=` had none.
-    edited = [part for part, mark in new.digests.items() if stored.get(part, mark) != mark]
+    files = [part for part in old.digests if part.startswith(_MODULE)]
+    present = dict.fromkeys(files, "") | modules(x.removeprefix(_MODULE) for x in files)
+    marks = present | new.digests
+    edited = [part for part, mark in marks.items() if old.digests.get(part, mark) != mark]
+    if old.digests and old.digests.get(SCHEME) != new.digests[SCHEME]:
+        changes, edited = [_EARLIER_RELEASE], []
+    elif all(name in new.versions for name in new.variants):  # They stand for the files too.
+        edited = [part for part in edited if part not in files]
     for name in (name for name in new.variants if name in old.variants):
         if old.versions.get(name) != new.versions.get(name):
             changes.append(f"the version of {_variant(name)} has changed")

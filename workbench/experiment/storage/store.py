@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ CASES_A_PACK = 32
 """Single-case files are merged this many at a time: loading is quick, and damage loses little."""
 
 Folder = str | os.PathLike[str]
+_SAVING, _SAVED = ".saving", ".saved"
 _CASE_FILE = re.compile(r"[0-9a-f]{16}\.parquet")
 _SCHEMA = pa.schema(
     dict.fromkeys(("case", "variant", "status", "machine", "message"), pa.string())
@@ -57,7 +59,7 @@ class Contents:
     """The cases that were planned, finished or not."""
     cases: dict[str, list[Row]] = field(default_factory=dict)
     singles: dict[Path, list[Row]] = field(default_factory=dict)
-    damaged: list[Path] = field(default_factory=list)
+    damaged: dict[Path, str] = field(default_factory=dict)
 
 
 def as_folder(argument: str, folder: Folder) -> Path:
@@ -72,17 +74,22 @@ def as_folder(argument: str, folder: Folder) -> Path:
 def read(folder: Path) -> Contents:
     """All that can be read in `folder`, with a warning for each damaged file."""
     while True:
-        files = _case_files(folder)
-        contents = _read_files(folder, files)
-        if files == _case_files(folder):  # Else a writer has merged some under our feet.
+        home = _home(folder)
+        files = _case_files(home)
+        contents = _read_files(home, files)
+        # Else a writer has merged or replaced some under our feet.
+        has_grown = bool(contents.cases) and all(path.exists() for path in files)
+        if home == _home(folder) and (files == _case_files(home) or has_grown):
             break
-        if all(path.exists() for path in files) and contents.cases:
-            break
-    for path in contents.damaged:
-        warnings.warn(f"{path} is damaged, and was left out.", stacklevel=3)
+    for path, reason in contents.damaged.items():
+        warnings.warn(f"{path} is damaged ({reason}), and was left out.", stacklevel=3)
     order = dict.fromkeys([*contents.order, *contents.cases])
     contents.cases = {case: contents.cases[case] for case in order if case in contents.cases}
     return contents
+
+
+def _home(folder: Path) -> Path:
+    return folder / _SAVED if (folder / _SAVED).is_dir() else folder
 
 
 def _case_files(folder: Path) -> list[Path]:
@@ -103,8 +110,8 @@ def _read_files(folder: Path, files: Sequence[Path]) -> Contents:
             raise ValueError(*error.args) from None
         except FileNotFoundError:
             continue
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            contents.damaged.append(path)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            contents.damaged[path] = str(error)[:200]
     return contents
 
 
@@ -122,6 +129,7 @@ def _read_cases(path: Path, contents: Contents) -> None:
         cases.setdefault(row.case, []).append(row)
     contents.header = contents.header or header
     contents.header.machines |= header.machines
+    contents.header.digests = header.digests | contents.header.digests
     contents.header.keys += [key for key in header.keys if key not in contents.header.keys]
     contents.cases |= cases
     if len(cases) == 1:
@@ -135,7 +143,14 @@ def _parse_header(stored: dict[str, Any], path: Path) -> Header:
             f"{FORMAT_VERSION}; upgrade kernel-workbench to open it."
         )
     machines = {key: Machine.from_dict(machine) for key, machine in stored["machines"].items()}
-    return dataclasses.replace(Header(**known_fields(Header, stored)), machines=machines)
+    header = dataclasses.replace(Header(**known_fields(Header, stored)), machines=machines)
+    kinds = {"name": str, "keys": list, "variants": list, "margin": int | float, "paired": bool}
+    for name, kind in (kinds | {"digests": dict, "versions": dict}).items():
+        if not isinstance(getattr(header, name), kind):  # type: ignore[arg-type]
+            raise TypeError(f"its {name!r} is {getattr(header, name)!r:.40}")
+    if not all(isinstance(name, str) for name in (*header.keys, *header.variants)):
+        raise TypeError("its keys and variants are not all text")
+    return header
 
 
 def _stored_header(header: Header) -> dict[str, Any]:
@@ -187,6 +202,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         for leftover in [*folder.glob(LEFTOVERS), *folder.glob(f"cases/{LEFTOVERS}")]:
             leftover.unlink()
+        _finish_replacing(folder)
         yield
     finally:
         lock.release()
@@ -205,22 +221,30 @@ def save(
             raise ValueError(
                 f"'{folder}' already holds results; name another folder, or pass overwrite=True."
             )
-        # The new files are complete before an old one goes, so a full disk loses nothing.
-        staging = folder / ".saving"
-        staging.mkdir(exist_ok=True)
-        _clear(staging)
-        groups = list(cases.values())
-        per_file = CASES_A_PACK if len(groups) > CASES_A_PACK else 1
-        for start in range(0, len(groups), per_file):
-            rows = [row for group in groups[start : start + per_file] for row in group]
-            _write_rows(staging / "cases", header, rows)
-        _write_manifest(staging, header, dict.fromkeys([*planned, *cases]))
+        _replace(folder, header, list(cases.values()), dict.fromkeys([*planned, *cases]))
+
+
+def _replace(folder: Path, header: Header, groups: list[list[Row]], order: Iterable[str]) -> None:
+    """Build the new results aside. One rename then makes them the ones that readers see."""
+    (staging := folder / _SAVING).mkdir()
+    per_file = CASES_A_PACK if len(groups) > CASES_A_PACK else 1
+    for start in range(0, len(groups), per_file):
+        rows = [row for group in groups[start : start + per_file] for row in group]
+        _write_rows(staging / "cases", header, rows)
+    _write_manifest(staging, header, order)
+    staging.replace(folder / _SAVED)
+    _finish_replacing(folder)
+
+
+def _finish_replacing(folder: Path) -> None:
+    """Copy them into place, beside the user's own files. It can be cut off and run again."""
+    shutil.rmtree(folder / _SAVING, ignore_errors=True)
+    if (saved := folder / _SAVED).is_dir():
         _clear(folder)
         (folder / "cases").mkdir(exist_ok=True)
-        for path in [staging / MANIFEST, *_case_files(staging)]:
-            path.replace(folder / path.relative_to(staging))
-        for emptied in [*staging.glob("cases"), staging]:
-            emptied.rmdir()
+        for path in [*_case_files(saved), saved / MANIFEST]:
+            write_atomically(folder / path.relative_to(saved), path.read_bytes())
+        shutil.rmtree(saved.replace(folder / _SAVING))
 
 
 class Writer:
@@ -235,9 +259,10 @@ class Writer:
         self._machines_listed = len(header.machines)
         for path in old.damaged:
             path.replace(path.with_suffix(".damaged"))
-        if not old.cases:
-            _clear(folder)
-        _write_manifest(folder, self._header, self._order)
+        if old.cases or not is_occupied(folder):
+            _write_manifest(folder, self._header, self._order)
+        else:
+            _replace(folder, self._header, [], self._order)
 
     def add(self, rows: list[Row]) -> None:
         cases_folder = self._folder / "cases"

@@ -169,7 +169,7 @@ def _label(ax: Axes, x: float, y: float, text: str, **look: Any) -> None:
     left, right = ax.get_xlim()
     cell_points = ax.bbox.width / ax.figure.dpi * 72 / (right - left)
     points = min(_POINTS, cell_points / (0.55 * max(len(text), 2)))
-    look = {"ha": "center", "fontsize": points, "color": style.INK, **look}
+    look = {"ha": "center", "fontsize": points, "color": "#222222", **look}
     ax.text(x, y, text, va="center_baseline", in_layout=False, **look)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -67,11 +68,18 @@ def contents(path: str | os.PathLike[str]) -> "pd.DataFrame":
     """What a checkpoint holds, from its headers alone: name, dtype, shape, layout and note.
 
     An MXFP4 tensor is one row, with dtype "MXFP4" and the name and shape that `load` takes and
-    gives. `note` says why a tensor that looks like one cannot be loaded.
+    gives. `note` says why a tensor that looks like one cannot be loaded. Of a partly
+    downloaded folder it lists what is there, with a warning.
     """
     import pandas as pd
 
-    container, rows, scales = open_container(as_path(path)), {}, set()
+    unread: list[Exception] = []
+    container, rows, scales = open_container(as_path(path), unread), {}, set()
+    if unread and not container:
+        raise unread[0]
+    if unread:
+        count = f"{len(unread)} file{'s' * (len(unread) > 1)}"
+        warnings.warn(f"The tensors of {count} are not listed. {unread[0]}", stacklevel=2)
     for name, stored in container.items():
         rows[name] = (name, stored.dtype, stored.shape, "", "")
         if _looks_packed(container, name):

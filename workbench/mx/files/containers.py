@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_INDEX_BYTES = 256 << 20
-_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,18 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def open_container(path: Path) -> Container:
+def open_container(path: Path, unread: list[Exception] | None = None) -> Container:
+    """With `unread`, a file of several that is missing or cut short is left out, and its error
+    is put there."""
     if path.is_dir():
-        return _open_folder(path)
+        return _open_folder(path, unread)
     if _head(path).startswith(b"GGUF"):
-        return _merged(_open_gguf, _gguf_parts(path))
+        return _merged(_open_gguf, _gguf_parts(path), unread)
     if path.suffix.lower() == ".gguf":
         raise ValueError(f"{path} does not begin as a GGUF file does; download it again.")
-    return _Shards(path) if path.suffix.lower() == ".json" else _open_safetensors(path)
+    if path.suffix.lower() != ".json":
+        return _open_safetensors(path)
+    return _Shards(path) if unread is None else _Shards(path).present(unread)
 
 
 def _head(path: Path) -> bytes:
@@ -55,26 +59,34 @@ def _head(path: Path) -> bytes:
     return head
 
 
-def _open_folder(folder: Path) -> Container:
-    def files(pattern: str) -> list[Path]:
-        return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+def _open_folder(folder: Path, unread: list[Exception] | None) -> Container:
+    def files(ending: str) -> list[Path]:
+        return sorted(path for path in folder.glob("[!.]*") if path.name.lower().endswith(ending))
 
-    indexes = files("*.safetensors.index.json")
-    if not indexes and (shards := files("*.safetensors")):
-        return _merged(_open_safetensors, shards)
-    found = indexes or sorted({_gguf_parts(path)[0] for path in files("*.gguf")})
+    indexes = files(".safetensors.index.json")
+    if not indexes and (shards := files(".safetensors")):
+        return _merged(_open_safetensors, shards, unread)
+    found = indexes or [*{_gguf_parts(path)[0]: path for path in files(".gguf")}.values()]
     if not found:
         raise ValueError(f"{folder} holds no safetensors or GGUF file; pass the model's folder.")
     if len(found) > 1:
         names = ", ".join(path.name for path in found)
         raise ValueError(f"{folder} holds several checkpoints ({names}); pass one of them.")
-    return open_container(found[0])
+    return open_container(found[0], unread)
 
 
-def _merged(open_one: Callable[[Path], Container], paths: list[Path]) -> Container:
+def _merged(
+    open_one: Callable[[Path], Container], paths: list[Path], unread: list[Exception] | None
+) -> Container:
     merged: dict[str, Stored] = {}
     for path in paths:
-        tensors = open_one(path)
+        try:
+            tensors = open_one(path)
+        except (FileNotFoundError, ValueError) as error:
+            if unread is None:
+                raise
+            unread.append(error)
+            continue
         if repeated := merged.keys() & tensors.keys():
             raise ValueError(
                 f"{min(repeated)!r} is in {path} and in a file beside it; pass one of the files."
@@ -121,7 +133,7 @@ def _gguf_parts(path: Path) -> list[Path]:
         return [path]
     stem, count = match.groups()
     numbers = range(1, int(count) + 1)
-    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
+    return [path.with_stem(f"{stem}-{number:05}-of-{count}") for number in numbers] or [path]
 
 
 def _open_gguf(path: Path) -> Container:
@@ -150,6 +162,17 @@ class _Shards(Container):
         if name not in self._open(shard):
             raise ValueError(f"{claim}, which does not hold it; download both again.")
         return self._open(shard)[name]
+
+    def present(self, unread: list[Exception]) -> Container:
+        found, bad = {}, set()
+        for name, shard in self._shards.items():
+            try:
+                if shard not in bad:
+                    found[name] = self[name]
+            except (FileNotFoundError, ValueError) as error:
+                bad.add(shard)
+                unread.append(error)
+        return found
 
     def __contains__(self, name: object) -> bool:
         return name in self._shards
