@@ -8,7 +8,7 @@ import torch
 from workbench.emulator.emulation import current_target, suspended
 from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition, Function, Variant, checked_backward
-from workbench.experiment.gate.admission import Admission
+from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
 
 _Amount = float | Mapping[Any, float] | None
 
@@ -69,7 +69,7 @@ def assert_matches(
 
 def _failure(admission: Admission, variant: Variant, allow_weak_gate: bool) -> str | None:
     entrant = admission.enter(variant)
-    attempt, _ = admission.first_call(entrant)
+    attempt = admission.first_call(entrant)
     if not (judgement := admission.judge(entrant, attempt)).ok:
         return "\n".join([judgement.message, *map(repr, attempt.findings.warnings)])
     spots = [] if allow_weak_gate else admission.gate.blind_spots(attempt.output, variant.precision)
@@ -78,8 +78,23 @@ def _failure(admission: Admission, variant: Variant, allow_weak_gate: bool) -> s
             f"weak gate: {' and '.join(spots)} would pass too; choose other inputs, or pass "
             "allow_weak_gate=True."
         )
-    _, judgement = admission.judge_again(entrant)
-    return None if judgement.ok else judgement.message
+    if not (variant.precision or admission.gate.rules.rtol is not None):
+        given = _floats((admission.gate.inputs, admission.gate.expected))
+        eps = max((torch.finfo(dtype).eps for dtype in given), default=0.0)
+        for dtype in (x for x in _floats(attempt.output) if torch.finfo(x).eps > max(eps, 2**-23)):
+            return (
+                f"it returns {dtype}, which is coarser than its inputs and the reference, and so "
+                f"has an easier gate; if that is meant, pass precision={dtype}."
+            )
+    admission.overwritten(entrant)
+    if (judgement := admission.judge_as_timed(entrant)).ok:
+        attempt, judgement = admission.judge_again(entrant)
+    return judgement.message or (LEFT_A_THREAD if attempt.left_a_thread else None)
+
+
+def _floats(value: object) -> list[torch.dtype]:
+    tensors = map(operands.as_tensor, filter(operands.is_numeric, operands.arrays(value)))
+    return [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
 
 
 def _idle() -> None:

@@ -25,7 +25,7 @@ from workbench.charts.error_map import pooled
 from workbench.experiment import emulated, evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options, Variant, checked_amount
-from workbench.experiment.gate.admission import Admission
+from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
 from workbench.experiment.gate.entrant import Attempt, Entrant
 from workbench.experiment.gate.judgement import Judgement
 from workbench.experiment.records import RESERVED, FlagKind, Row
@@ -145,14 +145,12 @@ class Harness:
         candidate = Candidate(variant, Row(encode(self._case), name, "ok"))
         entrant = self._admission.enter(variant)
         with pools.limited(self._threads), self._guard(candidate):
-            attempt, overwritten = self._admission.first_call(entrant)
+            attempt = self._admission.first_call(entrant)
             self._note_call(candidate, attempt)
             judgement = self._admission.judge(entrant, attempt)
             launches = attempt.observation.launches if judgement.ok else []
             if judgement.ok:
                 candidate.row.error, candidate.row.abs_error = judgement.error, judgement.abs_error
-                for text in overwritten if not attempt.observation.untimed else ():
-                    candidate.row.flag(FlagKind.OVERWRITES_INPUT, text)
                 self._note_pass(candidate, entrant, attempt)
             else:
                 candidate.refuse(judgement)
@@ -181,12 +179,15 @@ class Harness:
 
     def recheck(self, candidates: Sequence[Candidate]) -> None:
         """Judge those that have passed once more, on new values in the same buffers."""
-        passed = [(each, each.entrant) for each in candidates if each.entrant]
-        if not passed:
-            return
-        self._beat.variant = None
-        self._beat()
         with pools.limited(self._threads):
+            for candidate, entrant in _entrants(candidates):
+                with self._guard(candidate):
+                    if not (judgement := self._admission.judge_as_timed(entrant)).ok:
+                        candidate.refuse(judgement)
+            if not (passed := _entrants(candidates)):
+                return
+            self._beat.variant = None
+            self._beat()
             with suppress(Exception):  # `inputs` may be good for one call only.
                 self._admission.move_to(self._inputs((self._options.seed + 1) % 2**32))
             for candidate, entrant in passed:
@@ -196,8 +197,7 @@ class Harness:
                     if not judgement.ok:
                         candidate.refuse(judgement)
                     elif attempt.left_a_thread:
-                        text = "each call leaves a thread running, whose work is not timed"
-                        candidate.row.flag(FlagKind.OTHER_THREADS, text)
+                        candidate.row.flag(FlagKind.LEFT_A_THREAD, LEFT_A_THREAD)
 
     def _inputs(self, seed: int) -> operands.Arguments:
         with seeded(seed), self._definition.running():
@@ -228,12 +228,18 @@ class Harness:
         variant, row, admission = entrant.variant, candidate.row, self._admission
         candidate.entrant = entrant
         candidate.output_dtypes = _dtypes(attempt.output)
-        if (key := (candidate.output_dtypes, variant.precision)) not in self._blind_spots:
+        if (
+            key := (candidate.output_dtypes, variant.precision, admission.gate.probes)
+        ) not in self._blind_spots:
             self._blind_spots[key] = admission.gate.blind_spots(attempt.output, variant.precision)
         if spots := self._blind_spots[key]:
             row.flag(FlagKind.WEAK_GATE, f"weak gate: {' and '.join(spots)} would pass too")
         row.unit = variant.unit or _unit(entrant, attempt.device)
         candidate.works_in_place = admission.works_in_place(entrant, attempt)
+        for name in admission.overwritten(entrant):
+            if not attempt.observation.untimed:
+                text = f"overwrites {name}, and is timed on what it leaves there"
+                row.flag(FlagKind.OVERWRITES_INPUT, text)
         admission.share_inputs(entrant)
 
         definition, untimed = self._definition, attempt.observation.untimed
@@ -294,6 +300,10 @@ class Harness:
 
         argument_sets = [entrant.arguments, *(fresh() for _ in range(copies - 1))]
         return CudaTimer(entrant.variant.function, argument_sets, device, fresh, is_right)
+
+
+def _entrants(candidates: Sequence[Candidate]) -> list[tuple[Candidate, Entrant]]:
+    return [(each, each.entrant) for each in candidates if each.entrant]
 
 
 def _flag_eager_functions(candidate: Candidate) -> None:

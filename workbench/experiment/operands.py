@@ -50,8 +50,15 @@ def arrays(value: object) -> list[Array]:
 
 def _is_plain_array(value: object) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not value.is_meta
+        return value.layout == torch.strided and not (value.is_meta or value.is_nested)
     return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+def is_numeric(array: Array) -> bool:
+    """Whether its memory is just numbers, of a type that torch has."""
+    if isinstance(array, torch.Tensor):
+        return not array.is_quantized
+    return isinstance(getattr(torch, array.dtype.name, None), torch.dtype)
 
 
 def private_copy(arguments: Arguments) -> Arguments:
@@ -97,6 +104,8 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 
 def same_bits(first: Array, second: Array) -> bool:
+    if not (is_numeric(first) and is_numeric(second)):
+        raise TypeError(f"{first.dtype} cannot be compared.")
     one, other = as_tensor(first), as_tensor(second)
     if (one.shape, one.dtype, one.stride()) != (other.shape, other.dtype, other.stride()):
         return False
@@ -164,9 +173,15 @@ def overwrite(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> N
 def poison(array: Array) -> None:
     """Fill an array with what no kernel would leave in it."""
     if isinstance(array, torch.Tensor):
-        array.detach().fill_(math.nan if array.is_floating_point() else INTEGER_POISON)
+        with torch.inference_mode():
+            array.detach().fill_(math.nan if array.is_floating_point() else INTEGER_POISON)
     else:
         array[...] = INTEGER_POISON if array.dtype.kind in "biu" else math.nan
+
+
+def wipe(array: Array) -> None:
+    """Likewise, but with what is safe to read: an integer may be an index."""
+    overwrite(array, lambda x: torch.full_like(x, math.nan if x.is_floating_point() else 0))
 
 
 def overlap(first: Array, second: Array) -> bool:

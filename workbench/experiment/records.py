@@ -37,6 +37,7 @@ class FlagKind(StrEnum):
     ABOVE_ROOF = "above_roof"
     NO_ROOF = "no_roof"
     FINDING = "finding"
+    LEFT_A_THREAD = "left_a_thread"
     RAN_EAGERLY = "ran_eagerly"
     BUSY_CEILINGS = "busy_ceilings"
     OTHER = "other"

@@ -4,11 +4,12 @@ import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 
 import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
+from workbench.charts import style
 
 CEILINGS = wb.Ceilings({"L2": 200, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6}, name="Model $9$")
 CHARTS = {
@@ -76,7 +77,7 @@ def test_roofs_that_lie_close_share_a_label():
 def test_a_variant_keeps_its_colour():
     results = sweep(names=("base", "quick", "quicker"))
     charts = (results.plot_speedup("base"), results.where(variant="quicker").plot_bandwidth())
-    assert len({to_hex(ax.get_legend().legend_handles[-1].get_color()) for ax in charts}) == 1
+    assert len({to_hex(ax.get_legend().legend_handles[0].get_color()) for ax in charts}) == 1
 
 
 def test_a_roofline_needs_flops():
@@ -94,3 +95,37 @@ def test_counts_get_a_panel_each():
     assert [ax.get_xlabel() for ax in results.plot_counts().axes] == ["loads", "shuffles"]
     with pytest.raises(ValueError, match="name one count"):
         results.plot_counts(ax=plt.subplots()[1])
+
+
+@pytest.mark.parametrize("chart", ["speedup", "roofline", "bandwidth"])
+@pytest.mark.parametrize("cases", [2, 50])
+def test_a_wrong_variant_is_marked_and_not_dropped(chart, cases):
+    results = sweep(cases, ("base", "quick", "broken"))
+    for row in results._rows[2::3]:
+        row.status, row.samples = "wrong", []
+    assert any("broken" in text and "wrong" in text for text in texts(CHARTS[chart](results)))
+
+
+def test_twenty_variants_are_sorted_named_and_told_apart():
+    names = ["base", *(f"v{i}" for i in range(19))]
+    results = sweep(2, names)
+    ticks = [label.get_text() for label in results.plot_speedup("base").get_yticklabels()]
+    assert ticks == ["n=1", *names[:0:-1], "n=2", *names[:0:-1]]
+    ax = results.plot_roofline()
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == names[::-1]
+    assert len({to_hex(handle.get_color()) for handle in ax.get_legend().legend_handles}) == 20
+    assert {float(x) for dots in ax.collections[::2] for x in dots.get_offsets()[:, 0]} == {2}
+    assert {"n=1", "n=2"} <= set(texts(ax))
+
+
+def test_a_name_keeps_its_colour_in_another_experiment(monkeypatch):
+    monkeypatch.setattr(style, "_slots", {})
+    first, second = style.looks(["torch", "ours"]), style.looks(["onnx", "ours", "numpy", "torch"])
+    assert first.items() <= second.items()
+
+
+def test_a_dark_style_gives_light_text_on_dark_paper():
+    with plt.style.context("dark_background"):
+        ax = sweep().plot_speedup("base")
+    inks = [text.get_color() for text in (ax.xaxis.label, *ax.get_yticklabels(), *ax.texts)]
+    assert min(sum(to_rgb(ink)) for ink in inks) > 1.5 > sum(to_rgb(ax.figure.get_facecolor()))

@@ -1,5 +1,7 @@
 """The whole flow of `bench gpu`, on the CPU at a tiny size, and the notebook that charts it."""
 
+import dataclasses
+
 import pandas as pd
 import pytest
 import torch
@@ -7,7 +9,9 @@ import torch
 import workbench as wb
 from workbench.cli.bench import gpu as command
 from workbench.cli.main import main
+from workbench.experiment.records import FlagKind
 from workbench.experiment.storage import store
+from workbench.machine import Machine
 from workbench.studies import gpu, gpu_results
 
 pytest.importorskip("triton")
@@ -121,3 +125,32 @@ def test_the_notebook_charts_an_unfinished_run(invented_run):
 def test_an_empty_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match="bench gpu"):
         gpu_results.load_parts(tmp_path)
+
+
+def test_the_notebook_on_rows_as_a_gpu_leaves_them(bench, tmp_path):
+    """A whole run of the command, with a GPU's machine, timer and flags put on its rows."""
+    assert bench() == 0
+    ceilings = wb.Ceilings(
+        {"L2": 5000, "DRAM": 3000}, {"f32": 6e4, "bf16": 8e5}, capacity_bytes={"L2": 5e7}
+    )
+    card = Machine("Invented GPU", device="cuda:0", serial="0", ceilings=ceilings)
+    for name, results in gpu_results.load_parts(tmp_path / "run").items():
+        for place, row in enumerate(results._rows):
+            row.status, row.message, row.machine, row.cache = "ok", "", card.id, "cold"
+            row.samples, row.timer, row.host_seconds = [(2 + place % 3) * 1e-6] * 10, "graph", 2e-5
+            row.target, row.counts, row.flags = None, {}, []
+            row.flag(FlagKind.LAUNCH_BOUND, "launch-bound: the host needs as long as the device")
+        if name == "gemm":
+            results._rows[0].status, results._rows[0].samples = "wrong", []
+        header = dataclasses.replace(results._header, machines={card.id: card})
+        wb.Results(header, results._rows).save(tmp_path / "gpu" / name)
+    out, folder = tmp_path / "report", str(tmp_path / "gpu")
+    assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 0
+    page = (out / "gpu_results.html").read_text()
+    for words in (
+        "Invented GPU",
+        ">graph<",
+        "Flagged in its one case: launch-bound",
+        "ours is wrong",
+    ):
+        assert words in page

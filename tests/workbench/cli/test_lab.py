@@ -24,8 +24,17 @@ def test_a_checkout_opens_in_place_with_the_options_given(launched, tmp_path):
     assert main(["lab", "--no-browser", "--port", "9000", "--", "--debug"]) == 0
     assert launched[:3] == [sys.executable, "-m", "jupyterlab"]
     folder = f"--notebook-dir={shipped.checkout() / 'notebooks'}"
-    assert set(launched[3:]) == {folder, "--debug", "--no-browser", "--port=9000"}
+    first = "--LabApp.default_url=/lab/tree/own_kernel.ipynb"
+    assert set(launched[3:]) == {folder, first, "--debug", "--no-browser", "--port=9000"}
     assert not list(tmp_path.iterdir())
+
+
+def test_root_is_told_how(launched, monkeypatch, capsys):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    main(["lab"])
+    assert "make lab ARGS=--allow-root" in capsys.readouterr().err
+    main(["lab", "--allow-root"])
+    assert ("--allow-root" in launched, capsys.readouterr().err) == (True, "")
 
 
 def test_a_wheel_opens_a_copy_and_keeps_edits(launched, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import ast
 import json
+import os
 import re
+import subprocess
 import sys
 
 import nbformat
@@ -26,7 +28,7 @@ DRAWS = """
 import ipywidgets, matplotlib.pyplot as plt, tqdm
 for _ in tqdm.tqdm(range(3)): pass
 display(ipywidgets.IntSlider())
-print("<b>" + "printed")
+print("<b>" + "printed", "kernel A [1024, 35" + "GB/s]")
 plt.subplots()[1]
 """
 
@@ -45,7 +47,7 @@ def write_notebook(path, *sources, title="# A & B\n\nIs it *fast*?"):
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    """One report of a raising, a crashing and a good notebook, in that order."""
+    """One report of a raising, a crashing, an exiting and a good notebook, in that order."""
     root = tmp_path_factory.mktemp("report")
     (root / "beside.txt").write_text("found")
     notebooks = [
@@ -53,10 +55,13 @@ def report(tmp_path_factory):
             root / "raises.ipynb", EXPECTED_ERROR, "1 / 0", "print('never' + 'reached')"
         ),
         write_notebook(root / "crashes.ipynb", "import os\nos._exit(3)"),
+        write_notebook(
+            root / "exits.ipynb", "import sys\nsys.exit(0)", title="![](data:,)\n\n## Late title"
+        ),
         write_notebook(root / "good one.ipynb", SAVES_WHAT_IT_SAW, DRAWS),
     ]
     out = root / "out {braces}"
-    options = ["-p", "shapes", "[1,2]", "-p", "flag", "false", "--full", "--out", str(out)]
+    options = ["-p", "shapes", "-1e9", "-p", "flag", "false", "--full", "--out", str(out)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MPLBACKEND", "Agg")
         return main(["report", *notebooks, *options]), out
@@ -68,12 +73,17 @@ def test_failing_cells_give_exit_1_and_are_named(report):
     assert status == 1
     assert "cell 4 (starting `1 / 0`) failed: ZeroDivisionError" in index
     assert "cell 3 (starting `import os`) failed: Kernel died" in index
-    assert "neverreached" not in (out / "raises.html").read_text()
+    assert "cell 3 (starting `import sys`) failed: SystemExit: 0" in index
+    assert '<a href="exits.html">Late title</a>' in index
+    page = (out / "raises.html").read_text()
+    assert "neverreached" not in page
+    assert re.search(r'id="stopped">Cell 4 failed.*ZeroDivision.*code not-run', page, re.DOTALL)
+    assert page.count('code not-run"') == 1
 
 
 def test_a_later_notebook_runs_with_typed_parameters_under_our_interpreter(report):
     seen = json.loads((report[1] / "results/good one/run/seen.json").read_text())
-    assert seen == ["full", [1, 2], False, sys.executable, "found"]
+    assert seen == ["full", [-1e9], False, sys.executable, "found"]
 
 
 def test_the_index_has_title_question_chart_and_link(report):
@@ -93,52 +103,107 @@ def test_pages_fetch_nothing_and_their_links_lead_somewhere(report):
 
 def test_a_page_holds_no_debris_and_text_stays_text(report):
     page = (report[1] / "good one.html").read_text()
-    assert "&lt;b&gt;printed" in page
+    assert "&lt;b&gt;printed kernel A [1024, 35GB/s]" in page
     for debris in ("it/s", "IntSlider(value", "&lt;Axes", "Warnings"):
         assert debris not in page
 
 
+def publish(out, name, text):
+    with ReportFolder(out, [name]) as folder:
+        files = folder.files(name)
+        (files.results / "empty").mkdir(parents=True)
+        for path in (files.page, files.executed, files.results / text):
+            path.write_text(text)
+        folder.publish(text)
+
+
+def written(out):
+    visible = (x for x in out.rglob("*") if not x.relative_to(out).parts[0].startswith("."))
+    return {x.relative_to(out).as_posix(): x.read_text() for x in visible if x.is_file()}
+
+
 def test_a_rerun_starts_afresh_and_keeps_what_is_not_its_own(tmp_path, capsys):
     out = tmp_path / "out"
-    with ReportFolder(out, ["mine"]).replacing("mine") as files:
-        files.results.mkdir(parents=True)
-        for path in (files.page, files.executed, files.results / "old-timings"):
-            path.write_text("old")
-    with ReportFolder(out, ["other"]).replacing("other") as other:
-        other.page.write_text("old")
-    (files.results / "notes.txt").write_text("keep")
+    publish(out, "mine", "old")
+    publish(out, "other", "old")
+    (out / "results/mine/notes.txt").write_text("keep")
     fresh = "import os\nassert not os.path.exists(results_dir)"
-    assert (
-        main(
-            [
-                "report",
-                write_notebook(tmp_path / "mine.ipynb", EXPECTED_ERROR, fresh),
-                "--out",
-                str(out),
-            ]
-        )
-        == 0
-    )
-    assert [path.name for path in files.results.iterdir()] == ["notes.txt"]
-    assert other.page.read_text() == "old"
+    notebook = write_notebook(tmp_path / "mine.ipynb", EXPECTED_ERROR, fresh)
+    assert main(["report", notebook, "--out", str(out)]) == 0
+    assert [path.name for path in (out / "results/mine").iterdir()] == ["notes.txt"]
+    assert (out / "other.html").read_text() == "old"
     assert re.search("From earlier runs.*other.html", (out / "index.html").read_text(), re.DOTALL)
     assert str(out / "index.html") in capsys.readouterr().out
 
 
 def test_results_keep_their_place_from_run_to_run(tmp_path):
-    for _ in range(3):
-        with ReportFolder(tmp_path, ["a"]).replacing("a") as files:
-            assert files.results == tmp_path / "results" / "a"
-            (files.results / "empty").mkdir(parents=True)
-            (files.results / "timings").write_text("")
+    for text in ("first", "second", "third"):
+        publish(tmp_path, "a", text)
+        paths = ("index.html", "a.html", "executed/a.ipynb", f"results/a/{text}")
+        assert written(tmp_path) == dict.fromkeys(paths, text)
+
+
+def test_the_old_report_stands_until_the_new_is_whole(tmp_path):
+    publish(tmp_path / "out", "mine", "old")
+    before = written(tmp_path / "out")
+    stops = "import os, signal, time\nos.kill(os.getppid(), signal.SIGINT)\ntime.sleep(2)"
+    command = ["report", write_notebook(tmp_path / "mine.ipynb", stops), "--out", tmp_path / "out"]
+    done = subprocess.run([sys.executable, "-m", "workbench", *command], capture_output=True)
+    assert (done.returncode, written(tmp_path / "out")) == (130, before)
+
+
+@pytest.mark.parametrize("renames", range(7))
+def test_a_swap_that_is_cut_off_is_finished_by_the_next_report(tmp_path, monkeypatch, renames):
+    publish(tmp_path, "a", "old")
+    steps, replace = iter(range(renames)), os.replace
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *paths: (next(steps), replace(*paths)))
+        with pytest.raises(StopIteration):
+            publish(tmp_path, "a", "new")
+    with ReportFolder(tmp_path, ["a"]):
+        assert list(written(tmp_path).values()) == ["new" if renames else "old"] * 4
 
 
 def test_a_manifest_cannot_delete_outside_its_folder(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "precious").write_text("")
     (tmp_path / "out" / MANIFEST).write_text(json.dumps({"files": {"a": ["../precious"]}}))
-    with ReportFolder(tmp_path / "out", ["a"]).replacing("a"):
-        assert (tmp_path / "precious").exists()
+    publish(tmp_path / "out", "a", "new")
+    assert (tmp_path / "precious").exists()
+
+
+STOPS = """
+def stops(x):
+    if len(x) == 9:
+        raise KeyboardInterrupt
+    return x + x
+try:
+    doubling({"a": stops}, [8, 9]).run(**QUICK)
+except KeyboardInterrupt as stop:
+    print("Kept", list(stop.results.frame.n))
+"""
+
+
+def test_the_index_opens_with_what_was_wrong_or_doubtful(tmp_path):
+    cells = [
+        "from tests.experiments import QUICK, doubling",
+        'doubling({"draft": abs, "fine": lambda x: x + x}).run(**QUICK);',
+        'doubling({"fast": abs}).run(**QUICK);',
+        'doubling({"lax": lambda x: x + x}, atol=9).run(**QUICK);',
+        STOPS,
+    ]
+    path = write_notebook(tmp_path / "mine.ipynb", *cells)
+    notebook = nbformat.read(path, 4)
+    notebook.cells[3].metadata.tags = ["planted:draft"]
+    nbformat.write(notebook, path)
+    assert main(["report", path, "--out", str(tmp_path / "out")]) == 0
+    top = (tmp_path / "out/index.html").read_text().partition("</header>")[0]
+    for words in ("Something is wrong", "fast: wrong in 1 of 1", "lax: weak gate", "1 planted"):
+        assert words in top
+    assert "draft" not in top
+    assert "Kept [8]" in (tmp_path / "out/mine.html").read_text()
+    executed = (tmp_path / "out/executed/mine.ipynb").read_text()
+    assert ("widget" in executed, "news" in executed) == (False, False)
 
 
 @pytest.mark.parametrize(

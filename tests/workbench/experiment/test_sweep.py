@@ -1,7 +1,11 @@
 import gc
+import itertools
 import random
+import signal
 import sys
 import weakref
+from contextlib import suppress
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -133,6 +137,21 @@ def test_ctrl_c_keeps_the_finished_cases():
     assert not results.ok
 
 
+@pytest.mark.parametrize("error", [None, RuntimeError])
+def test_ctrl_c_ends_the_run_though_a_compiler_swallows_it(error):
+    def compiles(x):
+        if len(x) == 9:
+            with suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            if error:
+                raise error
+        return x + x
+
+    with pytest.warns(UserWarning, match="Interrupted after 1 of 3 cases"):
+        assert list(doubling({"a": compiles}, [8, 9, 10]).run(**QUICK).frame["n"]) == [8]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_a_poisoned_gpu_stops_the_run_and_blames_no_bystander(monkeypatch):
     def synchronize():
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
@@ -172,6 +191,13 @@ def test_a_progress_bar_counts_cases(capsys):
         (lambda: wb.grid(n=[]), "n = .* empty"),
         (lambda: wb.grid(dtype="f32"), r"pass \['f32'\]"),
         (lambda: wb.grid(a=range(10**4), b=range(10**12)), "over 1,000,000"),
+        (lambda: wb.grid(**{f"a{i}": range(10**6) for i in range(200)}), "over 1,000,000"),
+        (lambda: doubling(cases=itertools.repeat({"n": 1})), "over 1,000,000"),
+        (lambda: doubling().run(threads=100_000), "pass 1 to 1,024"),
+        *(
+            (lambda wrap=wrap: doubling(cases=[{"n": reduce(wrap, range(5000))}]), "nested over 32")
+            for wrap in (lambda x, _: [x], lambda x, _: {0: x})
+        ),
         (lambda: doubling(cases=[]), "cases is empty"),
         (lambda: doubling(cases={"n": [1]}), "list of dicts"),
         (lambda: doubling(cases=[{"n": 1}, {"n": 1}]), "n=1 twice"),

@@ -1,5 +1,4 @@
 import itertools
-from unittest.mock import Mock
 
 import workbench as wb
 from workbench.studies import lanes as study
@@ -32,12 +31,8 @@ def test_a_control_redraws_the_picture_that_a_still_page_shows():
     assert before != shown["image/png"] == bytes(explorer.picture.value)
 
 
-def test_the_sentence_follows_the_controls(monkeypatch):
-    display = Mock()
-    monkeypatch.setattr("workbench.studies.load_explorer.display", display)
+def test_the_sentence_follows_the_controls():
     explorer = LoadExplorer()
-    explorer.show()
-    assert "on 32 lanes, scalar loads move **16 sectors**" in display.call_args.args[0].data
+    assert "on 32 lanes, scalar loads move <b>16 sectors</b>" in explorer.sentence.value
     explorer.controls["lane_count"].value = 64
-    (sentence,) = display.return_value.update.call_args.args
-    assert "on 64 lanes, scalar loads move **32 sectors**" in sentence.data
+    assert "on 64 lanes, scalar loads move <b>32 sectors</b>" in explorer.sentence.value

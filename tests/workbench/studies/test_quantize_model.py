@@ -72,3 +72,14 @@ def test_losses_of_a_known_row():
 def test_refusals(model, name, message):
     with pytest.raises(ValueError, match=message):
         study.read_weights(model[0], name)
+
+
+def test_the_real_download():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(study.MODEL, "model.safetensors"), timeout=10)
+    except Exception as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+    description, weights = study.read_weights()
+    assert description.endswith("F32, N = 3072, K = 768")
+    assert 0.1 < study.losses(weights, "small").relative_error.min() < 0.13

@@ -90,6 +90,7 @@ class Results:
         __tracebackhide__ = True
         require_bool("allow_weak_gate", allow_weak_gate)
         refused = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION}
+        refused.add(FlagKind.LEFT_A_THREAD)
         refused |= set() if allow_weak_gate else {FlagKind.WEAK_GATE}
         bad = [
             row.status in FAILURES or any(flag.kind in refused for flag in row.flags)

@@ -22,8 +22,9 @@ from workbench.experiment.operands import Arguments, Array, arrays, overlap
 
 _LATE = (
     "its output changed after it had returned, so that work would go untimed; wait for the thread "
-    "that writes it"
+    "or the lazy tensor that writes it"
 )
+LEFT_A_THREAD = "each call leaves a thread running, whose work is not timed"
 _STALE = (
     "stale: with new values in the same buffers, it repeats an earlier answer. Work that may be "
     "done once for its inputs belongs in prepare="
@@ -57,17 +58,18 @@ class Admission:
         self._outputs: list[Array] = []  # Held, or `torch.empty` would hand them to the next.
         self._write_only: dict[int, bool] = {}
         self._shared: dict[int, object] = {}
+        self._fingerprint = outputs.fingerprint(inputs)
 
     def enter(self, variant: Variant) -> Entrant:
         return Entrant(self._backward.of(variant) if self._backward else variant, self._rules)
 
-    def first_call(self, entrant: Entrant) -> tuple[Attempt, list[str]]:
-        """The call to judge, and remarks on the inputs that it has changed."""
+    def first_call(self, entrant: Entrant) -> Attempt:
         entrant.start(self.gate.inputs, self.gate.expected)
-        twins = self._prepared_twins(entrant)
+        given = arrays(entrant.arguments)
+        samples, fills = list(map(operands.sampled_bytes, given)), list(map(buffers.fill_of, given))
         attempt = entrant.call()
-        changed = [
-            place for place, array, sample in twins if operands.sampled_bytes(array) != sample
+        written = [
+            i for i, array in enumerate(given) if operands.sampled_bytes(array) != samples[i]
         ]
         is_untargeted = self._rules.definition.target is None
         entrant.is_emulated = bool(attempt.observation.launches) and is_untargeted
@@ -76,7 +78,28 @@ class Admission:
             attempt = replace(entrant.call(), seconds=attempt.seconds)
         self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, entrant)]
         entrant.answer = outputs.fingerprint(attempt.output)
-        return attempt, self._overwritten(entrant, attempt, changed)
+        entrant.workspaces = {
+            place: fill
+            for place in written
+            if (fill := fills[place]) and self._is_scratch(entrant, place, given[place], fill)
+        }
+        entrant.written = [place for place in written if place not in entrant.workspaces]
+        return attempt
+
+    def overwritten(self, entrant: Entrant) -> list[str]:
+        """What it reads and also changes. Ask after its output has been used."""
+        given = arrays(self.gate.inputs)
+        unread = {id(given[index]) for index, is_unread in self._write_only.items() if is_unread}
+        names = [
+            f"inputs[{place}]"
+            for place, (own, original) in enumerate(self._pairs(entrant))
+            if _has_changed(own, original) and not unread.intersection(map(id, arrays(original)))
+        ]
+        if entrant.variant.prepare is not None:  # That may have changed the inputs itself.
+            reads = entrant.written and self._reads_what_it_writes(entrant)
+            names = (names or ["inputs that prepare= has made"]) if reads else []
+        entrant.overwrites = bool(names)
+        return names
 
     def judge(self, entrant: Entrant, attempt: Attempt) -> Judgement:
         start = time.monotonic()
@@ -104,9 +127,20 @@ class Admission:
     def release_outputs(self) -> None:
         self._outputs = []
 
+    def judge_as_timed(self, entrant: Entrant) -> Judgement:
+        """Where new values cannot go into its buffers, a later call on the old ones must do."""
+        if not entrant.has_hidden_state or entrant.overwrites:
+            return Judgement(True)
+        judgement = self.judge(entrant, entrant.call())
+        return judgement if judgement.ok else _prefixed(_ONLY_FIRST, judgement)
+
     def move_to(self, inputs: Arguments) -> None:
         """Judge by other inputs from here on."""
         old, self._shared = self.gate.inputs, {}
+        is_like = buffers.can_hold(old, inputs) and outputs.fingerprint(inputs) == self._fingerprint
+        if is_like and _has_changed(old, inputs) is False:
+            return
+        self._fingerprint = outputs.fingerprint(inputs)
         vars(self).pop("_made_up", None)
         del self.gate  # One reference result at a time is enough to hold.
         try:
@@ -116,19 +150,17 @@ class Admission:
 
     def judge_again(self, entrant: Entrant) -> tuple[Attempt, Judgement]:
         """On the present inputs, in the buffers in which it has run."""
-        entrant.refill(self.gate.inputs, self._workspaces(entrant))
-        attempt = entrant.call()
+        attempt = entrant.call_on(self.gate.inputs)
         repeats = outputs.fingerprint(attempt.output) == entrant.answer
         judgement = self.judge(entrant, attempt)
         if judgement.ok:
-            is_stale = repeats and self._repeats_wrongly(entrant)
-            return attempt, mismatch(_STALE) if is_stale else judgement
-        if judgement.message == _LATE or attempt.findings.errors:
+            return attempt, mismatch(_STALE) if repeats and self._is_stale(entrant) else judgement
+        if attempt.has_changed or attempt.findings.errors:
             return attempt, judgement
         if repeats:
             return attempt, replace(judgement, message=_STALE)
         opening = "on other inputs, " if self._fails_afresh(entrant) else _ONLY_FIRST
-        return attempt, replace(judgement, message=opening + judgement.message)
+        return attempt, _prefixed(opening, judgement)
 
     def read_bytes(self) -> int:
         """Of the inputs, less those that have proved to be output buffers."""
@@ -140,20 +172,24 @@ class Admission:
         return any(not self._write_only.get(i) for i in _returned_inputs(entrant, attempt))
 
     @cached_property
-    def _made_up(self) -> Arguments:
+    def _made_up(self) -> Gate:
         copies = self._rules.copy(self.gate.inputs)
         buffers.shrink_floats(copies)
-        return copies
+        return Gate(self._rules, copies)
 
-    def _repeats_wrongly(self, entrant: Entrant) -> bool:
-        """Where `inputs` gives the same values each time, we make up others. They may break what
-        a variant relies on, so only an answer that has not moved is held against it."""
+    def _is_stale(self, entrant: Entrant) -> bool:
+        """Where `inputs` gives the same values each time, we make up others. They may break what a
+        variant relies on, so it is blamed only for an answer that has not moved, or that would be
+        right in new buffers."""
         with suppress(Exception):
-            entrant.refill(self._made_up)
-            output = entrant.call().output
+            gate, precision = self._made_up, entrant.variant.precision
+            output, _held = entrant.call_on(gate.inputs).output, entrant.arguments
+            if gate.judge(output, precision).ok:
+                return False
             if outputs.fingerprint(output) == entrant.answer:
-                gate = Gate(self._rules, self._made_up)
-                return not gate.judge(output, entrant.variant.precision).ok
+                return True
+            entrant.start(gate.inputs, gate.expected)
+            return gate.judge(entrant.call().output, precision).ok
         return False
 
     def _fails_afresh(self, entrant: Entrant) -> bool:
@@ -168,43 +204,28 @@ class Admission:
             return outcomes[0] == outcomes[1] and not self.gate.judge(output, precision).ok
         return False
 
-    def _workspaces(self, entrant: Entrant) -> list[int]:
-        """Its copies of the inputs that come cleared, and that the reference does not read."""
-        pairs = zip(arrays(entrant.copies), arrays(self.gate.inputs), strict=False)
-        return [
-            id(own)
-            for index, (own, new) in enumerate(pairs)
-            if buffers.fill_of(new) not in (None, buffers.fill_of(own))
-            and self._write_only.get(index) is None
-            and self.gate.ignores(index)
-        ]
+    def _is_scratch(self, entrant: Entrant, place: int, array: Array, fill: bytes) -> bool:
+        """Whether a cleared array that it writes is no state which the reference reads too."""
+        given = list(enumerate(arrays(self.gate.inputs)))
+        if entrant.variant.prepare is None:
+            return place not in self._write_only and self.gate.ignores(place)
+        twins = [i for i, x in given if x.shape == array.shape and buffers.fill_of(x) == fill]
+        return all(self._write_only.get(index) or self.gate.ignores(index) for index in twins)
+
+    def _reads_what_it_writes(self, entrant: Entrant) -> bool:
+        """A buffer for its output may hold anything beforehand."""
+        try:
+            entrant.start(self.gate.inputs, self.gate.expected)
+            for place in entrant.written:
+                operands.wipe(arrays(entrant.arguments)[place])
+            return not self.gate.judge(entrant.call().output, entrant.variant.precision).ok
+        except Exception:
+            return True
+        finally:
+            entrant.start(self.gate.inputs, self.gate.expected)
 
     def _pairs(self, entrant: Entrant) -> list[tuple[object, object]]:
         return list(zip(entrant.copies, self.gate.inputs, strict=True))
-
-    def _prepared_twins(self, entrant: Entrant) -> list[tuple[int, Array, bytes]]:
-        """The prepared arrays that hold an input's values, with its place and a sample."""
-        twins = []
-        for array in arrays(entrant.arguments) if entrant.variant.prepare else ():
-            sample = operands.sampled_bytes(array)
-            twins += [
-                (place, array, sample)
-                for place, given in enumerate(self.gate.inputs)
-                if sample in map(operands.sampled_bytes, arrays(given))
-                and buffers.fill_of(array) is None
-            ]
-        return twins
-
-    def _overwritten(self, entrant: Entrant, attempt: Attempt, changed: list[int]) -> list[str]:
-        if entrant.variant.prepare is None:
-            changed = [i for i, pair in enumerate(self._pairs(entrant)) if _has_changed(*pair)]
-        given = arrays(self.gate.inputs)
-        unread = {id(given[index]) for index, is_unread in self._write_only.items() if is_unread}
-        return [
-            f"overwrites inputs[{place}], and is timed on what it leaves there"
-            for place in dict.fromkeys(changed)
-            if not unread.intersection(map(id, arrays(self.gate.inputs[place])))
-        ]
 
     def _poison_borrowed_buffers(self, entrant: Entrant, attempt: Attempt) -> bool:
         """Wipe any buffer that may have held the answer before the call. Was there one?"""
@@ -223,6 +244,10 @@ class Admission:
         for buffer in borrowed:
             operands.poison(buffer)
         return bool(borrowed)
+
+
+def _prefixed(opening: str, judgement: Judgement) -> Judgement:
+    return replace(judgement, message=opening + judgement.message)
 
 
 def _returned_inputs(entrant: Entrant, attempt: Attempt) -> list[int]:

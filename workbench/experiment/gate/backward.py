@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from workbench.experiment.cases import signature_of
 from workbench.experiment.definition import Variant
 from workbench.experiment.gate.outputs import WithGradients
-from workbench.experiment.operands import Arguments, arrays, as_arguments, leaves
+from workbench.experiment.operands import Arguments, as_arguments, leaves
 from workbench.observation import current_observation
 
 _FIRST_SEED = 0x9E3779B1  # No seed that users take: the inputs would be drawn again.
@@ -86,7 +86,7 @@ class _Differentiated:
             sources = self.backward.tracked(arguments)
         with torch.enable_grad():
             output = self.function(*arguments)
-        floats = [x for x in arrays(output) if isinstance(x, torch.Tensor) and _is_float(x)]
+        floats = [x for _, x in leaves(output) if isinstance(x, torch.Tensor) and _is_float(x)]
         if not any(x.requires_grad for x in floats):
             raise TypeError(
                 "backward= needs an output that autograd can follow; compute it in torch, "

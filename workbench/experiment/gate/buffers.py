@@ -29,7 +29,8 @@ def _is_like(old: object, new: object) -> bool:
         return isinstance(old, _PLAIN) and bool(old == new)
     assert isinstance(new, torch.Tensor | np.ndarray)
     is_plain = type(old) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and arrays(old)
-    return bool(is_plain) and _layout(old) == _layout(new) and not _may_hold_addresses(new)
+    is_quantized = getattr(old, "is_quantized", False)
+    return bool(is_plain) and not is_quantized and _layout(old) == _layout(new)
 
 
 def _layout(array: Array) -> tuple[object, ...]:
@@ -37,7 +38,7 @@ def _layout(array: Array) -> tuple[object, ...]:
     return tuple(array.shape), array.dtype, strides, operands.device_of(array)
 
 
-def _may_hold_addresses(array: Array) -> bool:
+def may_hold_addresses(array: Array) -> bool:
     """A table of pointers leads to the buffers that it was made with."""
     if not str(array.dtype).endswith("int64"):
         return False
@@ -53,10 +54,13 @@ def refill(old: object, new: object, spared: Collection[int] = ()) -> None:
 
 
 def fill_of(array: Array) -> bytes | None:
-    """The one value that it seems to hold throughout, as a cleared workspace does."""
+    """The one value that it holds throughout, as a cleared workspace does."""
     sample = operands.sampled_bytes(array)
     first = sample[: array.itemsize]
-    return first if sample == first * (len(sample) // max(len(first), 1)) else None
+    if not (first and operands.is_numeric(array)) or sample != first * (len(sample) // len(first)):
+        return None
+    elements = as_tensor(array).contiguous().view(-1).view(torch.uint8).view(-1, array.itemsize)
+    return first if torch.equal(elements[1:], elements[:-1]) else None
 
 
 def shrink_floats(inputs: Arguments) -> None:
@@ -68,5 +72,6 @@ def shrink_floats(inputs: Arguments) -> None:
         return values * factors.to(values.device)
 
     for array in arrays(inputs):
-        if array.itemsize > 1 and any(kind in str(array.dtype) for kind in ("float", "complex")):
+        is_float = any(kind in str(array.dtype) for kind in ("float", "complex"))
+        if is_float and array.itemsize > 1 and operands.is_numeric(array):
             operands.overwrite(array, shrunk)

@@ -50,7 +50,8 @@ class CustomGate:
 
     def blind_spots(self, output: object) -> list[str]:
         """As for the default gate, where the output is one array and the check is quick."""
-        if not (self.is_quick and isinstance(output, torch.Tensor | np.ndarray)):
+        is_array = isinstance(output, torch.Tensor | np.ndarray) and 0 not in output.shape
+        if not (self.is_quick and is_array and all(map(operands.is_numeric, arrays(output)))):
             return []
         return [name for name, fake in _impostors(output).items() if self.passes(fake)]
 

@@ -60,7 +60,7 @@ def _region(wrong: torch.Tensor) -> str:
     if count == 1 and not at_end:
         return ""
     if is_row:
-        kind = "one row, its tail" if at_end else "one row"
+        kind = "one row, the last" if at_end else "one row"
     elif at_end:
         kind = "a tail"
     elif cut == [last] and last:
@@ -86,13 +86,14 @@ def _rounding(found: torch.Tensor, expected: Expected, errors: torch.Tensor, sco
     shares = (widened(found).reshape(-1) - wanted).abs() / (wanted.abs() + expected.rms)
     needed = float(shares.nan_to_num_(0.0, 0.0, 0.0).max())
     rtol = f"rtol={_round_up(needed):g}" if expected.stated.atol is None else "a larger atol"
+    also = f" or {rtol}" if needed <= _LARGEST_ROUNDING else ""
     if expected.stated == (None, None):
         for precision in _coarser(found.dtype):
             if score(found, precision) <= 1:
                 name = f'"{precision}"' if isinstance(precision, str) else precision
                 is_tf32 = precision == "tf32" and (errors > 1).float().mean() > _FULL
                 size = "TF32's size" if is_tf32 else "rounding size"
-                return f"of {size}: precision={name} or {rtol} would pass"
+                return f"of {size}: precision={name}{also} would pass"
     if errors.max() <= _NEAR_MISS and needed <= _LARGEST_ROUNDING:
         return f"of rounding size: {rtol} would pass"
     return ""

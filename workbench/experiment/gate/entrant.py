@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -59,33 +58,62 @@ class Entrant:
         """The fingerprint of its first output."""
         self.is_emulated = False
         self._outputs: list[tuple[str, int]] = []  # Devices and elements.
-        self._fills: list[bytes | None] = []
+        self.overwrites = False
+        """Whether a call changes what the next one reads."""
+        self.workspaces: dict[int, bytes] = {}
+        """The fill of each cleared array among the arguments, by its place among their arrays."""
+        self.written: list[int] = []
+        """The places of the other arrays that its first call changed."""
+        self._spare: Arguments = ()
 
     def start(self, inputs: Arguments, expected: object) -> None:
         self._outputs = [(operands.device_of(x), math.prod(x.shape)) for x in arrays(expected)]
         self.copies = self._rules.copy(inputs)
         self.arguments = self.prepared(self.copies)
-        self._fills = list(map(buffers.fill_of, arrays(self.arguments)))
 
-    def refill(self, values: Arguments, workspaces: Collection[int] = ()) -> None:
-        """Go on in the same buffers wherever `values` fit them. `workspaces` keep what they hold.
+    @property
+    def has_hidden_state(self) -> bool:
+        """Whether `prepare` has made something into which no new values can be put."""
+        return self.variant.prepare is not None and not self._can_refill(self.arguments)
 
-        So does a prepared array that would get the same fill as before, since a timed call does
-        not get it cleared either.
+    def call_on(self, values: Arguments) -> Attempt:
+        """Go on in the same buffers wherever `values` fit them.
+
+        A workspace that would get the same fill again keeps what it holds, as in a timed call.
         """
-        copies = []
+        copies, is_prepared = [], self.variant.prepare is not None
+        kept = self._uncleared(values) if not is_prepared else []
         for own, new in zip(self.copies, values, strict=True):
             if fits := buffers.can_hold(own, new):
-                buffers.refill(own, new, workspaces)
+                buffers.refill(own, new, kept)
             copies.append(own if fits else self._rules.copy((new,))[0])
         self.copies = tuple(copies)
-        prepared = self.prepared(self.copies)
-        if self.variant.prepare is None or not buffers.can_hold(self.arguments, prepared):
+        prepared = self._spare = self.prepared(self.copies)  # Held: it may have been bound.
+        if not (is_prepared and self._can_refill(prepared)):
             self.arguments = prepared
-            return
-        triples = zip(arrays(self.arguments), arrays(prepared), self._fills, strict=True)
-        cleared = [id(old) for old, new, fill in triples if fill and fill == buffers.fill_of(new)]
-        buffers.refill(self.arguments, prepared, cleared)
+            return self.call()
+
+        buffers.refill(self.arguments, prepared, self._uncleared(prepared))
+        pairs = zip(arrays(self.arguments), arrays(prepared), strict=True)
+        unused = [new for old, new in pairs if not operands.overlap(old, new)]
+        before = outputs.fingerprint(unused)
+        attempt = self.call()
+        if outputs.fingerprint(unused) != before:  # `prepare` has tied the variant to them.
+            self.arguments = self.prepared(self.copies)
+            return self.call()
+        return attempt
+
+    def _can_refill(self, prepared: Arguments) -> bool:
+        has_table = any(map(buffers.may_hold_addresses, arrays(prepared)))
+        return not has_table and buffers.can_hold(self.arguments, prepared)
+
+    def _uncleared(self, new: Arguments) -> list[int]:
+        pairs = enumerate(zip(arrays(self.arguments), arrays(new), strict=False))
+        return [
+            id(old)
+            for place, (old, fresh) in pairs
+            if place in self.workspaces and self.workspaces[place] == buffers.fill_of(fresh)
+        ]
 
     def prepared(self, copies: Arguments) -> Arguments:
         if self.variant.prepare is None:

@@ -17,6 +17,7 @@ _CANCELLATIONS = 32  # What a sum that cancels may lose, in f32's eps times its 
 _MOST_CANCELLED = 2**-8  # Of the largest element. Beyond it, a probe has met a jump.
 _AGAINST_ONE, _LARGEST_UNIT = 4, 16  # For 1 + tanh(x) and the like, inside one operation.
 _SPREAD = 6
+_STATED_ROOM = 4  # For a variant that states its precision.
 _NOISE_OF_ZERO = 2**-30
 _CHUNK = 2**17  # elements compared at once: the temporaries stay in cache, whatever the output
 _TF32_EPS = 2**-10
@@ -78,18 +79,22 @@ class Expected:
         if (changes := self._changes) is None:
             return lambda _, sizes: sizes * (roundings * eps) + floor
 
-        scale = 1 / math.sqrt(self._probes + 1)  # One more, so that few probes err low.
-        quartile = self._quartile
+        scale, quartile = 1 / math.sqrt(self._probes + 1), self._quartile  # Few probes err low.
         # A kernel may round what the reference computes in one step, so an element is given its
         # usual neighbour's size too, unless the elements are spread over many sizes.
-        least_sensitivity = max(quartile, min(self._usual_size, _SPREAD * quartile) * 4 / 3)
+        usual = min(self._usual_size, _SPREAD * quartile) * 5 / 3
         most = math.inf if self.is_zero else self._peak
-        sensitivities = _NARROW_SENSITIVITIES if roundings == NARROW_ROUNDINGS else roundings
+        is_narrow = roundings == NARROW_ROUNDINGS
+        sensitivities = _NARROW_SENSITIVITIES if is_narrow else roundings
+        # The inputs reach a kernel exactly, so their being ill-conditioned excuses little.
+        room = _STATED_ROOM if precision else 1
+        damping = 1.0
+        if is_narrow and quartile and not self.is_zero:
+            damping = min(room * self._usual_size / quartile, 1.0)
 
         def tolerance(part: slice, sizes: torch.Tensor) -> torch.Tensor:
-            sensitivity = changes[part] * scale + least_sensitivity
-            # Unless a variant states its precision, an ill-conditioned input excuses little.
-            excused = sensitivity if precision else sensitivity.clamp(max=most)
+            sensitivity = changes[part] * scale + quartile
+            excused = (damping * sensitivity).clamp_(min(usual, room * most), room * most)
             cancelled = (_CANCELLATIONS * wide_eps * sensitivity).clamp_(max=_MOST_CANCELLED * most)
             return eps * (roundings * sizes + sensitivities * excused) + cancelled + floor
 

@@ -57,6 +57,11 @@ class Gate:
             scalars = _scalar_dtype(inputs)
             self._default = ToleranceGate(expected, rules.rtol, rules.atol, scalars, probe, inputs)
 
+    @property
+    def probes(self) -> int:
+        """They widen the tolerance."""
+        return self._default.probes if self._default else 0
+
     def judge(self, output: object, precision: Precision = None) -> Judgement:
         self.rules.beat()
         judgement = Judgement(True)
@@ -92,7 +97,8 @@ class Gate:
     def _takes(self, index: int, output: object, precision: Precision) -> bool:
         """Whether an input would pass for the output."""
         array, output = arrays(self.inputs)[index], _forward(output)
-        if not any(x.shape == array.shape for x in arrays(output)):
+        is_like = any(x.shape == array.shape and 0 not in x.shape for x in arrays(output))
+        if not (is_like and operands.is_numeric(array)):
             return False
         if self._custom is None:
             assert self._default is not None

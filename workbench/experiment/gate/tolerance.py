@@ -36,7 +36,7 @@ class ToleranceGate:
         probe: Probe | None = None,
         inputs: Arguments = (),
     ) -> None:
-        self._scalar_dtype, self._probe, self._probes = scalar_dtype, probe, 0
+        self._scalar_dtype, self._probe, self.probes = scalar_dtype, probe, 0
         self._parts = parts(expected)
         rtols, atols = _by_part("rtol", rtol, expected), _by_part("atol", atol, expected)
         self._arrays = {
@@ -74,12 +74,14 @@ class ToleranceGate:
         spots = []
         for name, found in parts(output, self._scalar_dtype).items():
             expected = self._arrays.get(name)
-            if expected is None or (name in self._gradients and expected.is_zero):
+            is_gradient = name in self._gradients  # That of a sum is constant, whatever the inputs.
+            if expected is None or not len(expected.flat) or (is_gradient and expected.is_zero):
                 continue
+            can_shuffle = len(expected.flat) > 1 and not is_gradient
             tolerance = expected.tolerance(found.dtype, precision)
             for impostor, make in IMPOSTORS.items():
                 fakes = ((make(expected.flat[part]), part) for part in expected.chunks())
-                if (len(expected.flat) > 1 or impostor == "zeros") and all(
+                if (can_shuffle or impostor == "zeros") and all(
                     _errors(fake, expected, part, tolerance)[0].max() <= 1 for fake, part in fakes
                 ):
                     spots.append(impostor if name == "output" else f"{impostor} in {name}")
@@ -113,37 +115,39 @@ class ToleranceGate:
 
         expected = self._arrays[name]
         while True:
-            in_doubt = expected.is_sensitive_to_rounding(found.dtype) and self._probes < _PROBES[-1]
+            in_doubt = expected.is_sensitive_to_rounding(found.dtype) and self.probes < _PROBES[-1]
             worst = distance = 0.0
             for errors, far in _scores(found, expected, expected.tolerance(found.dtype, precision)):
                 worst, distance = max(worst, float(errors.max())), max(distance, far)
-                if worst > 1 and in_doubt and self._probes < 2:
+                if worst > 1 and in_doubt and self.probes < 2:
                     break
-            if worst <= 1 or not in_doubt or (worst > _HOPELESS and self._probes >= 2):
+            if worst <= 1 or not in_doubt or (worst > _HOPELESS and self.probes >= 2):
                 return Judgement(worst <= 1, worst, distance)
             self._probe_more()
 
     def _probe_more(self) -> None:
-        goal = next(count for count in _PROBES if count > self._probes)
+        goal = next(count for count in _PROBES if count > self.probes)
         try:
-            while self._probe and self._probes < goal:
+            while self._probe and self.probes < goal:
                 moved = parts(self._probe(self._noise))
-                self._probes += 1
+                self.probes += 1
                 for name, expected in self._arrays.items():
                     if moved[name].shape == expected.shape:
                         expected.add_probe(moved[name], self._noise.amplitude)
         except Exception:  # Noise may take an input out of the reference's domain.
             self._probe = None
-        self._probes = goal if self._probe else _PROBES[-1]
-        for expected in self._arrays.values() if self._probes > 1 else ():
+        self.probes = goal if self._probe else _PROBES[-1]
+        for expected in self._arrays.values() if self.probes > 1 else ():
             expected.assume_sensitivity()
 
     def _explained(
         self, failure: Judgement, name: str, found: torch.Tensor, precision: Precision
     ) -> Judgement:
-        expected = self._arrays[name]
+        expected, found = self._arrays[name], found.clone()  # A thread may still be writing it.
         scores = _scores(found, expected, expected.tolerance(found.dtype, precision))
         errors = torch.cat([each.float() for each, _ in scores]).reshape(found.shape).cpu()
+        if not (errors > 1).any():
+            return replace(failure, message=f"{name} is just past its tolerance")
         at = int(errors.argmax())
         index = [int(i) for i in np.unravel_index(at, found.shape)]
         values = (_number(x.reshape(-1)[at].item()) for x in (found, expected.flat))

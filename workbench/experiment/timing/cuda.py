@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.experiment import operands
-from workbench.experiment.operands import Arguments, arrays
+from workbench.experiment.operands import Arguments, arrays, as_tensor, leaves
 from workbench.experiment.timing.rounds import SAMPLE_SECONDS, Guard, collector_paused
 
 GRAPH, EVENTS, WALL_CLOCK = "graph", "events", "wall clock"
@@ -111,22 +111,24 @@ class CudaTimer:
 
     def _replays_whole(self) -> bool:
         """A kernel on another stream runs during the capture, and not in a replay. It then finds
-        NaN in its inputs, and its output is wiped."""
-        arguments = self._fresh()
-        self._function(*self._argument_sets[0])
-        tensors = [x for x in arrays(arguments) if isinstance(x, torch.Tensor)]
-        saved = [x.detach().clone() for x in tensors]
-        for tensor in tensors:
-            if tensor.is_floating_point() and operands.device_of(tensor) != "cpu":
-                operands.overwrite(tensor, lambda values: torch.full_like(values, math.nan))
-        graph, output = self._captured(lambda: self._function(*arguments))
+        its inputs wiped, and so is its output."""
+        arguments, output = self._fresh(), self._function(*self._argument_sets[0])
+        if any(operands.is_foreign_gpu_array(x) for _, x in leaves((arguments, output))):
+            return False  # Their libraries keep streams of their own.
+        tensors = [x for x in arrays(arguments) if operands.device_of(x) != "cpu"]
+        saved = [(x, as_tensor(x).clone()) for x in tensors if operands.is_numeric(x)]
+        try:
+            for tensor, _ in saved:
+                operands.wipe(tensor)
+            graph, output = self._captured(lambda: self._function(*arguments))
+            torch.cuda.synchronize()
+            for array in arrays(output):
+                operands.poison(array)
+        finally:  # `prepare` may have handed on the user's own tensors.
+            for tensor, values in saved:
+                operands.assign(tensor, values)
         if graph is None:
             return False
-        torch.cuda.synchronize()
-        for array in arrays(output):
-            operands.poison(array)
-        for tensor, values in zip(tensors, saved, strict=True):
-            operands.assign(tensor, values)
         graph.replay()
         torch.cuda.synchronize()
         return self._is_right(output)

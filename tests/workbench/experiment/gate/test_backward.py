@@ -68,6 +68,12 @@ def test_gradients_pass_through_prepare_and_grad_mode():
         assert by_variant(experiment(variants)) == {"right": "ok", "detached": "wrong"}
 
 
+def test_an_output_that_is_returned_twice_and_a_constant_gradient():
+    x = torch.randn(64)
+    wb.assert_matches(lambda x: (2 * x,) * 2, lambda x: (2 * x, 2 * x), x, backward=True)
+    wb.assert_matches(torch.sum, lambda x: x.double().sum(), x, backward=True)
+
+
 def test_a_modules_parameters_and_a_gradient_that_is_zero_by_structure():
     def normed(x, layer):
         return torch.nn.functional.batch_norm(layer(x), None, None, training=True)

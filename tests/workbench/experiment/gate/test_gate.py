@@ -182,7 +182,7 @@ def test_a_variant_that_is_timed_on_its_own_output_is_flagged():
 
     variants = {
         "in place": in_place,
-        "on a prepared copy": wb.Variant(in_place, prepare=np.copy),
+        "on a prepared copy": wb.Variant(in_place, prepare=lambda x: x.astype("f4")),
         "clobbers": lambda x: (np.sort(x), x.fill(0))[0],
         "into a buffer": wb.Variant(
             lambda x, out: np.take(x, x.argsort(), out=out), prepare=lambda x: (x, np.zeros(100))

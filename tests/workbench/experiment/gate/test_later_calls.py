@@ -48,6 +48,8 @@ def test_so_it_is_by_any_key_but_the_values_with_a_check_or_after_prepare():
     assert outcome(caching(len), check=lambda y, x: y.equal(2 * x))[0] == "wrong"
     prepared = wb.Variant(caching(torch.Tensor.data_ptr), prepare=torch.clone)
     assert outcome(prepared)[0] == "wrong"
+    large = {"inputs": lambda n: torch.randint(2**40, (n,))}
+    assert outcome(caching(torch.Tensor.data_ptr), **large)[0] == "wrong"
     results = doubling({"a": caching(len)}).run(recheck=False, **QUICK)
     assert results.ok
 
@@ -58,7 +60,11 @@ def test_a_wrong_row_keeps_no_time():
     assert set(results.samples.variant) == {"add"}
 
 
-def test_packed_weights_belong_in_prepare():
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_packed_weights_belong_in_prepare(is_fixed):
+    def inputs(n):
+        return tuple(torch.randn(2, n, n, generator=torch.Generator() if is_fixed else None))
+
     packed = {}
 
     def inside(x, w):
@@ -71,9 +77,7 @@ def test_packed_weights_belong_in_prepare():
             lambda f, x: f(x), prepare=lambda x, w: (w.T.clone().__rmatmul__, x)
         ),
     }
-    results = doubling(
-        variants, inputs=lambda n: tuple(torch.randn(2, n, n)), reference=lambda x, w: x @ w.T
-    ).run(**QUICK)
+    results = doubling(variants, inputs=inputs, reference=lambda x, w: x @ w.T).run(**QUICK)
     assert list(results.frame.status) == ["wrong", "ok", "ok"]
     assert "belongs in prepare=" in results.frame.message[0]
 
@@ -93,6 +97,76 @@ def test_a_workspace_that_is_never_cleared(home, clears, inputs):
     status, message = outcome(variant, inputs=make, reference=lambda x, *_: 2 * x)
     assert status == ("ok" if clears else "wrong")
     assert clears or "workspace that it never clears" in message
+
+
+def test_so_beside_an_object_or_inside_one():
+    def beside(x, workspace, then):
+        return then(workspace.add_(x, alpha=2))
+
+    def inside(x):
+        workspace = torch.zeros(64)
+        return lambda: workspace.add_(x, alpha=2).clone()
+
+    variants = [
+        wb.Variant(beside, prepare=lambda x: (x, torch.zeros(64), torch.clone)),
+        wb.Variant(lambda call: call(), prepare=inside),
+    ]
+    for variant in variants:
+        assert "only its first call is right" in outcome(variant)[1]
+        with pytest.raises(AssertionError, match="only its first call"):
+            wb.assert_matches(variant, lambda x: 2 * x, torch.randn(64))
+
+
+def sparse_ones(n):
+    return torch.zeros(2**20).index_fill(0, torch.randint(2**20, (3,)), 1)
+
+
+def bound(plan):
+    def prepare(x):
+        plan.update(x=x, out=torch.empty_like(x))
+        return plan["out"]
+
+    return wb.Variant(
+        lambda out: (torch.mul(plan["x"], 2, out=plan["out"]), out)[1], prepare=prepare
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        (bound({}), {}),
+        (wb.Variant(lambda x: x + x, prepare=torch.clone), {"inputs": sparse_ones}),
+        (
+            lambda x, peak: x / peak,
+            {
+                "inputs": lambda n: (x := torch.rand(n) - 0.5, x.max()),
+                "reference": lambda x, _: x / x.max(),
+            },
+        ),
+        (
+            wb.Variant(lambda g, m: m.mul_(0.9).add_(g), prepare=lambda g, m: (g, m.clone())),
+            {"inputs": lambda n: (torch.randn(n), torch.zeros(n)), "reference": torch.add},
+        ),
+        (
+            torch.dequantize,
+            {
+                "inputs": lambda n: torch.quantize_per_tensor(torch.randn(n), 0.1, 0, torch.qint8),
+                "reference": torch.dequantize,
+            },
+        ),
+        *(
+            (lambda x: x.astype(float), {"inputs": make, "reference": lambda x: x.astype(float)})
+            for make in (
+                lambda n: np.random.rand(n).astype(np.longdouble),
+                lambda n: np.random.randint(99, size=n).astype("datetime64[s]"),
+            )
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_what_only_looks_like_a_stale_buffer(variant, changes):
+    status, message = outcome(variant, **changes)
+    assert status == "ok", message
 
 
 @pytest.mark.parametrize("target", [None, "sm_90"])

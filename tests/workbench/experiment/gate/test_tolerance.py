@@ -100,6 +100,30 @@ def test_tf32_is_right_only_where_it_is_allowed(function, shapes):
     wb.assert_matches(in_bf16, in_float64(function), *inputs, precision=torch.bfloat16)
 
 
+def test_ill_conditioned_inputs_excuse_no_bug_at_any_precision():
+    def norm(x, columns=512):
+        x32 = x.float()
+        centred = x32 - x32[:, :columns].mean(-1, keepdim=True)
+        return (centred * x32.var(-1, correction=0, keepdim=True).rsqrt()).to(x.dtype)
+
+    def reference(x):
+        return nn.layer_norm(x.double(), (512,), eps=0)
+
+    x = (torch.randn(64, 512) + 10).bfloat16()
+    wb.assert_matches(norm, reference, x)
+    assert "are off" in failure(lambda x: norm(x, 448), reference, x)
+    assert "are off" in failure(lambda x: 0.8 * norm(x), reference, x + 90, precision=x.dtype)
+    angles = (200 + 1000 * torch.rand(4096)).bfloat16()
+    message = failure(torch.cos, in_float64(torch.sin), angles, precision=torch.bfloat16)
+    assert "would pass" not in message
+
+
+def test_a_coarser_output_must_be_meant():
+    x = torch.randn(100)
+    assert "pass precision=torch.bfloat16" in failure(lambda x: x.exp().bfloat16(), torch.exp, x)
+    wb.assert_matches(lambda x: x.exp().bfloat16(), torch.exp, x, precision=torch.bfloat16)
+
+
 def test_a_small_row_among_large_ones_is_held_to_its_own_size():
     x = torch.randn(64, 256) * torch.logspace(-3, 3, 64)[:, None]
     scale = torch.ones(64, 1).index_fill(0, torch.tensor(0), 1.1)
@@ -154,7 +178,8 @@ def test_the_error_map_is_stored_and_drawn(tmp_path):
 def test_an_input_that_would_pass_is_a_weak_gate_unless_the_task_is_a_copy():
     assert "an input would pass too" in failure(torch.clone, torch.relu, torch.rand(100))
     wb.assert_matches(torch.relu, torch.relu, torch.randn(100))
-    wb.assert_matches(lambda x: x.bfloat16(), torch.clone, torch.rand(100))
+    wb.assert_matches(torch.clone, torch.clone, torch.rand(100))
+    wb.assert_matches(torch.exp, torch.exp, torch.rand(0, 3))
     checked = doubling(
         {"a": torch.clone}, inputs=lambda n: torch.rand(n), check=lambda y, x: y.equal(x.relu())
     )

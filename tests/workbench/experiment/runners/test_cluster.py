@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import time
@@ -89,3 +90,20 @@ def test_workers_take_over_torchs_settings_and_give_them_back(client):
         results = doubling({"a": reporting_settings}).run(cluster=client, **QUICK)
     assert results.frame[["bytes_each", "grad"]].values.tolist() == [[8, 0]]
     assert set(client.run(lambda: str(torch.get_default_dtype())).values()) == {"torch.float32"}
+
+
+def test_a_cluster_that_closes_leaves_the_finished_cases(tmp_path):
+    options = {"n_workers": 1, "processes": False, "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        submit, count = client.submit, itertools.count()
+
+        def submit_and_close(*args, **kwargs):
+            future = submit(*args, **kwargs)
+            if next(count) == 1:
+                client.close()
+            return future
+
+        client.submit = submit_and_close
+        with pytest.warns(UserWarning, match="Stopped after 1 of 3 cases.*cluster has closed"):
+            results = doubling(sizes=[8, 9, 10]).run(cluster=client, **QUICK)
+    assert (set(results.frame["n"]), results.ok) == ({8}, False)

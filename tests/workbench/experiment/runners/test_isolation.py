@@ -163,3 +163,16 @@ def test_kill_9_loses_nothing_and_leaves_no_worker(tmp_path):
     whole = wb.load(tmp_path / "store")
     assert list(whole.frame["n"]) == [8, 9, 10, 11]
     assert whole.where(n=[8, 9]).samples.equals(partial.samples)
+
+
+def test_a_leak_is_not_blamed_on_the_next_cases_reference():
+    def leaks(x):
+        os.environ["LEAKED"] = "1"
+        return x + x
+
+    def reference(x):
+        if len(x) == 9 and "LEAKED" in os.environ:
+            torch.empty(2**60, dtype=torch.uint8)
+        return 2 * x
+
+    doubling({"a": leaks}, [8, 9], reference=reference).run(isolate=True, **QUICK).assert_ok()

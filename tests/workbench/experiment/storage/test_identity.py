@@ -1,14 +1,22 @@
 import functools
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from workbench.experiment.storage.identity import digest
+from tests.experiments import QUICK, doubling
+from workbench.experiment.storage.identity import Digester
+
+
+def digest(value):
+    return Digester().digest(value)
 
 
 def defined(source):
     namespace = {"__name__": "__main__"}
-    exec("import functools, numba, torch\n" + source, namespace)
+    exec("import dataclasses, enum, functools, numba, torch\n" + source, namespace)
     return namespace["f"]
 
 
@@ -30,7 +38,19 @@ def defined(source):
         "class C:\n BLOCK = {}\nf = lambda x: x * C.BLOCK",
         "class C:\n k = property(lambda self: {})\nc = C()\nf = lambda x: x * c.k",
         "def f(x): return f(x - {})",
-        "W = torch.randn({})\nf = lambda x: x * W",
+        "W = torch.full((2000,), {})\nf = lambda x: x * W",
+        "class C:\n _block = {}\nf = lambda x: x * C._block",
+        "class E(enum.Enum):\n A = {}\nf = lambda x, e=E.A: x * e.value",
+        "@dataclasses.dataclass(slots=True)\nclass C:\n k: int\nc = C({})\nf = lambda x: x * c.k",
+        "class M(torch.nn.Module):\n def forward(self, x): return x * {}\n"
+        "f = torch.nn.Sequential(M())",
+        "f = torch.no_grad()(lambda x: x * {})",
+        "f = functools.lru_cache(lambda x: x * {})",
+        "f = numba.vectorize(lambda x: x * {})",
+        "K = dict(block={})\ndef f(x):\n K.update(last=x)\n return K['block']",
+        "def g(x): return x * {}\nf = lambda x: globals()['g'](x)",
+        "class F(torch.autograd.Function):\n forward = staticmethod(lambda c, x: x * {})\n"
+        "f = F.apply",
     ],
 )
 def test_an_edit_changes_the_digest_and_nothing_else_does(source):
@@ -52,33 +72,95 @@ def test_an_edit_changes_the_digest_and_nothing_else_does(source):
         "f = numba.njit(lambda x: x)",
     ],
 )
-def test_running_a_function_does_not_change_its_digest(source):
+def test_what_a_run_itself_changes_is_no_edit(source, tmp_path):
     function = defined(source)
-    before = digest(function)
-    function(1)
-    assert digest(function) == before
+    experiment = doubling({"a": lambda x: (function(1), x + x)[1]})
+    first = experiment.run(store=tmp_path, **QUICK)
+    assert experiment.run(store=tmp_path, **QUICK).frame.equals(first.frame)
 
 
-def test_an_edit_in_the_users_own_module_is_seen(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    digests = set()
-    for factor in (1, 2):
-        (tmp_path / "my_kernels.py").write_text(f"def kernel(x): return x * {factor}")
-        digests.add(digest(defined("import my_kernels\nf = lambda x: my_kernels.kernel(x)")))
-        del sys.modules["my_kernels"]
-    assert len(digests) == 2
+SCRIPT = """
+import importlib, json, sys, warnings
+import torch, triton, workbench as wb
+import my_kernels
+from my_kernels import triton_kernel
+warnings.simplefilter("ignore")
+
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * FACTOR
+
+def helper(x):
+    return x * FACTOR
+
+@torch.jit.script
+def scripted(x):
+    return helper(x)
+
+def late(x):
+    from late.kernels import double
+    return double(x)
+
+def launch(x):
+    triton_kernel[(1,)](x)
+    return x
+
+variants = {
+    "module": lambda x: my_kernels.double(x),
+    "custom_op": twice,
+    "torch.ops": lambda x: torch.ops.mine.twice(x),
+    "jit.script": scripted,
+    "compile": torch.compile(helper, backend="eager"),
+    "late import": late,
+    "import by name": lambda x: importlib.import_module("named").double(x),
+    "triton": launch,
+}
+for name, function in variants.items():
+    experiment = wb.Experiment(
+        name, cases=wb.grid(n=CASES), inputs=lambda n: torch.randn(n), variants={"a": function},
+        reference=lambda x: 2 * x,
+    )
+    try:
+        experiment.run(store=f"runs/{name}", rounds=1, budget=0, ceilings=False)
+        print(name, "ran", sep=": ")
+    except ValueError as error:
+        print(name, str(error).partition("continue: ")[2], sep=": ")
+"""
+KERNELS = """
+import triton, triton.language as tl
+def double(x): return x * 2
+@triton.autotune([triton.Config({})], [])
+@triton.jit
+def triton_kernel(p):
+    tl.store(p + tl.arange(0, 8), 2 * tl.load(p + tl.arange(0, 8)))
+"""
 
 
-def test_a_module_that_a_function_imports_when_it_runs_counts(tmp_path, monkeypatch):
-    (tmp_path / "late_kernels.py").write_text("FACTOR = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    function = defined("def f(x):\n from late_kernels import FACTOR\n return x * FACTOR")
-    before = digest(function)
-    function(1)
-    assert digest(function) == before
-    (tmp_path / "late_kernels.py").write_text("FACTOR = 2")
-    assert digest(function) != before
+def test_a_new_process_resumes_until_a_kernel_is_edited_wherever_it_lies(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "late").mkdir()
+    files = {"my_kernels.py": KERNELS, "late/inner.py": "FACTOR = 2", "late/__init__.py": ""}
+    files["late/kernels.py"] = "from .inner import FACTOR\ndef double(x): return x * FACTOR"
+    files["named.py"] = "def double(x): return x * 2"
+
+    def outcomes(factor="2", cases="[8]", edited=""):
+        files["script.py"] = SCRIPT.replace("FACTOR", factor).replace("CASES", cases)
+        for name, text in files.items():
+            (tmp_path / name).write_text(text.replace("2", "2.0") if name in edited else text)
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[4])}
+        command = [sys.executable, "-B", "script.py"]
+        printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+        return dict(line.split(": ", 1) for line in printed.splitlines())
+
+    assert set(outcomes().values()) == {"ran"}
+    assert [name for name, why in outcomes(cases="[8, 16]").items() if why != "ran"] == []
+    found = outcomes("2.0", edited=("my_kernels.py", "late/inner.py", "named.py"))
+    assert [name for name, why in found.items() if "variant 'a' has changed" not in why] == [
+        "late import",
+        "import by name",
+    ]
+    assert "the module late.inner has changed" in found["late import"]
+    assert "the module named has changed" in found["import by name"]
 
 
 def test_the_arguments_of_our_own_operations_count():

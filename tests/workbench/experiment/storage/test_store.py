@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pandas as pd
@@ -169,6 +170,63 @@ def test_a_full_disk_while_overwriting_keeps_the_old_results(tmp_path, monkeypat
     with pytest.raises(OSError, match="No space"):
         made_up({"new": [1.0]}).save(tmp_path, overwrite=True)
     assert list(wb.load(tmp_path).frame["variant"]) == ["old"]
+
+
+def test_a_kill_at_any_step_of_a_save_leaves_the_old_results_or_the_new(tmp_path):
+    old, new = made_up({"old": [1.0] * 3}, rounds=1), made_up({"new": [1.0] * 2}, rounds=1)
+    seen = []
+
+    def save_and_die(steps):
+        def counted(function):
+            def step(*args, **kwargs):
+                if next(steps, None) is None:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return function(*args, **kwargs)
+
+            return step
+
+        for name in ("replace", "unlink", "rmdir", "mkdir", "fsync"):
+            setattr(os, name, counted(getattr(os, name)))
+        new.save(tmp_path, overwrite=True)
+
+    for steps in range(1000):
+        old.save(tmp_path, overwrite=True)
+        if not (child := os.fork()):
+            try:
+                save_and_die(iter(range(steps)))
+            finally:
+                os._exit(0)
+        status = os.waitpid(child, 0)[1]
+        seen.append(list(wb.load(tmp_path).frame["variant"]))
+        if status == 0:
+            break
+    olds = seen.count(["old"] * 3)
+    assert seen[olds:] == [["new"] * 2] * (len(seen) - olds)
+    assert 5 < olds < len(seen) - 5
+
+
+def test_a_store_of_an_earlier_release_says_that_it_cannot_be_resumed(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path / "old")
+    with pytest.raises(ValueError, match=r"from an earlier release.*wb\.load still opens"):
+        doubling().run(store=tmp_path / "old", **QUICK)
+    assert wb.load(tmp_path / "old").frame.equals(wb.load(VERSION_1).frame)
+
+
+def test_a_tensor_as_a_cases_value_is_known_by_its_contents(tmp_path):
+    def run(size):
+        return doubling(cases=[{"n": 8, "w": torch.ones(size)}]).run(store=tmp_path, **QUICK)
+
+    assert run(2000).ok == run(2000).ok
+    with pytest.raises(ValueError, match=r"w=tensor.* has changed"):
+        run(2_000_000)
+
+
+def test_a_header_with_a_null_is_named(tmp_path):
+    doubling().run(store=tmp_path, **QUICK)
+    manifest = tmp_path / "experiment.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"keys": None}))
+    with pytest.warns(UserWarning, match=r"damaged \(its 'keys' is None\)"):
+        assert wb.load(tmp_path).ok
 
 
 def test_a_crash_in_the_middle_of_merging_repeats_no_row(tmp_path, monkeypatch, logged):

@@ -59,6 +59,7 @@ class FakeGpu:
         return event
 
     def CUDAGraph(self):
+        @torch.inference_mode()
         def replay():
             for kernel in graph.kernels:
                 self.enqueue(self.current_stream(), *kernel)
@@ -111,7 +112,6 @@ class FakeGpu:
 def gpu(monkeypatch):
     gpu = FakeGpu()
     stand_in = SimpleNamespace(cuda=gpu, version=SimpleNamespace(hip=None))
-    stand_in.Tensor, stand_in.full_like = torch.Tensor, torch.full_like
     monkeypatch.setattr(cuda, "torch", stand_in)
     monkeypatch.setattr(cuda, "perf_counter", lambda: gpu.now)
     monkeypatch.setattr(operands, "device_of", lambda _: "cuda:0")
@@ -178,6 +178,21 @@ def test_a_graph_that_lacks_a_kernel_is_not_used(gpu, how):
 
     method, (seconds,) = timed(call)
     assert (method, seconds >= LAUNCH * 0.99) == ("events", True)
+
+
+def test_nor_is_one_on_another_librarys_arrays(gpu, monkeypatch):
+    monkeypatch.setattr(operands, "is_foreign_gpu_array", lambda _: True)
+    assert timed(doubler(gpu, 2e-6))[0] == "events"
+
+
+def test_a_capture_leaves_the_users_tensors_as_they_were(gpu):
+    weights = torch.arange(1, 5)
+    for function in (doubler(gpu, 2e-6, then=gpu.synchronize), doubler(gpu, 2e-6, Stream())):
+        is_right = (2 * weights).equal
+        timer = cuda.CudaTimer(function, [(weights,)], "cuda:0", lambda: (weights,), is_right)
+        assert not timer.capture()
+        assert weights.tolist() == [1, 2, 3, 4]
+    assert timed(torch.inference_mode()(doubler(gpu, 2e-6)))[0] == "graph"
 
 
 def test_a_second_gpu_gets_a_capture_stream_of_its_own(gpu):

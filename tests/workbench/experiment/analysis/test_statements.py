@@ -1,0 +1,57 @@
+import pytest
+
+from tests.experiments import QUICK, doubling, made_up
+from workbench.experiment.records import FlagKind
+from workbench.figures import times
+from workbench.studies.findings import speedup_phrase
+
+
+def test_a_settled_speedup_is_bold():
+    results = made_up({"old": [4.0, 9.0], "new": [2.0, 1.0], "mid": [3.0, 18.0]}, noise=0)
+    sentence = results.describe("new", "old")
+    assert sentence == (
+        "new runs at 4.24× the speed of old (from 2.00× to 9.00×; faster in 2 of 2 cases)."
+    )
+    assert sentence._repr_markdown_().startswith("**new runs")
+    assert "of the faster of old and mid (from 1.50× to 9.00×" in results.describe(
+        "new", ["old", "mid"]
+    )
+
+
+def test_a_doubtful_one_is_not():
+    noisy = made_up({"old": [1.0], "new": [1.0]}, noise=1, rounds=3)
+    flagged = made_up({"old": [2719.0], "new": [1.0]}, noise=0)
+    flagged._rows[0].flag(FlagKind.BUSY_MACHINE, "busy machine")
+    for results, words in ((noisy, "unresolved"), (flagged, "in its one case: busy machine")):
+        assert words in results.describe("new", "old")
+        assert words in speedup_phrase(results, "new", "old")
+        assert "**" not in results.describe("new", "old")._repr_markdown_()
+    assert "2,720×" in flagged.describe("new", "old")
+
+
+def test_a_wrong_variant_is_called_wrong_first():
+    variants = {"old": lambda x: x + x, "*new*": lambda x: x + x if len(x) == 8 else x}
+    results = doubling(variants, [8, 9]).run(**QUICK)
+    for pair in (("*new*", "old"), ("old", "*new*")):
+        assert results.describe(*pair).startswith("*new* is wrong in 1 of 2 cases: 9 of 9 values")
+    sentence = results.where(n=9).describe("*new*", "old")
+    assert "×" not in sentence
+    assert sentence._repr_markdown_().startswith(r"⚠ \*new\* is wrong")
+    with pytest.raises(ValueError, match="variant = 'newer' is not a variant"):
+        results.describe("newer", "old")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"),
+    [(0.04123, "0.0412×"), (1, "1.00×"), (9.999, "10.0×"), (2719, "2,720×"), (4e-5, "0.0000400×")],
+)
+def test_three_significant_digits(ratio, text):
+    assert times(ratio) == text
+
+
+def test_a_long_table_keeps_its_failures_and_gives_a_message_its_own_line():
+    variants = {"a": lambda x: x + x if len(x) < 70 else x}
+    page = doubling(variants, range(8, 71)).run(**QUICK)._repr_html_()
+    assert page.count("rgba(213,94,0") == 2
+    assert page.count("colspan") >= 1
+    assert "70 of 70 values" in page
