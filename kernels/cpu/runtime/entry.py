@@ -67,7 +67,7 @@ def compile_entry(entry: FunctionType, *, cache: bool = False) -> Any:
 
 def _argument(kind: Hashable, words: Iterator[Any]) -> Any:
     if not takes_a_word(kind):
-        return ConstantType(kind)
+        return None if kind is None else ConstantType(kind)
     if isinstance(kind, Access):
         return pointer_to(next(words), kind)
     return next(words).view("float64") if kind is float else next(words)

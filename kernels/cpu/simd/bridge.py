@@ -81,6 +81,18 @@ def _lower_attribute(context: Any, _builder: Any, kind: ConstantType, _: Any, na
     return context.get_constant(types.int64, getattr(kind.value, name))
 
 
+@lower_builtin(operator.is_, ConstantType, types.Any)
+@lower_builtin(operator.is_, types.Any, ConstantType)
+@lower_builtin(operator.is_, ConstantType, ConstantType)
+@lower_builtin(operator.is_, ConstantType, types.none)
+@lower_builtin(operator.is_, types.none, ConstantType)
+def _refuse_identity(context: Any, _builder: Any, signature: Any, _values: Any) -> Any:
+    """Numba would answer by the types. `None` is passed as itself, so a constant is never it."""
+    if types.none in signature.args:
+        return context.get_constant(types.boolean, False)
+    raise TypeError("`is` cannot see a constant's value; test it in an @inline function.")
+
+
 for _type in (VectorType, PointerType, ConstantType):
     register_model(_type)(lambda manager, each: models.PrimitiveModel(manager, each, each.ir))
 
@@ -100,6 +112,8 @@ def _to_python(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
         return kind.instance_class(*members) if is_named else tuple(members)
     if isinstance(kind, ConstantType):
         return kind.value
+    if kind == types.none:
+        return None
     if isinstance(kind, types.Literal):
         return kind.literal_value
     return Vector(builder, str(kind), (value,))

@@ -1,5 +1,6 @@
 """Loads and stores. Indices count elements, and 16-bit floats are converted on the way."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -53,14 +54,15 @@ def full(pointer: Pointer, value: Any) -> Vector:
 @inline
 def load(pointer: Pointer, index: Scalar) -> Vector:
     access = pointer.access
-    starts = range(0, step_of(pointer), access.lanes)
-    return from_stored(stack([_load_register(pointer, index + start) for start in starts]), access)
+    registers = [_load_register(pointer, start) for start in _register_starts(pointer, index)]
+    return from_stored(stack(registers), access)
 
 
 @inline
 def store(pointer: Pointer, index: Scalar, values: Vector) -> None:
-    for position, register in enumerate(to_stored(values, pointer.access).registers):
-        _store_register(pointer, index + position * pointer.access.lanes, register)
+    registers = to_stored(values, pointer.access).registers
+    for start, register in zip(_register_starts(pointer, index), registers, strict=True):
+        _store_register(pointer, start, register)
 
 
 @inline
@@ -125,6 +127,12 @@ def to_stored(values: Vector, access: Access) -> Vector:
     if (values.dtype, values.lanes, len(values.registers)) != shape:
         raise TypeError(f"{values} is not one step of {access}; convert it, or cast the pointer.")
     return values if access.dtype == values.dtype else halves.narrow(values, access)
+
+
+def _register_starts(pointer: Pointer, index: Scalar) -> Iterator[Scalar]:
+    """In int64, since a narrower index would wrap."""
+    first = pointer.stride.like(index) if isinstance(index, Vector) else index
+    return (first + start for start in range(0, step_of(pointer), pointer.access.lanes))
 
 
 def _gathered(pointer: Pointer, index: Scalar) -> list[ir.Value]:

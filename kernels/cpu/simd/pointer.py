@@ -58,7 +58,7 @@ class Pointer:
         return replace(self, address=self.builder.gep(self.address, offset.registers))
 
     def __sub__(self, elements: Scalar) -> "Pointer":
-        return self.__add__(-elements)
+        return self.__add__(-self.stride.like(elements))
 
     def __eq__(self, other: object) -> bool:
         raise TypeError("Pointers cannot be compared; compare their indices.")

@@ -131,6 +131,8 @@ class Vector:
             return self
         if dtype == "bool":
             return self != 0
+        if dtype == "bfloat16":
+            raise TypeError("No vector holds bfloat16; store float32 through a bfloat16 pointer.")
         grows = bits_of(dtype) > bits_of(self.dtype) or self.dtype == "bool"
         match self.kind, np.dtype(dtype).kind:
             case "f", "f":

@@ -13,6 +13,7 @@ from workbench.kernels.cpu.simd import (
     HOST_ISAS,
     Access,
     Pointer,
+    astype,
     bits_of,
     exp,
     first_lanes,
@@ -107,3 +108,14 @@ def test_a_gather_repeats_its_last_element():
     arrays = {"x": np.arange(200, 213, dtype=np.uint8), "out": np.zeros(8, np.int32)}
     run(gather_five, 1, {"x": Access("uint8"), "out": Access("int32", 4, 2)}, arrays)
     assert arrays["out"].tolist() == [200, 203, 206, 209, 212, 212, 212, 212]
+
+
+def copy_by_bytes(task: int, scratch: Pointer, x: Pointer, out: Pointer, index: int):
+    narrow = astype(index, "uint8")
+    store(out, narrow, load(x + index - narrow, narrow))
+
+
+def test_a_narrow_index_does_not_wrap():
+    x, out, access = np.arange(1024), np.zeros(1024, np.int64), Access("int64", 4, 2)
+    run(copy_by_bytes, 1, {"x": access, "out": access}, {"x": x, "out": out, "index": 254})
+    assert out.tolist() == [value if 254 <= value < 262 else 0 for value in x]

@@ -135,6 +135,7 @@ MISTAKES = {
     "/ does not take int32": lambda i, f: i / 2,
     "& does not take float32": lambda i, f: f & f,
     "does not take bool": lambda i, f: (i > 0) + (i > 1),
+    "No vector holds bfloat16": lambda i, f: f.astype("bfloat16"),
     "pass a comparison": lambda i, f: simd.where(i, i, 0),
     "does not have the shape": lambda i, f: i + i.shuffle([0, 1]),
     "differ in dtype": lambda i, f: simd.stack([i, f]),
@@ -163,3 +164,20 @@ def scale_integers(task: int, scratch: Pointer, x: Pointer):
 def test_numba_code_is_refused_too(body, message):
     with pytest.raises((TypeError, TypingError), match=message):
         run(body, 1, {"x": Access("int32", 4)}, {"x": np.ones(4, np.int32)})
+
+
+def is_none(task: int, scratch: Pointer, x: Pointer, option: object):
+    simd.write(x, 0, 1 if option is None else 2)
+
+
+def is_true(task: int, scratch: Pointer, x: Pointer, option: object):
+    simd.write(x, 0, 1 if option is True else 2)
+
+
+def test_is_on_a_constant_is_right_or_refused():
+    accesses, x = {"x": Access("int32")}, np.zeros(1, np.int32)
+    for option, expected in ((None, 1), ("relu", 2)):
+        run(is_none, 1, accesses, {"x": x}, option=option)
+        assert x[0] == expected
+    with pytest.raises(TypeError, match="cannot see a constant's value"):
+        run(is_true, 1, accesses, {"x": x}, option=True)
