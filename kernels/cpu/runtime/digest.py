@@ -4,13 +4,14 @@ import hashlib
 import marshal
 import sys
 from dataclasses import fields, is_dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 PACKAGE = __name__.partition(".")[0] + "."
+_SCALARS = (type(None), bool, int, float, str, bytes)
 _MARSHAL_VERSION = 2  # Later ones depend on reference counts.
 
 
@@ -23,6 +24,17 @@ def digest(*values: object) -> str:
     return hashlib.sha256(marshal.dumps(parts, _MARSHAL_VERSION)).hexdigest()[:16]
 
 
+def is_plain_data(value: Any) -> bool:
+    """Whether `value` holds only numbers, text and our own records, which a digest sees whole."""
+    if type(value) in _SCALARS or value is int or value is float:
+        return True
+    if type(value) is not tuple and not type(value).__module__.startswith(PACKAGE):
+        return False
+    if is_dataclass(value):
+        return all(is_plain_data(getattr(value, field.name)) for field in fields(value))
+    return isinstance(value, tuple) and all(map(is_plain_data, value))
+
+
 class _Walk:
     """Turns objects into what `marshal` can write, and notes the modules that they come from."""
 
@@ -31,7 +43,7 @@ class _Walk:
         self._seen: set[object] = set()
 
     def describe(self, value: Any) -> Any:
-        if value is None or type(value) in (bool, int, float, str, bytes):
+        if type(value) in _SCALARS:
             return value
         if isinstance(value, FunctionType | type):
             return self._definition(value)
@@ -52,7 +64,13 @@ class _Walk:
             return self.describe(value.fget if isinstance(value, property) else value.func)
         if hasattr(value, "__wrapped__"):  # by Numba, `cache`, `staticmethod` and the like
             return self.describe(value.__wrapped__)
+        if isinstance(value, partial):
+            return self.describe([value.func, value.args, value.keywords])
         text = repr(value)
+        if self._is_ours(type(value).__module__) and id(value) not in self._seen:
+            self._seen.add(id(value))
+            attributes = object.__getstate__(value)
+            return self.describe([type(value), attributes, None if " at 0x" in text else text])
         return self.describe(type(value)), None if " at 0x" in text else text
 
     def _definition(self, value: Any) -> Any:

@@ -16,13 +16,14 @@ import numba
 from numba.core.caching import FunctionCache, NullCache
 
 from ..simd import HOST_FEATURES
-from .digest import PACKAGE, digest
+from .digest import PACKAGE, digest, is_plain_data
 from .entry import compile_entry, entry_for
 
 
 def load_or_compile(body: Callable[..., None], kinds: tuple[Hashable, ...]) -> Any:
     entry = entry_for(body, kinds)
-    if not body.__module__.startswith(PACKAGE):  # The digest follows only our own modules.
+    # The digest follows only our own modules.
+    if not (body.__module__.startswith(PACKAGE) and is_plain_data(kinds)):
         return compile_entry(entry)
     prefixes = _prefixes(body, entry_for)
     entry.__qualname__ = prefixes.this_version + digest(kinds)

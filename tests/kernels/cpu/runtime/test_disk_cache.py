@@ -145,3 +145,44 @@ def test_a_plain_numba_function_is_kept_as_safely(checkout):
     assert checkout.call(program=CALL_PLAIN) == ["201 200.5 loaded 1"]
     assert checkout.call(program=CALL_PLAIN) == ["201 200.5 loaded 2"]
     assert checkout.call(program=NO_FOLDER + CALL_PLAIN) == ["201 200.5 loaded 0"]
+
+
+WITH_OBJECTS = """
+from functools import partial
+from workbench.kernels.cpu.simd import Pointer, inline, write
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+BOX, FIXED = Box(10), partial(int, 100)
+
+@inline
+def total(function):
+    return function() + BOX.value + FIXED()
+
+def fill(task: int, scratch: Pointer, out: Pointer, function: object):
+    write(out, 0, total(function))
+"""
+CALL_WITH_OBJECTS = """
+import torch
+from workbench.objects import fill
+from workbench.kernels.cpu.runtime import kernel
+from workbench.kernels.cpu.simd import Access
+for function in (lambda: 1, lambda: 2):
+    out = torch.zeros(1)
+    kernel(fill, out=Access("float32"), function=function).bind(tasks=1, threads=1)(out=out)
+    print(int(out))
+from workbench.kernels.cpu.runtime.digest import digest
+print(digest(fill))
+"""
+
+
+def test_objects_that_have_no_telling_repr(checkout):
+    (checkout.package / "objects.py").write_text(WITH_OBJECTS)
+    *results, first = checkout.call(program=CALL_WITH_OBJECTS)
+    assert results == ["111", "112"]
+    checkout.edit("objects.py", "Box(10)", "Box(20)")
+    second = checkout.call(program=CALL_WITH_OBJECTS)[-1]
+    checkout.edit("objects.py", "int, 100", "int, 200")
+    assert len({first, second, checkout.call(program=CALL_WITH_OBJECTS)[-1]}) == 3
