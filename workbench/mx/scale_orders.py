@@ -7,9 +7,11 @@ import torch
 
 from workbench.arguments import require_choice
 from workbench.formats.orders import SCALE_ORDERS, ScaleOrder
+from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.tensor import Bytes, as_bytes, checked_sizes
 
 
+@fork_safe
 def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
     """Scales [..., rows, K/block] as uint8 [..., bytes] in a device's order, padded with zeros.
 
@@ -24,6 +26,7 @@ def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
     return table.flatten(-2)[..., layout.sources(rows, cols).to(table.device)]
 
 
+@fork_safe
 def unswizzle_scales(buffer: Bytes, order: str, shape: Sequence[int]) -> torch.Tensor:
     """Undo `swizzle_scales`, into uint8 of `shape`, [..., rows, K/block]. Padding is dropped."""
     layout, stored = _order(order), as_bytes("buffer", buffer, torch.float8_e8m0fnu)

@@ -70,6 +70,7 @@ class MXTensor:
         vars(self).update(data=packed, scales=scales, block=block, shape=size)
 
     @classmethod
+    @fork_safe
     def from_column_major(
         cls,
         data: Bytes,
@@ -146,6 +147,7 @@ class MXTensor:
         launch(values=out, data=data, scales=scales)
         return out[..., : self.shape[-1]].contiguous().to(self.device)
 
+    @fork_safe
     def __getitem__(self, index: Any) -> "MXTensor":
         """Index the leading axes. K stays whole, since its elements share bytes and scales."""
         parts = index if isinstance(index, tuple) else (index,)

@@ -62,10 +62,14 @@ def fork_safe(function: Callable[Parameters, Result]) -> Callable[Parameters, Re
             return function(*args, **kwargs)
         # Unlike torch.set_num_threads, OpenMP's own setting leaves other Python threads alone.
         _thread.held_count = torch.get_num_threads()
+        # MKL keeps a count of its own. Its setter returns the old one.
+        set_mkl_threads = getattr(library, "MKL_Set_Num_Threads_Local", lambda _count: 0)
+        mkl_count = set_mkl_threads(1)
         try:
             library.omp_set_num_threads(1)
             return function(*args, **kwargs)
         finally:
+            set_mkl_threads(mkl_count)
             library.omp_set_num_threads(_thread.held_count)
             _thread.held_count = 0
 

@@ -9,6 +9,7 @@ import torch
 from workbench.arguments import as_integer
 from workbench.formats.blocks import check_whole_blocks, checked_block
 from workbench.formats.scales import SCALE_BIAS
+from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
 from workbench.mx.checking.diagnosis import Finding, diagnose
 from workbench.mx.checking.report import Report, percent
@@ -22,6 +23,7 @@ _BLIND_SHARE_WORTH_A_WARNING = 0.25
 _LONG_K = 1 << 16  # Past it, scales must lie closer for float32 to stay exact.
 
 
+@fork_safe
 def check(
     output: torch.Tensor | np.ndarray,
     a: MXTensor,

@@ -67,7 +67,13 @@ data = torch.randint(0, 256, (4000, 25), dtype=torch.uint8)
 def answers():
     a, k48 = wb.mx.quantize(x), wb.mx.quantize(x[:, :48], 16)
     odd = wb.mx.MXTensor(data, None, shape=(4000, 49))
+    swizzled = wb.mx.swizzle_scales(data, "nvidia")
+    stored = wb.mx.MXTensor.from_column_major(data, None, (4000, 50), k_fastest=False)
     results = {
+        "swizzled": wb.mx.unswizzle_scales(swizzled, "nvidia", data.shape),
+        "column major": stored.data,
+        "picked rows": a[list(range(4000))].data,
+        "check": wb.mx.check(x[:, :50], a, a[:50]).errors,
         "softmax": wb.softmax(x),
         "strided quantize": k48.data,
         "odd dequantize": odd.dequantize(),
