@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from dataclasses import fields, is_dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -53,10 +54,15 @@ def untraceable(function: Callable[Parameters, Result]) -> Callable[Parameters, 
 
 
 def _is_any_transformed(*values: object) -> bool:
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    members = [each for value in values if is_dataclass(value) for each in _fields(value)]
+    tensors = [value for value in (*values, *members) if isinstance(value, torch.Tensor)]
     # Under `torch.func.grad`, even the tensors that a function makes for itself are wrapped.
     return any(
         _C._functorch.is_functorch_wrapped_tensor(x)
         or forward_ad.unpack_dual(x).tangent is not None
         for x in (*tensors, torch.empty(0))
     )
+
+
+def _fields(value: Any) -> list[object]:
+    return [getattr(value, field.name, None) for field in fields(value)]

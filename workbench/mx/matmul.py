@@ -163,7 +163,8 @@ def _batch_pairs(a_batch: tuple[int, ...], b_batch: tuple[int, ...]) -> torch.Te
     """For each matrix of the output, which of a's and which of b's make it."""
     numbers = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_batch))
     pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
-    return torch.from_numpy(np.ascontiguousarray(pairs, np.int64))
+    with torch._C._DisableTorchDispatch():  # It is kept, so no mode may make it fake.
+        return torch.from_numpy(np.ascontiguousarray(pairs, np.int64))
 
 
 def _contiguous(operand: MXTensor) -> fast.Operand:

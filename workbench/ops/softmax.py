@@ -87,7 +87,7 @@ def _softmax_when_traced(
     require_choice("backend", backend, _BACKENDS)
     if out is not None:
         _check_out(x, out)
-    result = traced_softmax(x, dim, backend, *options)
+    result: torch.Tensor = traced_softmax(x, dim, backend, *options)
     return result if out is None else out.copy_(result)
 
 

@@ -7,9 +7,10 @@ import threading
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from ..simd import Pointer, inline
+from ..simd import CACHE_LINE_BYTES, Pointer, inline
 
 _KEPT_BYTES = 4 << 20
 _kept = threading.local()
@@ -24,12 +25,13 @@ def partition(scratch: Pointer, sizes: Any) -> Any:
     return type(sizes)(*accumulate(sizes[:-1], initial=scratch))
 
 
-def borrow(nbytes: int) -> tuple[torch.Tensor, int]:
+def borrow(nbytes: int) -> tuple[np.ndarray, int]:
     """Aligned memory and its address. A small piece is kept: allocating takes a microsecond."""
     size, owner, address = getattr(_kept, "scratch", (-1, None, 0))
     if owner is None or size < nbytes:
-        owner = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        address = owner.data_ptr()
+        owner = np.empty(nbytes + CACHE_LINE_BYTES, np.uint8)  # torch's may be a mode's fake
+        address = owner.ctypes.data
+        address += -address % CACHE_LINE_BYTES
         if nbytes <= _KEPT_BYTES:
             _kept.scratch = nbytes, owner, address
     return owner, address

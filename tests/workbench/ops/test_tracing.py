@@ -1,7 +1,10 @@
 """Under torch's tracers and transforms, an operation is right or is refused."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -68,12 +71,43 @@ def with_tangent(function):
         lambda f: torch.vmap(torch.vmap(f)),
         torch.func.jacfwd,
         torch.func.jacrev,
+        torch.func.functionalize,
+        lambda f: torch.func.jacfwd(torch.func.jacfwd(f)),
         lambda f: torch.vmap(torch.func.hessian(lambda x: f(x).square().sum())),
     ],
 )
 def test_a_transformed_softmax(transform):
     x = torch.randn(3, 5, dtype=torch.float64)
     assert_close(transform(lambda x: wb.softmax(x, 0))(x), transform(lambda x: x.softmax(0))(x))
+
+
+DERIVATIVES = {
+    "dual": with_tangent,
+    "jvp": lambda f: lambda x: torch.func.jvp(f, (x,), (x.cos(),))[1],
+    "grad": lambda f: torch.func.grad(lambda x: f(x).square().sum()),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives_within_and_of_a_graph(name):
+    x, derive = torch.randn(3, 5, dtype=torch.float64), DERIVATIVES[name]
+    expected = derive(lambda x: x.softmax(-1))(x)
+    torch.compiler.reset()
+    assert_close(torch.compile(derive(wb.softmax), backend="aot_eager")(x), expected)
+    for recorder in ("make_fx", "export"):
+        assert_close(derive(RECORDERS[recorder](lambda x: wb.softmax(x), x))(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_transform_keeps_the_values_and_the_masks(dtype):
+    def function(x):
+        return wb.softmax(x, masked_rows="zero")
+
+    x, vector = torch.randn(2, 3, 40).to(dtype)
+    x[0, :9] = x[1] = -torch.inf
+    values, tangent = torch.func.jvp(function, (x,), (vector,))
+    assert torch.equal(values, function(x))
+    assert_close(tangent, torch.autograd.grad(function(x.requires_grad_()), x, vector)[0])
 
 
 def squared(x):
@@ -107,3 +141,25 @@ def test_a_mode_that_only_watches_is_no_tracer():
     with FlopCounterMode(display=False):
         watched = squared(x)
     assert torch.equal(watched, squared(x))
+
+
+def test_mx_refuses_a_batched_operand():
+    a = wb.mx.quantize(torch.randn(3, 32))
+    with pytest.raises(RuntimeError, match="dequantize cannot be traced"):
+        torch.vmap(lambda *parts: wb.mx.MXTensor(*parts).dequantize())(a.data, a.scales)
+
+
+def test_nothing_fake_is_kept_for_a_later_call():
+    x, out = torch.randn(2, 3, 32)
+    a = wb.mx.quantize(x.expand(1, 7, 1, 3, 32))
+
+    def on_a_thread_without_scratch():
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            wb.softmax(x, out=out)
+            with pytest.raises(ValueError, match="no memory"):
+                wb.mx.gemm(a, a)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(on_a_thread_without_scratch).result()
+    assert_close(out, x.softmax(-1))
+    assert_close(wb.mx.gemm(a, a), a.dequantize() @ a.dequantize().mT)
