@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..configs import check_config
 from ..simd import InstructionSet
 
 
@@ -13,6 +14,7 @@ class CodecConfig:
     elements_per_task: int
 
     def __post_init__(self) -> None:
+        check_config(self)
         if self.elements_per_step < 8 or self.elements_per_step.bit_count() != 1:
             raise ValueError(
                 f"elements_per_step = {self.elements_per_step} does not divide every block; "

@@ -5,6 +5,7 @@ from typing import Literal
 
 from workbench.arguments import require_choice
 
+from ..configs import check_config
 from ..simd import InstructionSet
 
 _MAX_SUBGROUPS_PER_GROUP = 16  # with blocks of two elements
@@ -33,6 +34,7 @@ class GemmConfig:
     """The least work for which one more thread is used."""
 
     def __post_init__(self) -> None:
+        check_config(self)
         accumulators = "int32", "float64", "wide"
         require_choice("narrowest_accumulator", self.narrowest_accumulator, accumulators)
         if self.chunk_subgroups % _MAX_SUBGROUPS_PER_GROUP:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from workbench.arguments import require_choice
 
+from ..configs import check_config
 from ..simd import InstructionSet
 
 Algorithm = Literal["auto", "rows", "columns", "online"]
@@ -27,4 +28,8 @@ class SoftmaxConfig:
     """About the most columns in one task of the columns kernel."""
 
     def __post_init__(self) -> None:
+        check_config(self)
         require_choice("algorithm", self.algorithm, get_args(Algorithm))
+        bits, widest = self.vector_bits, self.isa.vector_bits
+        if bits is not None and (bits.bit_count() != 1 or bits > widest):
+            raise ValueError(f"vector_bits = {bits} is no load; use a power of two to {widest}.")

@@ -68,6 +68,9 @@ def plan(
     problem = _Problem(along, _merged(axes), zero_masked, threads, config)
     vector_bits = config.vector_bits or config.isa.vector_bits
     lanes = vector_bits // bits_of(dtype)
+    if not lanes:
+        raise ValueError(f"vector_bits = {vector_bits} holds no {dtype}; use a wider load.")
+    isa = config.isa.for_access(dtype)
     # A softmax of floats is irrational, 0 or 1/k, and none of those is a tie.
     access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True, isa=config.isa)
 

@@ -1,0 +1,34 @@
+"""A config that would crash a kernel, or the compiler, is refused."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from workbench.kernels.cpu import defaults
+from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS, INSTRUCTION_SETS
+from workbench.ops.softmax import numba_softmax
+
+each_config = pytest.mark.parametrize("name", ["SOFTMAX", "CODEC", "GEMM_MXFP4"])
+
+
+@each_config
+@pytest.mark.parametrize("size", [0, -16])
+def test_every_size_is_positive(name, size):
+    config = getattr(defaults, name)
+    for field in (field for field, value in vars(config).items() if isinstance(value, int)):
+        with pytest.raises(ValueError, match=f"{field} = {size}"):
+            replace(config, **{field: size})
+
+
+@each_config
+def test_the_instruction_set_is_this_cpus(name):
+    for isa in set(INSTRUCTION_SETS.values()) - set(HOST_ISAS):
+        with pytest.raises(ValueError, match=f"isa = {isa.name}"):
+            replace(getattr(defaults, name), isa=isa)
+
+
+@pytest.mark.parametrize("bits", [16, 96, 2 * BEST_ISA.vector_bits])
+def test_a_softmax_load_is_a_real_vector(bits):
+    with pytest.raises(ValueError, match=f"vector_bits = {bits}"):
+        numba_softmax(torch.ones(64, 64), torch.empty(64, 64), 0, bits, False)
