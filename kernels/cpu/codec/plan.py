@@ -40,7 +40,7 @@ def _plan(
 ) -> Launch:
     lanes = min(block, _MAX_LANES, config.isa.vector_bits // bits_of(Access(dtype).compute_dtype))
     loads = min(block, config.elements_per_step) // lanes
-    values = Access(dtype, lanes, loads, short_nans=True, isa=config.isa)
+    values = Access(dtype, lanes, loads, short_nans=True, isa=config.isa.for_access(dtype))
     per_task = max(1, config.elements_per_task // block)
     chosen = kernel(
         body, values=values, data=Access("uint8"), scales=Access("uint8"), element=element

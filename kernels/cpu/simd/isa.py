@@ -23,6 +23,15 @@ class InstructionSet:
     features: tuple[str, ...] = field(repr=False)
     """What the CPU must have, by LLVM's names."""
 
+    def for_access(self, dtype: str) -> "InstructionSet":
+        """The plainest set that loads and stores `dtype` as this one does: they share kernels."""
+
+        def what_matters(isa: InstructionSet) -> tuple[int, bool]:
+            bits = isa.vector_bits if dtype in ("float16", "bfloat16") else 0
+            return bits, isa.converts_f16 and dtype == "float16"
+
+        return next((isa for isa in HOST_ISAS if what_matters(isa) == what_matters(self)), self)
+
 
 INSTRUCTION_SETS = {
     each.name: each

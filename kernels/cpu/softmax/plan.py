@@ -72,7 +72,7 @@ def plan(
         raise ValueError(f"vector_bits = {vector_bits} holds no {dtype}; use a wider load.")
     isa = config.isa.for_access(dtype)
     # A softmax of floats is irrational, 0 or 1/k, and none of those is a tie.
-    access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True, isa=config.isa)
+    access = Access(dtype, lanes, any_order=True, never_ties=True, short_nans=True, isa=isa)
 
     algorithm = _algorithm(problem, lanes)
     if algorithm == "columns":

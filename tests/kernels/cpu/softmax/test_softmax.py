@@ -65,7 +65,12 @@ def test_every_algorithm_in_every_instruction_set(configured, isa, algorithm, dt
         out = torch.empty_like(x)
         with configured("SOFTMAX", isa=isa), record_launches() as launches:
             numba_softmax(x, out, 1, None, False, algorithm)
-        assert (launches[0].name, launches[0].kinds["x"].isa) == (f"softmax_{algorithm}", isa)
+        name, access = launches[0].name, launches[0].kinds["x"]
+        assert (name, 8 * access.itemsize * access.lanes) == (
+            f"softmax_{algorithm}",
+            isa.vector_bits,
+        )
+        assert dtype != torch.float16 or access.isa.converts_f16 == isa.converts_f16
         assert_softmax(out, x)
 
 
