@@ -97,7 +97,7 @@ def test_pages_fetch_nothing_and_their_links_lead_somewhere(report):
     for page in report[1].glob("*.html"):
         html = page.read_text()
         assert "<script" not in html
-        for address in re.findall(r'(?:href|src)="(?!data:|#)([^"]*)"', html):
+        for address in re.findall(r'(?:href|src)="(?!data:|#)([^"#]*)', html):
             assert (report[1] / address.replace("%20", " ")).exists()
 
 

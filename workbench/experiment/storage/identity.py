@@ -25,6 +25,7 @@ from workbench.experiment.operands import arrays, as_tensor
 from workbench.experiment.storage import sources
 
 _MOST_OBJECTS = 200_000
+_ADDRESS = sys.intern("_torchdynamo_wrapper_id")  # It differs from process to process.
 # What Numba, Triton and functools hold beside their caches.
 _WRAPPED = ("py_func", "_dispatcher", "_pyfunc", "fn", "__wrapped__")
 _WRAPPER_OPTIONS = (
@@ -67,7 +68,8 @@ class Digester:
         if type(value) in (tuple, list):
             return value  # type: ignore[no-any-return]
         if type(value) is dict or value is os.environ:
-            return () if value is os.environ else [x for item in value.items() for x in item]
+            items = () if value is os.environ else value.items()
+            return [x for item in items if item[0] is not _ADDRESS for x in item]
         if isinstance(value, set | frozenset):
             return sorted(value, key=stable_text)
         if isinstance(value, torch.Tensor | np.ndarray) and arrays(value):
