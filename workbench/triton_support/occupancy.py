@@ -7,7 +7,7 @@ from workbench.triton_support.targets import Target
 
 _SCHEDULERS = 4  # Each has its own quarter of the registers, on both vendors' GPUs.
 _NVIDIA_RESERVED_SHARED = 1024  # The driver's, for each program.
-_TENSOR_MEMORY_COLUMNS = 512
+TENSOR_MEMORY_COLUMNS = 512
 _NVIDIA_GRID_SIDE = 65535  # Of its second and third axes.
 
 
@@ -54,10 +54,10 @@ def why_it_cannot_launch(
             f"{shared_bytes} bytes of shared memory are past the limit of {target.shared_bytes}; "
             "use smaller blocks or lower num_stages"
         )
-    if tensor_memory > _TENSOR_MEMORY_COLUMNS:
+    if tensor_memory > TENSOR_MEMORY_COLUMNS:
         reasons.append(
             f"{tensor_memory} columns of tensor memory are past the limit of "
-            f"{_TENSOR_MEMORY_COLUMNS}; use smaller blocks"
+            f"{TENSOR_MEMORY_COLUMNS}; use smaller blocks"
         )
     if target.backend == "cuda" and max(grid[1:]) > _NVIDIA_GRID_SIDE:
         reasons.append(

@@ -21,6 +21,7 @@ from workbench.triton_support.usage import read_usage
 TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
 _EVERY_FP8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
 _KEPT_KERNELS = 256
+_DESCRIPTOR = "tt.tensordesc"
 
 
 @dataclass(eq=False)
@@ -61,7 +62,14 @@ class Specialization:
     @property
     def makes_descriptors(self) -> bool:
         """Whether the GPU would build tensor descriptors, for which it needs scratch memory."""
-        return self.target is not None and self._front_end[1]
+        return self.target is not None and "tt.make_tensor_descriptor" in self._front_end[1]
+
+    def ttir_with_descriptors(self) -> str | None:
+        """`ttir` before they were turned into pointers, if it had any."""
+        if _DESCRIPTOR not in self._front_end[1]:
+            return None
+        with self._compiling() as target:
+            return _generic_form(*self._module(target))
 
     def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
         """The same, if some arguments were multiples of 16 and others were 1."""
@@ -78,7 +86,8 @@ class Specialization:
     def coalesced_ir(self) -> str:
         """`ttir` with the register layout that Triton chooses for each of its accesses."""
         with self._compiling() as target:
-            (module, context, _), options = self._module(target), self.options
+            (module, context), options = self._module(target), self.options
+            _rewrite_descriptors(module, context)
             manager = ir.pass_manager(context)
             name = f"{target.backend}:{target.arch}"
             passes.ttir.add_convert_to_ttgpuir(
@@ -94,15 +103,14 @@ class Specialization:
         return read_usage(self.compiled)
 
     @cached_property
-    def _front_end(self) -> tuple[str, bool]:
+    def _front_end(self) -> tuple[str, str]:
+        """`ttir`, and the plain text from before its descriptors were turned into pointers."""
         with self._compiling() as target:
-            module, context, makes_descriptors = self._module(target)
-            # The bindings have no switch for the generic form, whose one grammar holds for every
-            # operation and release. MLIR falls back to it for a module with a stray attribute.
-            module.set_attr("generic", ir.builder(context).get_unit_attr())
-            return module.str(), makes_descriptors
+            module, context = self._module(target)
+            before = _rewrite_descriptors(module, context)
+            return _generic_form(module, context), before
 
-    def _module(self, target: Target) -> tuple[Any, Any, bool]:
+    def _module(self, target: Target) -> tuple[Any, Any]:
         backend, context = _backend(target), ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -114,14 +122,7 @@ class Specialization:
         )
         stages: dict[str, Any] = {}
         backend.add_stages(stages, self.options, self.source.language)
-        module = stages["ttir"](module, {})
-        if "tt.tensordesc" in (text := module.str_nodebug()):
-            manager = ir.pass_manager(context)
-            passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-            passes.common.add_canonicalizer(manager)
-            passes.common.add_cse(manager)
-            manager.run(module, "rewrite_descriptors")
-        return module, context, "tt.make_tensor_descriptor" in text
+        return stages["ttir"](module, {}), context
 
     @contextmanager
     def _compiling(self) -> Iterator[Target]:
@@ -132,6 +133,24 @@ class Specialization:
         except Exception as error:
             where = f" for {self.target.name}" if self.target else ""
             raise CompileError(f"{self.name} does not compile{where}: {_reasons(error)}") from error
+
+
+def _rewrite_descriptors(module: Any, context: Any) -> str:
+    """Returns the module's text from before."""
+    if _DESCRIPTOR in (text := str(module.str_nodebug())):
+        manager = ir.pass_manager(context)
+        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+        passes.common.add_canonicalizer(manager)
+        passes.common.add_cse(manager)
+        manager.run(module, "rewrite_descriptors")
+    return text
+
+
+def _generic_form(module: Any, context: Any) -> str:
+    """The bindings have no switch for it, though its one grammar holds for every operation and
+    release. MLIR falls back to it for a module with a stray attribute."""
+    module.set_attr("generic", ir.builder(context).get_unit_attr())
+    return str(module.str())
 
 
 def specialize(

@@ -1,5 +1,7 @@
 """Each planted fault is found at its line, and its mended form is clean."""
 
+from contextvars import copy_context
+
 import pytest
 import torch
 import triton
@@ -489,3 +491,120 @@ def test_waivers_elsewhere():
         launch()
     with pytest.raises(ValueError, match=r"waive = 'races'.*race"):
         wb.emulate(waive="races")
+
+
+def assigned(x):
+    copy = zeros(16, dtype=x.dtype)
+    copy[:] = x
+    return copy
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.int8])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.cpu().sum(),
+        lambda x: x.double().argmax(),
+        lambda x: torch.amax(input=x[4:], dim=0),
+        lambda x: add_up[(1,)](x.float(), zeros(1), 16),
+        lambda x: add_up[(1,)](assigned(x), zeros(1), 16),
+    ],
+)
+def test_what_is_unwritten_stays_so_in_copies_and_casts(use, dtype):
+    def launch(written):
+        fill[(1,)](out := torch.empty(16, dtype=dtype, device="cuda"), written)
+        use(out)
+
+    assert [finding.kind for finding in found(launch, 8)] == ["uninitialized"]
+    assert not found(launch, 16)
+
+
+@triton.jit
+def nudge(x_ptr, step, NORMALIZE: tl.constexpr, BLOCK: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, 64)).to(tl.float32)
+    tl.store(x_ptr + tl.arange(0, 64), x / tl.sum(x) if NORMALIZE else x - step)
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-6)])
+def test_tuning_an_update_that_is_as_small_as_a_rounding(dtype, step):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (1, 2)], [])(nudge)
+
+    def launch(normalize):
+        kernel[(1,)](torch.linspace(1, 2, 64).to(dtype), step, normalize)
+
+    assert [finding.kind for finding in found(launch, False)] == ["autotune_in_place"]
+    assert not found(launch, True)
+
+
+@triton.jit
+def three_products(a_ptr, out_ptr, turns, WIDTH: tl.constexpr):
+    rows, columns, depth = tl.arange(0, 128)[:, None], tl.arange(0, WIDTH), tl.arange(0, 16)
+    x = tl.zeros((128, WIDTH), tl.float32)
+    y, z = x, x
+    for turn in range(turns):
+        a, b = tl.load(a_ptr + turn + rows + depth), a_ptr + turn + depth[:, None] + columns
+        x, y = tl.dot(a, tl.load(b), x), tl.dot(a, tl.load(b + 1), y)
+        z = tl.dot(a, tl.load(b + 2), z)
+    tl.store(out_ptr + rows * WIDTH + columns, x * y + z)
+
+
+def test_too_much_tensor_memory_with_little_shared_memory():
+    def launch(width):
+        a = zeros(512, dtype=torch.bfloat16)
+        three_products[(1,)](a, zeros(128, width), 2, width, num_stages=1, num_warps=8)
+
+    (finding,) = found(launch, 256, target="sm_100")
+    assert "tensor memory" in finding.message
+    assert not found(launch, 64, target="sm_100")
+
+
+@triton.jit
+def pick(x_ptr, index_ptr, SIZE: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, SIZE))
+    tl.store(x_ptr + tl.arange(0, 32), tl.gather(x, tl.load(index_ptr + tl.arange(0, 32)), 0))
+
+
+def test_too_much_shared_memory_for_64_bit_integers():
+    def launch(size):
+        x, index = zeros(size, dtype=torch.int64), zeros(32, dtype=torch.int32)
+        pick[(1,)](x, index, size, num_warps=32)
+
+    (finding,) = found(launch, 16384, target="sm_86")
+    assert "shared memory" in finding.message
+    assert not found(launch, 8192, target="sm_86")
+
+
+@triton.jit
+def mark_rows_in_turn(out_ptr, rows, stride, WIDE: tl.constexpr):
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        start = (row.to(tl.int64) if WIDE else row) * stride
+        for column in range(0, stride, 16):
+            tl.store(out_ptr + start + column + tl.arange(0, 16), 1)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_inspect_sees_a_wrap_late_in_a_persistent_loop(wide):
+    x = torch.empty(600_000, 4096, device="meta")
+    (code,) = wb.inspect(mark_rows_in_turn[(132,)], x, 600_000, 4096, wide)
+    assert any("Overflow" in warning for warning in code.warnings) != wide
+
+
+@triton.jit
+def read_tile(x_ptr, out_ptr, stride, column):
+    source = tl.make_tensor_descriptor(x_ptr, [8, 16], [stride, 1], [8, 8])
+    cells = tl.arange(0, 8)[:, None] * 9 + tl.arange(0, 8)
+    tl.store(out_ptr + cells, source.load([0, column]))
+
+
+@pytest.mark.parametrize(("base", "stride", "column"), [(1, 20, 4), (0, 21, 4), (0, 20, 2)])
+def test_a_descriptor_off_16_bytes(base, stride, column):
+    def launch(base, stride, column):
+        triton.set_allocator(lambda size, *_: zeros(size, dtype=torch.int8))
+        read_tile[(1,)](zeros(200)[base:], zeros(72), stride, column)
+
+    def findings(*args, **options):  # The allocator is a context variable.
+        return copy_context().run(found, launch, *args, **options)
+
+    assert_finds(findings(base, stride, column), "undefined", read_tile, "source.load", "x_ptr")
+    assert not findings(base, stride, column, target="sm_80")
+    assert not findings(4, 20, 4)

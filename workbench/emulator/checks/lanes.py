@@ -14,6 +14,7 @@ from workbench.emulator.executor.values import Array, spread
 from workbench.kernels.cpu.emulation import access
 
 ALL_LANES = np.zeros(0, bool)
+_ROW_ALIGNMENT = 16
 _VERBS = {access.LOAD: "loads", access.STORE: "stores to", access.UPDATE: "updates"}
 _DONE = {access.LOAD: "loaded", access.STORE: "stored to", access.UPDATE: "updated"}
 
@@ -88,6 +89,8 @@ class Lanes:
         site, table = self._site, self.regions
         if self._needs.view:
             self._check_view()
+        if site.by_copy_engine:
+            self._check_rows()
         orders = site.acquires or site.releases
         if self._needs.stamps and not orders:
             self._check_races(values)
@@ -144,6 +147,19 @@ class Lanes:
                 f"{region.name}[{index}], inside the storage but outside the view that was passed"
             )
             self._report("outside_view", lane, what, int(count))
+
+    def _check_rows(self) -> None:
+        length = self.shape[-1]
+        askew = self._memory.addresses(self.pointers[::length]) % _ROW_ALIGNMENT != 0
+        if self.is_masked:
+            askew &= self.mask.reshape(-1, length).any(1)
+        if askew.any():
+            region, index = self._locate(lane := int(np.argmax(askew)) * length)
+            what = (
+                f"a descriptor's row at {region.name}[{index}], but its base, strides and last "
+                f"offset must be multiples of {_ROW_ALIGNMENT} bytes"
+            )
+            self._report("undefined", lane, what, int(askew.sum()))
 
     def _order(self, values: Array) -> None:
         """An atomic comes after what it acquires, and before what its release lets follow."""

@@ -18,6 +18,8 @@ def overflows(launch: Launch) -> list[Finding]:
     if all(x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors):
         return []
     findings = Findings()
-    with suppress(EmulationError):  # What was found up to there stands.
-        run(launch, _PROGRAMS, BlankMemory(_MOST_ACCESSES), findings)
+    for skips_turns in (False, True):  # Skipping loses what a loop carries, so it comes second.
+        with suppress(EmulationError):  # What was found up to there stands.
+            run(launch, _PROGRAMS, BlankMemory(_MOST_ACCESSES, skips_turns), findings)
+            break
     return [finding for finding in findings if finding.kind == "int32_overflow"]

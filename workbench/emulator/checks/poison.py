@@ -26,9 +26,12 @@ _ALLOCATORS = (
     torch.Tensor.new_empty_strided,
 )
 # These use every element. A copy or a `where` may well carry unwritten ones that are never used.
-_USE_ALL = frozenset(
-    "sum mean prod max min amax amin norm item equal allclose isclose matmul mm".split()  # noqa: SIM905
+_USE_ALL = (
+    *("sum", "mean", "prod", "max", "min", "amax", "amin", "argmax", "argmin", "all", "any"),
+    *("norm", "std", "var", "equal", "allclose", "isclose", "matmul", "mm"),
+    *("item", "__bool__", "__int__", "__float__", "__index__"),
 )
+_CASTS = ("to", "type", "type_as", "double", "float", "half", "bfloat16", "long", "int")
 
 
 def is_poisoned(storage: torch.UntypedStorage | None) -> bool:
@@ -77,21 +80,22 @@ class Poisoning(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             if func in _ALLOCATORS:
                 _fill(result)
-            elif poisoned := [x for x in tensors_in(args) if is_poisoned(storage_of(x))]:
+                return result
+            operands = tensors_in(
+                [*args, *(x for key, x in (kwargs or {}).items() if key != "out")]
+            )
+            if poisoned := [x for x in operands if is_poisoned(storage_of(x))]:
                 for tensor in poisoned if name in _USE_ALL else ():
                     self._check(name, tensor)
-                for storage in map(storage_of, tensors_in([result])):
-                    if storage is not None and storage.device.type == "cpu":
-                        setattr(storage, _MARK, True)  # It may be a copy.
+                if name in _CASTS and poisoned[0] is operands[0]:
+                    _recast(operands[0], result)
+                for tensor in tensors_in([args[0] if name == "__setitem__" else result]):
+                    _inherit(tensor, poisoned)
         return result
 
     def _check(self, name: str, tensor: torch.Tensor) -> None:
         writer = getattr(storage_of(tensor), _WRITER, None)
-        pattern = word(tensor.itemsize, tensor.is_floating_point())
-        if writer is None or pattern.itemsize != tensor.itemsize:
-            return
-        unwritten = tensor.detach().view(torch.from_numpy(pattern).dtype) == int(pattern[0])
-        if count := int(unwritten.sum()):
+        if writer is not None and (unwritten := _unwritten(tensor)) is not None:
             frame = sys._getframe(1)
             while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
                 ("torch.", "workbench.emulator")
@@ -108,9 +112,48 @@ class Poisoning(TorchFunctionMode):
                     frame.f_lineno,
                     argument,
                     message,
-                    count,
+                    int(unwritten.sum()),
                 )
             )
+
+
+def _unwritten(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its elements that hold poison, if there are any."""
+    if tensor.layout is not torch.strided or tensor.is_complex() or not tensor.numel():
+        return None
+    pattern = word(tensor.itemsize, tensor.is_floating_point())
+    data = _bytes(tensor.untyped_storage())
+    each = pattern.itemsize // tensor.itemsize
+    words = torch.from_numpy(data[: len(data) - len(data) % pattern.itemsize].view(pattern.dtype))
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    if each == 1:
+        found = words.as_strided(*layout) == int(pattern[0])
+    else:
+        elements = np.zeros(len(data) // tensor.itemsize, bool)
+        elements[: each * len(words)] = (words.numpy() == pattern).repeat(each)
+        found = torch.from_numpy(elements).as_strided(*layout)
+    return found if found.any() else None
+
+
+def _recast(source: torch.Tensor, result: object) -> None:
+    """A cast changes the pattern, so write it again."""
+    if type(result) is not torch.Tensor or result.dtype == source.dtype:
+        return
+    if not result.is_cpu or result.is_complex():
+        return
+    pattern = torch.from_numpy(word(result.itemsize, result.is_floating_point()))
+    if pattern.itemsize == result.itemsize and (unwritten := _unwritten(source)) is not None:
+        result.data.view(pattern.dtype).masked_fill_(unwritten, pattern[0])
+
+
+def _inherit(tensor: torch.Tensor, sources: list[torch.Tensor]) -> None:
+    """It may be a copy of one of them."""
+    if (storage := storage_of(tensor)) is not None and storage.device.type == "cpu":
+        setattr(storage, _MARK, True)
+        for each in (tensor, *sources):
+            if writer := getattr(storage_of(each), _WRITER, None):
+                setattr(storage, _WRITER, writer)
+                return
 
 
 def _fill(tensor: torch.Tensor) -> None:

@@ -1,16 +1,26 @@
 """Whether the target could launch a kernel. Most need so little that compiling can be skipped."""
 
+import math
+
 from workbench.emulator.executor.kernel import Kernel, prepared
 from workbench.emulator.executor.ttir import Operation, Type
 from workbench.emulator.executor.values import DTYPES
 from workbench.triton_support.launch import Launch
+from workbench.triton_support.occupancy import TENSOR_MEMORY_COLUMNS
+
+# Tiles of 64-bit integers are mostly offsets, which stay in registers. Not so the results of these.
+_EXCHANGES = ("tt.load", "tt.trans", "tt.scan")
 
 
 def obstacles(launch: Launch) -> list[str]:
     kernel = prepared(launch.kernel)
     if "is_large" not in kernel.memo:
         stages = launch.kernel.options.num_stages
-        kernel.memo["is_large"] = _most_shared_bytes(kernel, stages) > launch.target.shared_bytes
+        kernel.memo["is_large"] = _most_shared_bytes(
+            kernel, stages
+        ) > launch.target.shared_bytes or (
+            launch.target.name == "sm_100" and _most_columns(kernel) > TENSOR_MEMORY_COLUMNS
+        )
     return launch.obstacles(compiling=kernel.memo["is_large"])
 
 
@@ -28,11 +38,22 @@ def _most_shared_bytes(kernel: Kernel, stages: int) -> int:
         for op in filter(_is_product, kernel.operations)
         for value, kind in zip(op.operands[:2], op.operand_types, strict=False)
     }
-    kinds = [kind for op in kernel.operations for kind in op.result_types if kind.element != "ptr"]
-    return (
-        staged
-        + sum(operands.values())
-        + max((_bytes(x) for x in kinds if x.element != "i64"), default=0)
+    tiles = [
+        _bytes(kind)
+        for op in kernel.operations
+        for kind in op.result_types
+        if kind.element not in ("ptr", "i64") or op.name in _EXCHANGES
+    ]
+    gathered = [_bytes(op.operand_types[0]) for op in kernel.operations if op.name == "tt.gather"]
+    return staged + sum(operands.values()) + max(tiles + gathered, default=0)
+
+
+def _most_columns(kernel: Kernel) -> int:
+    """Of Blackwell's tensor memory, in which a product may keep its left side and two sums."""
+    return sum(
+        math.ceil(kind.size / kind.shape[-1] / 128) * kind.shape[-1] * copies
+        for op in filter(_is_product, kernel.operations)
+        for kind, copies in ((op.operand_types[0], 1), (op.result_types[0], 2))
     )
 
 

@@ -56,7 +56,7 @@ class Trials:
         _restore({storage: x for storage, x in self._before.items() if storage in protected})
         tuning.launch(tuning.config, lambda again: run(again, self._sample))
         for name in sorted(self._suspects):
-            if where := self._difference(tensors[name], after):
+            if where := self._difference(tensors[name], after, self._drifts(tensors[name], after)):
                 message = (
                     f"a second run changes {name}{where}, and tuning runs it many times; pass "
                     f"restore_value=[{name!r}] or reset_to_zero to triton.autotune"
@@ -77,20 +77,25 @@ class Trials:
                         message = f"({config}) in place of ({tuning.config}) changes {name}{where}"
                         yield self._finding("config_mismatch", name, message)
 
-    def _difference(self, tensor: torch.Tensor, after: Snapshot) -> str | None:
+    def _drifts(self, tensor: torch.Tensor, after: Snapshot) -> bool:
+        """Whether the second run has moved it about as far as the first, however little that is."""
+        with torch._C.DisableTorchFunction():
+            if tensor.untyped_storage() not in after:
+                return False
+            before, once = (_as_it_was(tensor, each).double() for each in (self._before, after))
+            steps = once - before, tensor.detach().double() - once
+            first, second = (step.nan_to_num(0, 0, 0).abs().sum() for step in steps)
+            return bool(2 * second > first > 0)
+
+    def _difference(self, tensor: torch.Tensor, after: Snapshot, exact: bool = False) -> str | None:
         """Where `tensor` is now not as it was after the launch, beyond the order of its sums."""
         with torch._C.DisableTorchFunction():
             if tensor.untyped_storage() not in after:
                 return None
-            first = tensor.new_empty(0).set_(
-                after[tensor.untyped_storage()],
-                tensor.storage_offset(),
-                tensor.shape,
-                tensor.stride(),
-            )
-            second = tensor.detach()
+            first, second = _as_it_was(tensor, after), tensor.detach()
             if tensor.is_floating_point():
                 relative = max(self._epsilon(), 256 * (2**-52 if tensor.itemsize == 8 else 2**-23))
+                relative *= not exact
                 first, second = first.double(), second.double()
                 finite = first[first.isfinite()]
                 typical = float(finite.square().mean().sqrt()) if len(finite) else 0.0
@@ -102,7 +107,7 @@ class Trials:
             if not differs.any():
                 return None
             index = tuple(differs.nonzero()[0].tolist())
-            return f"{list(index)} from {first[index].item():.6g} to {second[index].item():.6g}"
+            return f"{list(index)} from {first[index].item():.8g} to {second[index].item():.8g}"
 
     def _epsilon(self) -> float:
         """Twice that of the narrowest float that the kernel rounds to."""
@@ -146,6 +151,11 @@ def _updated_in_place(launch: Launch) -> set[str]:
 
     exposed = storages(read) - storages(launch.tuning.protected)
     return {name for name in written_arguments(launch) if storages([name]) & exposed}
+
+
+def _as_it_was(tensor: torch.Tensor, snapshot: Snapshot) -> torch.Tensor:
+    storage = snapshot[tensor.untyped_storage()]
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _restore(snapshot: Snapshot) -> None:

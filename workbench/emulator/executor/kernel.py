@@ -9,13 +9,14 @@ from workbench.emulator.executor import ttir
 from workbench.emulator.executor.dataflow import pointer_roots
 from workbench.emulator.executor.flow import Function
 from workbench.emulator.executor.lowering import lower
-from workbench.emulator.executor.sites import Site, find_sites
+from workbench.emulator.executor.sites import Site, find_sites, mark_descriptors
 from workbench.emulator.executor.values import DTYPES
 from workbench.emulator.findings import EmulationError
 from workbench.triton_support.specialization import TRITON_FOLDER, Specialization
 
 _BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
 _BATCH_BYTES = 64 << 20  # Of all the values that a batch holds at once.
+_COPY_ENGINES = ("sm_90", "sm_100", "sm_120")
 
 
 @dataclass(eq=False)
@@ -46,6 +47,10 @@ def prepared(source: Specialization) -> Kernel:
         operations = [operation for each in functions.values() for operation in each.walk()]
         taint.instrument(function)
         sites = find_sites(operations, pointer_roots(function, operations))
+        has_engine = source.target is not None and source.target.name in _COPY_ENGINES
+        if has_engine and (text := source.ttir_with_descriptors()):
+            before = ttir.parse(text, TRITON_FOLDER, place).values()
+            mark_descriptors(sites.values(), [op for each in before for op in each.walk()])
         batch = _batch_size(function, operations)
         _kernels[source] = Kernel(function, region[0].types, operations, sites, batch, place)
     return _kernels[source]

@@ -117,7 +117,7 @@ class _Lowering:
             if not step.all() and (endless := (step == 0) & is_below(start, stop)).any():
                 chosen = np.broadcast_to(endless, group.programs.shape)
                 raise DeadlockError(operation.place, group.programs[chosen])
-            return step
+            return _leap(start, stop, step) if group.launch.memory.skips_turns else step
 
         step = self._emit(checked_step, start, stop, step, effect=True)
         top, body, after = map(BasicBlock, (block.parameters, [], operation.results))
@@ -175,6 +175,12 @@ class _Lowering:
         self._jump(top, [matched, counted], Watch([shown, tries], True, operation.place))
         after.follows_loops = not self._open_whiles
         self._start(after)
+
+
+def _leap(start: Array, stop: Array, step: Array) -> Array:
+    """From a loop's first turn to its last, unless a second such step would wrap round."""
+    leap = (stop - start - 1) // np.maximum(step, 1) * step
+    return np.where((step > 0) & (leap > 0) & (stop + leap > stop), leap, step)
 
 
 def _watch(loop: Operation, functions: Mapping[str, Operation]) -> Watch:

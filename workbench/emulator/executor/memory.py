@@ -9,6 +9,7 @@ Region 0 is empty, and holds the pointers made of integers that lead nowhere.
 """
 
 import gc
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,7 @@ from workbench.emulator.findings import EmulationError
 from workbench.kernels.cpu.emulation.access import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
+_LANES_AN_ACCESS = 4096  # A larger tile takes as long as several.
 _live_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]
 _live_storages = weakref.WeakValueDictionary()
 
@@ -47,6 +49,8 @@ class Memory:
 
     is_blank = False
     """Whether it holds nothing, as for meta tensors: loads give 0, and stores do nothing."""
+    skips_turns = False
+    """Whether a `for` loop takes only its first and its last turn, as no values need the rest."""
 
     def __init__(self, on_write: Callable[[torch.UntypedStorage], None] = lambda _: None) -> None:
         self.regions = [Region(None, 0, 0, 0, None)]
@@ -162,12 +166,12 @@ class Memory:
 class BlankMemory(Memory):
     is_blank = True
 
-    def __init__(self, most_accesses: int) -> None:
+    def __init__(self, most_accesses: int, skips_turns: bool) -> None:
         super().__init__()
-        self._accesses_left = most_accesses
+        self._accesses_left, self.skips_turns = most_accesses, skips_turns
 
     def needs(self, site: Site) -> Needs:
-        self._accesses_left -= 1
+        self._accesses_left -= 1 + math.prod(site.tile) // _LANES_AN_ACCESS
         if self._accesses_left < 0:
             raise EmulationError("Without values, this launch is too long to follow.")
         return Needs(self.table, view=False, stamps=False, poison=False, cells=1)

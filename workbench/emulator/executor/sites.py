@@ -1,10 +1,10 @@
 """The places at which a kernel touches memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from workbench.emulator.executor.dataflow import Roots
-from workbench.emulator.executor.ttir import Operation
+from workbench.emulator.executor.ttir import Operation, Place
 from workbench.emulator.executor.values import DTYPES, Array
 from workbench.kernels.cpu.emulation.access import LOAD, STORE, UPDATE
 
@@ -22,6 +22,8 @@ class Site:
     """As the race check sees it. A volatile load, which is how one polls, counts as an atomic."""
     acquires: bool = False
     releases: bool = False
+    by_copy_engine: bool = False
+    """It was a tensor descriptor's, on a target that has the hardware for those."""
     patterns: dict[int, Array] = field(default_factory=dict)
     """Some of the address patterns that programs have had here, by fingerprint."""
 
@@ -65,6 +67,18 @@ def find_sites(operations: list[Operation], roots: Callable[[int], Roots]) -> di
             order = site.op.attributes.get("sem", _ACQUIRE)
             site.acquires, site.releases = order in (_ACQUIRE, _BOTH), order in (_RELEASE, _BOTH)
     return {id(site.op): site for site in sites}
+
+
+def mark_descriptors(sites: Iterable[Site], before: list[Operation]) -> None:
+    """`before` are the operations from before descriptors were turned into pointers."""
+
+    def accesses(prefixes: tuple[str, ...]) -> set[tuple[Place, bool]]:
+        chosen = [op for op in before if op.name.startswith(prefixes)]
+        return {(op.place, op.name.endswith(("load", "gather"))) for op in chosen}
+
+    marked = accesses(("tt.descriptor_",)) - accesses((*_ROLES, *_ATOMICS))
+    for site in sites:
+        site.by_copy_engine = (site.op.place, not site.writes) in marked
 
 
 def _meet(one: Site, other: Site) -> bool:
