@@ -14,6 +14,7 @@ _PTX_ACCESS = re.compile(
     r"(ld|st|atom|red)\.(?:\S+\.)?global\S*?(?:\.v(\d))?\.(?:bf|[bfsu])(\d+)(?:x(\d))?\s"
 )
 _PTX_ASYNC_LOAD = re.compile(r"cp\.async\.c[ag]\.shared.*?\],.*?\],\s*(\w+)")
+_PTX_INLINE = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
 _PTX_KINDS: dict[Role, re.Pattern[str]] = {
     "bulk copy": re.compile(r"cp\.(reduce\.)?async\.bulk(\.tensor)?(?=\S*\.global)"),
     "cross-lane": re.compile(r"shfl\.sync\.\w+|(redux|vote|match\.\w+|movmatrix)\.sync"),
@@ -38,6 +39,8 @@ def read_instructions(stages: Mapping[str, Any]) -> list[Instruction]:
 def read_ptx(assembly: str) -> Iterator[Instruction]:
     # libdevice reads its own tables, for a sine say, through the read-only path. Triton does not.
     has_tables = "__cudart_" in assembly
+    # From Triton 3.9, each line of inline assembly counts as one more line of the source.
+    assembly = _PTX_INLINE.sub(lambda block: re.sub(r"\.loc\s.*", "", block[0]), assembly)
     # Triton's inline assembly puts several statements, or a predicate, on a line.
     source = None
     for statement in re.split(r"[;\n]", re.sub(r"//.*", "", assembly)):

@@ -13,6 +13,7 @@ import triton.language as tl
 import workbench as wb
 from workbench.experiment.analysis.bounds import most_gflops
 from workbench.kernels.gpu import textbook
+from workbench.triton_support.assembly import read_ptx
 from workbench.triton_support.occupancy import occupancy
 from workbench.triton_support.targets import TARGETS
 
@@ -36,6 +37,12 @@ def test_an_add(target, lanes):
     )
     assert (launch["sectors"], launch["load_instructions"]) == (12 * n // 32, 2 * n // (4 * lanes))
     assert (launch["flops"], launch["flops_f32"], launch["occupancy"]) == (n, n, 1.0)
+
+
+def test_inline_assembly_keeps_the_line_of_its_access():
+    lines = [".loc 1 7 5", "// begin inline asm", ".loc 1 7 5", "mov.u32 %r1, 0x0;", ".loc 1 8 5"]
+    lines += ["ld.global.b32 { %r1 }, [ %rd1 + 0 ];", "// end inline asm"]
+    assert [load.source for load in read_ptx("\n".join(lines))] == [(7, 5)]
 
 
 def test_a_matmul_reads_each_operand_once_for_each_tile():
