@@ -45,7 +45,7 @@ class _CellBar(tqdm):  # type: ignore[type-arg]
 
         data = {"text/plain": str(self) if msg is None else msg}
         if self._handle is None:
-            self._handle = display(data, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+            self._handle = display(data, raw=True, display_id=True)
         else:
             self._handle.update(data, raw=True)
         return False  # Or tqdm would go on to write to stderr.

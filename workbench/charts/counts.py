@@ -52,7 +52,9 @@ def plot_counts(
         panel.set(ylim=(heights[-1] + 0.7, -0.7), xlabel=style.literal(count, 40))
         panel.margins(x=0.06 + 0.035 * max(map(len, texts)))
         panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
-        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.set_xlim(min(0, table[count].min()), None if table[count].any() else 1)
+        if table[count].max() >= 1000:
+            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.grid(False, axis="y")
     if isinstance(drawn_on, Figure):
         title = style.literal(f"{labels.title} ({subtitle})" if subtitle else labels.title)

@@ -76,7 +76,7 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     intensity = points["flops"] / points["bytes"]
     rates, peak = panel.gb_per_s.values(), max(panel.gflops.values(), default=math.inf)
     ridges = [peak / rate for rate in rates if panel.gflops]
-    left = min([intensity.min() / 3, *(ridge / 5 for ridge in ridges)])
+    left = min([intensity.min() / (12 if panel.is_bound else 3), *(ridge / 5 for ridge in ridges)])
     right = max([intensity.max() * 3, *(ridge * 5 for ridge in ridges)])
     bottom = min([points["gflops"].min(), *(rate * left for rate in rates)]) / 1.5
     ax.set(
@@ -131,7 +131,7 @@ def _label_cases(ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", labels: 
         column = min(rightmost + 0.06, 0.72) if on_right else leftmost - 0.06
         ax.annotate(
             style.literal(case, 32),
-            places[case],
+            tuple(places[case]),
             (column, height),
             xycoords="axes fraction",
             ha="left" if on_right else "right",

@@ -89,7 +89,7 @@ def _ranked(points: pd.DataFrame) -> list[str]:
     return list(medians.sort_values(ascending=False, kind="stable").index)
 
 
-def _name_lines(ax: Axes, names: list[str], bands: list[tuple[float, float]]) -> None:
+def _name_lines(ax: Axes, names: list[str], bands: list[tuple[int, int]]) -> None:
     ax.set_yticks(range(len(names)), names)
     ax.set_ylim(len(names) - 0.5, -0.5)
     for first, last in bands[1::2]:
@@ -110,7 +110,7 @@ def _list_cases(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Art
 
 def _list_points(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Artist]:
     names: list[str] = []
-    bands: list[tuple[float, float]] = []
+    bands: list[tuple[int, int]] = []
     looks, fastest = style.looks(labels.variants), points["speedup"].max()
     for case, rows in points.groupby("case", sort=False):
         first = len(names)
@@ -121,7 +121,7 @@ def _list_points(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Ar
         bands.append((first, len(names) - 1))
     _name_lines(ax, names, bands)
     for first, _ in bands:
-        ax.get_yticklabels()[int(first)].set_fontweight("bold")
+        ax.get_yticklabels()[first].set_fontweight("bold")
     return {}
 
 

@@ -87,8 +87,8 @@ def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
     if "machine" in frame and frame["machine"].nunique() > 1:
         raise ValueError("frame has rows of several machines; pass one machine's rows at a time.")
     for name in [x for x in frame.columns if _UNNAMED.fullmatch(x) or x == "index"]:
-        values = frame[name].dropna()
-        if values.empty or (pd.api.types.is_numeric_dtype(values) and _counts_rows(values)):
+        cells = frame[name].dropna()
+        if cells.empty or (pd.api.types.is_numeric_dtype(cells) and _counts_rows(cells)):
             frame = frame.drop(columns=name)
     return frame
 
@@ -108,7 +108,7 @@ def _lines(frame: pd.DataFrame) -> list[tuple[object, Line]]:
             if isinstance(cell, np.ndarray) or hasattr(cell, "__torch_function__"):
                 raise TypeError(f"{name}, in row {label} of frame, is an array; pass its shape.")
             value = cell.strip() if isinstance(cell, str) else cell
-            if isinstance(value, float) and has_blanks[name] and value.is_integer():
+            if isinstance(value, float) and has_blanks[str(name)] and value.is_integer():
                 value = int(value)  # A blank has made floats of its column.
             if pd.isna(value) is not True and value != "":
                 line[str(name)] = value
@@ -134,7 +134,7 @@ def _keys(columns: list[str], lines: list[tuple[object, Line]]) -> list[str]:
             x for i, x in enumerate(columns) if i < columns.index("variant") or x in RESERVED
         ]
     keys = [name for name in columns if name not in RESERVED and not _UNNAMED.fullmatch(name)]
-    for name in (name for name in ("bytes", "flops") if name in columns):
+    for name in filter(("bytes", "flops").__contains__, columns):
         if _first_merge(keys, lines, name):  # Only the work tells these cases apart.
             keys.append(f"case_{name}")
             for _, line in lines:

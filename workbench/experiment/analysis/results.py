@@ -175,9 +175,8 @@ class Results:
         return self._speedups(variant, baseline).statement(self._unfinished)
 
     def _speedups(self, variant: str, baseline: str | Sequence[str]) -> Speedups:
-        baselines = (
-            list(baseline) if isinstance(baseline, list | tuple) and baseline else [baseline]
-        )
+        baselines: list[Any] = list(baseline) if isinstance(baseline, list | tuple) else []
+        baselines = baselines or [baseline]
         self._require_variant("variant", variant)
         for name in baselines:
             self._require_variant("baseline", name)

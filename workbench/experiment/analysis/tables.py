@@ -74,7 +74,7 @@ def as_html(table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool]) -
     """A row's remark gets a line of its own, which stays in view while the columns scroll."""
     marks = dict(zip(table.index, failed, strict=True))
     shown = table.loc[sorted(sorted(table.index, key=lambda i: not marks[i])[:_ROWS_SHOWN])]
-    columns = [name for name in shown if name not in _REMARKS]
+    columns = [name for name in shown.columns if name not in _REMARKS]
     head = "".join(f'<th style="text-align:left">{html.escape(str(name))}</th>' for name in columns)
     rows = []
     for label, row in shown.iterrows():

@@ -91,7 +91,7 @@ class Digester:
             else:
                 dense = as_tensor(array).resolve_conj().resolve_neg().cpu().contiguous()
                 strides, memory = array.stride(), dense.reshape(-1).view(torch.uint8).numpy()
-            mark = hashlib.sha256(memory.view(np.uint8)).hexdigest()
+            mark = hashlib.sha256(memory.view(np.uint8).data).hexdigest()
             self._arrays[id(array)] = array, f"{array.dtype} {tuple(array.shape)} {strides} {mark}"
         return self._arrays[id(array)][1]
 
@@ -133,7 +133,7 @@ def _public(namespace: Mapping[str, object]) -> dict[str, object]:
 def _object(value: Any) -> Iterable[object]:
     yield type(value)
     if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule | torch.ScriptMethod):
-        yield re.sub(r" # .*|___torch_mangle_\d+\.", "", str(value.inlined_graph))
+        yield re.sub(r" # .*|___torch_mangle_\d+\.", "", str(value.inlined_graph))  # type: ignore[union-attr]
         yield dict(value.state_dict()) if isinstance(value, torch.jit.ScriptModule) else None
     elif isinstance(value, CustomOpDef):
         yield value._init_fn, value._backend_fns, value._backward_fn, value._setup_context_fn

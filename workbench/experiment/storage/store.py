@@ -146,7 +146,7 @@ def _parse_header(stored: dict[str, Any], path: Path) -> Header:
     header = dataclasses.replace(Header(**known_fields(Header, stored)), machines=machines)
     kinds = {"name": str, "keys": list, "variants": list, "margin": int | float, "paired": bool}
     for name, kind in (kinds | {"digests": dict, "versions": dict}).items():
-        if not isinstance(getattr(header, name), kind):  # type: ignore[arg-type]
+        if not isinstance(getattr(header, name), kind):
             raise TypeError(f"its {name!r} is {getattr(header, name)!r:.40}")
     if not all(isinstance(name, str) for name in (*header.keys, *header.variants)):
         raise TypeError("its keys and variants are not all text")
