@@ -29,7 +29,9 @@ LAYOUT = """() => {
     const page = document.documentElement, charts = [...document.querySelectorAll(".chart img")];
     return {
         overflow: page.scrollWidth - page.clientWidth,
-        scale: Math.min(...charts.map(x => x.clientWidth / x.getAttribute("width"))),
+        scale: Math.min(...charts.map(x => x.clientWidth / (
+            x.currentSrc == x.src ? x.getAttribute("width") : x.naturalWidth))),
+        hidden: charts.filter(x => x.getBoundingClientRect().right > page.clientWidth).length,
         clipped: [...document.querySelectorAll(".remark")]
             .filter(x => x.getBoundingClientRect().right > page.clientWidth).length,
         paper: getComputedStyle(document.body).backgroundColor,
@@ -65,7 +67,7 @@ def test_nothing_overflows_and_charts_stay_legible(report, browser, name, width,
     page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
     page.goto((report / f"{name}.html").as_uri())
     layout = page.evaluate(LAYOUT)
-    assert (layout["overflow"], layout["clipped"]) == (0, 0)
+    assert (layout["overflow"], layout["clipped"], layout["hidden"]) == (0, 0, 0)
     assert layout["scale"] > 0.79  # The least text, of 8 points, is then 9 pixels.
     assert (layout["paper"] == "rgb(255, 255, 255)") == (scheme == "light")
     assert page.get_by_text("a rather long name 19: wrong in 1 of 1").count() == 1

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 REPORT_VARIABLE = "WORKBENCH_IN_REPORT"
 NEWS = "application/vnd.kernel-workbench.news+json"
+NARROW_CHART = "application/vnd.kernel-workbench.narrow-png"
 
 
 def shell() -> Any:

@@ -11,12 +11,15 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
+from workbench.charts.narrow import HEADING, offer_to_report
+
 # Okabe and Ito's colour-blind-safe set and two of Paul Tol's, then more for crowded charts.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7755CC", "#AA3366")
 _MORE = (
     *("#999933", "#44AA99", "#8C564B", "#EE3377", "#7F7F7F", "#117733"),
     *("#BB88EE", "#C2B800", "#4455DD", "#EE8866", "#77BB22", "#B22222"),
 )
+_CLEAREST = 6
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 ALERT = "#D55E00"
 SEQUENTIAL = "viridis"
@@ -46,6 +49,7 @@ def _themed(name: str) -> str:
 
 
 def new_figure(size_inches: tuple[float, float] = SIZE_INCHES) -> Figure:
+    offer_to_report()
     return plt.figure(figsize=size_inches, layout="constrained", facecolor=_themed("PAPER"))
 
 
@@ -76,6 +80,7 @@ def literal(text: object, width: int = 80) -> str:
 
 def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
     """A title on the left, with a quieter line (the machine, say) under it. Both stay text."""
+    ax.figure.set_gid(HEADING)
     characters = max(30, int(ax.bbox.width / ax.figure.dpi * 16))
     lines = [literal(line, characters) for line in textwrap.wrap(subtitle, characters)]
     ax.set_title(
@@ -94,6 +99,7 @@ def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
             xytext=(0, 5),
             textcoords="offset points",
             va="bottom",
+            gid=HEADING,
             color=_themed("MUTED"),
             fontsize=FONT_POINTS,
         )
@@ -109,8 +115,8 @@ def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     chosen: dict[str, int] = {}
     for name in sorted(set(names := list(names)), key=lambda name: (name not in _slots, name)):
         first = zlib.crc32(name.encode(errors="replace"))
-        order = [(first + step) % len(PALETTE) for step in range(len(PALETTE))]
-        order += range(len(PALETTE), len(colours))
+        order = [(first + step) % _CLEAREST for step in range(_CLEAREST)]
+        order += range(_CLEAREST, len(colours))
         used, known = Counter(chosen.values()), set(_slots.values())
         chosen[name] = min(order, key=lambda x: (used[x], x != _slots.get(name), x in known))
         _slots.setdefault(name, chosen[name])

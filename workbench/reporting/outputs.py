@@ -14,6 +14,8 @@ from nbconvert.filters.ansi import strip_ansi
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
+from workbench.notebook_host import NARROW_CHART
+
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PROGRESS_BAR = re.compile(r"\r.*\[\d+(:\d\d)+(<[\d:?]+)?, +\S+(/s|s/\w+)")
 _PLOT_REPR = re.compile(r"(array\()?\[*<(Axes|Figure|matplotlib\.)")
@@ -112,7 +114,12 @@ def _display(data: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Pi
             width = metadata.get(kind, {}).get("width")
             size = f' width="{width}" style="--width:{width}px"' if type(width) is int else ""
             address = f"data:{kind};base64,{''.join(data[kind].split())}"
-            return Piece("chart", f'<img alt="Chart"{size} src="{address}">')
+            image = f'<img alt="Chart"{size} src="{address}">'
+            if NARROW_CHART in data:
+                narrow = f"data:image/png;base64,{escape(data[NARROW_CHART])}"
+                source = f'<source media="(max-width: 640px)" srcset="{narrow} 2x">'
+                image = f"<picture>{source}{image}</picture>"
+            return Piece("chart", image)
     for kind in ("text/markdown", "text/latex"):
         if kind in data:
             return Piece("finding", markdown(data[kind], folder))

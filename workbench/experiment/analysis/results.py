@@ -185,7 +185,7 @@ class Results:
         found = Speedups.of(self._header, self._cases, variant, baselines)
         if found.unresolved and self._header.digests:  # Else they were timed elsewhere.
             text = f"unresolved against {found.baseline} in {found.unresolved} of {found.cases}"
-            tell_report(experiment=self.name, doubts=[[variant, "unresolved", f"{text} cases"]])
+            tell_report(experiment=self.name, doubts=[[variant, "unresolved", text]])
         return found
 
     def _require_variant(self, argument: str, name: object) -> None:
@@ -296,7 +296,7 @@ class Results:
             for flag in frames.flags_of(self._header, row)
             if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
         }
-        failures = [[name, "failed", f"{text} cases"] for name, text in self._failures().items()]
+        failures = [[name, "failed", text] for name, text in self._failures().items()]
         failures += [["the run", "failed", "unfinished"]] * bool(self._unfinished)
         doubts = [[variant, kind, text] for (variant, kind), text in flags.items()]
         rows = sum(row.status != "skipped" for row in self._rows)
