@@ -53,8 +53,8 @@ def narrowed(original: Figure) -> Figure:
     if legend := ax.get_legend():
         names = [text.get_text() for text in legend.get_texts()]
         columns = 2 if max(map(len, names)) < 22 else 1
-        below = figure.legend(
-            legend.legend_handles,  # type: ignore[arg-type]
+        below = figure.legend(  # type: ignore[call-overload]
+            legend.legend_handles,
             ["-"] * len(names),
             loc="outside lower left",
             ncols=columns,

@@ -8,16 +8,12 @@
 Checks and timings may come in any order, so a search can time a few, drop some and check more.
 """
 
-import errno
 import math
-import os
 import statistics
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -25,6 +21,12 @@ from workbench.charts.error_map import pooled
 from workbench.experiment import emulated, evidence, operands
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options, Variant, checked_amount
+from workbench.experiment.errors import (
+    MESSAGE_CHARACTERS,
+    explain,
+    is_out_of_memory,
+    require_device,
+)
 from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
 from workbench.experiment.gate.entrant import Attempt, Entrant
 from workbench.experiment.gate.judgement import Judgement
@@ -37,7 +39,6 @@ from workbench.experiment.timing.rounds import Guard, HostTimer, Timer, cache_fl
 Heartbeat = Callable[[str | None], None]
 """Is called before each call of the user's code, with the variant's name, or None in set-up."""
 
-_MESSAGE_CHARACTERS = 2000
 _MAP_CELLS = 64
 _MATRIX_UNITS = {
     "float8": "fp8",
@@ -46,10 +47,6 @@ _MATRIX_UNITS = {
     "float16": "f16",
     "tf32": "tf32",
 }
-
-
-class DeviceLostError(RuntimeError):
-    """A kernel has poisoned the GPU's context: nothing more can run in this process."""
 
 
 class SetUpError(Exception):
@@ -85,7 +82,7 @@ class Candidate:
     def refuse(self, judgement: Judgement) -> None:
         row = self.row
         row.error, row.abs_error = judgement.error, judgement.abs_error
-        self.drop("wrong", judgement.message[:_MESSAGE_CHARACTERS])
+        self.drop("wrong", judgement.message[:MESSAGE_CHARACTERS])
         if judgement.errors is not None and judgement.errors.numel():
             row.error_map = pooled(judgement.errors, _MAP_CELLS).tolist()
             row.error_shape = list(judgement.errors.shape)
@@ -96,7 +93,7 @@ class Candidate:
         try:
             yield
         except (Exception, SystemExit) as error:
-            _require_device(error)
+            require_device(error)
             self.drop("error", explain(error))
             self.ran_out_of_memory = is_out_of_memory(error)
 
@@ -137,7 +134,7 @@ class Harness:
                 rtol, atol = self._amounts["rtol"], self._amounts["atol"]
                 self._admission = Admission(definition, inputs, rtol, atol, self._beat)
         except (Exception, SystemExit) as error:
-            _require_device(error)
+            require_device(error)
             raise SetUpError(f"{stage} raised {explain(error)}") from error
 
     def check(self, name: str, variant: Variant) -> Candidate:
@@ -352,27 +349,3 @@ def _unit(entrant: Entrant, device: str) -> str:
 def _dtypes(value: object) -> str:
     names = (str(array.dtype).removeprefix("torch.") for array in operands.arrays(value))
     return ", ".join(dict.fromkeys(names)) or "no array"
-
-
-def _require_device(error: BaseException) -> None:
-    if torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            raise DeviceLostError(f"The GPU's context is lost: {explain(error)}") from error
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError, with the system's words in it.
-    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or os.strerror(errno.ENOMEM) in str(error)
-
-
-def explain(error: BaseException) -> str:
-    """The error in a line or a few, with the place in the user's code that it came from."""
-    text = f"{type(error).__name__}: {error}"[:_MESSAGE_CHARACTERS]
-    for frame in traceback.extract_tb(error.__traceback__):
-        file = Path(frame.filename)
-        if not file.is_relative_to(Path(__file__).parent) and file.name != "contextlib.py":
-            return f"{text} (in {frame.name}, line {frame.lineno})"
-    return text

@@ -9,7 +9,8 @@ import torch
 from workbench.experiment import evidence, torch_settings
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options
-from workbench.experiment.harness import Candidate, Harness, SetUpError, explain, is_out_of_memory
+from workbench.experiment.errors import explain, is_out_of_memory
+from workbench.experiment.harness import Candidate, Harness, SetUpError
 from workbench.experiment.records import Finished, FlagKind, Row
 from workbench.experiment.timing import pools
 from workbench.experiment.timing.allocator import keeping_freed_memory

@@ -23,7 +23,7 @@ from workbench.experiment.definition import (
     checked_cases,
     checked_variants,
 )
-from workbench.experiment.harness import DeviceLostError
+from workbench.experiment.errors import DeviceLostError
 from workbench.experiment.measure import Watch, measure_case
 from workbench.experiment.records import FAILURES, Finished, Header, Row
 from workbench.experiment.runners.cluster import ClusterClosedError, ClusterRunner

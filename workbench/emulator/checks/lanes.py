@@ -11,12 +11,13 @@ from workbench.emulator.executor.memory import Region
 from workbench.emulator.executor.scheduler import Group
 from workbench.emulator.executor.ttir import Operation
 from workbench.emulator.executor.values import Array, spread
-from workbench.kernels.cpu.emulation import access
+from workbench.kernels.cpu.emulation import access, checks
+from workbench.kernels.cpu.emulation.regions import END, LOAD, STORE, UPDATE
 
 ALL_LANES = np.zeros(0, bool)
 _ROW_ALIGNMENT = 16
-_VERBS = {access.LOAD: "loads", access.STORE: "stores to", access.UPDATE: "updates"}
-_DONE = {access.LOAD: "loaded", access.STORE: "stored to", access.UPDATE: "updated"}
+_VERBS = {LOAD: "loads", STORE: "stores to", UPDATE: "updates"}
+_DONE = {LOAD: "loaded", STORE: "stored to", UPDATE: "updated"}
 
 
 class Lanes:
@@ -35,7 +36,7 @@ class Lanes:
         self._needs = self._memory.needs(self._site)
         self.regions = self._needs.regions
         rows = max(len(x) for x in (pointers, mask, *values) if x is not None)
-        shared = not (self._needs.stamps or self._site.role == access.UPDATE)
+        shared = not (self._needs.stamps or self._site.role == UPDATE)
         self.shape = (rows if shared else len(group.programs), *self._site.tile)
         self.pointers = self.flat(pointers)
         self.is_masked = mask is not None and not mask.all()
@@ -73,7 +74,7 @@ class Lanes:
             return None
         found = np.zeros(len(self.pointers), bool)
         word = poison.word(self._site.width, is_float(self._site.element))
-        if not access.find_poison(self.pointers, self.mask, self.regions, word, found):
+        if not checks.find_poison(self.pointers, self.mask, self.regions, word, found):
             return None
         region, index = self._locate(int(np.argmax(found)))
         story = f"{region.name} is read where nothing has written it, first at [{index}]"
@@ -109,7 +110,7 @@ class Lanes:
 
     def _report(self, kind: str, lane: int, what: str, count: int) -> None:
         program = self._group.programs[lane * self.shape[0] // len(self.pointers)]
-        verb = _VERBS[self._site.role if self._site.writes else access.LOAD]
+        verb = _VERBS[self._site.role if self._site.writes else LOAD]
         message = f"program {self._launch.coordinates(program)} {verb} {what}"
         argument = self._locate(lane)[0].name
         self._launch.report(kind, self._op.place, argument, message, count * self._sharers)
@@ -126,7 +127,7 @@ class Lanes:
         region, index = self._locate(lane)
         first, last = -(-region.first // width), region.end // width - 1
         number, offset = self._memory.locate(self.pointers[lane])
-        if region.storage is None or self.regions[number, access.END] != region.end:
+        if region.storage is None or self.regions[number, END] != region.end:
             address = offset + region.address if region.storage is None else self.pointers[lane]
             what = f"address {int(address):#x}, which is in no tensor"
         elif first <= index <= last:
@@ -138,7 +139,7 @@ class Lanes:
 
     def _check_view(self) -> None:
         memory, width = self._memory, self._site.width
-        lane, count = access.outside_view(
+        lane, count = checks.outside_view(
             self.pointers, self.mask, self.regions, width, memory.views
         )
         if count:
@@ -175,7 +176,7 @@ class Lanes:
         stamps = ordering.stamps(self._group.programs) if stamps is None else stamps
         found = np.empty((4 * self._needs.cells * len(self.pointers), 4), np.int32)
         bits = values.view(f"i{values.itemsize}")
-        rows = access.find_conflicts(
+        rows = checks.find_conflicts(
             self.pointers, self.mask, self.regions, bits, site.role, stamps, found
         )
         for lane, other, role, count in found[:rows].tolist() if rows else ():

@@ -19,7 +19,7 @@ from workbench.emulator.executor.flow import Function, Step
 from workbench.emulator.executor.scheduler import Group
 from workbench.emulator.executor.ttir import Operation
 from workbench.emulator.executor.values import Array, as_unsigned
-from workbench.kernels.cpu.emulation.access import magnitude
+from workbench.kernels.cpu.emulation.arithmetic import magnitude
 
 Taints = Sequence[Array | None]
 Rule = Callable[[Group, Sequence[Array], Taints], Any]

@@ -7,7 +7,8 @@ import numpy as np
 
 from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
-from workbench.kernels.cpu.emulation import access
+from workbench.kernels.cpu.emulation import checks
+from workbench.kernels.cpu.emulation.regions import ADDRESS, REGION_BITS
 
 SECTOR_BYTES = 32
 INACTIVE = np.iinfo(np.int64).min
@@ -29,13 +30,13 @@ class Traffic:
         self.lanes[site] += lanes
         if site.reads:
             self.bytes_read += lanes * site.width
-            self.unique_bytes += access.touch(pointers, mask, regions, site.width, _READ)
+            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _READ)
         if site.writes:
             self.bytes_written += lanes * site.width
-            self.unique_bytes += access.touch(pointers, mask, regions, site.width, _WRITTEN)
+            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _WRITTEN)
 
         size, counts = site.op.operand_types[0].size, self.patterns[site]
-        hashes = access.fingerprints(pointers, mask, regions, _salts(size)).tolist()
+        hashes = checks.fingerprints(pointers, mask, regions, _salts(size)).tolist()
         for fingerprint, count in Counter(hashes).items():
             has_room = len(site.patterns) < max(_MOST_PATTERN_LANES // size, _FEW_PATTERNS)
             if fingerprint not in site.patterns and (has_room or not counts):
@@ -47,12 +48,8 @@ class Traffic:
 
 def _pattern(pointers: Array, mask: Array, regions: Array) -> Array:
     """One program's addresses, from the sector of its first lane."""
-    region = np.clip(
-        pointers[0] + (1 << access.REGION_BITS - 1) >> access.REGION_BITS, 0, len(regions) - 1
-    )
-    offsets = (
-        pointers - pointers[0] + (pointers[0] + regions[region, access.ADDRESS]) % SECTOR_BYTES
-    )
+    region = np.clip(pointers[0] + (1 << REGION_BITS - 1) >> REGION_BITS, 0, len(regions) - 1)
+    offsets = pointers - pointers[0] + (pointers[0] + regions[region, ADDRESS]) % SECTOR_BYTES
     return np.where(mask, offsets, INACTIVE) if len(mask) else offsets
 
 

@@ -22,7 +22,7 @@ from workbench.emulator.executor.shadows import COLUMNS, WHOLE, Needs, Shadow, v
 from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
 from workbench.emulator.findings import EmulationError
-from workbench.kernels.cpu.emulation.access import REGION_BITS
+from workbench.kernels.cpu.emulation.regions import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
 _LANES_AN_ACCESS = 4096  # A larger tile takes as long as several.

@@ -10,7 +10,7 @@ import torch
 from workbench.emulator.checks.poison import is_poisoned
 from workbench.emulator.executor.sites import Site
 from workbench.emulator.executor.values import Array
-from workbench.kernels.cpu.emulation.access import LOAD, STORE, UPDATE, UPDATERS
+from workbench.kernels.cpu.emulation.regions import LOAD, STORE, UPDATE, UPDATERS
 
 COLUMNS = UPDATERS + 1
 WHOLE = (-1,)

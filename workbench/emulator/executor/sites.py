@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from workbench.emulator.executor.dataflow import Roots
 from workbench.emulator.executor.ttir import Operation, Place
 from workbench.emulator.executor.values import DTYPES, Array
-from workbench.kernels.cpu.emulation.access import LOAD, STORE, UPDATE
+from workbench.kernels.cpu.emulation.regions import LOAD, STORE, UPDATE
 
 _ROLES = {"tt.load": LOAD, "tt.store": STORE}
 _ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_load", "tt.atomic_store", "tt.atomic_poll")

@@ -17,7 +17,7 @@ from workbench.emulator.executor.values import (
     spread,
 )
 from workbench.emulator.operations.registry import Run, operation
-from workbench.kernels.cpu.emulation.access import fused_multiply_add
+from workbench.kernels.cpu.emulation.arithmetic import fused_multiply_add
 
 
 def fma(*operands: Array) -> Any:

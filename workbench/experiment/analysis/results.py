@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.arguments import as_amount, require_bool
-from workbench.experiment.analysis import frames, importing, tables
+from workbench.experiment.analysis import frames, health, importing, tables
 from workbench.experiment.analysis.bounds import bound_panels
 from workbench.experiment.analysis.statements import Speedups
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.definition import MARGIN, PerCase
-from workbench.experiment.records import FAILURES, FlagKind, Header, Row
+from workbench.experiment.records import FAILURES, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
-from workbench.notebook_host import in_report, tell_report
+from workbench.notebook_host import tell_report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,23 +89,9 @@ class Results:
         """
         __tracebackhide__ = True
         require_bool("allow_weak_gate", allow_weak_gate)
-        refused = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION}
-        refused.add(FlagKind.LEFT_A_THREAD)
-        refused |= set() if allow_weak_gate else {FlagKind.WEAK_GATE}
-        bad = [
-            row.status in FAILURES or any(flag.kind in refused for flag in row.flags)
-            for row in self._rows
-        ]
-        reasons = [f"{sum(bad):,} of {len(bad):,} rows did not pass"] if any(bad) else []
-        if self._unfinished:
-            reasons.append(f"{self._unfinished:,} of its cases did not finish")
-        elif all(row.status == "skipped" for row in self._rows):
-            reasons, bad = ["nothing ran"], [True] * len(bad)
-        if reasons:
-            keys = self._header.keys
-            rows = self._frame.loc[bad, [*keys, "variant", "status", "error", "message"]]
-            heading = f"{self.name}: {', and '.join(reasons)}."
-            raise AssertionError(tables.as_text(tables.for_reading(rows, keys), [heading]))
+        run = self._header, self._rows, self._frame, self._unfinished
+        if objections := health.objections(*run, allow_weak_gate):
+            raise AssertionError(objections)
 
     @property
     def _unfinished(self) -> int:
@@ -279,28 +265,8 @@ class Results:
         table = tables.for_reading(self._summary(), self._header.keys)
         return tables.as_html(table, self._headline(), self._frame["status"].isin(FAILURES))
 
-    def _failures(self) -> dict[str, str]:
-        """For each variant that has any, in a few words."""
-        counts = Counter((row.variant, row.status) for row in self._rows if row.status in FAILURES)
-        words: dict[str, list[str]] = {}
-        for (variant, status), count in counts.items():
-            words.setdefault(variant, []).append(f"{status} in {count:,} of {len(self._cases):,}")
-        return {variant: ", ".join(each) for variant, each in words.items()}
-
     def _tell_report(self) -> None:
-        if not in_report():
-            return
-        flags = {
-            (row.variant, flag.kind): flag.text
-            for row in self._rows
-            for flag in frames.flags_of(self._header, row)
-            if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
-        }
-        failures = [[name, "failed", text] for name, text in self._failures().items()]
-        failures += [["the run", "failed", "unfinished"]] * bool(self._unfinished)
-        doubts = [[variant, kind, text] for (variant, kind), text in flags.items()]
-        rows = sum(row.status != "skipped" for row in self._rows)
-        tell_report(experiment=self.name, rows=rows, failures=failures, doubts=doubts)
+        health.tell(self._header, self._rows, self._unfinished)
 
     def _summary(self) -> pd.DataFrame:
         counts = dict.fromkeys(name for row in self._rows for name in row.counts)
@@ -339,7 +305,7 @@ class Results:
         from workbench.charts.labels import Labels
 
         keys, variants = self._header.keys, self._header.variants
-        return Labels(title, self._conditions(), keys, variants, self._failures())
+        return Labels(title, self._conditions(), keys, variants, health.failures(self._rows))
 
     def _panels(self) -> "dict[str, Panel]":
         """The timed rows of each kind of machine, under the highest ceilings of that kind."""

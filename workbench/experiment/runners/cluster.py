@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.experiment import torch_settings
 from workbench.experiment.cases import Case, encode
-from workbench.experiment.harness import DeviceLostError
+from workbench.experiment.errors import DeviceLostError
 from workbench.experiment.measure import measure_case
 from workbench.experiment.records import Finished
 from workbench.experiment.runners.isolation import IsolatedRunner, Job, all_lost, pack_case

@@ -1,0 +1,58 @@
+"""Whether some rows can be trusted: for an assertion, for a chart and for the report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pandas as pd
+
+from workbench.experiment.analysis import frames, tables
+from workbench.experiment.records import FAILURES, FlagKind, Header, Row
+from workbench.notebook_host import in_report, tell_report
+
+_REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKind.LEFT_A_THREAD}
+
+
+def objections(
+    header: Header, rows: Sequence[Row], frame: pd.DataFrame, unfinished: int, allow_weak_gate: bool
+) -> str | None:
+    """With a table of the rows that are to blame."""
+    refused = _REFUSED if allow_weak_gate else {*_REFUSED, FlagKind.WEAK_GATE}
+    bad = [row.status in FAILURES or any(x.kind in refused for x in row.flags) for row in rows]
+    reasons = [f"{sum(bad):,} of {len(bad):,} rows did not pass"] if any(bad) else []
+    if unfinished:
+        reasons.append(f"{unfinished:,} of its cases did not finish")
+    elif all(row.status == "skipped" for row in rows):
+        reasons, bad = ["nothing ran"], [True] * len(bad)
+    if not reasons:
+        return None
+    table = frame.loc[bad, [*header.keys, "variant", "status", "error", "message"]]
+    heading = f"{header.name}: {', and '.join(reasons)}."
+    return tables.as_text(tables.for_reading(table, header.keys), [heading])
+
+
+def failures(rows: Sequence[Row]) -> dict[str, str]:
+    """For each variant that has any, in a few words."""
+    counts = Counter((row.variant, row.status) for row in rows if row.status in FAILURES)
+    cases = len({row.case for row in rows})
+    words: dict[str, list[str]] = {}
+    for (variant, status), count in counts.items():
+        words.setdefault(variant, []).append(f"{status} in {count:,} of {cases:,}")
+    return {variant: ", ".join(each) for variant, each in words.items()}
+
+
+def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
+    if not in_report():
+        return
+    flags = {
+        (row.variant, flag.kind): flag.text
+        for row in rows
+        for flag in frames.flags_of(header, row)
+        if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
+    }
+    failed = [[name, "failed", text] for name, text in failures(rows).items()]
+    tell_report(
+        experiment=header.name,
+        rows=sum(row.status != "skipped" for row in rows),
+        failures=failed + [["the run", "failed", "unfinished"]] * bool(unfinished),
+        doubts=[[variant, kind, text] for (variant, kind), text in flags.items()],
+    )
