@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import workbench as wb
 from tests.release import surface
 from workbench.cli.main import main
 from workbench.reporting import shipped
@@ -75,4 +77,9 @@ def test_users_copies_of_the_notebooks(copy, tmp_path):
     """Where its code is still the shipped one's, that one's test has run it."""
     current = shipped.notebooks().get(copy.stem)
     if current is None or surface.code_of(current) != surface.code_of(copy):
-        assert main(["report", str(copy), "-p", "size", "small", "--out", str(tmp_path)]) == 0
+        options = ["-p", "size", "small", "--out", str(tmp_path)]
+        if copy.stem == "gpu_results":
+            timings = pd.DataFrame({"variant": ["scalar", "vector"], "seconds": [2, 1]})
+            wb.Results.from_frame(timings, bytes=8, flops=5).save(tmp_path / "gpu" / "vectors")
+            options += ["-p", "folder", str(tmp_path / "gpu")]
+        assert main(["report", str(copy), *options]) == 0

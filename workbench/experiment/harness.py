@@ -185,7 +185,7 @@ class Harness:
                 return
             self._beat.variant = None
             self._beat()
-            with suppress(Exception):  # `inputs` may be good for one call only.
+            with suppress(Exception):  # `inputs` or the reference may be good only once.
                 self._admission.move_to(self._inputs((self._options.seed + 1) % 2**32))
             for candidate, entrant in passed:
                 with self._guard(candidate):

@@ -140,13 +140,8 @@ class Admission:
         is_like = buffers.can_hold(old, inputs) and outputs.fingerprint(inputs) == self._fingerprint
         if is_like and _has_changed(old, inputs) is False:
             return
-        self._fingerprint = outputs.fingerprint(inputs)
+        self.gate, self._fingerprint = Gate(self._rules, inputs), outputs.fingerprint(inputs)
         vars(self).pop("_made_up", None)
-        del self.gate  # One reference result at a time is enough to hold.
-        try:
-            self.gate = Gate(self._rules, inputs)
-        except Exception:  # They may have left the reference's domain.
-            self.gate = Gate(self._rules, old)
 
     def judge_again(self, entrant: Entrant) -> tuple[Attempt, Judgement]:
         """On the present inputs, in the buffers in which it has run."""

@@ -92,8 +92,8 @@ def test_workers_take_over_torchs_settings_and_give_them_back(client):
     assert set(client.run(lambda: str(torch.get_default_dtype())).values()) == {"torch.float32"}
 
 
-def test_a_cluster_that_closes_leaves_the_finished_cases(tmp_path):
-    options = {"n_workers": 1, "processes": False, "dashboard_address": None}
+def test_a_cluster_that_closes_leaves_the_finished_cases():
+    options = {"n_workers": 1, "processes": False, "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         submit, count = client.submit, itertools.count()
 
