@@ -33,7 +33,9 @@ def tell_report(**news: object) -> None:
 def progress_bar(shown: bool | None, **options: Any) -> "tqdm[Any]":
     if not in_notebook():
         return tqdm(leave=False, disable=None if shown is None else not shown, **options)
-    return _CellBar(leave=False, disable=shown is False, ncols=80, **options)
+    return _CellBar(
+        leave=False, disable=shown is False, ncols=80, mininterval=0, miniters=1, **options
+    )
 
 
 class _CellBar(tqdm):  # type: ignore[type-arg]

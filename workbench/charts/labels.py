@@ -73,7 +73,7 @@ def add_legend(ax: Axes, entries: dict[str, Artist]) -> None:
         labelcolor=style.INK,
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(style.literal(name, 36))  # Afterwards: `legend` drops names like "_this".
+        text.set_text(style.literal(name, 56))  # Afterwards: `legend` drops names like "_this".
 
 
 def plain_log_ticks(axis: Axis, suffix: str = "") -> None:

@@ -64,7 +64,7 @@ def plot_speedup(
         hollow = Line2D([], [], color=style.MUTED, marker="o", mfc="none", ls="")
         entries["hollow: unresolved"] = hollow
     if points["flagged"].any():
-        entries["⚠ see the table's note"] = Line2D([], [], linestyle="")
+        entries["⚠ flagged"] = Line2D([], [], linestyle="")
     if entries:
         add_legend(ax, entries)
 

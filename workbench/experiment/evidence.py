@@ -68,7 +68,8 @@ def _broken(kernel: object, field: str, wanted: Any) -> str | None:
     found = getattr(kernel, field)
     if wanted(found) if callable(wanted) else found == wanted:
         return None
-    expected = "something else" if callable(wanted) else repr(wanted)
+    expected = getattr(wanted, "__name__", "<lambda>") if callable(wanted) else repr(wanted)
+    expected = expected.replace("<lambda>", "something else")
     return f"broken expectation: {field} is {found!r:.60}, expected {expected}"
 
 

@@ -116,7 +116,7 @@ def speedup_record(header: Header, base: Row | None, row: Row, margin: float) ->
     if base is not None:
         theirs = [flag for flag in flags_of(header, base) if flag.kind != FlagKind.SAME_CODE]
         notes += [f"baseline: {doubt}" for doubt in _doubts(base, theirs) if doubt not in notes]
-        flags += theirs
+        flags += [Flag(flag.kind, f"{base.variant}: {flag.text}") for flag in theirs]
     if base is None or not base.samples or not row.samples:
         return {"verdict": "unresolved", "note": "; ".join(notes) or "baseline: missing"}
     ratio = verdicts.speedup(base.samples, row.samples, paired=header.paired)

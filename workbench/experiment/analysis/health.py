@@ -56,3 +56,9 @@ def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
         failures=failed + [["the run", "failed", "unfinished"]] * bool(unfinished),
         doubts=[[variant, kind, text] for (variant, kind), text in flags.items()],
     )
+
+
+def tell_unresolved(header: Header, variant: str, baseline: str, count: int, cases: int) -> None:
+    if count and header.digests:  # Else they were timed elsewhere, perhaps once.
+        text = f"unresolved against {baseline} in {count:,} of {cases:,}"
+        tell_report(experiment=header.name, doubts=[[variant, "unresolved", text]])

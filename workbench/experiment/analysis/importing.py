@@ -70,6 +70,8 @@ def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
     for level, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
         if name is None and pd.api.types.is_integer_dtype(values):
+            if not _counts_rows(values.to_series()):
+                warnings.warn("The index has no name, so it is no key; name it.", stacklevel=4)
             continue
         if name is None or name not in frame:
             frame = frame.assign(**{str(name or f"Unnamed: {level}.0"): values})
@@ -95,7 +97,7 @@ def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _counts_rows(values: "pd.Series[float]") -> bool:
     """As an index does, also one of a frame that was filtered, sorted or concatenated."""
-    starts_again = set(values) == set(range(values.nunique())) and (values.diff() != 0).all()
+    starts_again = set(values) == set(range(values.nunique()))
     return bool((values % 1 == 0).all() and (values.is_unique or starts_again))
 
 
@@ -138,7 +140,8 @@ def _keys(columns: list[str], lines: list[tuple[object, Line]]) -> list[str]:
         if _first_merge(keys, lines, name):  # Only the work tells these cases apart.
             keys.append(f"case_{name}")
             for _, line in lines:
-                line[keys[-1]] = line.get(name) and int(line[name])
+                amount = line.get(name)
+                line[keys[-1]] = int(amount) if amount and amount.is_integer() else amount
     for name in columns:
         if name not in (*keys, *_BY_SAMPLE) and (merge := _first_merge(keys, lines, name)):
             what = "a column or an index without a name" if _UNNAMED.fullmatch(name) else repr(name)

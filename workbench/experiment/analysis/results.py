@@ -19,7 +19,6 @@ from workbench.experiment.definition import MARGIN, PerCase
 from workbench.experiment.records import FAILURES, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
-from workbench.notebook_host import tell_report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,7 +69,9 @@ class Results:
         origin = Machine(model, ceilings=ceilings)
         keys, rows = importing.read(frame, origin, {"flops": flops, "bytes": bytes}, units or {})
         variants = list(dict.fromkeys(row.variant for row in rows))
-        return cls(Header(name, keys, variants, MARGIN, paired, machines={origin.id: origin}), rows)
+        header = Header(name, keys, variants, MARGIN, paired, machines={origin.id: origin})
+        health.tell(header, rows, 0)
+        return cls(header, rows)
 
     @property
     def name(self) -> str:
@@ -169,9 +170,7 @@ class Results:
         if variant in baselines:
             raise ValueError(f"variant = {variant!r} is the baseline too; name another.")
         found = Speedups.of(self._header, self._cases, variant, baselines)
-        if found.unresolved and self._header.digests:  # Else they were timed elsewhere.
-            text = f"unresolved against {found.baseline} in {found.unresolved} of {found.cases}"
-            tell_report(experiment=self.name, doubts=[[variant, "unresolved", text]])
+        health.tell_unresolved(self._header, variant, found.baseline, found.unresolved, found.cases)
         return found
 
     def _require_variant(self, argument: str, name: object) -> None:
@@ -191,6 +190,9 @@ class Results:
 
         title = f"{self.name}: speedup over {baseline}"
         frame, marks = self._speedup(baseline, None)
+        is_open = frame["speedup"].notna() & (frame["verdict"] == "unresolved")
+        for variant, rows in is_open.groupby(frame["variant"], sort=False):
+            health.tell_unresolved(self._header, str(variant), baseline, int(rows.sum()), len(rows))
         return plot_speedup(frame, self._labels(title), ax, marks=marks)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":

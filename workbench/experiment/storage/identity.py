@@ -1,20 +1,23 @@
 """A digest of all that a value reaches: code, the globals that it names, objects and arrays.
 
-It is equal from one process to the next, and new after an edit. What cannot be read gives a digest
-that never comes again, since a false "changed" is the safe error.
+It is equal from one process to the next, and new after an edit. What cannot be read stands for the
+whole script or notebook, since a false "changed" is the safe error.
 """
 
+import contextvars
 import copyreg
 import ctypes
+import gc
 import hashlib
 import os
 import re
 import sys
 import uuid
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -23,6 +26,7 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from workbench.experiment.cases import stable_text
 from workbench.experiment.operands import arrays, as_tensor
 from workbench.experiment.storage import sources
+from workbench.notebook_host import shell
 
 _MOST_OBJECTS = 200_000
 _ADDRESS = sys.intern("_torchdynamo_wrapper_id")  # It differs from process to process.
@@ -32,6 +36,21 @@ _WRAPPER_OPTIONS = (
     *("targetoptions", "locals", "configs", "values", "keys", "do_not_specialize"),
     *("restore_value", "reset_to_zero", "early_config_prune", "noinline", "debug"),
 )
+_CODE_FILES = (
+    ".so",
+    ".dylib",
+    ".onnx",
+    ".pt2",
+    ".cu",
+    ".cuh",
+    ".cpp",
+    ".c",
+    ".h",
+    ".ptx",
+    ".cubin",
+)
+# They cannot be pickled, and say nothing of what is computed.
+_INERT = re.compile(r"lock|RLock|\w+_descriptor|_tuplegetter|TextIOWrapper|OutStream|_local")
 _UNSTATED = ("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl")
 
 
@@ -47,7 +66,8 @@ class Digester:
         while pending:
             value = pending.pop()
             if type(value) in (type(None), bool, int, float, complex, str, bytes):
-                token = repr(value)
+                is_file = type(value) is str and value.endswith(_CODE_FILES)
+                token = repr(value) + (sources.file_digest(value) if is_file else "")
             elif id(value) in seen and type(value) is not tuple:
                 token = f"#{seen[id(value)][0]}"
             elif len(seen) > _MOST_OBJECTS:
@@ -58,7 +78,7 @@ class Digester:
                 try:
                     parts = list(self._parts(value))
                 except Exception:
-                    parts = [uuid.uuid4().hex]
+                    parts = [_whole_script()]
                 token = f"{type(value).__name__} of {len(parts)}"
                 pending += parts
             hasher.update(f"{token}\0".encode(errors="backslashreplace"))
@@ -73,7 +93,7 @@ class Digester:
         if isinstance(value, set | frozenset):
             return sorted(value, key=stable_text)
         if isinstance(value, torch.Tensor | np.ndarray) and arrays(value):
-            return type(value), self._contents(value)
+            return type(value), self._contents(value), getattr(value, "__dict__", None) or None
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, value.co_consts, value.co_varnames
         if isinstance(value, FunctionType):
@@ -105,14 +125,31 @@ class Digester:
             yield sources.package_digest(str(namespace.get("__name__")).partition(".")[0])
             return
         names = dict.fromkeys(name for inner in sources.codes(code) for name in inner.co_names)
-        self.imported += sources.imports(code, namespace.get("__package__") or "")
+        self.imported += (imported := sources.imports(code, namespace.get("__package__") or ""))
+        yield [x for x in map(sys.modules.get, imported) if sources.is_users(x)]  # As loaded.
         yield function.__annotations__
         yield {name: namespace[name] for name in names if name in namespace}
+        yield list(_patches([namespace.get(name) for name in names], names))
         if "globals" in names or "eval" in names:
             yield _public(namespace)
         for operator in sorted(torch._C._dispatch_get_all_op_names()) if "ops" in names else ():
             if names.keys() >= set(operator.partition(".")[0].split("::")):
                 yield from _operator(operator.partition(".")[0])
+
+
+def _patches(values: list[object], names: Iterable[str]) -> Iterator[FunctionType]:
+    """The user's own functions that stand in a library's modules under these names."""
+    modules = [value for value in values if isinstance(value, ModuleType)]
+    for module in modules:  # Grows on the way.
+        for member in map(vars(module).get, names):
+            if isinstance(member, ModuleType) and member not in modules:
+                modules.append(member)
+            elif _is_users_function(member):
+                yield member
+
+
+def _is_users_function(value: object) -> TypeGuard[FunctionType]:
+    return isinstance(value, FunctionType) and sources.is_users_file(value.__code__.co_filename)
 
 
 def _namespace(value: ModuleType | type) -> Iterable[object]:
@@ -133,7 +170,9 @@ def _public(namespace: Mapping[str, object]) -> dict[str, object]:
 def _object(value: Any) -> Iterable[object]:
     yield type(value)
     if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule | torch.ScriptMethod):
-        yield re.sub(r" # .*|___torch_mangle_\d+\.", "", str(value.inlined_graph))  # type: ignore[union-attr]
+        graph = value.inlined_graph  # type: ignore[union-attr]
+        yield re.sub(r" # .*|___torch_mangle_\d+\.", "", str(graph))
+        yield arrays([node.output().toIValue() for node in graph.findAllNodes("prim::Constant")])
         yield dict(value.state_dict()) if isinstance(value, torch.jit.ScriptModule) else None
     elif isinstance(value, CustomOpDef):
         yield value._init_fn, value._backend_fns, value._backward_fn, value._setup_context_fn
@@ -145,8 +184,14 @@ def _object(value: Any) -> Iterable[object]:
         yield getattr(value, "__name__", None), value._objects
     elif isinstance(value, property | staticmethod | classmethod):
         yield [getattr(value, name, None) for name in ("fget", "fset", "__func__")]
+    elif isinstance(value, MappingProxyType | weakref.ref | contextvars.ContextVar):
+        yield value.get(None) if isinstance(value, contextvars.ContextVar) else None
+        yield value() if isinstance(value, weakref.ref) else gc.get_referents(value)
+    elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is not value:
+        yield value.__name__, _whole_script()
     elif _is_a_compilers_wrapper(value):
         yield [getattr(value, name, None) for name in (*_WRAPPED, *_WRAPPER_OPTIONS)]
+        yield from _numba_extras(value) if type(value).__module__.startswith("numba") else ()
     else:
         yield from _state(value)
 
@@ -156,12 +201,25 @@ def _is_a_compilers_wrapper(value: object) -> bool:
     return home in ("numba", "triton", "functools") and any(hasattr(value, x) for x in _WRAPPED)
 
 
+def _numba_extras(dispatcher: Any) -> Iterable[object]:
+    """Its declared signatures, and the user's overloads, which a registry holds."""
+    from numba.core.typing.templates import builtin_registry
+
+    if not getattr(dispatcher, "_can_compile", True):
+        yield str(dispatcher.nopython_signatures)
+    templates = [*builtin_registry.functions, *builtin_registry.attributes]
+    overloads = (getattr(template, "_overload_func", None) for template in templates)
+    yield list(filter(_is_users_function, overloads))
+
+
 def _state(value: Any) -> Iterable[object]:
     """What pickle would keep of it, or else what it shows."""
     try:
         recipe = copyreg.dispatch_table.get(type(value), lambda x: x.__reduce_ex__(4))(value)
     except Exception:
-        return stable_text(value), dict(getattr(value, "__dict__", {}))
+        if _INERT.fullmatch(type(value).__name__):
+            return ()
+        return stable_text(value), dict(getattr(value, "__dict__", {})), _whole_script()
     if isinstance(recipe, str):  # A name, as of a built-in function.
         return recipe, sys.modules.get(getattr(value, "__module__", None) or "")
     return *recipe[:3], *(list(items or ()) for items in recipe[3:5])
@@ -172,6 +230,13 @@ def _operator(name: str) -> Iterable[object]:
     if name in OPDEFS:
         yield OPDEFS[name]
     elif name.partition("::")[0] not in ("aten", "prims"):
-        script = sources.file_of(sys.modules.get("__main__"))
-        yield sources.file_digest(script) if script else uuid.uuid4().hex
-        yield sorted(map(sources.file_digest, torch.ops.loaded_libraries))
+        yield _whole_script(), sorted(torch.ops.loaded_libraries)
+
+
+def _whole_script() -> str:
+    """Its file, or a notebook's cells in the order in which each last ran."""
+    if script := sources.file_of(sys.modules.get("__main__")):
+        return sources.file_digest(script)
+    if shell():
+        return "\n".join(dict.fromkeys(reversed(shell().history_manager.input_hist_raw)))
+    return uuid.uuid4().hex

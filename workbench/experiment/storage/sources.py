@@ -44,7 +44,7 @@ def file_of(module: object) -> str:
 def file_digest(file: str) -> str:
     try:
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
-    except OSError:
+    except (OSError, ValueError):
         return "absent"
 
 

@@ -22,7 +22,7 @@ def test_a_doubtful_one_is_not():
     noisy = made_up({"old": [1.0], "new": [1.0]}, noise=1, rounds=3)
     flagged = made_up({"old": [2719.0], "new": [1.0]}, noise=0)
     flagged._rows[0].flag(FlagKind.BUSY_MACHINE, "busy machine")
-    for results, words in ((noisy, "unresolved"), (flagged, "in its one case: busy machine")):
+    for results, words in ((noisy, "unresolved"), (flagged, "in its one case: old: busy machine")):
         assert words in results.describe("new", "old")
         assert words in speedup_phrase(results, "new", "old")
         assert "**" not in results.describe("new", "old")._repr_markdown_()

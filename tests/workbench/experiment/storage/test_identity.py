@@ -47,6 +47,11 @@ def defined(source):
         "f = torch.no_grad()(lambda x: x * {})",
         "f = functools.lru_cache(lambda x: x * {})",
         "f = numba.vectorize(lambda x: x * {})",
+        "f = numba.njit('f{}(f4)'.replace('1', '4').replace('2', '8'))(lambda x: x)",
+        "T = type(int.__dict__)(dict(k=lambda x: x * {}))\nf = lambda x: T['k'](x)",
+        "import contextvars\nV = contextvars.ContextVar('v')\nV.set({})\nf = lambda x: x * V.get()",
+        "W = torch.ones(2)\nW.scale = {}\nf = lambda x: x * W.scale",
+        "import colorsys\ncolorsys.mine = lambda x: x * {}\nf = lambda x: colorsys.mine(x)",
         "K = dict(block={})\ndef f(x):\n K.update(last=x)\n return K['block']",
         "def g(x): return x * {}\nf = lambda x: globals()['g'](x)",
         "class F(torch.autograd.Function):\n forward = staticmethod(lambda c, x: x * {})\n"
@@ -161,6 +166,23 @@ def test_a_new_process_resumes_until_a_kernel_is_edited_wherever_it_lies(tmp_pat
     ]
     assert "the module late.inner has changed" in found["late import"]
     assert "the module named has changed" in found["import by name"]
+
+
+def test_a_file_that_the_code_names_and_a_module_as_it_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    function = defined("def f(x):\n import stale\n return stale.k(x), 'kernel.so'")
+    (tmp_path / "stale.py").write_text("k = lambda x: x * 2")
+    function(1)
+    (tmp_path / "stale.py").write_text("k = lambda x: x * 3")
+    digests = [digest(function)]
+    del sys.modules["stale"]
+    function(1)
+    digests.append(digest(function))
+    (tmp_path / "kernel.so").write_text("built again")
+    assert len({*digests, digest(function)}) == 3
+    del sys.modules["stale"]
 
 
 def test_the_arguments_of_our_own_operations_count():
