@@ -12,15 +12,11 @@ from numba.core.dispatcher import Dispatcher
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
-from workbench.kernels.cpu.emulation import access, tensor_core
+from workbench.kernels.cpu import emulation
 from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 
-_PLUMBING = (
-    "numba.",
-    access.__name__,
-    tensor_core.__name__,
-)  # Typed lists, say, and the emulator's loops.
+_PLUMBING = ("numba.", emulation.__name__)  # Typed lists, say, and the emulator's loops.
 _one_at_a_time = threading.RLock()
 
 

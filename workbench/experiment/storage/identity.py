@@ -28,7 +28,8 @@ from workbench.experiment.operands import arrays, as_tensor
 from workbench.experiment.storage import sources
 from workbench.notebook_host import shell
 
-_MOST_OBJECTS = 200_000
+_MOST_OBJECTS = 50_000
+_MOST_PARTS = 2_000_000  # Numbers and tuples too.
 _ADDRESS = sys.intern("_torchdynamo_wrapper_id")  # It differs from process to process.
 # What Numba, Triton and functools hold beside their caches.
 _WRAPPED = ("py_func", "_dispatcher", "_pyfunc", "fn", "__wrapped__")
@@ -61,7 +62,7 @@ class Digester:
         self._arrays: dict[int, tuple[object, str]] = {}
 
     def digest(self, value: object) -> str:
-        hasher, pending = hashlib.sha256(), [value]
+        hasher, pending, part_count = hashlib.sha256(), [value], 0
         seen: dict[int, tuple[int, object]] = {}
         while pending:
             value = pending.pop()
@@ -70,7 +71,7 @@ class Digester:
                 token = repr(value) + (sources.file_digest(value) if is_file else "")
             elif id(value) in seen and type(value) is not tuple:
                 token = f"#{seen[id(value)][0]}"
-            elif len(seen) > _MOST_OBJECTS:
+            elif len(seen) > _MOST_OBJECTS or part_count > _MOST_PARTS:
                 return uuid.uuid4().hex[:16]
             else:
                 if type(value) is not tuple:
@@ -81,15 +82,17 @@ class Digester:
                     parts = [_whole_script()]
                 token = f"{type(value).__name__} of {len(parts)}"
                 pending += parts
+                part_count += len(parts)
             hasher.update(f"{token}\0".encode(errors="backslashreplace"))
         return hasher.hexdigest()[:16]
 
     def _parts(self, value: Any) -> Iterable[object]:
         if type(value) in (tuple, list):
             return value  # type: ignore[no-any-return]
-        if type(value) is dict or value is os.environ:
-            items = () if value is os.environ else value.items()
-            return [x for item in items if item[0] is not _ADDRESS for x in item]
+        if value is os.environ or value is sys.modules:
+            return ()
+        if type(value) is dict:
+            return [x for item in value.items() if item[0] is not _ADDRESS for x in item]
         if isinstance(value, set | frozenset):
             return sorted(value, key=stable_text)
         if isinstance(value, torch.Tensor | np.ndarray) and arrays(value):
@@ -121,7 +124,7 @@ class Digester:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It is not filled yet.
                 yield cell.cell_contents
-        if not sources.is_users_file(code.co_filename):
+        if not sources.is_users_file(code.co_filename) or _is_a_compiler(namespace):
             yield sources.package_digest(str(namespace.get("__name__")).partition(".")[0])
             return
         names = dict.fromkeys(name for inner in sources.codes(code) for name in inner.co_names)
@@ -152,10 +155,15 @@ def _is_users_function(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and sources.is_users_file(value.__code__.co_filename)
 
 
+def _is_a_compiler(namespace: Mapping[str, object]) -> bool:
+    """A checkout of torch or Triton is known by its files, and not by all that it holds."""
+    return str(namespace.get("__name__")).partition(".")[0] in sources.COMPILERS
+
+
 def _namespace(value: ModuleType | type) -> Iterable[object]:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     yield getattr(value, "__qualname__", value.__name__)
-    if module is not None and not sources.is_users(module):
+    if module is not None and (not sources.is_users(module) or _is_a_compiler(vars(module))):
         yield sources.package_digest(module.__name__.partition(".")[0])
     elif isinstance(value, ModuleType):
         yield from (sources.file_digest(sources.file_of(value)), _public(vars(value)))

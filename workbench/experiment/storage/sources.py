@@ -25,7 +25,8 @@ _LIBRARY_FOLDERS = (
     *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()),
     "<frozen",
 )
-_KNOWN_BY_VERSION = {"torch", "triton", "numba", "llvmlite", "numpy", *sys.stdlib_module_names}
+COMPILERS = ("torch", "triton", "numba", "llvmlite", "numpy")
+_KNOWN_BY_VERSION = {*COMPILERS, *sys.stdlib_module_names}
 
 
 def is_users(module: ModuleType | None) -> bool:

@@ -185,6 +185,14 @@ def test_a_file_that_the_code_names_and_a_module_as_it_is_loaded(tmp_path, monke
     del sys.modules["stale"]
 
 
+def test_what_is_too_large_to_read_counts_as_changed():
+    vast = [[] for _ in range(100_000)]
+    assert digest(vast) != digest(vast)
+    doubling = functools.reduce(lambda below, _: (below, below), range(60), ())
+    assert digest(doubling) != digest(doubling)
+    assert digest(sys.modules) == digest(sys.modules)
+
+
 def test_the_arguments_of_our_own_operations_count():
     from workbench import grid
 
