@@ -68,7 +68,7 @@ class Digester:
             value = pending.pop()
             if type(value) in (type(None), bool, int, float, complex, str, bytes):
                 is_file = type(value) is str and value.endswith(_CODE_FILES)
-                token = repr(value) + (sources.file_digest(value) if is_file else "")
+                token = repr(value) + (sources.file_digest(str(value)) if is_file else "")
             elif id(value) in seen and type(value) is not tuple:
                 token = f"#{seen[id(value)][0]}"
             elif len(seen) > _MOST_OBJECTS or part_count > _MOST_PARTS:
@@ -178,7 +178,7 @@ def _public(namespace: Mapping[str, object]) -> dict[str, object]:
 def _object(value: Any) -> Iterable[object]:
     yield type(value)
     if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule | torch.ScriptMethod):
-        graph = value.inlined_graph  # type: ignore[union-attr]
+        graph: Any = value.inlined_graph  # type: ignore[union-attr]
         yield re.sub(r" # .*|___torch_mangle_\d+\.", "", str(graph))
         yield arrays([node.output().toIValue() for node in graph.findAllNodes("prim::Constant")])
         yield dict(value.state_dict()) if isinstance(value, torch.jit.ScriptModule) else None
