@@ -2,7 +2,7 @@
 
 from .codec.config import CodecConfig
 from .gemm_mxfp4.config import GemmConfig
-from .simd import BEST_ISA
+from .simd import BEST_ISA, InstructionSet
 from .softmax.config import SoftmaxConfig
 
 SOFTMAX = SoftmaxConfig(
@@ -22,17 +22,29 @@ CODEC = CodecConfig(
     elements_per_task=1 << 16,
 )
 
-GEMM_MXFP4 = GemmConfig(
-    isa=BEST_ISA,
-    narrowest_accumulator="int32",
-    tile_rows=4,
-    tile_registers=2,  # 8 sums and their operands fit 16 registers
-    chunk_subgroups=32,  # packed B stays in L1
-    min_tiles_per_task=32,  # enough to repay packing B
-    max_tiles_per_task=128,  # few enough for their sums to fit L2
-    packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
-    max_panels_per_task=8,
-    tasks_per_thread=32,
-    packing_elements_per_task=1 << 17,
-    products_per_thread=1 << 19,
-)
+
+def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
+    # A tile's sums, a row of B and an element of A fill the registers: 32 with AVX-512, else 16.
+    rows, registers, shifted_rows = {
+        "avx512_vnni": (6, 4, 3),
+        "avx_vnni": (6, 2, 3),
+    }.get(isa.name, (4, 2, 4))
+    return GemmConfig(
+        isa=isa,
+        narrowest_accumulator="folded",
+        tile_rows=rows,
+        tile_registers=registers,
+        shifted_rows=shifted_rows,
+        chunk_subgroups=64 // registers,  # packed B stays in L1
+        min_tiles_per_task=32,  # enough to repay packing B
+        max_tiles_per_task=128,  # few enough for their sums to fit L2
+        packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
+        max_panels_per_task=8,
+        tasks_per_thread=32,
+        packing_elements_per_task=1 << 17,
+        products_per_thread=1 << 19,
+        min_rows_to_pack=4,
+    )
+
+
+GEMM_MXFP4 = gemm_mxfp4(BEST_ISA)

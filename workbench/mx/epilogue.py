@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from workbench.arguments import require_choice
+from workbench.kernels.cpu.gemm_mxfp4.epilogue import Terms
 from workbench.tensors import as_tensor
 
 Values: TypeAlias = float | torch.Tensor | np.ndarray
@@ -65,6 +66,15 @@ class Epilogue:
     def is_empty(self) -> bool:
         return not self.factors and self.c is None and self.bias is None and not self.relu
 
+    def terms(self) -> Terms:
+        """As the fast kernel applies it, to the same bits."""
+        addends = ((self.beta, self.c), (1.0, self.bias))
+        return Terms(
+            factors=[_as_floats(factor) for factor in self.factors],
+            addends=[(weight, _as_floats(each)) for weight, each in addends if each is not None],
+            relu=self.relu,
+        )
+
     def apply(self, sums: torch.Tensor, part: Any = ...) -> torch.Tensor:
         """Finish, in place, the float64 sums of `output[part]`.
 
@@ -99,9 +109,16 @@ def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return rounded.masked_fill_(rounded.isnan(), torch.nan)
 
 
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """As float64, with expanded axes back at size one."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())].double()
+def _compact(tensor: torch.Tensor, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    """With expanded axes back at size one."""
+    return tensor[tuple(slice(None) if each else slice(1) for each in tensor.stride())].to(dtype)
+
+
+def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    exact = torch.float32 if tensor.itemsize <= 2 else torch.float64
+    return _compact(tensor, exact).expand(tensor.shape)
 
 
 def _real(name: str, value: object) -> torch.Tensor:

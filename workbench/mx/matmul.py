@@ -1,8 +1,7 @@
 """`wb.mx.gemm`: check the operands, sum exactly, and finish."""
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from workbench.formats.elements import E2M1
 from workbench.formats.scales import SCALE_BIAS
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.gemm_mxfp4 import plan as fast
-from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP_BYTES
+from workbench.kernels.cpu.gemm_mxfp4.config import GemmConfig
+from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP, GROUP_BYTES
 from workbench.kernels.cpu.runtime import fork_safe, thread_count
 from workbench.mx.epilogue import Epilogue, Values, round_once
 from workbench.mx.tensor import MXTensor
@@ -22,8 +22,18 @@ from workbench.tensors import empty, float_name
 from workbench.tracing import untraceable
 
 MAX_K = 1 << 24
-_PART_ELEMENTS = 1 << 17  # of float64 sums at a time, so that the epilogue stays in cache
 _DOUBLED_VALUES = tuple(int(2 * value) for value in E2M1.values)
+_MOST_REMEMBERED = 64
+_remembered: dict[tuple[Any, ...], tuple[fast.Gemm, tuple[int, ...]]] = {}
+"""Plain products that have been checked and planned, since a small one is mostly call."""
+
+
+class _Operand(NamedTuple):
+    """Contiguous, and with scales."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    block: int
 
 
 @untraceable
@@ -49,6 +59,10 @@ def gemm(
     runs. `alpha`, `c` and `bias` broadcast against [..., M, N]. `method` is "fast" or "slow";
     both give the same bits.
     """
+    has_no_terms = c is None and bias is None and row_scale is None and col_scale is None
+    is_plain = has_no_terms and activation is None and method == "fast"
+    if is_plain and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0):
+        return _plain_gemm(a, b, out_dtype)
     epilogue = Epilogue.of(
         output_shape(a, b),
         alpha=alpha,
@@ -60,6 +74,37 @@ def gemm(
         activation=activation,
     )
     return gemm_with(a, b, epilogue, out_dtype, method)
+
+
+def _plain_gemm(a: MXTensor, b: MXTensor, dtype: torch.dtype) -> torch.Tensor:
+    key = (
+        _form(a),
+        _form(b),
+        type(dtype) is torch.dtype and dtype,
+        thread_count(),
+        defaults.GEMM_MXFP4,
+    )
+    if known := _remembered.get(key):
+        run, shape = known
+        out = empty(shape, dtype)
+        run(a.data, a.scales, b.data, b.scales, out, 0)  # type: ignore[arg-type]
+        return out
+    out = gemm_with(a, b, Epilogue(), dtype, "fast")
+    if key[0] and key[1] and out.numel() and a.shape[-1] and a.shape[-1] % GROUP == 0:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        run = _plan(_contiguous(a), _contiguous(b), dtype, defaults.GEMM_MXFP4)
+        _remembered[key] = run, tuple(out.shape)
+    return out
+
+
+def _form(operand: MXTensor) -> tuple[torch.Size, torch.Size] | None:
+    """All that a plan depends on, for an operand that the kernels can read as it lies."""
+    if type(operand) is not MXTensor or (scales := operand.scales) is None:
+        return None
+    data = operand.data
+    is_ready = data.is_cpu and data.is_contiguous() and scales.is_contiguous()
+    return (data.shape, scales.shape) if is_ready else None
 
 
 def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
@@ -100,87 +145,67 @@ def output_shape(a: MXTensor, b: MXTensor) -> tuple[int, ...]:
 
 @fork_safe
 def gemm_with(
-    a: MXTensor, b: MXTensor, epilogue: Epilogue, out_dtype: torch.dtype, method: str
+    a: MXTensor,
+    b: MXTensor,
+    epilogue: Epilogue,
+    out_dtype: torch.dtype,
+    method: str,
+    config: GemmConfig | None = None,
 ) -> torch.Tensor:
     float_name("out_dtype", out_dtype)
     require_choice("method", method, ("fast", "slow"))
-    shape, device = output_shape(a, b), a.device
+    shape, device, k = output_shape(a, b), a.device, a.shape[-1]
     if not a.data.is_cpu:
         a, b = a.to("cpu"), b.to("cpu")
-    if epilogue.is_empty:
-        return _sums(a, b, shape, out_dtype, method).to(device)
+    if not math.prod(shape) * k:
+        sums = torch.zeros(shape, dtype=torch.float64, device="cpu")
+        return round_once(epilogue.apply(sums), out_dtype).to(device)
 
-    out = empty(shape, out_dtype)
-    a, b = (operand[(None,) * (len(shape) - len(operand.shape))] for operand in (a, b))
-    for part in _parts(tuple(slice(0, size) for size in shape)):
-        *batch, rows, cols = part
-        sides = _part_of(a, batch, rows), _part_of(b, batch, cols)
-        sums = _sums(*sides, out[part].shape, torch.float64, method)
-        out[part] = round_once(epilogue.apply(sums, part), out_dtype)
+    out, left, right = empty(shape, out_dtype), _contiguous(a), _contiguous(b)
+    if method == "slow":
+        _slow_gemm(left, right, k, epilogue, out)
+        return out.to(device)
+    left, right = _in_whole_groups(left, k), _in_whole_groups(right, k)
+    terms = epilogue.terms()  # It owns the memory that the table points at.
+    table = None if epilogue.is_empty else terms.table()
+    run = _plan(left, right, out_dtype, config or defaults.GEMM_MXFP4)
+    run(*left[:2], *right[:2], out, 0 if table is None else table.ctypes.data)
     return out.to(device)
 
 
-def _parts(whole: tuple[slice, ...]) -> Iterator[tuple[slice, ...]]:
-    """Halve the batch axes, and then the longer side, until each part is small."""
-    sizes = [each.stop - each.start for each in whole]
-    if math.prod(sizes) <= _PART_ELEMENTS:
-        yield whole
-        return
-    batch_axes = [axis for axis, size in enumerate(sizes[:-2]) if size > 1]
-    axis = batch_axes[0] if batch_axes else sizes.index(max(sizes))
-    start, stop = whole[axis].start, whole[axis].stop
-    for half in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
-        yield from _parts((*whole[:axis], half, *whole[axis + 1 :]))
+def _plan(a: _Operand, b: _Operand, dtype: torch.dtype, config: GemmConfig) -> fast.Gemm:
+    k = 2 * a.data.shape[-1]
+    return fast.plan(_side(a), _side(b), k, dtype, _DOUBLED_VALUES, thread_count(), config)
 
 
-def _part_of(operand: MXTensor, batch: list[slice], rows: slice) -> MXTensor:
-    pairs = zip(batch, operand.shape[:-2], strict=True)
-    return operand[(*(slice(None) if size == 1 else each for each, size in pairs), rows)]
+def _side(operand: _Operand) -> fast.Side:
+    *batch, rows, blocks = operand.scales.shape
+    return fast.Side(tuple(batch), rows, blocks, operand.block)
 
 
-def _sums(
-    a: MXTensor, b: MXTensor, shape: tuple[int, ...], dtype: torch.dtype, method: str
-) -> torch.Tensor:
-    out, k = empty(shape, dtype), a.shape[-1]
-    if out.numel() == 0 or k == 0:
-        return out.zero_()
-    pairs, threads = _batch_pairs(a.shape[:-2], b.shape[:-2]), thread_count()
-    operands = _contiguous(a), _contiguous(b)
-    if method == "fast":
-        left, right = (_in_whole_groups(each, k) for each in operands)
-        fast.exact_gemm(left, right, pairs, out, _DOUBLED_VALUES, threads, defaults.GEMM_MXFP4)
-        return out
-
-    for matrix, pair in zip(out.view(-1, *shape[-2:]), pairs.tolist(), strict=True):
-        first, second = map(_matrix_of, operands, pair)
-        exact = slow.exact_gemm(first, second, k, to_odd=dtype != torch.float64, threads=threads)
-        matrix.copy_(round_once(torch.from_numpy(exact), dtype))
-    return out
+def _slow_gemm(a: _Operand, b: _Operand, k: int, epilogue: Epilogue, out: torch.Tensor) -> None:
+    to_odd = out.dtype != torch.float64 and epilogue.is_empty
+    pairs = fast.batch_pairs(a.data.shape[:-2], b.data.shape[:-2]).tolist()
+    for index, pair in zip(np.ndindex(*out.shape[:-2]), pairs, strict=True):
+        first, second = map(_matrix_of, (a, b), pair)
+        sums = slow.exact_gemm(first, second, k, to_odd=to_odd, threads=thread_count())
+        out[index] = round_once(epilogue.apply(torch.from_numpy(sums), index), out.dtype)
 
 
-@lru_cache(maxsize=16)
-def _batch_pairs(a_batch: tuple[int, ...], b_batch: tuple[int, ...]) -> torch.Tensor:
-    """For each matrix of the output, which of a's and which of b's make it."""
-    numbers = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_batch))
-    pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
-    with torch._C._DisableTorchDispatch():  # It is kept, so no mode may make it fake.
-        return torch.from_numpy(np.ascontiguousarray(pairs, np.int64))
-
-
-def _contiguous(operand: MXTensor) -> fast.Operand:
+def _contiguous(operand: MXTensor) -> _Operand:
     """An unscaled row becomes one long block with a scale of 1."""
     data = operand.data.contiguous()
     if operand.scales is None:
-        return fast.Operand(data, data.new_full((*data.shape[:-1], 1), SCALE_BIAS), MAX_BLOCK)
-    return fast.Operand(data, operand.scales.contiguous(), operand.block)
+        return _Operand(data, data.new_full((*data.shape[:-1], 1), SCALE_BIAS), MAX_BLOCK)
+    return _Operand(data, operand.scales.contiguous(), operand.block)
 
 
-def _matrix_of(operand: fast.Operand, index: int) -> slow.Operand:
+def _matrix_of(operand: _Operand, index: int) -> slow.Operand:
     data, scales = (each.view(-1, *each.shape[-2:])[index].numpy() for each in operand[:2])
     return data, scales, operand.block
 
 
-def _in_whole_groups(operand: fast.Operand, k: int) -> fast.Operand:
+def _in_whole_groups(operand: _Operand, k: int) -> _Operand:
     if k % (2 * GROUP_BYTES) == 0:
         return operand
     *leading, row_bytes = operand.data.shape

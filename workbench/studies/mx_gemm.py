@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 import torch
 
 from workbench.experiment import Experiment, Results, Variant
+from workbench.kernels.cpu import defaults
 from workbench.mx import MXTensor, gemm, quantize
+from workbench.mx.epilogue import Epilogue
+from workbench.mx.matmul import gemm_with
 from workbench.studies.findings import speedups
 from workbench.studies.sizes import by_size
 
@@ -21,6 +25,14 @@ TENSILELITE_GAINS = {(1500, 1500, 512): 2.53 / 0.12, (512, 512, 1024): 1.00 / 0.
 """Its fast reference over its slow one, as published in ROCm/rocm-libraries pull request 8106."""
 _BLOCK = 32
 _SLOW_PRODUCTS = 1500 * 1500 * 512
+_UNFOLDED = replace(
+    defaults.GEMM_MXFP4,
+    narrowest_accumulator="int32",
+    tile_rows=4,
+    tile_registers=2,
+    shifted_rows=4,
+    chunk_subgroups=32,
+)
 
 
 def notebook_shapes(size: str) -> list[Shape]:
@@ -63,7 +75,7 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
     }
     return Experiment(
         name,
-        cases=_cases(shapes),
+        cases=shape_cases(shapes),
         inputs=normal_operands,
         variants=variants,
         # On normal data float64 adds exactly, so this oracle shares nothing with `gemm`.
@@ -79,15 +91,21 @@ def over_best_blas(results: Results) -> list[float]:
 
 
 def hard_data(shapes: Iterable[Shape]) -> Experiment:
-    """One kernel on four kinds of operands. Each variant returns its own for the gate."""
+    """One kernel on four kinds of operands. Each variant returns its own for the gate.
+
+    "unfolded" is normal data in the general int32 loop, which any spread of 8 needs.
+    """
 
     def with_zero_blocks(operand: MXTensor) -> MXTensor:
         values = operand.dequantize().view(-1, _BLOCK)
         return quantize((values * (torch.rand(len(values), 1) > 0.25)).view(operand.shape))
 
-    def variant(change: Any) -> Variant:
+    def unfolded(a: MXTensor, b: MXTensor) -> torch.Tensor:
+        return gemm_with(a, b, Epilogue(), torch.float32, "fast", _UNFOLDED)
+
+    def variant(change: Any, multiply: Any = gemm) -> Variant:
         return Variant(
-            lambda a, b: (gemm(a, b), a, b),
+            lambda a, b: (multiply(a, b), a, b),
             prepare=lambda a, b: (change(a), change(b)),
             unit="int8",
         )
@@ -105,9 +123,12 @@ def hard_data(shapes: Iterable[Shape]) -> Experiment:
     }
     return Experiment(
         "hard data",
-        cases=_cases(shapes),
+        cases=shape_cases(shapes),
         inputs=normal_operands,
-        variants={name: variant(change) for name, change in changes.items()},
+        variants={
+            **{name: variant(change) for name, change in changes.items()},
+            "unfolded": variant(changes["normal"], unfolded),
+        },
         check=is_exact,
         flops=lambda m, n, k: 2 * m * n * k,
         bytes=lambda m, n, k: (m + n) * k * 17 // _BLOCK + 4 * m * n,
@@ -157,7 +178,7 @@ def f32_wrong_share(spread: int, size: int, k: int) -> float:
     return float((a.dequantize() @ b.dequantize().T != gemm(a, b)).double().mean())
 
 
-def _cases(shapes: Iterable[Shape]) -> list[dict[str, int]]:
+def shape_cases(shapes: Iterable[Shape]) -> list[dict[str, int]]:
     return [{"m": m, "n": n, "k": k} for m, n, k in shapes]
 
 

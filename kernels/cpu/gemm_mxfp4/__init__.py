@@ -9,6 +9,9 @@ its largest shift. Then
 
 where unit(base) = 2^(base - 128). The sum is an integer. It is kept exactly, and rounded once.
 
-`plan` launches three kernels: `ranges.scale_ranges` on A and on B, `packing.pack_a`, and
-`multiply.multiply`. `layout` has a picture of what they pack.
+12 << 3 is still a byte. So where spreads are at most 3, as they usually are, the shifts are
+*folded* into the packed bytes, and what is left is a plain int8 product.
+
+`plan` launches `packing.pack_a` and `multiply.multiply`, or for a few rows `thin.multiply_thin`
+alone. `layout` has a picture of what they pack.
 """

@@ -8,29 +8,43 @@ from typing import Any, NamedTuple
 
 from ..runtime import partition
 from ..simd import (
+    CACHE_LINE_BYTES,
     Pointer,
     Scalar,
+    astype,
     cast,
     full,
-    gather,
     inline,
+    load,
     prefetch,
     read,
-    reduce_max,
     store,
     write,
 )
-from .accumulators import LIMBS, Chunk, accumulate_float64, accumulate_int32, accumulate_wide, dots
+from .accumulators import (
+    LIMBS,
+    Chunk,
+    accumulate_float64,
+    accumulate_folded,
+    accumulate_int32,
+    accumulate_wide,
+    dots,
+)
 from .layout import GROUP_BYTES, MAX_B_SHIFT, Tile, by_rows, by_tiles, chunk_start
-from .output import store_tile, unit_of, wide_to_float
-from .packing import Panel, pack_b
+from .output import Output, Place, corner_of, rounds_again, store_tile, unit_of, wide_to_float
+from .packing import PackedB, Panel, find_bases, pack_b
+from .ranges import Rows, from_row
 
 
 class Scratch(NamedTuple):
     packed_b: Any
     b_shifts: Any
+    b_start: Any
+    b_bases: Any
+    column_units: Any
     spare: Any
     """One tile, for values on their way elsewhere."""
+    folded_sums: Any
     sums: Any
     limbs: Any
 
@@ -41,7 +55,11 @@ def scratch_sizes(tiles: Scalar, tile: Tile) -> Scratch:
     return Scratch(
         packed_b=tile.chunk_subgroups * tile.b_words * 4,
         b_shifts=tile.chunk_subgroups * tile.columns * 4,
+        b_start=tile.columns * 4,
+        b_bases=tile.columns * 4,
+        column_units=tile.columns * 8,
         spare=tile_bytes,
+        folded_sums=tiles * (tile_bytes // 2),
         sums=tiles * tile_bytes,
         limbs=tiles * tile_bytes * LIMBS,
     )
@@ -56,8 +74,6 @@ def multiply(
     a_spreads: Pointer,
     b_data: Pointer,
     b_scales: Pointer,
-    b_bases: Pointer,
-    b_spreads: Pointer,
     batch_pairs: Pointer,
     masks: Pointer,
     out: Pointer,
@@ -67,83 +83,96 @@ def multiply(
     subgroups: int,
     log2_per_group: int,
     blocks: int,
+    block_bytes: int,
     log2_per_block: int,
     tiles_per_task: int,
     columns_per_task: int,
+    max_a_fold: int,
+    max_b_fold: int,
     int32_subgroups: int,
     float64_spread: int,
     out_kind: int,
     itemsize: int,
+    epilogue: int,
 ) -> None:
     """`blocks` are B's. int32 holds `int32_subgroups` unshifted subgroups, and float64 holds the
     whole sum up to a spread of `float64_spread`."""
     width, area = tile.columns, tile.rows * tile.columns
     parts = partition(scratch, scratch_sizes(tiles_per_task, tile))
-    packed_b = by_rows(parts.packed_b, "int32", tile)
-    b_shifts = by_rows(parts.b_shifts, "int32", tile)
+    packed_b = PackedB(
+        subgroups=by_rows(parts.packed_b, "int32", tile),
+        shifts=by_rows(parts.b_shifts, "int32", tile),
+        start=by_rows(parts.b_start, "int32", tile),
+    )
+    b_bases = by_rows(parts.b_bases, "int32", tile)
+    column_units = by_rows(parts.column_units, "float64", tile)
     all_sums, all_limbs = by_rows(parts.sums, "float64", tile), cast(parts.limbs, "int64")
 
     tiles = (m + tile.rows - 1) // tile.rows
-    row_bytes = (subgroups >> log2_per_group) * GROUP_BYTES
     row_task, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
     batch, row_task = divmod(row_task, (tiles + tiles_per_task - 1) // tiles_per_task)
     a_batch, b_batch = read(batch_pairs, 2 * batch), read(batch_pairs, 2 * batch + 1)
     first_tile, first_col = row_task * tiles_per_task, column_task * columns_per_task
+    b = Rows(b_data, b_scales, (subgroups >> log2_per_group) * GROUP_BYTES, blocks, block_bytes)
+    output = Output(
+        out + batch * m * n * itemsize, n * itemsize, out_kind, itemsize, batch, epilogue
+    )
 
     for col in range(first_col, min(first_col + columns_per_task, n), width):
-        b_row, columns = b_batch * n + col, min(width, n - col)
-        panel = Panel(
-            data=b_data + b_row * row_bytes,
-            row_bytes=row_bytes,
-            scales=b_scales + b_row * blocks,
-            blocks=blocks,
-            log2_per_block=log2_per_block,
-            columns=columns,
-            bases=gather(b_bases + b_row, 1, columns, packed_b),
-            spreads=gather(b_spreads + b_row, 1, columns, packed_b),
-        )
-        panel_spread, column_units = reduce_max(panel.spreads), unit_of(panel.bases)
+        b_rows, columns = from_row(b, b_batch * n + col), min(width, n - col)
+        panel_spread = find_bases(b_bases, b_rows, columns, tile)
+        panel = Panel(b_rows, log2_per_block, columns, b_bases, panel_spread <= max_b_fold)
+        store(column_units, 0, unit_of(load(b_bases, 0)))
 
         for first in range(0, subgroups, tile.chunk_subgroups):
             count = min(tile.chunk_subgroups, subgroups - first)
             is_last = first + count == subgroups
-            pack_b(packed_b, b_shifts, panel, masks, first, count, log2_per_group, tile)
+            pack_b(packed_b, panel, masks, first, count, log2_per_group, tile)
 
             for index in range(first_tile, min(first_tile + tiles_per_task, tiles)):
-                a_row, rows = a_batch * m + index * tile.rows, min(tile.rows, m - index * tile.rows)
-                spread = 0
-                for row in range(tile.rows):
-                    spread = max(spread, panel_spread + read(a_spreads, a_row + min(row, rows - 1)))
-                start = a_batch * tiles * subgroups
-                start += chunk_start(first, index, tiles, subgroups, tile)
-                sums = all_sums + (index - first_tile) * area
-                tile_sums = by_tiles(sums, "float64", tile)
-                target = out + ((batch * m + index * tile.rows) * n + col) * itemsize
-                if first == 0:
-                    store(tile_sums, 0, full(tile_sums, 0))
+                place = Place(
+                    index * tile.rows, min(tile.rows, m - index * tile.rows), col, columns
+                )
                 if is_last:
                     for row in range(tile.rows):
-                        prefetch(target, (row * n + width) * itemsize - 1)
-
+                        for at in range(0, width * itemsize + 1, CACHE_LINE_BYTES):
+                            prefetch(corner_of(output, place), row * n * itemsize + at)
+                start = a_batch * tiles * subgroups
+                start += chunk_start(first, index, tiles, subgroups, tile)
                 chunk = Chunk(
                     a=packed_a + (start >> log2_per_group) * tile.a_words,
                     a_shifts=a_shifts + start * tile.rows,
                     b=packed_b,
-                    b_shifts=b_shifts,
                     subgroups=count,
                     log2_per_group=log2_per_group,
                 )
+                tile_spread = read(a_spreads, a_batch * tiles + index)
+                spread, slot = tile_spread + panel_spread, (index - first_tile) * area
                 period = int32_subgroups >> min(spread, 31) if panel_spread <= MAX_B_SHIFT else 0
-                if period and rows == 1:
-                    accumulate_int32(sums, chunk, period, tile)
+                is_folded = tile_spread <= max_a_fold and (panel.is_folded or not tile.b_fold)
+
+                sums = all_sums + slot
+                tile_sums = by_tiles(sums, "float64", tile)
+                if is_folded and period >= subgroups:
+                    kept = by_tiles(parts.folded_sums, "int32", tile) + slot
+                    totals = accumulate_folded(
+                        load(kept, 0) if first else full(kept, 0), chunk, tile
+                    )
+                    if is_last:
+                        sums = by_rows(parts.spare, "float64", tile)  # It is in L1.
+                        store(by_tiles(sums, "float64", tile), 0, astype(totals, "float64"))
+                    else:
+                        store(kept, 0, totals)
                 elif period:
-                    accumulate_int32(tile_sums, chunk, period, tile)
+                    if first == 0:
+                        store(tile_sums, 0, full(tile_sums, 0))
+                    accumulate_int32(sums, chunk, period, tile)
                 else:
                     # With a loop for each, LLVM spills registers around the int32 tiles too.
-                    is_wide = spread > float64_spread
-                    limbs = all_limbs + (index - first_tile) * area * LIMBS
-                    if is_wide and first == 0:
-                        for at in range(area * LIMBS):
+                    is_wide, limbs = spread > float64_spread, all_limbs + slot * LIMBS
+                    if first == 0:
+                        store(tile_sums, 0, full(tile_sums, 0))
+                        for at in range(area * LIMBS if is_wide else 0):
                             write(limbs, at, 0)
                     for subgroup in range(count):
                         products = dots(chunk, subgroup, tile)
@@ -152,20 +181,10 @@ def multiply(
                         else:
                             accumulate_float64(sums, products, chunk, subgroup, tile)
                     if is_wide and is_last:
-                        for at in range(rows * width):
-                            write(sums, at, wide_to_float(limbs + at * LIMBS, out_kind != 0))
+                        for at in range(place.rows * width):
+                            write(sums, at, wide_to_float(limbs + at * LIMBS, rounds_again(output)))
 
                 if is_last:
-                    store_tile(
-                        out=target,
-                        out_row_bytes=n * itemsize,
-                        out_kind=out_kind,
-                        itemsize=itemsize,
-                        sums=sums,
-                        spare=parts.spare,
-                        a_bases=a_bases + a_row,
-                        column_units=column_units,
-                        rows=rows,
-                        columns=columns,
-                        tile=tile,
-                    )
+                    bases = a_bases + (a_batch * m + place.row)
+                    # A row of the sums is read before its place in `spare` is written.
+                    store_tile(output, place, sums, bases, column_units, parts.spare, tile)

@@ -1,6 +1,7 @@
 """Round each exact sum once, and store it."""
 
 import math
+from typing import NamedTuple
 
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 
@@ -20,6 +21,7 @@ from ..simd import (
     write,
 )
 from .accumulators import LIMBS
+from .epilogue import apply_epilogue
 from .layout import Tile, by_rows
 
 OUTPUTS = ("float64", "float32", "float16", "bfloat16")
@@ -27,7 +29,7 @@ _MANTISSA_BITS_AND_MIN_EXPONENT = {"float16": (10, -14), "bfloat16": (7, -126)}
 
 
 @inline
-def unit_of(base: Vector) -> Vector:
+def unit_of(base: Scalar) -> Vector:
     """The worth of an integer 1 at a row's base: half its scale."""
     return where(base < NAN_SCALE, power_of_two(base - SCALE_BIAS - 1), math.nan)
 
@@ -58,28 +60,60 @@ def store_output(out: Pointer, out_kind: int, values: Vector, tile: Tile) -> Non
         store_rounded(out, "bfloat16", values, tile)
 
 
+class Output(NamedTuple):
+    """One matrix of it."""
+
+    start: Pointer
+    row_bytes: int
+    kind: int
+    itemsize: int
+    batch: int
+    epilogue: int
+    """The address of its table, or 0."""
+
+
+class Place(NamedTuple):
+    """The part of the output that a tile covers."""
+
+    row: int
+    rows: int
+    col: int
+    columns: int
+
+
+@inline
+def corner_of(out: Output, place: Place) -> Pointer:
+    return out.start + (place.row * out.row_bytes + place.col * out.itemsize)
+
+
+@inline
+def rounds_again(out: Output) -> Scalar:
+    """Whether a float64 sum goes straight on to a narrower type."""
+    is_direct: Scalar = (out.kind != 0) & (out.epilogue == 0)
+    return is_direct.astype("int64")
+
+
 @compiled
 def store_tile(
-    out: Pointer,
-    out_row_bytes: int,
-    out_kind: int,
-    itemsize: int,
+    out: Output,
+    place: Place,
     sums: Pointer,
-    spare: Pointer,
     a_bases: Pointer,
-    column_units: Vector,
-    rows: int,
-    columns: int,
+    column_units: Pointer,
+    spare: Pointer,
     tile: Tile,
 ) -> None:
-    """The first `rows` and `columns` of a tile. A row that is cut short goes through `spare`."""
-    is_whole = columns == tile.columns
-    for row in range(rows):
-        values = load(sums, row * tile.columns) * column_units
+    """A row that is cut short goes through `spare`."""
+    is_whole, corner = place.columns == tile.columns, corner_of(out, place)
+    for row in range(place.rows):
+        values = load(sums, row * tile.columns) * load(column_units, 0)
         values *= unit_of(read(a_bases, row))
-        row_out = out + row * out_row_bytes
-        store_output(row_out if is_whole else spare, out_kind, values, tile)
-        for index in range(0 if is_whole else columns * itemsize):
+        if out.epilogue:
+            position = out.batch, place.row + row, place.col, place.columns
+            values = apply_epilogue(values, out.epilogue, position, spare, tile)
+        row_out = corner + row * out.row_bytes
+        store_output(row_out if is_whole else spare, out.kind, values, tile)
+        for index in range(0 if is_whole else place.columns * out.itemsize):
             write(row_out, index, read(spare, index))
 
 
@@ -91,7 +125,7 @@ def _to_odd(nearest: Scalar, error: Scalar) -> Scalar:
 
 
 @compiled
-def wide_to_float(limbs: Pointer, to_odd: bool) -> float:
+def wide_to_float(limbs: Pointer, to_odd: int) -> float:
     """The sum of `limbs[i] * 2^(32 i)`, rounded to nearest even or to odd. Overwrites them."""
     carry = 0
     for index in range(LIMBS):

@@ -18,21 +18,32 @@ from ..simd import (
     store,
     write,
 )
-from .layout import GROUP_BYTES, MAX_B_SHIFT, MULTIPLIER_ROW, QUADS, START_ROW, Tile, chunk_start
-from .ranges import shift_of
+from .layout import (
+    EACH_BYTE,
+    GROUP_BYTES,
+    MAX_B_SHIFT,
+    MULTIPLIER_ROW,
+    QUADS,
+    START_ROW,
+    Tile,
+    chunk_start,
+)
+from .ranges import Rows, from_row, scale_range, shift_of
 
 
-def _quads(words: Vector, mask: Scalar, tile: Tile, offset: int = 0) -> list[Vector]:
-    """The bytes of the low nibbles, and of the high ones; 0 where `mask` has no bits."""
+def quads_of(words: Vector, mask: Scalar, tile: Tile, offset: int = 0) -> list[Vector]:
+    """The bytes of the low nibbles, and of the high ones; code 0 where `mask` has no bits."""
     table = [value + offset for value in tile.table]
     nibbles = [(words >> shift & (mask >> shift & 0x0F0F0F0F)).view("int8") for shift in (0, 4)]
     return [tile.dot.look_up(table, each).view("int32") for each in nibbles]
 
 
 @inline
-def pack_a_group(packed: Pointer, data: Pointer, tile: Tile) -> None:
-    words = load(data.cast("int32", 4), 0)
-    store(packed.cast("int32", 4, 2), 0, stack(_quads(words, -1, tile, tile.a_offset)))
+def pack_a_group(packed: Pointer, data: Pointer, fold: Scalar, tile: Tile) -> None:
+    quads = stack(quads_of(load(data.cast("int32", 4), 0), -1, tile, tile.largest)).joined()
+    # Every byte ends between 0 and 255, so what the bytes borrow from each other is paid back.
+    quads = (quads - tile.largest * EACH_BYTE << fold) + tile.a_offset * EACH_BYTE
+    store(packed.cast("int32", QUADS), 0, quads)
 
 
 def pack_a(
@@ -51,26 +62,40 @@ def pack_a(
     subgroups: int,
     log2_per_group: int,
     blocks: int,
+    block_bytes: int,
     log2_per_block: int,
+    max_fold: int,
 ) -> None:
-    """The logarithms count subgroups. A matrix's last tile is filled up with its last row."""
+    """The logarithms count subgroups. `bases` are the rows', and `spreads` the tiles' largest.
+
+    A matrix's last tile is filled up with its last row.
+    """
     tiles = (rows + tile.rows - 1) // tile.rows
-    row_bytes = (subgroups >> log2_per_group) * GROUP_BYTES
+    a = Rows(data, scales, (subgroups >> log2_per_group) * GROUP_BYTES, blocks, block_bytes)
     for position in range(task * tiles_per_task, min((task + 1) * tiles_per_task, all_tiles)):
         batch, index = divmod(position, tiles)
+        first_row = batch * rows + index * tile.rows
+        last_row, spread = min(first_row + tile.rows, (batch + 1) * rows) - 1, 0
+        for row in range(first_row, last_row + 1):
+            base, row_spread = scale_range(from_row(a, row))
+            write(bases, row, base)
+            spread = max(spread, row_spread)
+        write(spreads, position, spread)
+        folded = -1 if spread <= max_fold else 0
+
         for slot in range(tile.rows):
-            row = batch * rows + min(index * tile.rows + slot, rows - 1)
-            base, spread = read(bases, row), read(spreads, row)
+            row = min(first_row + slot, last_row)
+            source, base = from_row(a, row), read(bases, row)
             for chunk in range(0, subgroups, tile.chunk_subgroups):
                 start = chunk_start(chunk, index, tiles, subgroups, tile)
                 start = batch * tiles * subgroups + start - chunk
                 for subgroup in range(chunk, min(chunk + tile.chunk_subgroups, subgroups)):
-                    source = row * row_bytes + (subgroup >> log2_per_group) * GROUP_BYTES
+                    byte = read(source.scales, min(subgroup >> log2_per_block, blocks - 1))
+                    shift = shift_of(byte, base)
+                    write(shifts, (start + subgroup) * tile.rows + slot, shift & ~folded)
                     target = ((start + subgroup) >> log2_per_group) * tile.a_words + slot * QUADS
-                    pack_a_group(packed + target, data + source, tile)
-                    byte = read(scales, row * blocks + min(subgroup >> log2_per_block, blocks - 1))
-                    shift = shift_of(byte, base, spread)
-                    write(shifts, (start + subgroup) * tile.rows + slot, shift)
+                    group = source.data + (subgroup >> log2_per_group) * GROUP_BYTES
+                    pack_a_group(packed + target, group, shift & folded, tile)
 
 
 def _interleave(first: Vector, second: Vector, run: int) -> list[Vector]:
@@ -97,24 +122,46 @@ def _transposed_words(data: Pointer, row_bytes: Scalar, last: Scalar, tile: Tile
     return [word for first, second in halves for word in _interleave(first, second, 2)]
 
 
+class Panel(NamedTuple):
+    """The rows of B that make a tile's columns. Lanes past the last column repeat it."""
+
+    rows: Rows
+    log2_per_block: int
+    columns: int
+    bases: Pointer
+    is_folded: bool
+
+
+class PackedB(NamedTuple):
+    """One chunk of a panel."""
+
+    subgroups: Pointer
+    shifts: Pointer
+    start: Pointer
+    """The sum of its subgroups' starts, where nothing is shifted after the product."""
+
+
 @inline
 def pack_b_subgroup(
-    packed: Pointer,
-    data: Pointer,
-    row_bytes: Scalar,
-    last_column: Scalar,
-    masks: Pointer,
-    shifts: Vector,
-    tile: Tile,
+    packed: Pointer, panel: Panel, group: Scalar, masks: Pointer, fold: Vector, tile: Tile
 ) -> None:
-    dot, columns = tile.dot, tile.columns
+    dot, data = tile.dot, panel.rows.data + group * GROUP_BYTES
+    offset = tile.largest if tile.b_fold else 0  # Unsigned bytes shift without a carry.
+    offsets = (fold.like(offset * EACH_BYTE) << fold).view("int8")
     excess = full(packed, 0)  # what A's offset will add
-    for index, words in enumerate(_transposed_words(data, row_bytes, last_column, tile)):
-        for half, quad in enumerate(_quads(words, read(masks, index), tile)):
-            store(packed, (4 * half + index) * columns, quad)
-            excess = dot.add(excess, quad.like(tile.a_offset * 0x01010101), quad)
-    store(packed, START_ROW * columns, dot.negate(excess))
-    store(packed, MULTIPLIER_ROW * columns, dot.multiplier(minimum(shifts, MAX_B_SHIFT)))
+    all_words = _transposed_words(data, panel.rows.row_bytes, panel.columns - 1, tile)
+    for index, words in enumerate(all_words):
+        for half, quad in enumerate(quads_of(words, read(masks, index), tile, offset)):
+            if tile.b_fold:
+                quad = ((quad << fold).view("int8") - offsets).view("int32")
+            store(packed, (4 * half + index) * tile.columns, quad)
+            excess = dot.add(excess, quad.like(tile.a_offset * EACH_BYTE), quad)
+    store(packed, START_ROW * tile.columns, dot.negate(excess))
+
+
+@inline
+def _multiplier(shifts: Vector, tile: Tile) -> Vector:
+    return tile.dot.multiplier(minimum(shifts, MAX_B_SHIFT))
 
 
 @inline
@@ -124,23 +171,21 @@ def prefetch_panel(data: Pointer, group: Scalar, tile: Tile) -> None:
     prefetch(data.cast("uint8", share), group * share)
 
 
-class Panel(NamedTuple):
-    """The rows of B that make a tile's columns. Lanes past the last column repeat it."""
-
-    data: Pointer
-    row_bytes: int
-    scales: Pointer
-    blocks: int
-    log2_per_block: int
-    columns: int
-    bases: Vector
-    spreads: Vector
+@compiled
+def find_bases(bases: Pointer, rows: Rows, columns: int, tile: Tile) -> int:
+    """Of a panel's columns. Returns their largest spread."""
+    base = spread = 0
+    for col in range(tile.columns):
+        if col < columns:
+            base, column_spread = scale_range(from_row(rows, col))
+            spread = max(spread, column_spread)
+        write(bases, col, base)
+    return spread
 
 
 @compiled
 def pack_b(
-    packed: Pointer,
-    shifts: Pointer,
+    packed: PackedB,
     panel: Panel,
     masks: Pointer,
     first: int,
@@ -149,15 +194,18 @@ def pack_b(
     tile: Tile,
 ) -> None:
     """`count` subgroups from `first`. `masks` has a group's bytes for each of its subgroups."""
+    rows = panel.rows
+    store(packed.start, 0, full(packed.start, 0))
     for index in range(count):
-        block = min((first + index) >> panel.log2_per_block, panel.blocks - 1)
-        scales = gather(panel.scales + block, panel.blocks, panel.columns, packed)
-        column_shifts = shift_of(scales, panel.bases, panel.spreads)
-        store(shifts, index * tile.columns, column_shifts)
+        block = min((first + index) >> panel.log2_per_block, rows.blocks - 1)
+        scales = gather(rows.scales + block, rows.blocks, panel.columns, packed.shifts)
+        shifts = shift_of(scales, load(panel.bases, 0))
+        fold = shifts & (-1 if panel.is_folded else 0)
+        target = packed.subgroups + index * tile.b_words
+        store(packed.shifts, index * tile.columns, shifts - fold)
+        store(target, MULTIPLIER_ROW * tile.columns, _multiplier(shifts - fold, tile))
         group = (first + index) >> log2_per_group
         mask = masks + 4 * (first + index - (group << log2_per_group))
-        target, source = packed + index * tile.b_words, panel.data + group * GROUP_BYTES
-        pack_b_subgroup(
-            target, source, panel.row_bytes, panel.columns - 1, mask, column_shifts, tile
-        )
-        prefetch_panel(panel.data + tile.columns * panel.row_bytes, group, tile)
+        pack_b_subgroup(target, panel, group, mask, fold, tile)
+        store(packed.start, 0, load(packed.start, 0) + load(target, START_ROW * tile.columns))
+        prefetch_panel(rows.data + tile.columns * rows.row_bytes, group, tile)

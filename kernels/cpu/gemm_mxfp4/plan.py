@@ -1,118 +1,146 @@
-"""Plan and launch the exact GEMM's three kernels."""
+"""Choose the exact GEMM's kernels for a shape, and cut the work into tasks."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..runtime import Launch, Workspace, kernel
 from ..simd import Access, ByteDot
+from . import thin
 from .config import GemmConfig
-from .layout import GROUP, Tile
+from .layout import GROUP, GROUP_BYTES, Tile
 from .multiply import multiply, scratch_sizes
 from .output import OUTPUTS
 from .packing import pack_a
-from .ranges import scale_ranges
 
 _U8, _I32, _I64 = Access("uint8"), Access("int32"), Access("int64")
+_MAX_INT32 = 2**31 - 1
+_MAX_FOLDED_K = 1 << 17  # Folded products are 64 times as large, and their sum must fit int32.
+_MAX_THIN_K = 1 << 18  # A's rows take two bytes of scratch an element.
+
+Gemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
+"""Takes A's data and scales, B's, the output, and the address of an epilogue's table or 0.
+
+The operands are contiguous uint8 CPU tensors, [..., rows, whole groups] and [..., rows, blocks].
+"""
 
 
-class Operand(NamedTuple):
-    """Contiguous uint8 CPU tensors, [..., rows, whole groups] and [..., rows, blocks]."""
-
-    data: torch.Tensor
-    scales: torch.Tensor
-    block: int
-
-
-class _Side(NamedTuple):
-    batches: int
+class Side(NamedTuple):
+    batch: tuple[int, ...]
     rows: int
     blocks: int
     block: int
 
 
-def exact_gemm(
-    a: Operand,
-    b: Operand,
-    batch_pairs: torch.Tensor,
-    out: torch.Tensor,
+@lru_cache(maxsize=64)
+def plan(
+    a: Side,
+    b: Side,
+    k: int,
+    dtype: torch.dtype,
     table: tuple[int, ...],
     threads: int,
     config: GemmConfig,
-) -> None:
-    """`out[i] = a[p] @ b[q].T` for `p, q = batch_pairs[i]`; a code is worth `table[code] / 2`."""
-    batches, k = batch_pairs.shape[0], 2 * a.data.shape[-1]
-    plan = _plan(_side(a), _side(b), batches, k, out.dtype, table, threads, config)
-    workspace = plan.workspace.allocate()
-    plan.ranges_of_a(data=a.data, scales=a.scales, workspace=workspace)
-    plan.ranges_of_b(data=b.data, scales=b.scales, workspace=workspace)
-    plan.pack_a(data=a.data, scales=a.scales, workspace=workspace)
-    plan.multiply(
-        b_data=b.data, b_scales=b.scales, batch_pairs=batch_pairs, out=out, workspace=workspace
-    )
+) -> Gemm:
+    """`a @ b.T`, where a code is worth `table[code] / 2`."""
+    planner = _Planner(a, b, k, dtype, table, threads, config)
+    is_thin = a.rows < config.min_rows_to_pack and a.block == b.block == GROUP
+    fills_a_register = config.isa.vector_bits // 4 <= k <= _MAX_THIN_K
+    return planner.thin() if is_thin and fills_a_register else planner.tiled()
 
 
-def _side(operand: Operand) -> _Side:
-    *batch, rows, blocks = operand.scales.shape
-    return _Side(math.prod(batch), rows, blocks, operand.block)
+def batch_pairs(a_batch: tuple[int, ...], b_batch: tuple[int, ...]) -> np.ndarray:
+    """For each matrix of the output, which of a's and which of b's make it."""
+    numbers = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_batch))
+    pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
+    return np.ascontiguousarray(pairs, np.int64)
 
 
-class _Plan:
+class _Planner:
     def __init__(
         self,
-        a: _Side,
-        b: _Side,
-        batches: int,
+        a: Side,
+        b: Side,
         k: int,
         dtype: torch.dtype,
         table: tuple[int, ...],
         threads: int,
         config: GemmConfig,
     ) -> None:
-        self._k, self._config, self._subgroup = k, config, min(a.block, b.block, GROUP)
-        products = batches * a.rows * b.rows * k
-        self._threads = max(1, min(threads, products // config.products_per_thread))
+        self._a, self._b, self._k, self._config = a, b, k, config
+        self._subgroup, self._pairs = min(a.block, b.block, GROUP), batch_pairs(a.batch, b.batch)
         self._tile = tile = Tile(
             dot=ByteDot(config.isa),
             table=table,
             rows=config.tile_rows,
             registers=config.tile_registers,
+            shifted_rows=config.shifted_rows,
             chunk_subgroups=config.chunk_subgroups,
         )
-        all_tiles = a.batches * math.ceil(a.rows / tile.rows)
-        self.workspace = Workspace(
-            packed_a=all_tiles * (k // GROUP) * tile.a_words * 4,
-            a_shifts=all_tiles * (k // self._subgroup) * tile.rows * 4,
-            a_bases=a.batches * a.rows,
-            a_spreads=a.batches * a.rows,
-            b_bases=b.batches * b.rows,
-            b_spreads=b.batches * b.rows,
-        )
-        self.ranges_of_a, self.ranges_of_b = self._ranges("a", a), self._ranges("b", b)
-        self.pack_a = self._packing(a, all_tiles)
-        self.multiply = self._multiplying(a, b, batches, dtype)
+        products = len(self._pairs) * max(a.rows, tile.rows) * b.rows * k
+        self._threads = max(1, min(threads, products // config.products_per_thread))
+        self._shared: dict[str, Any] = {
+            "threads": self._threads,
+            "batch_pairs": self._pairs,
+            "m": a.rows,
+            "n": b.rows,
+            "out_kind": OUTPUTS.index(str(dtype).removeprefix("torch.")),
+            "itemsize": dtype.itemsize,
+        }
 
-    def _ranges(self, name: str, side: _Side) -> Launch:
-        rows = side.batches * side.rows
-        per_task = math.ceil(self._config.packing_elements_per_task / self._k)
-        chosen = kernel(scale_ranges, data=_U8, scales=Access("uint8", 16), bases=_U8, spreads=_U8)
-        return chosen.bind(
-            tasks=math.ceil(rows / per_task),
-            threads=self._threads,
-            bases=self.workspace[f"{name}_bases"],
-            spreads=self.workspace[f"{name}_spreads"],
-            rows=rows,
-            rows_per_task=per_task,
-            row_bytes=self._k // 2,
-            blocks=side.blocks,
-            block_bytes=min(side.block, self._k) // 2,
+    def thin(self) -> Gemm:
+        tile, config = self._tile, self._config
+        steps = math.ceil(self._k / (8 * tile.dot.lanes))
+        largest_sum = steps * 8 * tile.largest**2
+        in_int32 = config.narrowest_accumulator in ("folded", "int32")
+        columns_per_task = tile.columns * config.max_panels_per_task
+        bytes_in = dict.fromkeys(("a_data", "a_scales", "b_data", "b_scales", "out"), _U8)
+        launch = kernel(thin.multiply_thin, **bytes_in, batch_pairs=_I64, tile=tile).bind(
+            tasks=len(self._pairs) * math.ceil(self._b.rows / columns_per_task),
+            scratch_bytes=sum(thin.scratch_sizes(self._a.rows, steps, tile)),
+            blocks=self._k // GROUP,
+            columns_per_task=columns_per_task,
+            int32_spread=(_MAX_INT32 // largest_sum).bit_length() - 1 if in_int32 else -1,
+            **self._shared,
+        )
+        return lambda a_data, a_scales, b_data, b_scales, out, epilogue: launch(
+            a_data=a_data,
+            a_scales=a_scales,
+            b_data=b_data,
+            b_scales=b_scales,
+            out=out,
+            epilogue=epilogue,
         )
 
-    def _packing(self, a: _Side, all_tiles: int) -> Launch:
-        tile, workspace = self._tile, self.workspace
+    def tiled(self) -> Gemm:
+        a, tile = self._a, self._tile
+        all_tiles = math.prod(a.batch) * math.ceil(a.rows / tile.rows)
+        workspace = Workspace(
+            packed_a=all_tiles * (self._k // GROUP) * tile.a_words * 4,
+            a_shifts=all_tiles * (self._k // self._subgroup) * tile.rows * 4,
+            a_bases=math.prod(a.batch) * a.rows,
+            a_spreads=all_tiles,
+        )
+        packing, multiplying = self._packing(workspace, all_tiles), self._multiplying(workspace)
+
+        def run(
+            a_data: Any, a_scales: Any, b_data: Any, b_scales: Any, out: Any, epilogue: int
+        ) -> None:
+            memory = workspace.allocate()
+            packing(data=a_data, scales=a_scales, workspace=memory)
+            multiplying(
+                b_data=b_data, b_scales=b_scales, out=out, workspace=memory, epilogue=epilogue
+            )
+            workspace.give_back(memory)
+
+        return run
+
+    def _packing(self, workspace: Workspace, all_tiles: int) -> Launch:
+        tile = self._tile
         per_task = math.ceil(self._config.packing_elements_per_task / (tile.rows * self._k))
         bytes_in = dict.fromkeys(("data", "scales", "bases", "spreads"), _U8)
         return kernel(pack_a, **bytes_in, packed=_I32, shifts=_I32, tile=tile).bind(
@@ -124,62 +152,67 @@ class _Plan:
             shifts=workspace["a_shifts"],
             all_tiles=all_tiles,
             tiles_per_task=per_task,
-            rows=a.rows,
-            **self._along_k(a),
+            rows=self._a.rows,
+            max_fold=self._max_fold(tile.a_fold),
+            **self._along_k(self._a),
         )
 
-    def _multiplying(self, a: _Side, b: _Side, batches: int, dtype: torch.dtype) -> Launch:
+    def _multiplying(self, workspace: Workspace) -> Launch:
         tile, config = self._tile, self._config
-        tiles, panels = math.ceil(a.rows / tile.rows), math.ceil(b.rows / tile.columns)
+        tiles, panels = math.ceil(self._a.rows / tile.rows), math.ceil(self._b.rows / tile.columns)
         fitting = config.packed_a_bytes_per_task // (tile.rows * self._k)
         most_tiles = min(max(fitting, config.min_tiles_per_task), config.max_tiles_per_task)
         tiles_per_task = math.ceil(tiles / math.ceil(tiles / most_tiles))
-        row_tasks = batches * math.ceil(tiles / tiles_per_task)
+        row_tasks = len(self._pairs) * math.ceil(tiles / tiles_per_task)
         spare_panels = row_tasks * panels // (config.tasks_per_thread * self._threads)
         columns_per_task = tile.columns * min(max(spare_panels, 1), config.max_panels_per_task)
 
         # For each subgroup of a group, the bytes that belong to it.
         masks = np.eye(GROUP // self._subgroup, dtype=np.uint8).repeat(self._subgroup // 2, 1) * 255
-        ranges = "a_bases", "a_spreads", "b_bases", "b_spreads"
         chosen = kernel(
             multiply,
-            **dict.fromkeys((*ranges, "b_data", "b_scales", "out"), _U8),
+            **dict.fromkeys(("a_bases", "a_spreads", "b_data", "b_scales", "out"), _U8),
             **dict.fromkeys(("packed_a", "a_shifts", "masks"), _I32),
             batch_pairs=_I64,
             tile=tile,
         )
+        parts: dict[str, Any] = {
+            name: workspace[name] for name in ("packed_a", "a_shifts", "a_bases", "a_spreads")
+        }
         return chosen.bind(
-            tasks=row_tasks * math.ceil(b.rows / columns_per_task),
-            threads=self._threads,
+            tasks=row_tasks * math.ceil(self._b.rows / columns_per_task),
             scratch_bytes=sum(scratch_sizes(tiles_per_task, tile)),
-            **{name: self.workspace[name] for name in ("packed_a", "a_shifts", *ranges)},
+            **parts,
             masks=masks,
-            m=a.rows,
-            n=b.rows,
-            **self._along_k(b),
+            **self._along_k(self._b),
             tiles_per_task=tiles_per_task,
             columns_per_task=columns_per_task,
+            max_a_fold=self._max_fold(tile.a_fold),
+            max_b_fold=self._max_fold(tile.b_fold),
             **self._accumulator_limits(),
-            out_kind=OUTPUTS.index(str(dtype).removeprefix("torch.")),
-            itemsize=dtype.itemsize,
+            **self._shared,
         )
 
-    def _along_k(self, side: _Side) -> dict[str, int]:
+    def _along_k(self, side: Side) -> dict[str, int]:
         return {
             "subgroups": self._k // self._subgroup,
             "log2_per_group": (GROUP // self._subgroup).bit_length() - 1,
             "blocks": side.blocks,
+            "block_bytes": min(side.block * GROUP_BYTES // GROUP, self._k // 2),
             "log2_per_block": (side.block // self._subgroup).bit_length() - 1,
         }
 
+    def _max_fold(self, fold: int) -> int:
+        """A is packed a group at a time, so a group of several blocks cannot take their shifts."""
+        if self._config.narrowest_accumulator != "folded":
+            return -1
+        return fold if self._subgroup == GROUP and self._k <= _MAX_FOLDED_K else 0
+
     def _accumulator_limits(self) -> dict[str, int]:
-        largest_product, narrowest = max(self._tile.table) ** 2, self._config.narrowest_accumulator
-        int32_subgroups = (2**31 - 1) // (largest_product * GROUP)
+        largest_product, narrowest = self._tile.largest**2, self._config.narrowest_accumulator
+        int32_subgroups = _MAX_INT32 // (largest_product * GROUP)
         float64_spread = 53 - (largest_product * self._k).bit_length()
         return {
-            "int32_subgroups": int32_subgroups if narrowest == "int32" else 0,
+            "int32_subgroups": int32_subgroups if narrowest in ("folded", "int32") else 0,
             "float64_spread": float64_spread if narrowest != "wide" else -1,
         }
-
-
-_plan = lru_cache(maxsize=256)(_Plan)

@@ -13,6 +13,7 @@ import torch
 from ..simd import CACHE_LINE_BYTES, Pointer, inline
 
 _KEPT_BYTES = 4 << 20
+_KEPT_WORKSPACE_BYTES = 64 << 10
 _kept = threading.local()
 
 
@@ -47,9 +48,18 @@ class Workspace:
     def __init__(self, **sizes: int) -> None:
         *offsets, self.nbytes = accumulate(sizes.values(), initial=0)
         self._offsets = dict(zip(sizes, offsets, strict=True))
+        self._kept: list[torch.Tensor] = []
 
     def __getitem__(self, name: str) -> Part:
         return Part(self._offsets[name])
 
     def allocate(self) -> torch.Tensor:
-        return torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        try:
+            return self._kept.pop()
+        except IndexError:
+            return torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+
+    def give_back(self, memory: torch.Tensor) -> None:
+        """A small one is kept for the next call."""
+        if self.nbytes <= _KEPT_WORKSPACE_BYTES:
+            self._kept.append(memory)

@@ -19,6 +19,7 @@ _SHUFFLE = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.
 class ByteDot:
     """A way to multiply bytes from 0 to 127 by signed bytes, and add them up.
 
+    "vnni" takes the first up to 255, and so does "maddubs" while two products fit an int16.
     "maddubs" and "portable" keep a lane's sum as two int16 halves, until `finish`.
     """
 

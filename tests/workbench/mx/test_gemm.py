@@ -1,5 +1,6 @@
 """`wb.mx.gemm` around the sum: epilogue, batches, memory and refusals."""
 
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -10,7 +11,6 @@ from torch.profiler import profile
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, random_operand, rounded
 from workbench.kernels.cpu.runtime import scratch
-from workbench.mx import matmul
 
 M, N, K = 5, 7, 64
 each_method = pytest.mark.parametrize("method", ["fast", "slow"])
@@ -63,15 +63,28 @@ def test_nan_has_the_same_bits_by_both_methods(dtype):
 
 
 @each_method
-@pytest.mark.parametrize("part_elements", [8, 1 << 17])
-def test_batches_broadcast_with_their_own_scales_and_bias(method, part_elements, monkeypatch):
-    monkeypatch.setattr(matmul, "_PART_ELEMENTS", part_elements)
+def test_batches_broadcast_with_their_own_scales_and_bias(method):
     a, b, bias = random_operand((2, 1, M, K)), random_operand((3, N, K)), doubles(3, 1, N)
     plain = wb.mx.gemm(a, b, out_dtype=torch.float64, method=method)
     biased = wb.mx.gemm(a, b, bias=bias, out_dtype=torch.float64, method=method)
     for i, j in np.ndindex(2, 3):
         assert_same_bits(plain[i, j], exact_gemm(a[i, 0], b[j]))
     assert_same_bits(biased, plain + bias)
+
+
+@pytest.mark.parametrize("m", [1, M])
+def test_a_remembered_call_reads_the_operands_that_it_is_given(m):
+    first = random_operand((m, 128)), random_operand((N, 128))
+    others = [
+        (random_operand((m, 128)), random_operand((N, 128))),
+        (random_operand((m, 128), block=64), random_operand((N, 128))),
+        (random_operand((m, 128)), random_operand((2 * N, 128))[::2]),
+    ]
+    kept = wb.mx.gemm(*first)
+    for a, b in 2 * others:
+        for dtype in FORMATS:
+            assert_same_bits(wb.mx.gemm(a, b, out_dtype=dtype), exact_gemm(a, b, dtype))
+    assert_same_bits(kept, exact_gemm(*first, torch.float32))
 
 
 @each_method
@@ -100,12 +113,16 @@ def test_empty_sizes(method, m, n, k):
 )
 def test_working_memory(m, n, k, block, options, monkeypatch):
     a, b = (random_operand((rows, k), 127, 129, block) for rows in (m, n))
+    wb.mx.gemm(a, b, **options)  # Compiling is not counted.
     monkeypatch.setattr(scratch._kept, "scratch", (-1, None, 0), raising=False)
     with profile(profile_memory=True) as profiler:
+        tracemalloc.start()  # Scratch is NumPy's.
         out = wb.mx.gemm(a, b, **options)
+        scratch_peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     events = profiler.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    peak = np.cumsum([nbytes for _, nbytes in changes]).max()
+    peak = np.cumsum([nbytes for _, nbytes in changes]).max() + scratch_peak
     assert 0 < peak - out.nbytes <= 3 * (m + n) * k + torch.get_num_threads() * (4 << 20)
 
 

@@ -1,19 +1,27 @@
-"""Time the exact MXFP4 GEMM, from packed operands, beside f32 BLAS on decoded ones."""
+"""Time the exact MXFP4 GEMM, from packed operands, beside inexact products on converted ones."""
 
 import argparse
 import math
 from statistics import geometric_mean
 
+import pandas as pd
+
 from workbench.cli.bench.scorecard import Scorecard, add_arguments, least
+from workbench.experiment import Results
+from workbench.kernels.cpu.simd import BEST_ISA
+from workbench.machine import measured_ceilings
 from workbench.studies import mx_check
 from workbench.studies import mx_gemm as study
+from workbench.studies import mx_gemm_peers as peers
 from workbench.studies.findings import mean_speedup, speedups
 
 __all__ = ["add_arguments", "run"]
 
 _SQUARE = [(1500, 1500, 512), (512, 512, 1024), (2048, 2048, 2048)]
 _THIN = [(1, 4096, 4096), (16, 4096, 4096)]
+_SMALL = (64, 64, 128)
 _TINY = [(32, 32, 256)]
+_HELD_BACK = 0.6  # A tuned BLAS reaches over three quarters of the ceiling.
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,10 +40,22 @@ def run(arguments: argparse.Namespace) -> int:
     for (m, n, k), ratio in zip(thin_shapes, study.over_best_blas(thin), strict=False):
         card.at_least(f"over the faster BLAS: {m}×{n}×{k}", ratio, 2)
 
+    small = card.run(study.against_blas([_SMALL], "small"), "fast")
+    card.at_least("over torch f32: 64×64×128", mean_speedup(small, "fast", study.BLAS[0]), 1)
+
+    narrow = card.run(peers.against_narrow(square_shapes, "narrow square"), "fast", 15.0)
+    card.at_least("over torch int8: worst case", least(speedups(narrow, "fast", peers.INT8)), 1)
+    vector = card.run(peers.against_narrow(thin_shapes[:1], "narrow thin"), "fast", 15.0)
+    card.at_least("over MatMulNBits: 1×4096×4096", mean_speedup(vector, "fast", peers.INT4), 1)
+    _print_shares(card, square, narrow)
+
+    fused = card.run(peers.with_epilogue(square_shapes), "plain", 10.0)
+    card.at_most("an epilogue: worst cost", 1 / least(speedups(fused, "fused", "plain")), 1.3)
+
     hard = card.run(study.hard_data(square_shapes), "normal", 10.0)
     for data, limit in (("spread of 8", 1.5), ("zero blocks", 1.5), ("whole range", 40)):
-        cost = 1 / least(speedups(hard, data, "normal"))
-        card.at_most(f"{data}: worst cost over normal data", cost, limit)
+        cost = 1 / least(speedups(hard, data, "unfolded"))
+        card.at_most(f"{data}: worst cost over unfolded normal data", cost, limit)
 
     for experiment in (study.quantizing, study.dequantizing):
         codec = card.run(experiment(256 if card.quick else 4096), "ours", 12.0)
@@ -49,3 +69,24 @@ def run(arguments: argparse.Namespace) -> int:
     print(diagnoses.to_string(index=False, float_format="{:.2f}".format), end="\n\n")
     card.at_most("the slowest diagnosis", diagnoses.seconds.max(), 5, " s")
     return card.finish(square)
+
+
+def _print_shares(card: Scorecard, square: Results, narrow: Results) -> None:
+    ceilings = measured_ceilings()
+    blas = peers.shares(square, ceilings, dict.fromkeys(study.BLAS, "f32"))
+    integers = peers.shares(
+        narrow, ceilings, dict.fromkeys(("fast", peers.INT8, peers.INT4), "int8")
+    )
+    print("Share of the ceiling: int8's for the integer products, f32's for BLAS")
+    print(pd.concat([integers, blas], axis=1).to_string(float_format="{:.0%}".format), end="\n\n")
+    if not card.quick:
+        for name, share in blas.max().items():
+            if share < _HELD_BACK:
+                print(f"{name} is HELD BACK here: at best {share:.0%} of the ceiling.")
+    if "fast" not in integers:
+        return
+    share = geometric_mean(integers["fast"])
+    fair = share * ceilings.gflops["int8"] / ceilings.gflops["f32"]
+    print(f"Over a BLAS that ran at the f32 ceiling, ours would be {fair:.2f}×.", end="\n\n")
+    if BEST_ISA.name == "avx2":
+        card.at_least("share of the int8 ceiling: geometric mean", 100 * share, 65, "%")

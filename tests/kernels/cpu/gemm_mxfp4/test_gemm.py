@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -18,14 +19,21 @@ ONE, MINUS_ONE = 2, 10
 
 
 @pytest.fixture(params=[*(isa.name for isa in HOST_ISAS), "slow"], scope="module")
-def gemm(request, configured):
-    def in_that_instruction_set(*operands, **options):
-        with configured("GEMM_MXFP4", isa=INSTRUCTION_SETS[request.param]):
-            return wb.mx.gemm(*operands, **options)
+def gemm(request):
+    if request.param == "slow":
+        return partial(wb.mx.gemm, method="slow")
+    usual = defaults.gemm_mxfp4(INSTRUCTION_SETS[request.param])
+    configs = [replace(usual, min_rows_to_pack=rows) for rows in (1, 1 << 20)]
 
-    return (
-        partial(wb.mx.gemm, method="slow") if request.param == "slow" else in_that_instruction_set
-    )
+    def tiled_and_thin(*operands, **options):
+        results = []
+        for config in configs:
+            with mock.patch.object(defaults, "GEMM_MXFP4", config):
+                results.append(wb.mx.gemm(*operands, **options))
+        assert_same_bits(*results)
+        return results[0]
+
+    return tiled_and_thin
 
 
 def assert_exact(gemm, a, b, dtypes=FORMATS):
@@ -33,11 +41,11 @@ def assert_exact(gemm, a, b, dtypes=FORMATS):
         assert_same_bits(gemm(a, b, out_dtype=dtype), exact_gemm(a, b, dtype))
 
 
-@pytest.mark.parametrize("spread", [0, 6, 9, 12, 17, 20, 60, 254])
+@pytest.mark.parametrize("spread", [0, 3, 4, 6, 9, 12, 17, 20, 60, 254])
 def test_spreads_that_need_each_accumulator(gemm, spread):
-    # 5 rows leave a tile of one; 19 columns a ragged panel; 1088 elements a second chunk.
+    # 7 rows leave a ragged tile; 19 columns a ragged panel; 1088 elements a second chunk.
     low = 127 - spread // 2
-    a, b = (random_operand((rows, 1088), low, low + spread) for rows in (5, 19))
+    a, b = (random_operand((rows, 1088), low, low + spread) for rows in (7, 19))
     assert_exact(gemm, a, b)
 
 
@@ -54,6 +62,45 @@ def test_the_largest_sums_at_every_accumulators_edge(gemm, k):
         for b_spread in {0, min(total, 14), min(total, 15), total}:
             a, b = sixes(total - b_spread, 0x77), sixes(b_spread, 0xFF if total % 2 else 0x77)
             assert_exact(gemm, a, b, [torch.float64])
+
+
+@pytest.mark.parametrize("k", [1 << 17, (1 << 17) + 32, 1 << 18, (1 << 18) + 32])
+def test_the_largest_folded_sums_at_the_longest_k(gemm, k):
+    scales = torch.full((1, k // 32), 130, dtype=torch.uint8)
+    scales[0, 0] = 127
+    for byte, sign in ((0x77, 1), (0xFF, -1)):
+        a, b = (wb.mx.MXTensor(torch.full((1, k // 2), x).byte(), scales) for x in (0x77, byte))
+        assert gemm(a, b, out_dtype=torch.float64).item() == sign * 36 * (32 + 64 * (k - 32))
+
+
+def test_folded_tiles_and_panels_beside_others(gemm):
+    a, b = random_operand((20, 224), 125, 128), random_operand((150, 224), 125, 128)
+    a.scales[7, 2], a.scales[19, 0], b.scales[70, 6], b.scales[149, 1] = 121, 0, 133, 145
+    a.scales[1, 3] = b.scales[2, 4] = 0  # Blocks of zeros, whose scales do not count.
+    a.data[1, 48:64] = b.data[2, 64:80] = 0x80
+    assert_exact(gemm, a, b, [torch.float64])
+
+
+@pytest.mark.parametrize("k", range(32, 320, 32))
+def test_a_row_that_ends_inside_a_register(gemm, k):
+    for spread in (3, 40):
+        a, b = (random_operand((rows, k), 100, 100 + spread) for rows in (2, 5))
+        assert_exact(gemm, a, b, [torch.float64])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int32])
+def test_the_fused_epilogue_reads_terms_of_any_dtype_and_strides(gemm, dtype):
+    def term(*shape):
+        return (100 * torch.randn(shape, dtype=torch.float64)).to(dtype)
+
+    m, n = 7, 131
+    a, b = random_operand((2, m, 128), 125, 129), random_operand((n, 128), 125, 129)
+    for c in (term(2, m, n), term(n, m).T, term(2, 1, 2 * n)[..., ::2], term(m, 1)):
+        terms = {"c": c, "bias": term(n), "row_scale": term(m), "col_scale": term(2 * n)[::2]}
+        options = {**terms, "alpha": 0.7, "beta": -1.3, "activation": "relu"}
+        for out_dtype in FORMATS:
+            expected = wb.mx.gemm(a, b, out_dtype=out_dtype, method="slow", **options)
+            assert_same_bits(gemm(a, b, out_dtype=out_dtype, **options), expected)
 
 
 def test_cancellation_between_scales_far_apart(gemm):
@@ -150,20 +197,22 @@ def test_many_tasks_give_the_same_bits_on_any_number_of_threads():
 @pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
 def test_the_config_chooses_the_instruction_set(configured, isa):
     a = random_operand((5, 64))
-    with configured("GEMM_MXFP4", isa=isa), record_launches() as launches:
+    with configured("GEMM_MXFP4", **vars(defaults.gemm_mxfp4(isa))), record_launches() as launches:
         wb.mx.gemm(a, a)
     assert [each.kinds["tile"].dot.isa for each in launches[-2:]] == [isa, isa]
 
 
 OTHER_CONFIGS = {
     # LLVM splits the portable path's vectors, so a 512-bit CPU's indexing runs on any.
-    "512 bits": {"isa": replace(INSTRUCTION_SETS["portable"], vector_bits=512)},
-    "3 by 3": {"tile_rows": 3, "tile_registers": 3, "chunk_subgroups": 16},
+    "512 bits": vars(defaults.gemm_mxfp4(replace(INSTRUCTION_SETS["portable"], vector_bits=512))),
+    "3 by 3": {"tile_rows": 3, "tile_registers": 3, "shifted_rows": 1, "chunk_subgroups": 16},
     "small tasks": {
+        "min_tiles_per_task": 1,
         "max_tiles_per_task": 1,
         "packing_elements_per_task": 1,
         "products_per_thread": 1,
     },
+    "int32": {"narrowest_accumulator": "int32"},
     "float64": {"narrowest_accumulator": "float64"},
     "wide": {"narrowest_accumulator": "wide"},
 }
@@ -177,7 +226,9 @@ def test_other_configs_give_the_same_bits(configured, name):
             assert_exact(wb.mx.gemm, a, b, [torch.bfloat16, torch.float64])
 
 
-@pytest.mark.parametrize("change", [{"chunk_subgroups": 24}, {"narrowest_accumulator": "int16"}])
+@pytest.mark.parametrize(
+    "change", [{"chunk_subgroups": 24}, {"narrowest_accumulator": "int16"}, {"shifted_rows": 5}]
+)
 def test_a_config_that_cannot_work_is_refused(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         replace(defaults.GEMM_MXFP4, **change)
