@@ -1,3 +1,5 @@
+import re
+
 import matplotlib
 import pytest
 import torch
@@ -8,8 +10,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU host may lack what the other tests import."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.(needs_)?gpu", collection_path.read_text("utf-8")) or None
+    return None
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("needs_gpu"):
+        item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("needs_gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 

@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import workbench as wb
+from tests.processes import python
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,6 +42,21 @@ def test_a_bare_checkout_works_without_triton_or_notebook_packages():
     command = [sys.executable, "-c", WITHOUT_EXTRAS]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+ON_A_GPU_HOST = """
+import sys, pytest
+absent = "IPython ipywidgets papermill nbconvert nbformat jupyter_client gguf gfloat torchao"
+sys.modules.update(dict.fromkeys(absent.split()))
+sys.exit(pytest.main(["-m", "gpu", "--collect-only", "-q"]))
+"""
+
+
+def test_the_gpu_tests_are_collected_without_notebook_or_format_packages():
+    listed = python("-c", ON_A_GPU_HOST)
+    for name in ("gpu/test_softmax.py", "gpu/test_mx_gemm.py", "test_cuda.py", "dot_bit_for_bit"):
+        assert name in listed
+    assert "test_against_torch" not in listed
 
 
 def test_every_public_name_resolves():

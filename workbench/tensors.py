@@ -17,6 +17,7 @@ FLOAT_NAMES = {
     torch.float64: "float64",
 }
 _LONGEST_SHAPE = 64
+_SMALL_ELEMENTS = 1 << 19
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -81,6 +82,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def new_like(x: torch.Tensor) -> torch.Tensor:
+    if x.numel() >= _SMALL_ELEMENTS and x.is_cpu and x.is_contiguous():
+        return empty(x.shape, x.dtype)
+    return torch.empty_like(x)
 
 
 @cache

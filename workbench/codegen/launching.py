@@ -9,14 +9,20 @@ import torch
 from workbench.emulator import emulating_cpu_launches
 from workbench.observation import gpu_target
 from workbench.triton_support import require_triton
-from workbench.triton_support.targets import TARGETS
+from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS, Target
 
 
 class Gpu(NamedTuple):
-    """What a kernel is about to be compiled for. Without a target there is no `arch`."""
+    """What a kernel is about to be compiled for. With no target, `arch` is None."""
 
     arch: int | str | None
     warp_size: int
+    multiprocessors: int
+    l2_bytes: int
+
+    @classmethod
+    def of(cls, target: Target) -> "Gpu":
+        return cls(target.arch, target.warp_size, target.multiprocessors, target.l2_mib << 20)
 
 
 @contextmanager
@@ -26,13 +32,14 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
     from workbench.triton_support.driver import current_architecture
 
     if (name := gpu_target.get()) is not None:
-        yield Gpu(TARGETS[name].arch, TARGETS[name].warp_size)
+        yield Gpu.of(TARGETS[name])
     elif device.type == "cuda":
         with torch.cuda.device(device):
-            yield Gpu(*current_architecture())
+            card = torch.cuda.get_device_properties(device)
+            yield Gpu(*current_architecture(), card.multi_processor_count, card.L2_cache_size)
     elif device.type == "cpu":
         with emulating_cpu_launches():
-            yield Gpu(None, 32)
+            yield Gpu.of(DEFAULT_TARGET)._replace(arch=None)
     elif device.type == "meta":
         yield None
     else:

@@ -1,8 +1,6 @@
 """`wb.softmax`: check the arguments and pick a backend."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,17 +8,16 @@ import torch
 
 from workbench.arguments import as_integer, require_choice
 from workbench.observation import gpu_target
+from workbench.ops.numba_softmax import contiguous_plan, numba_softmax
 from workbench.ops.overlap import check_arrays_apart, check_no_overlap
+from workbench.ops.softmax_gradient import softmax_gradient
 from workbench.reference.softmax import softmax as reference_softmax
-from workbench.tensors import FLOAT_NAMES, as_tensor, empty, float_name
+from workbench.tensors import as_tensor, float_name, new_like
 from workbench.tracing import is_traced
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray)
 Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
-_Problem = tuple[str, torch.Size, tuple[int, ...], tuple[int, ...], int, bool]
 
-_BACKENDS = ("auto", "numba", "triton", "reference")
-_SMALL_ELEMENTS = 1 << 19
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,6 +39,9 @@ def softmax(
     """
     if not isinstance(x, torch.Tensor):
         return _softmax_of_array(x, dim, out, backend, vector_bits, masked_rows)
+    is_default = vector_bits is None and backend == "auto" and masked_rows == "nan"
+    if is_default and (result := _plain_softmax(x, dim, out)) is not None:
+        return result
     tensor, traced = as_tensor("x", x), is_traced()
     float_name("x's dtype", tensor.dtype)
     dim = _checked_dim(dim, tensor.ndim)
@@ -55,7 +55,7 @@ def softmax(
     if out is None:
         if tensor.requires_grad and torch.is_grad_enabled():
             return _WithGradient.apply(tensor, call)  # type: ignore[no-any-return,no-untyped-call]
-        return _run(tensor, _new_like(tensor), *call)
+        return _run(tensor, new_like(tensor), *call)
     _check_out(tensor, out)
     if not tensor.is_meta:
         check_no_overlap(tensor, out)
@@ -72,11 +72,28 @@ def launch_softmax(
     return _run(x, out, _backend(backend, x), dim, bits, masked_rows == "zero")
 
 
-def jacobian_product(result: torch.Tensor, vector: torch.Tensor, dim: int) -> torch.Tensor:
-    """The Jacobian of the softmax that gave `result`, times `vector`."""
-    wide = result.to(torch.promote_types(result.dtype, torch.float32))
-    products = vector * wide
-    return (products - wide * products.sum(dim, keepdim=True)).to(result.dtype)
+def _plain_softmax(x: torch.Tensor, dim: int, out: Any) -> torch.Tensor | None:
+    """The usual call, with no more checks than it needs. None for any other, and for a bad one."""
+    if is_traced() or gpu_target.get() or type(dim) is not int or not _is_plain(x):
+        return None
+    shape, dtype = x.shape, x.dtype
+    if (launch := contiguous_plan(dtype, shape, dim, torch.get_num_threads())) is None:
+        return None
+    if out is None:
+        out = new_like(x)
+    else:
+        is_alike = _is_plain(out) and out.dtype is dtype and out.shape == shape
+        if not is_alike or 0 < abs(x.data_ptr() - out.data_ptr()) < x.nbytes:
+            return None
+        torch.autograd.graph.increment_version(out)
+    launch(x=x, out=out)
+    return out  # type: ignore[no-any-return]
+
+
+def _is_plain(x: object) -> bool:
+    if type(x) is not torch.Tensor or x.layout is not torch.strided or x.is_nested:
+        return False
+    return x.is_cpu and x.is_contiguous() and not (x.requires_grad or x.is_neg())
 
 
 def _softmax_when_traced(
@@ -84,50 +101,11 @@ def _softmax_when_traced(
 ) -> torch.Tensor:
     from workbench.ops.traced_softmax import traced_softmax  # It registers an operator.
 
-    require_choice("backend", backend, _BACKENDS)
+    require_choice("backend", backend, _CHOICES)
     if out is not None:
         _check_out(x, out)
     result: torch.Tensor = traced_softmax(x, dim, backend, *options)
     return result if out is None else out.copy_(result)
-
-
-def numba_softmax(
-    x: torch.Tensor,
-    out: torch.Tensor,
-    dim: int,
-    vector_bits: int | None,
-    zero_masked: bool,
-    algorithm: str = "auto",
-) -> None:
-    """Launch on checked arguments. `algorithm` forces one kernel, for the study of them."""
-    problem = FLOAT_NAMES[x.dtype], x.shape, x.stride(), out.stride(), dim, zero_masked
-    _planner()(problem, torch.get_num_threads(), vector_bits, algorithm)(x=x, out=out)
-
-
-def widest_cpu_vector_bits() -> int:
-    from workbench.kernels.cpu.defaults import SOFTMAX
-
-    return SOFTMAX.isa.vector_bits
-
-
-@cache
-def _planner() -> Any:
-    from workbench.kernels.cpu.defaults import SOFTMAX  # Numba is slow to import
-    from workbench.kernels.cpu.softmax.plan import plan
-
-    # The config is made on a miss only: hashing one would show in a small call.
-    @lru_cache(maxsize=1024)
-    def planned(problem: _Problem, threads: int, vector_bits: int | None, algorithm: Any) -> Any:
-        config = replace(SOFTMAX, vector_bits=vector_bits, algorithm=algorithm)
-        return plan(*problem, threads, config)
-
-    return planned
-
-
-def _numba(x: torch.Tensor, out: torch.Tensor, dim: int, bits: int | None, zero: bool) -> None:
-    if bits is not None and bits > (widest := widest_cpu_vector_bits()):
-        raise ValueError(f"vector_bits = {bits} is wider than this CPU's; use at most {widest}.")
-    numba_softmax(x, out, dim, bits, zero)
 
 
 def _triton(x: torch.Tensor, out: torch.Tensor, dim: int, bits: int | None, zero: bool) -> None:
@@ -140,44 +118,41 @@ def _reference(x: torch.Tensor, out: torch.Tensor, dim: int, bits: int | None, z
     out.copy_(reference_softmax(x, dim, zero))
 
 
-def _backend(name: str, x: torch.Tensor) -> Backend:
-    require_choice("backend", name, _BACKENDS)
-    if name == "reference":
-        return _reference
-    if name == "triton" or (name == "auto" and (gpu_target.get() or not x.is_cpu)):
-        return _triton
-    if not x.is_cpu:
+_BACKENDS: dict[str, Backend] = {"numba": numba_softmax, "triton": _triton, "reference": _reference}
+_CHOICES = ("auto", *_BACKENDS)
+
+
+def _backend(name: str, x: torch.Tensor) -> str:
+    require_choice("backend", name, _CHOICES)
+    if name == "auto":
+        return "triton" if gpu_target.get() or not x.is_cpu else "numba"
+    if name == "numba" and not x.is_cpu:
         raise ValueError(f"backend = 'numba' cannot read x on {x.device}; pass x.cpu().")
-    return _numba
+    return name
 
 
 def _run(
-    x: torch.Tensor, out: torch.Tensor, backend: Backend, dim: int, bits: int | None, zero: bool
+    x: torch.Tensor, out: torch.Tensor, backend: str, dim: int, bits: int | None, zero: bool
 ) -> torch.Tensor:
     if not x.ndim:
-        backend(x[None], out[None], 0, bits, zero)
+        _BACKENDS[backend](x[None], out[None], 0, bits, zero)
     elif x.numel():
-        backend(x, out, dim, bits, zero)
+        _BACKENDS[backend](x, out, dim, bits, zero)
     return out
-
-
-def _new_like(x: torch.Tensor) -> torch.Tensor:
-    if x.numel() >= _SMALL_ELEMENTS and x.is_cpu and x.is_contiguous():
-        return empty(x.shape, x.dtype)
-    return torch.empty_like(x)
 
 
 class _WithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, call: tuple[Backend, int, int | None, bool]) -> Any:
-        result = _run(x, _new_like(x), *call)
+    def forward(context: Any, x: torch.Tensor, call: tuple[str, int, int | None, bool]) -> Any:
+        result = _run(x, new_like(x), *call)
         context.save_for_backward(result)
-        context.dim = call[1]
+        context.backend, context.dim = call[:2]
         return result
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return jacobian_product(context.saved_tensors[0], gradients[0], context.dim), None
+        (result,) = context.saved_tensors
+        return softmax_gradient(result, gradients[0], context.dim, context.backend), None
 
 
 def _softmax_of_array(

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from workbench.ops.softmax import jacobian_product, launch_softmax
+from workbench.ops.softmax import launch_softmax
+from workbench.ops.softmax_gradient import jacobian_product
 
 _NAME = "workbench::softmax"
 torch.library.define(

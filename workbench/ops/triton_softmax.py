@@ -1,11 +1,16 @@
 """The Triton path of `softmax`: choose the width of a load, and present the tensors as rows."""
 
 import math
+import operator
+from typing import TYPE_CHECKING
 
 import torch
 
 from workbench.codegen.launching import launching
 from workbench.observation import gpu_target
+
+if TYPE_CHECKING:
+    from workbench.kernels.gpu.softmax.plan import Loads
 
 WIDEST_BITS = 128
 
@@ -25,19 +30,40 @@ def triton_softmax(
     staged = destination is None
     if destination is None:
         destination = torch.empty_like(source, memory_format=torch.contiguous_format)
-    if vector_bits is None:
-        counts = [*_counts(source).values(), *_counts(destination).values()]
-        vec = math.gcd(WIDEST_BITS // (8 * x.itemsize), *counts)
-    else:
-        vec = vector_bits // (8 * x.itemsize)
 
     with launching(x.device) as gpu:
-        from workbench.kernels.gpu.softmax import launch
+        from workbench.kernels.gpu.softmax.plan import Loads, launch
 
+        if vector_bits is None:
+            loads = _widest_loads(source, destination)
+        else:
+            loads = Loads(vector_bits // (8 * x.itemsize), peel=False)
         if gpu is not None:
-            launch(source, destination, vec, zero_masked_rows, gpu.warp_size)
+            launch(source, destination, loads, zero_masked_rows, gpu)
     if staged and gpu_target.get() is None:  # Under `inspect` no kernel has written anything.
         out.copy_(destination.view(out.shape))
+
+
+def triton_backward(y: torch.Tensor, g: torch.Tensor, out: torch.Tensor) -> None:
+    """Along the last axis of three contiguous tensors of one shape and dtype. `out` is new."""
+    y, g, out = (each.view(-1, y.shape[-1]) for each in (y, g, out))
+    y, g = (each.clone() if each.data_ptr() % 16 else each for each in (y, g))
+    with launching(y.device) as gpu:
+        from workbench.kernels.gpu.softmax.plan import launch_backward
+
+        if gpu is not None:
+            launch_backward(y, g, out, _widest_loads(y, out), gpu)
+
+
+def _widest_loads(x: torch.Tensor, out: torch.Tensor) -> "Loads":
+    """A wide row need not be aligned, so long as it lies as far off in `out` as in `x`."""
+    from workbench.kernels.gpu.softmax.plan import MIN_PEELED_COLS, Loads
+
+    widest, counts = WIDEST_BITS // (8 * x.itemsize), (_counts(x).values(), _counts(out).values())
+    aligned = math.gcd(widest, *counts[0], *counts[1])
+    alike = math.gcd(widest, *map(operator.sub, *counts))
+    is_peeled = alike > aligned and x.shape[1] >= MIN_PEELED_COLS
+    return Loads(alike if is_peeled else aligned, is_peeled)
 
 
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,6 +1,6 @@
 """The experiments of `workbench bench gpu`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,9 +15,12 @@ from workbench.codegen.inspection import device_target
 from workbench.experiment import Experiment, Results, Variant, grid
 from workbench.machine import Ceilings
 from workbench.ops.softmax import softmax
+from workbench.ops.softmax_gradient import softmax_gradient
 from workbench.reference.softmax import softmax as exact_softmax
-from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, Shape
+from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, VOCABULARIES, Shape
 from workbench.triton_support.targets import FP4_TARGETS
+
+_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,17 @@ class Plan:
         *FLYDSL_CASES,
         (70, 33, "f64"),  # several rows a program
         (64, 32768, "bf16"),  # the widest row in registers
-        (64, 50257, "f16"),  # streamed, one element at a time
+        (64, 50257, "f16"),  # split, with edges
+        (512, 50257, "bf16"),  # streamed
         (4, 1048577, "f32"),
     )
-    special_widths: tuple[int, ...] = (1000, 70000)
+    special_widths: tuple[int, ...] = (1000, 70001)
     vector_shapes: tuple[Shape, ...] = FLYDSL_TIMED
-    widths: tuple[int, ...] = tuple(2**power for power in range(8, 19))
+    widths: tuple[int, ...] = tuple(sorted([*(2**power for power in range(8, 19)), *VOCABULARIES]))
     elements: int = 2**26
     """In each case of the sweep over widths: even at the widest, a row for every multiprocessor."""
+    few_rows: tuple[Shape, ...] = ((1, 151936, "f32"), (8, 128256, "f32"), (32, 50257, "bf16"))
+    backward_widths: tuple[int, ...] = (1024, 16384, 50257, 128256)
     gemm_shapes: tuple[tuple[int, int, int], ...] = (
         (1000, 1500, 512),
         (16, 4096, 4096),
@@ -44,18 +50,24 @@ class Plan:
     ceilings: Ceilings | bool = True
 
 
-def run(plan: Plan, device: str, folder: Path, *, overwrite: bool = False) -> Iterator[Results]:
-    """Run each experiment into its own subfolder, or finish what an earlier run left there."""
+def run(
+    plan: Plan, device: str, folder: Path, parts: Collection[str], *, overwrite: bool = False
+) -> Iterator[Results]:
+    """Run each part into its own subfolder, or finish what an earlier run left there.
+
+    Cases run in a worker process, since one illegal access spoils a process's GPU for good.
+    """
     with _matmul_adding_in_f32():
-        for make in (_correctness, _vectors, _copy, _widths, _gemm):
-            experiment = make(plan, device)
-            yield experiment.run(
-                store=folder / experiment.name,
-                overwrite=overwrite,
-                rounds=3 if make is _correctness else plan.rounds,
-                budget=2.0,
-                ceilings=plan.ceilings,
-            )
+        for make in (_correctness, _vectors, _copy, _widths, _few_rows, _backward, _gemm):
+            if (experiment := make(plan, device)).name in parts:
+                yield experiment.run(
+                    store=folder / experiment.name,
+                    overwrite=overwrite,
+                    rounds=3 if make is _correctness else plan.rounds,
+                    budget=2.0,
+                    ceilings=plan.ceilings,
+                    timeout=_TIMEOUT_SECONDS,
+                )
 
 
 def _correctness(plan: Plan, device: str) -> Experiment:
@@ -103,12 +115,12 @@ def _vectors(plan: Plan, device: str) -> Experiment:
 
 
 def _copy(plan: Plan, device: str) -> Experiment:
-    """The same bytes as each case of the sweep, moved with no arithmetic."""
+    """The bytes of a case of the sweep. In a CUDA graph, `clone` can run at half speed."""
     return Experiment(
         "copy",
         cases=grid(dtype=["bf16", "f32"]),
         inputs=lambda dtype: (_normal(1, plan.elements, dtype, device),),
-        variants={"copy": torch.clone},
+        variants={"copy": torch.clone, "elementwise": lambda x: x * 1},
         check=lambda output, x: torch.equal(output, x),
     )
 
@@ -123,8 +135,35 @@ def _widths(plan: Plan, device: str) -> Experiment:
             prepare=lambda x: (_compiled_softmax(x.shape, x.dtype, plan.compiler), x),
         ),
     }
-    shapes = [(plan.elements // n, n, dtype) for dtype in ("bf16", "f32") for n in plan.widths]
-    return _softmax_experiment("widths", tuple(shapes), device, variants)
+    return _softmax_experiment("widths", _sweep(plan.elements, plan.widths), device, variants)
+
+
+def _few_rows(plan: Plan, device: str) -> Experiment:
+    variants = {
+        "ours": Variant(partial(softmax, backend="triton")),
+        "torch": Variant(_torch_softmax),
+    }
+    return _softmax_experiment("few_rows", plan.few_rows, device, variants)
+
+
+def _backward(plan: Plan, device: str) -> Experiment:
+    """The kernels alone, without autograd."""
+
+    def inputs(rows: int, cols: int, dtype: str) -> tuple[torch.Tensor, torch.Tensor]:
+        x, g = (_normal(rows, cols, dtype, device) for _ in range(2))
+        return x.softmax(-1), g
+
+    def theirs(y: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+        return torch._softmax_backward_data(g, y, -1, y.dtype)
+
+    return Experiment(
+        "backward",
+        cases=_cases(_sweep(plan.elements, plan.backward_widths)),
+        inputs=inputs,
+        variants={"ours": partial(softmax_gradient, dim=-1, backend="triton"), "torch": theirs},
+        reference=lambda y, g: theirs(y.double(), g.double()),
+        flops=lambda rows, cols: 4 * rows * cols,
+    )
 
 
 def _gemm(plan: Plan, device: str) -> Experiment:
@@ -168,6 +207,10 @@ def _softmax_experiment(
         reference=lambda x: exact_softmax(x, -1),
         flops=lambda rows, cols: 5 * rows * cols,
     )
+
+
+def _sweep(elements: int, widths: tuple[int, ...]) -> tuple[Shape, ...]:
+    return tuple((elements // n, n, dtype) for dtype in ("bf16", "f32") for n in widths)
 
 
 def _cases(shapes: tuple[Shape, ...]) -> list[dict[str, Any]]:

@@ -1,6 +1,8 @@
-"""Read the folder that `workbench bench gpu` wrote, on any machine."""
+"""Pack and read the results of `workbench bench gpu`, on any machine."""
 
 import os
+import tempfile
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,16 +12,32 @@ from matplotlib.axes import Axes
 from workbench.charts import style
 from workbench.experiment import Results, load
 from workbench.studies.compiled_code import mark_row_widths
+from workbench.studies.softmax_shapes import VOCABULARIES
 
-PARTS = ("correctness", "vectors", "copy", "widths", "gemm")
-BASELINES = {"vectors": "scalar", "gemm": "decode + matmul"}
+PARTS = ("correctness", "vectors", "copy", "widths", "few_rows", "backward", "gemm")
+BASELINES = {
+    "vectors": "scalar",
+    "few_rows": "torch",
+    "backward": "torch",
+    "gemm": "decode + matmul",
+}
 _PEERS = ("torch", "torch.compile")
 
 
 def load_parts(folder: str | os.PathLike[str]) -> dict[str, Results]:
-    """The experiments that finished at least one case."""
-    paths = [Path(folder, name).expanduser() for name in PARTS]
-    parts = {path.name: load(path) for path in paths if any(path.glob("cases/*.parquet"))}
+    """The experiments that finished at least one case, from their folder or its packed file."""
+    path = Path(folder).expanduser()
+    with tempfile.TemporaryDirectory() as unpacked:
+        if path.is_file():
+            try:
+                with zipfile.ZipFile(path) as packed:
+                    packed.extractall(unpacked)
+            except zipfile.BadZipFile as error:
+                raise ValueError(
+                    f"folder = '{folder}' is no whole file of --pack: {error}."
+                ) from None
+            path = Path(unpacked)
+        parts = {part.name: load(part) for part in _finished(path)}
     if not parts:
         raise FileNotFoundError(
             f"folder = '{folder}' holds no results; name one that `workbench bench gpu` wrote."
@@ -27,15 +45,29 @@ def load_parts(folder: str | os.PathLike[str]) -> dict[str, Results]:
     return parts
 
 
+def pack(folder: Path, file: Path) -> None:
+    """A zip file of the parts. It replaces `file` only once it is whole."""
+    with tempfile.TemporaryDirectory(dir=file.parent) as aside:
+        with zipfile.ZipFile(Path(aside, file.name), "w", zipfile.ZIP_DEFLATED) as packed:
+            for member in sorted(each for part in _finished(folder) for each in part.rglob("*")):
+                packed.write(member, member.relative_to(folder))
+        Path(aside, file.name).replace(file)
+
+
+def _finished(folder: Path) -> list[Path]:
+    return [folder / name for name in PARTS if any((folder / name).glob("cases/*.parquet"))]
+
+
 def targets(parts: Mapping[str, Results]) -> pd.DataFrame:
     """Our softmax at each width, against the aims that it has for an H100.
 
-    Those are 90% of a copy's bandwidth from 1K to 32K, 75% above, and never slower than a peer.
+    Those are 90% of a copy's bandwidth from 1K to 32K and at real vocabularies, 80% at other
+    wide rows, and never slower than a peer.
     """
     frame = parts["widths"].frame
     table = frame.loc[frame["variant"] == "ours", ["dtype", "cols", "gb_per_s"]]
     table["of_copy"] = table["gb_per_s"] / table["dtype"].map(_copy_bandwidth(parts))
-    table["aim"] = [0.0 if n < 1024 else 0.9 if n <= 32768 else 0.75 for n in table["cols"]]
+    table["aim"] = table["cols"].map(_aim)
     for peer in _PEERS:
         speedups = parts["widths"].speedup(peer).query("variant == 'ours'")
         names = {"speedup": f"over {peer}", "verdict": f"verdict on {peer}"}
@@ -80,7 +112,7 @@ def plot_widths(parts: Mapping[str, Results], dtype: str, ax: Axes | None = None
             va="bottom",
             fontsize=style.FONT_POINTS,
         )
-    mark_row_widths(ax, frame["cols"])
+    mark_row_widths(ax, frame.loc[~frame["cols"].isin(VOCABULARIES), "cols"])
     ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.05 * ax.get_ylim()[1]))
     ax.legend(frameon=False, loc="lower right", fontsize=style.FONT_POINTS)
     style.set_title(
@@ -89,7 +121,12 @@ def plot_widths(parts: Mapping[str, Results], dtype: str, ax: Axes | None = None
     return ax
 
 
+def _aim(cols: int) -> float:
+    return 0.0 if cols < 1024 else 0.9 if cols <= 32768 or cols in VOCABULARIES else 0.8
+
+
 def _copy_bandwidth(parts: Mapping[str, Results]) -> "pd.Series[float]":
+    """Of the faster way to copy."""
     if "copy" not in parts:
         return pd.Series(dtype=float)
-    return parts["copy"].frame.set_index("dtype")["gb_per_s"]
+    return parts["copy"].frame.groupby("dtype")["gb_per_s"].max()

@@ -9,7 +9,8 @@ import torch
 
 from workbench.experiment import Experiment, Results, Variant
 from workbench.machine import Ceilings
-from workbench.ops.softmax import numba_softmax, softmax, widest_cpu_vector_bits
+from workbench.ops.numba_softmax import numba_softmax, widest_cpu_vector_bits
+from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies import softmax_peers as peers
 from workbench.studies.sizes import by_size
@@ -125,6 +126,18 @@ def against_torch(
     kernels = {"torch": peers.torch_softmax, "ours": peers.ours}
     variants = {label: peers.preallocated(kernel) for label, kernel in kernels.items()}
     return experiment(name, chosen, variants | others, device)
+
+
+def with_backward(chosen: list[Case]) -> Experiment:
+    """Through autograd, so both allocate their results."""
+    variants = {"torch": Variant(torch.softmax), "ours": Variant(softmax)}
+    return experiment(
+        "forward and backward",
+        chosen,
+        variants,
+        reference=lambda x, dim: x.double().softmax(dim),
+        backward=True,
+    )
 
 
 def sizes(size: str) -> Experiment:

@@ -22,3 +22,5 @@ FLYDSL_TIMED: tuple[Shape, ...] = (
     (4096, 16384, "bf16"),
     (8192, 8192, "f32"),
 )
+VOCABULARIES = (50257, 128256, 151936)
+"""The row widths of GPT-2's, Llama 3's and Qwen's logits."""

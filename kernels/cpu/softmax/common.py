@@ -4,6 +4,8 @@ import math
 
 from ..simd import Pointer, Scalar, Vector, compiled, inline, lane_index, maximum, read, where
 
+PREFETCH_AHEAD = 512
+"""Elements."""
 STEPS_PER_SUM = 32
 """A float32 sum's rounding error grows with it, so after this many steps it moves into float64."""
 

@@ -1,7 +1,7 @@
 """Choose a softmax kernel for a shape and its strides, and cut the work into tasks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from ..caches import cache_bytes
 from ..runtime import Launch, Workspace, kernel
 from ..simd import CACHE_LINE_BYTES, Access, bits_of
+from .backward import softmax_backward
 from .columns import scratch_sizes, softmax_columns
 from .config import SoftmaxConfig
 from .online import REDUCE, WRITE, softmax_online
@@ -64,7 +65,7 @@ def plan(
     """The launch takes the tensors `x` and `out`."""
     axes = [Axis(*each) for each in zip(shape, x_strides, out_strides, strict=True)]
     along = axes.pop(dim)
-    threads = max(1, min(threads, math.prod(shape) // config.elements_per_thread))
+    threads = _useful_threads(math.prod(shape), threads, config)
     problem = _Problem(along, _merged(axes), zero_masked, threads, config)
     vector_bits = config.vector_bits or config.isa.vector_bits
     lanes = vector_bits // bits_of(dtype)
@@ -84,6 +85,31 @@ def plan(
     else:
         access = replace(access, lanes=lanes // registers_per_load, gather=True, any_order=False)
     return _online(access, problem) if algorithm == "online" else _rows(access, problem)
+
+
+def plan_backward(dtype: str, rows: int, width: int, threads: int, config: SoftmaxConfig) -> Launch:
+    """The launch takes the contiguous tensors `y`, `g` and `out`."""
+    threads = _useful_threads(rows * width, threads, config)
+    problem = _Problem(Axis(width, 1, 1), [Axis(rows, width, width)], False, threads, config)
+    lanes, isa = config.isa.vector_bits // bits_of(dtype), config.isa.for_access(dtype)
+    loads = max(1, config.registers_per_step // (2 if bits_of(dtype) == 16 else 1))
+    access = Access(dtype, lanes, loads, any_order=True, isa=isa)
+    rows_per_task = math.ceil(rows / problem.pieces(1))
+
+    def storing(out: Access) -> Launch:
+        return kernel(softmax_backward, y=access, g=access, out=out).bind(
+            tasks=math.ceil(rows / rows_per_task),
+            threads=threads,
+            width=width,
+            rows=rows,
+            rows_per_task=rows_per_task,
+        )
+
+    return _streaming_where_it_pays(storing, access, problem)
+
+
+def _useful_threads(elements: int, threads: int, config: SoftmaxConfig) -> int:
+    return max(1, min(threads, elements // config.elements_per_thread))
 
 
 def _algorithm(problem: _Problem, lanes: int) -> str:
@@ -149,15 +175,21 @@ def _rows(access: Access, problem: _Problem) -> Launch:
             zero_masked=problem.zero_masked,
         )
 
+    return _streaming_where_it_pays(storing, access, problem)
+
+
+def _streaming_where_it_pays(
+    storing: Callable[[Access], Launch], access: Access, problem: _Problem
+) -> Launch:
     cached, alignment = storing(access), _streaming_alignment(access, problem)
     if not alignment:
         return cached
     streaming = storing(replace(access, stream=True))
 
-    def launch(*, x: torch.Tensor, out: torch.Tensor) -> None:
+    def launch(*, out: torch.Tensor, **inputs: torch.Tensor) -> None:
         address = out.data_ptr()
-        chosen = streaming if address != x.data_ptr() and address % alignment == 0 else cached
-        chosen(x=x, out=out)
+        in_place = any(address == each.data_ptr() for each in inputs.values())
+        (cached if in_place or address % alignment else streaming)(out=out, **inputs)
 
     return launch
 

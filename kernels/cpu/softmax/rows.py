@@ -24,10 +24,16 @@ from ..simd import (
     strided,
     sum_registers,
 )
-from .common import STEPS_PER_SUM, normalizer, offsets_of, safe_max, tail_start, zero_repeats
+from .common import (
+    PREFETCH_AHEAD,
+    STEPS_PER_SUM,
+    normalizer,
+    offsets_of,
+    safe_max,
+    tail_start,
+    zero_repeats,
+)
 from .running_max import finish_max, start_max, update_max
-
-_PREFETCH_AHEAD = 512
 
 
 def scratch_bytes(width: int, access: Access) -> int:
@@ -62,8 +68,8 @@ def three_passes(
     for start in range(0, whole, STEPS_PER_SUM * step):
         sums = full(tail, 0)
         for col in range(start, min(start + STEPS_PER_SUM * step, whole), step):
-            prefetch(following, col + _PREFETCH_AHEAD)
-            prefetch(done, col + _PREFETCH_AHEAD // 2)
+            prefetch(following, col + PREFETCH_AHEAD)
+            prefetch(done, col + PREFETCH_AHEAD // 2)
             running_max = update_max(running_max, following, col)
             exps = exp(load(row, col) - row_max, done)
             if writes:

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from workbench.kernels.cpu import defaults
-from workbench.ops.softmax import _planner
+from workbench.ops.numba_softmax import forget_plans
 
 
 @pytest.fixture(scope="session")
@@ -16,9 +16,9 @@ def configured():
         try:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(defaults, name, replace(getattr(defaults, name), **changes))
-                _planner.cache_clear()
+                forget_plans()
                 yield
         finally:
-            _planner.cache_clear()
+            forget_plans()
 
     return change

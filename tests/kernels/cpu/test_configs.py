@@ -7,7 +7,7 @@ import torch
 
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS, INSTRUCTION_SETS
-from workbench.ops.softmax import numba_softmax
+from workbench.ops.numba_softmax import numba_softmax
 
 each_config = pytest.mark.parametrize("name", ["SOFTMAX", "CODEC", "GEMM_MXFP4"])
 

@@ -8,6 +8,7 @@ from workbench.codegen import interpret_cpu_launches
 from workbench.mx import gpu_gemm
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

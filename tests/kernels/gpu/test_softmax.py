@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.softmax_cases import assert_softmax
+from tests.softmax_cases import assert_gradient, assert_softmax, gradient_of
 from workbench.observation import observe
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -31,15 +32,41 @@ def softmax(x, dim=-1, **options):
         (3, 1),
         (70, 33),  # several rows a program, and a last program that is not full
         (3, 1000),
-        (2, 16383),  # the widest scalar row in registers
-        (2, 16385),  # streamed, with one element in the last step
-        (2, 32768),  # the widest vector row in registers
-        (2, 70000),  # streamed in vectors
+        (9, 1025),  # the narrowest row with edges, at each distance from a boundary
+        (2, 16385),  # in registers, but for f64
+        (2, 32768),  # the widest row in registers
+        (9, 50257),  # split, with edges
+        (2, 70000),  # split, without
     ],
 )
 def test_each_kernel_is_accurate(shape, dtype):
     x = randn(*shape, dtype=dtype) * 8
-    assert_softmax(softmax(x), x)
+    g = randn(*shape, dtype=dtype) + 1
+    y, gradient = gradient_of(x, g, backend="triton")
+    assert_softmax(y, x)
+    assert_gradient(gradient, y, g)
+
+
+@pytest.mark.parametrize("cols", [32776, 32777])
+def test_many_wide_rows(cols):
+    """Streamed forward. Backward, most programs both reduce one segment and write another."""
+    x, g = randn(2, 160, cols, dtype=torch.bfloat16)
+    y, gradient = gradient_of(x, g, backend="triton")
+    assert_softmax(y, x)
+    assert_gradient(gradient, y, g)
+
+
+@pytest.mark.parametrize("cols", [1031, 40001])
+@pytest.mark.parametrize(("lead", "more_stride"), [(3, 0), (3, 4), (7, 0), (4, 0), (3, 1)])
+def test_edges_count_and_nothing_past_them_is_touched(cols, lead, more_stride):
+    """The last three pairs lie alike only for narrower loads."""
+    wide = torch.full((9, cols + 10), NAN, dtype=torch.bfloat16, device=DEVICE)
+    padded = torch.full((9, cols + 10 + more_stride), 7, dtype=wide.dtype, device=DEVICE)
+    x, out = wide[:, 3 : 3 + cols].normal_(), padded[:, lead : lead + cols]
+    x[:, 0], x[:, -1] = 12, 13
+    assert_softmax(softmax(x, out=out), x)
+    out.fill_(7)
+    assert (padded == 7).all()
 
 
 @pytest.mark.parametrize("cols", [1000, 40000])
@@ -55,7 +82,7 @@ def test_each_width_writes_its_rows_and_nothing_else(bits, cols):
 
 
 @pytest.mark.parametrize("masked_rows", ["nan", "zero"])
-@pytest.mark.parametrize("cols", [6, 70000])
+@pytest.mark.parametrize("cols", [6, 2001, 70000, 70001])
 def test_special_values(cols, masked_rows):
     x = randn(8, cols)
     x[0, :-2] = -INF  # whole leading steps
@@ -79,7 +106,7 @@ def test_f16_subnormals_are_kept():
     assert (softmax(x) == 2**-16).all()
 
 
-@pytest.mark.parametrize("cols", [100, 40000])
+@pytest.mark.parametrize("cols", [100, 2001, 40000, 40001])
 def test_in_place(cols):
     x = randn(3, cols)
     y = x.clone()

@@ -1,11 +1,14 @@
 """What the Triton softmax compiles to. None of this needs a GPU."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 import workbench as wb
+from tests.softmax_cases import assert_gradient, assert_softmax, gradient_of
+from workbench.triton_support import targets
 
 pytest.importorskip("triton")
 
@@ -14,8 +17,8 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 WIDTHS = [(d, bits) for d in DTYPES for bits in (16, 32, 64, 128) if bits >= 8 * d.itemsize]
 
 
-def compiled(target, dtype, cols, skip=0, **options):
-    x = torch.empty(64 * cols + skip, dtype=dtype, device="meta")[skip:].view(64, cols)
+def compiled(target, dtype, cols, skip=0, rows=64, **options):
+    x = torch.empty(rows * cols + skip, dtype=dtype, device="meta")[skip:].view(rows, cols)
     (code,) = wb.inspect(wb.softmax, x, target=target, **options)
     return code
 
@@ -36,12 +39,24 @@ def test_each_width_gives_loads_of_just_that_width(dtype, bits, target):
         assert ("ld.global.v4" if nvidia else "buffer_load_dwordx4") in code.assembly
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
-@pytest.mark.parametrize("cols", [8, 65536])
+@pytest.mark.parametrize(
+    ("cols", "kernel", "target"),
+    [(8, "in_registers", "sm_90"), (8, "in_registers", "gfx950"), (32776, "streaming", "sm_90")],
+)
 @pytest.mark.parametrize("bits", [16, 32, 64])
-def test_widths_hold_when_streaming_for_tiny_rows_and_at_their_least_alignment(bits, cols, target):
-    code = compiled(target, torch.bfloat16, cols, skip=bits // 16, vector_bits=bits)
+def test_widths_hold_for_tiny_and_wide_rows_at_their_least_alignment(bits, cols, kernel, target):
+    code = compiled(target, torch.bfloat16, cols, skip=bits // 16, rows=512, vector_bits=bits)
+    assert code.name == f"softmax_{kernel}"
     assert set(code.loads) == set(code.stores) == {bits}
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@pytest.mark.parametrize("bits", [16, 32, 64])
+def test_widths_hold_in_a_split_row(bits, target):
+    """Its programs also exchange their maxima and sums, which are f32."""
+    code = compiled(target, torch.bfloat16, 65536, skip=bits // 16, vector_bits=bits)
+    assert {bits, 32} == set(code.loads)
+    assert code.load_bits == code.store_bits == bits
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -56,12 +71,87 @@ def test_the_default_reaches_128_bits_where_triton_alone_would_not(cols, dtype, 
 # Each kernel at its most registers a thread, for every width of load.
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("cols", [64, 16383, 32766, 32768, 65538, 1048576, 1048577])
+@pytest.mark.parametrize("cols", [64, 32767, 32768, 1048576, 1048577])
 def test_no_default_spills_or_is_slow_to_compile(cols, dtype, target):
     began = processor_seconds()
     code = compiled(target, dtype, cols)
     assert processor_seconds() - began < 5
     assert code.spill_bytes == 0
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("cols", [16384, 16385, 65536, 65537])
+def test_scalar_loads_do_not_spill(cols, target):
+    assert compiled(target, torch.bfloat16, cols, rows=512, vector_bits=16).spill_bytes == 0
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [4, 4096])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_vocabulary_of_50257_is_loaded_128_bits_at_a_time(dtype, rows, target):
+    code = compiled(target, dtype, 50257, rows=rows)
+    assert set(code.loads) <= {128, 32, 8 * dtype.itemsize}  # The edges, and exchanged results.
+    assert code.load_bits == max(code.stores) == 128
+    assert (code.spill_bytes, code.warnings) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("rows", "cols", "kernel"),
+    [
+        (1, 32768, "in_registers"),
+        (4096, 50257, "streaming"),
+        (8, 50257, "split"),
+        (4096, 128256, "split"),
+    ],
+)
+def test_rows_are_split_when_few_or_past_l2(rows, cols, kernel):
+    assert compiled("sm_90", torch.bfloat16, cols, rows=rows).name == f"softmax_{kernel}"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("cols", [1000, 16383, 50257, 151936])
+def test_the_backward_is_one_kernel_of_wide_loads(cols, dtype, target):
+    x = torch.empty(64, cols, dtype=dtype, device="meta")
+    _, code = wb.inspect(gradient_of, x, torch.empty_like(x), target=target)
+    assert code.name.startswith("softmax_backward")
+    assert (code.load_bits, max(code.stores), code.spill_bytes) == (128, 128, 0)
+    assert not code.warnings
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("cols", "reads"), [(4097, 1), (50257, 2)])
+def test_emulated_checks_and_counts(cols, reads, target):
+    with wb.emulate(target) as gpu:
+        x, g = (torch.randn(9, cols, device="cuda").bfloat16() for _ in range(2))
+        y, gradient = gradient_of(x, g)
+        wb.softmax(x, vector_bits=16)
+        in_place = x.clone()
+        wb.softmax(in_place, out=in_place)
+    assert not gpu.findings
+    assert_softmax(in_place, x)
+    assert_gradient(gradient, y, g)
+    forward, backward, scalar, _ = gpu.launches.itertuples()
+    assert forward.bytes_read == pytest.approx(reads * x.nbytes, rel=0.01)
+    assert backward.bytes_read == pytest.approx(2 * reads * x.nbytes, rel=0.01)
+    for each in (forward, backward):
+        assert each.bytes_written == pytest.approx(x.nbytes, rel=0.01)
+    assert forward.load_instructions < scalar.load_instructions / 3
+
+
+def test_a_split_row_finishes_with_one_resident_program(monkeypatch):
+    """A program that waited for a later one would wait for ever, which the emulator reports."""
+    card = replace(
+        targets.TARGETS["sm_90"], multiprocessors=1, programs_per_multiprocessor=1, l2_mib=0
+    )
+    monkeypatch.setitem(targets.TARGETS, "sm_90", card)
+    with wb.emulate("sm_90") as gpu:
+        x, g = (torch.randn(3, 40001, device="cuda") for _ in range(2))
+        y, gradient = gradient_of(x, g)
+    assert not gpu.findings
+    assert gpu.launches.kernel.tolist() == ["softmax_split", "softmax_backward_split"]
+    assert_softmax(y, x)
+    assert_gradient(gradient, y, g)
 
 
 def test_threads_of_a_warp_load_neighbouring_vectors():

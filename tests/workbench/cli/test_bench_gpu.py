@@ -1,6 +1,8 @@
 """The whole flow of `bench gpu`, on the CPU at a tiny size, and the notebook that charts it."""
 
 import dataclasses
+import os
+import shutil
 
 import pandas as pd
 import pytest
@@ -22,6 +24,8 @@ TINY = gpu.Plan(
     vector_shapes=((4, 64, "bf16"),),
     widths=(8, 16, 32, 64, 128),  # In two dtypes, more shapes than Dynamo compiles for a function.
     elements=256,
+    few_rows=((1, 40, "f32"),),
+    backward_widths=(64,),
     gemm_shapes=((3, 5, 64),),
     compiler="eager",  # Inductor would need a C++ compiler here, and half a minute.
     rounds=3,
@@ -31,6 +35,10 @@ TINY = gpu.Plan(
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
+    return on_the_cpu(monkeypatch, tmp_path)
+
+
+def on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(command, "_find_gpu", lambda: "cpu")
     monkeypatch.setattr(gpu, "Plan", lambda: TINY)
     return lambda *flags: main(["bench", "gpu", "--out", str(tmp_path / "run"), *flags])
@@ -43,10 +51,16 @@ def test_without_a_gpu(monkeypatch, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_whole_flow(bench, tmp_path, capsys):
-    assert bench() == 0
-    assert "10 not measured" in capsys.readouterr().out
-    parts = gpu_results.load_parts(tmp_path / "run")
+@pytest.fixture(scope="module")
+def packed_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    with pytest.MonkeyPatch.context() as patch:
+        assert on_the_cpu(patch, folder)("--pack", str(folder / "run.zip")) == 0
+    return folder / "run.zip"
+
+
+def test_the_whole_flow(bench, packed_run, tmp_path, capsys):
+    parts = gpu_results.load_parts(packed_run)
     assert tuple(parts) == gpu_results.PARTS
     frame = pd.concat([results.frame for results in parts.values()])
     triton_rows = frame["variant"].isin(["ours", "scalar", "vector"])
@@ -54,15 +68,40 @@ def test_the_whole_flow(bench, tmp_path, capsys):
     assert set(frame.loc[~triton_rows, "status"]) == {"ok"}
     assert parts["vectors"].frame["load_bits"].tolist() == [16, 128]
 
-    assert bench() == 0
+    shutil.unpack_archive(packed_run, tmp_path / "run")
+    assert bench("--only", "widths") == 0
+    assert "10 not measured" in capsys.readouterr().out
     assert wb.load(tmp_path / "run" / "widths").samples.equals(parts["widths"].samples)
 
 
 def test_a_slightly_wrong_kernel_fails_it(bench, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "softmax", lambda x, **_: x.softmax(-1) * 1.00003)
-    assert bench() == 1
+    assert bench("--only", "correctness") == 1
+    assert [each.name for each in (tmp_path / "run").iterdir()] == ["correctness"]
     frame = wb.load(tmp_path / "run" / "correctness").frame
     assert set(frame.loc[frame["dtype"] == "f32", "status"]) == {"wrong"}
+
+
+def test_a_crash_costs_one_row(bench, monkeypatch, tmp_path):
+    def crashing(x, vector_bits, **_):
+        return os.abort() if vector_bits == 128 else wb.softmax(x, backend="triton", vector_bits=16)
+
+    monkeypatch.setattr(gpu, "softmax", crashing)
+    assert bench("--only", "vectors") == 1
+    assert wb.load(tmp_path / "run" / "vectors").frame.status.tolist() == ["untimed", "crashed"]
+
+
+@pytest.mark.parametrize("name", ["mine.txt", "absent/run.zip", "."])
+def test_a_bad_place_to_pack_is_refused_first(bench, tmp_path, name):
+    (tmp_path / "mine.txt").write_text("mine")
+    assert bench("--pack", str(tmp_path / name)) == 2
+    assert [each.name for each in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_a_packed_file_that_was_cut_short(packed_run, tmp_path):
+    (tmp_path / "cut.zip").write_bytes(packed_run.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="no whole file"):
+        gpu_results.load_parts(tmp_path / "cut.zip")
 
 
 def test_a_folder_in_use(bench, tmp_path, capsys):
@@ -85,10 +124,11 @@ def invented_run(tmp_path):
         1024: (1.2, 3.0, 3.0),
         4096: (1.05, 3.0, 1.0),
         32768: (1.05, 3.0, 1.05),
-        65536: (1.3, 3.0, 3.0),
+        50257: (1.2, 3.0, 3.0),
+        65536: (1.2, 3.0, 3.0),
     }
     timings = {
-        "copy": [("bf16", 1, "copy", 1.0)],
+        "copy": [("bf16", 1, "copy", 2.0), ("bf16", 1, "elementwise", 1.0)],
         "vectors": [("bf16", 8192, "scalar", 1.1), ("bf16", 8192, "vector", 1.0)],
         "widths": [
             ("bf16", cols, variant, time)
@@ -106,8 +146,10 @@ def invented_run(tmp_path):
 def test_targets(invented_run):
     parts = gpu_results.load_parts(invented_run)
     table = gpu_results.targets(parts)
-    assert table["target"].tolist() == ["met", "missed", "missed", "met", "met"]
-    assert "Missed: bf16 at 1,024, bf16 at 4,096." in gpu_results.describe_targets(table)
+    assert table["target"].tolist() == ["met", "missed", "missed", "met", "missed", "met"]
+    assert "Missed: bf16 at 1,024, bf16 at 4,096, bf16 at 50,257." in gpu_results.describe_targets(
+        table
+    )
     del parts["copy"]
     assert "met" not in set(gpu_results.targets(parts)["target"])
 
@@ -119,7 +161,7 @@ def test_the_notebook_charts_an_unfinished_run(invented_run):
     )
     page = (out / "index.html").read_text()
     assert page.count("data:image/") >= 3
-    assert "Not run: correctness, gemm." in page
+    assert "Not run: correctness, few_rows, backward, gemm." in page
 
 
 def test_an_empty_folder(tmp_path):
@@ -127,14 +169,13 @@ def test_an_empty_folder(tmp_path):
         gpu_results.load_parts(tmp_path)
 
 
-def test_the_notebook_on_rows_as_a_gpu_leaves_them(bench, tmp_path):
+def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
     """A whole run of the command, with a GPU's machine, timer and flags put on its rows."""
-    assert bench() == 0
     ceilings = wb.Ceilings(
         {"L2": 5000, "DRAM": 3000}, {"f32": 6e4, "bf16": 8e5}, capacity_bytes={"L2": 5e7}
     )
     card = Machine("Invented GPU", device="cuda:0", serial="0", ceilings=ceilings)
-    for name, results in gpu_results.load_parts(tmp_path / "run").items():
+    for name, results in gpu_results.load_parts(packed_run).items():
         for place, row in enumerate(results._rows):
             row.status, row.message, row.machine, row.cache = "ok", "", card.id, "cold"
             row.samples, row.timer, row.host_seconds = [(2 + place % 3) * 1e-6] * 10, "graph", 2e-5
@@ -144,7 +185,8 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(bench, tmp_path):
             results._rows[0].status, results._rows[0].samples = "wrong", []
         header = dataclasses.replace(results._header, machines={card.id: card})
         wb.Results(header, results._rows).save(tmp_path / "gpu" / name)
-    out, folder = tmp_path / "report", str(tmp_path / "gpu")
+    gpu_results.pack(tmp_path / "gpu", tmp_path / "gpu.zip")
+    out, folder = tmp_path / "report", str(tmp_path / "gpu.zip")
     assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 0
     page = (out / "gpu_results.html").read_text()
     for words in (

@@ -210,7 +210,7 @@ def test_another_thread_is_not_inspected():
     assert results[0].tolist() == [0.5, 0.5]
 
 
-@pytest.mark.gpu
+@pytest.mark.needs_gpu
 def test_real_launches_between_inspections():
     x = torch.ones(1024, device="cuda")
     for target in ("gfx942", "sm_100"):

@@ -42,7 +42,7 @@ def test_each_ceiling_is_its_best_probe():
     }
 
 
-@pytest.mark.gpu
+@pytest.mark.needs_gpu
 def test_a_real_gpu_has_plausible_ceilings():
     ceilings = gpu_ceilings.measure_gpu_ceilings(torch.device("cuda"))
     assert 50 < ceilings.gb_per_s["DRAM"] < ceilings.gb_per_s["L2"] < 100_000

@@ -126,7 +126,7 @@ def test_working_memory(m, n, k, block, options, monkeypatch):
     assert 0 < peak - out.nbytes <= 3 * (m + n) * k + torch.get_num_threads() * (4 << 20)
 
 
-@pytest.mark.gpu
+@pytest.mark.needs_gpu
 def test_the_result_returns_to_the_operands_device():
     a, b = random_operand((M, K)), random_operand((N, K))
     result = wb.mx.gemm(a.to("cuda"), b.to("cuda"), bias=torch.zeros(N, device="cuda"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.softmax_cases import assert_softmax
+from tests.softmax_cases import assert_gradient, assert_softmax, gradient_of
 
 INF, NAN = float("inf"), float("nan")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -96,6 +96,47 @@ def test_gradient(backend):
     weights = torch.randn(3, 9, dtype=torch.float64)
     (ours,) = torch.autograd.grad(wb.softmax(x, backend=backend), x, weights)
     torch.testing.assert_close(ours, torch.autograd.grad(x.softmax(-1), x, weights)[0])
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_gradients_of_views_and_from_views(backend, view):
+    x, g = (VIEWS[view](torch.randn(3, 10, 45)) for _ in range(2))
+    for dim in range(x.ndim):
+        y, found = gradient_of(x, g, dim, backend=backend)
+        wanted = torch._softmax_backward_data(g.double(), y.double(), dim, torch.float64)
+        torch.testing.assert_close(found, wanted.float())
+
+
+def test_gradients_without_memory_of_their_own(backend):
+    x = torch.randn(3, 40, dtype=torch.float64, requires_grad=True)
+    y, batch = wb.softmax(x, backend=backend), torch.randn(2, 3, 40, dtype=torch.float64)
+    (found,) = torch.autograd.grad(y, x, batch, is_grads_batched=True, retain_graph=True)
+    assert_gradient(found[1], y, batch[1])
+    zeros = torch._efficientzerotensor(x.shape, dtype=x.dtype)
+    assert not torch.autograd.grad(y, x, zeros)[0].any()
+
+
+@pytest.mark.parametrize("shape", [(4, 0), (0, 4), ()])
+def test_gradients_of_empty_and_scalar_shapes(backend, shape):
+    found = gradient_of(torch.randn(shape), torch.ones(shape), backend=backend)[1]
+    assert torch.equal(found, torch.zeros(shape))
+
+
+def test_a_remembered_call_is_checked_again():
+    buffer = torch.randn(3, 4, 8)
+    x, out = buffer[0], buffer[2]
+    assert wb.softmax(x, out=out) is out
+    for view in (torch._neg_view(x), x.reshape(8, 4).T, x[:1].expand(4, 8)):
+        assert_softmax(wb.softmax(view, out=out), view)
+    for bad, message in [
+        (buffer.view(-1)[1:33].view(4, 8), "overlaps"),
+        (out.view(8, 4), "shape"),
+        (out.view(torch.int32), "dtype"),
+        (out.clone().requires_grad_(), "gradient"),
+        (torch._neg_view(out), "negated"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            wb.softmax(x, out=bad)
 
 
 def test_second_gradient():

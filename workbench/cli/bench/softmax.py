@@ -20,6 +20,7 @@ _GRID = [
     (64, 131072),
 ]
 _AWKWARD = [(65536, 10, -1), (1536, 197, -1), (1, 4194304, -1), (4096, 1024, 0)]
+_PEERS = {"torch": ("torch", 3.2, 2), "onnx": ("ONNX Runtime, f32", 1.5, 1.1)}
 _COPY_SHARES = {"f32": 90, "f16": 60, "bf16": 60}
 
 
@@ -29,9 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     cases = study.cases([(16, 200)] if card.quick else _GRID, dtypes)
     grid = card.run(study.against_torch(cases, name="grid", onnx=onnx_runtime()), "ours", 8.0)
-    for peer, name, target in (("torch", "torch", 2.6), ("onnx", "ONNX Runtime, f32", 1.4)):
-        card.at_least(f"over {name}: geometric mean", mean_speedup(grid, "ours", peer), target)
-        card.at_least(f"over {name}: worst case", least(speedups(grid, "ours", peer)), 1)
+    for peer, (name, mean, worst) in _PEERS.items():
+        card.at_least(f"over {name}: geometric mean", mean_speedup(grid, "ours", peer), mean)
+        card.at_least(f"over {name}: worst case", least(speedups(grid, "ours", peer)), worst)
+
+    cases = study.cases([(16, 200) if card.quick else (2048, 2048)], dtypes)
+    both = card.run(study.with_backward(cases), "ours")
+    for dtype in dtypes:
+        speedup = mean_speedup(both.where(dtype=dtype), "ours", "torch")
+        card.at_least(f"forward and backward over torch, {dtype}", speedup, 2)
 
     cases = study.cases([(16, 200) if card.quick else (8192, 8192)], dtypes)
     copy = card.run(study.against_copy(cases), "ours")
@@ -45,7 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     card.at_least("awkward shapes: worst case", least(speedups(awkward, "ours", "torch")), 1.3)
 
     tiny = card.run(study.against_torch(study.cases([(8, 128)], ["f32"]), name="tiny"), "ours")
-    card.at_most("8×128, whole call, over torch's time", 1 / mean_speedup(tiny, "ours", "torch"), 4)
+    card.at_most(
+        "8×128, whole call, over torch's time", 1 / mean_speedup(tiny, "ours", "torch"), 1.5
+    )
 
     cold, warm = first_softmax_seconds(repeats=1 if card.quick else 3)
     card.at_most("first call, from the disk cache", warm, 1.5, " s")

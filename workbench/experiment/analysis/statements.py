@@ -109,7 +109,8 @@ class Speedups:
         ]
 
     def _doubts(self) -> list[str]:
-        by_case = [{flag.kind: flag.text for flag in flags} for flags in self.flags]
+        # Of two flags of one kind, the variant's own comes first, and is the one quoted.
+        by_case = [{flag.kind: flag.text for flag in reversed(flags)} for flags in self.flags]
         texts = {kind: text for flags in reversed(by_case) for kind, text in flags.items()}
         counts = Counter(kind for flags in by_case for kind in flags)
         return [f"{self._share(count)}: {_short(texts[kind])}" for kind, count in counts.items()]

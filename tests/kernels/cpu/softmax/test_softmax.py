@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests.softmax_cases import assert_softmax
+from tests.softmax_cases import assert_gradient, assert_softmax, gradient_of
 from workbench.kernels.cpu.runtime import launch, record_launches
 from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS
 from workbench.kernels.cpu.softmax import plan
-from workbench.ops.softmax import numba_softmax
+from workbench.ops.numba_softmax import forget_plans, numba_backward, numba_softmax
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,6 +72,34 @@ def test_every_algorithm_in_every_instruction_set(configured, isa, algorithm, dt
         )
         assert dtype != torch.float16 or access.isa.converts_f16 == isa.converts_f16
         assert_softmax(out, x)
+
+
+@each_dtype
+@pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
+def test_the_fused_backward_at_every_tail(configured, isa, dtype):
+    with configured("SOFTMAX", isa=isa):
+        for rows, width in [*((7, n) for n in range(32, 170)), (1, 64), (70, 5001)]:
+            x = hard_rows(7, width, dtype) if rows == 7 else torch.randn(rows, width).to(dtype)
+            g = (torch.randn(rows, width) + 1).to(dtype)
+            with record_launches() as launches:
+                y, found = gradient_of(x, g)
+            assert launches[-1].name == "softmax_backward"
+            assert_gradient(found, y, g)
+
+
+@pytest.mark.parametrize("width", [1, 7, 33])
+def test_the_backward_stays_inside_its_tensors(width):
+    y, g, out = (each[1:-1] for each in torch.full((3, 7, width), torch.nan))
+    y.copy_(torch.randn(5, width).softmax(-1))
+    numba_backward(y, g.normal_(), out)
+    assert_gradient(out, y, g)
+    assert out._base[2, [0, -1]].isnan().all()
+
+
+def test_the_backward_keeps_a_long_sum_accurate():
+    x, g = torch.zeros(2, 1 << 21), torch.full((2, 1 << 21), 1.1)
+    y, found = gradient_of(x, g)
+    assert_gradient(found, y, g)
 
 
 def test_other_tile_sizes(configured):
@@ -159,7 +187,11 @@ def test_streaming_stores_and_their_unaligned_fallback(dtype, monkeypatch):
     with record_launches() as launches:
         for out in (buffer[:-1], buffer[1:]):
             assert_softmax(wb.softmax(x, out=out.view(x.shape)), x)
-    assert launches[0] is not launches[1]
+        g = torch.randn_like(x)
+        y, found = gradient_of(x, g)
+    forget_plans()
+    assert_gradient(found, y, g)
+    assert [each.kinds["out"].stream for each in launches] == [True, False, True, True]
 
 
 def test_offsets_past_32_bits():

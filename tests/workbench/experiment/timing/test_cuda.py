@@ -287,7 +287,7 @@ def test_and_the_current_gpu_where_they_have_it(monkeypatch):
             assert present[-1] == count - 1
 
 
-@pytest.mark.gpu
+@pytest.mark.needs_gpu
 def test_a_short_gpu_call_is_timed_and_flagged():
     experiment = doubling(inputs=lambda n: (torch.randn(n, device="cuda"),))
     frame = experiment.run(ceilings=False).frame
