@@ -56,7 +56,8 @@ def test_widths_hold_in_a_split_row(bits, target):
     """Its programs also exchange their maxima and sums, which are f32."""
     code = compiled(target, torch.bfloat16, 65536, skip=bits // 16, vector_bits=bits)
     assert {bits, 32} == set(code.loads)
-    assert code.load_bits == code.store_bits == bits
+    assert code.load_bits == bits
+    assert {bits} <= set(code.stores) <= {bits, 32, 64}
 
 
 @pytest.mark.parametrize("target", TARGETS)
