@@ -11,15 +11,16 @@ def softmax_gradient(y: torch.Tensor, g: torch.Tensor, dim: int, backend: str) -
     """The gradient of x, given `y`, its softmax by `backend`, and `g`, the gradient of `y`."""
     if backend == "reference" or not _can_fuse(y, g, dim):
         return jacobian_product(y, g, dim)
-    rows = y.movedim(dim, -1)
-    g, out = g.resolve_neg().movedim(dim, -1).contiguous(), new_like(rows)
+    gradient = new_like(y)  # No view: autograd forbids changing one in place.
+    y, g = (each.resolve_neg().movedim(dim, -1).contiguous() for each in (y, g))
+    out = gradient.movedim(dim, -1)
     if backend == "numba":
-        numba_backward(rows, g, out)
+        numba_backward(y, g, out)
     else:
         from workbench.ops.triton_softmax import triton_backward
 
-        triton_backward(rows, g, out)
-    return out.movedim(-1, dim)
+        triton_backward(y, g, out)
+    return gradient
 
 
 def jacobian_product(result: torch.Tensor, vector: torch.Tensor, dim: int) -> torch.Tensor:

@@ -14,6 +14,7 @@ from ..simd import (
     inline,
     load,
     maximum,
+    minimum,
     power_of_two,
     read,
     store,
@@ -40,7 +41,8 @@ def store_rounded(out: Pointer, dtype: str, values: Vector, tile: Tile) -> None:
         # The way to 16 bits leads through float32, so round first, or it would round twice.
         mantissa_bits, min_exponent = _MANTISSA_BITS_AND_MIN_EXPONENT[dtype]
         binade = (abs(values).view("int64") >> 52 << 52).view("float64")
-        magic = maximum(binade, 2.0**min_exponent) * (1.5 * 2.0 ** (52 - mantissa_bits))
+        binade = minimum(maximum(binade, 2.0**min_exponent), 2.0**128)  # or inf - inf gives NaN
+        magic = binade * (1.5 * 2.0 ** (52 - mantissa_bits))
         values = copysign(values + magic - magic, values)
         values = where(values == values, values, math.nan)
     target = by_rows(out, dtype, tile).with_access(short_nans=True, isa=tile.dot.isa)

@@ -116,6 +116,21 @@ def test_gradients_without_memory_of_their_own(backend):
     assert not torch.autograd.grad(y, x, zeros)[0].any()
 
 
+@pytest.mark.parametrize("shape", [(4, 9), (2048, 1024)])
+def test_a_gradient_may_be_changed_in_place(shape):
+    x = torch.randn(shape, requires_grad=True)
+    (gradient,) = torch.autograd.grad(wb.softmax(x).square().sum(), x)
+    wanted = gradient + x
+    torch.testing.assert_close(gradient.detach_().add_(x), wanted)
+
+
+def test_gradient_from_a_result_that_was_saved_negated(backend):
+    x, g = torch.randn(3, 40, requires_grad=True), torch.randn(3, 40)
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch._neg_view):
+        y = wb.softmax(x, backend=backend)
+    assert_gradient(torch.autograd.grad(y, x, g)[0], y, g)
+
+
 @pytest.mark.parametrize("shape", [(4, 0), (0, 4), ()])
 def test_gradients_of_empty_and_scalar_shapes(backend, shape):
     found = gradient_of(torch.randn(shape), torch.ones(shape), backend=backend)[1]

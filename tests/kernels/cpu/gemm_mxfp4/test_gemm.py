@@ -103,6 +103,17 @@ def test_the_fused_epilogue_reads_terms_of_any_dtype_and_strides(gemm, dtype):
             assert_same_bits(gemm(a, b, out_dtype=out_dtype, **options), expected)
 
 
+@pytest.mark.parametrize("m", [1, 7])
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_an_epilogue_may_pass_every_range(gemm, dtype, m):
+    sizes = [torch.inf, 1.7e308, 1e300, 2.0**128, 3.39e38, 65520.0, 65519.0, 1e-45, 5e-324]
+    bias = torch.tensor([*sizes, *(-size for size in sizes), torch.nan], dtype=torch.float64)
+    a, b = wb.mx.quantize(torch.zeros(m, 32)), wb.mx.quantize(torch.ones(len(bias), 32))
+    found = gemm(a, b, bias=bias, out_dtype=dtype)
+    assert_same_bits(found, wb.mx.gemm(a, b, bias=bias, out_dtype=dtype, method="slow"))
+    assert found[:, [0, len(sizes)]].tolist() == m * [[torch.inf, -torch.inf]]
+
+
 def test_cancellation_between_scales_far_apart(gemm):
     a = from_terms([(254, ONE), (0, ONE), (254, MINUS_ONE)])
     b = from_terms([(254, ONE), (0, 3), (254, ONE)])
