@@ -87,6 +87,7 @@ class Experiment:
             *(inspect, target, checked_backward(backward)),
         )
         self._definition.require_fit(self._cases.values())
+        self._after_each_case: Function | None = None
 
     def run(
         self,
@@ -165,6 +166,8 @@ class Experiment:
                         header.digests.update(resuming.modules() | header.digests)
                     if writer is not None:
                         writer.add(finished.rows)
+                    if self._after_each_case is not None:
+                        self._after_each_case()
                     if failures := failures + sum(row.status in FAILURES for row in finished.rows):
                         bar.set_postfix_str(f"{failures} failed", refresh=False)
                     bar.update()

@@ -17,6 +17,7 @@ from workbench.machine import Ceilings
 from workbench.ops.softmax import softmax
 from workbench.ops.softmax_gradient import softmax_gradient
 from workbench.reference.softmax import softmax as exact_softmax
+from workbench.studies.gpu_results import PARTS
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED, VOCABULARIES, Shape
 from workbench.triton_support.targets import FP4_TARGETS
 
@@ -51,7 +52,13 @@ class Plan:
 
 
 def run(
-    plan: Plan, device: str, folder: Path, parts: Collection[str], *, overwrite: bool = False
+    plan: Plan,
+    device: str,
+    folder: Path,
+    parts: Collection[str] = PARTS,
+    *,
+    overwrite: bool = False,
+    after_each_case: Callable[[], None] | None = None,
 ) -> Iterator[Results]:
     """Run each part into its own subfolder, or finish what an earlier run left there.
 
@@ -60,6 +67,7 @@ def run(
     with _matmul_adding_in_f32():
         for make in (_correctness, _vectors, _copy, _widths, _few_rows, _backward, _gemm):
             if (experiment := make(plan, device)).name in parts:
+                experiment._after_each_case = after_each_case
                 yield experiment.run(
                     store=folder / experiment.name,
                     overwrite=overwrite,

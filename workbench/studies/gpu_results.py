@@ -1,9 +1,11 @@
 """Pack and read the results of `workbench bench gpu`, on any machine."""
 
 import os
+import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -29,13 +31,7 @@ def load_parts(folder: str | os.PathLike[str]) -> dict[str, Results]:
     path = Path(folder).expanduser()
     with tempfile.TemporaryDirectory() as unpacked:
         if path.is_file():
-            try:
-                with zipfile.ZipFile(path) as packed:
-                    packed.extractall(unpacked)
-            except zipfile.BadZipFile as error:
-                raise ValueError(
-                    f"folder = '{folder}' is no whole file of --pack: {error}."
-                ) from None
+            _extract(path, Path(unpacked))
             path = Path(unpacked)
         parts = {part.name: load(part) for part in _finished(path)}
     if not parts:
@@ -54,8 +50,40 @@ def pack(folder: Path, file: Path) -> None:
         Path(aside, file.name).replace(file)
 
 
+def unpack(file: Path, folder: Path, discarded: Collection[str]) -> None:
+    """Give `folder` the parts that only `file` has, so that packing again loses nothing."""
+    with tempfile.TemporaryDirectory() as unpacked:
+        _extract(file, Path(unpacked))
+        parts = sorted(Path(unpacked).iterdir())
+        for part in parts:
+            if part.name not in PARTS:
+                raise ValueError(f"{file} holds {part.name!r}, which is no part; name a new file.")
+            here = _case_names(folder / part.name)
+            if here and not _case_names(part) <= here and part.name not in discarded:
+                raise ValueError(
+                    f"{file} holds cases of {part.name!r} that {folder} lacks; name a new file, "
+                    "or an empty folder."
+                )
+        for part in parts:
+            if not _case_names(folder / part.name):
+                shutil.copytree(part, folder / part.name, dirs_exist_ok=True)
+
+
+def _extract(file: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(file) as packed:
+            packed.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{file} is no whole file of --pack: {error}.") from None
+
+
+def _case_names(part: Path) -> set[str]:
+    """Each is a hash of the file's bytes."""
+    return {file.name for file in part.glob("cases/*.parquet")}
+
+
 def _finished(folder: Path) -> list[Path]:
-    return [folder / name for name in PARTS if any((folder / name).glob("cases/*.parquet"))]
+    return [folder / name for name in PARTS if _case_names(folder / name)]
 
 
 def targets(parts: Mapping[str, Results]) -> pd.DataFrame:

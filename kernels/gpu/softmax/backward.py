@@ -7,7 +7,7 @@ whole wide rows, so those are always split.
 import triton
 import triton.language as tl
 
-from .rows import edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
+from .rows import USUAL_EVICTION, edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
 from .tickets import publish, take_ticket, wait_for_row
 
 
@@ -18,7 +18,7 @@ def _load_both(
     base: tl.tensor,
     offsets: tl.tensor,
     mask: tl.tensor,
-    EVICTION: tl.constexpr = "",
+    EVICTION: tl.constexpr = USUAL_EVICTION,
 ) -> tuple[tl.tensor, tl.tensor]:
     y = load_wide(y_ptr + base + offsets, mask, 0, EVICTION)
     return y, load_wide(g_ptr + base + offsets, mask, 0, EVICTION)

@@ -10,6 +10,8 @@ Triton only notices multiples of 16, so rounding to VEC here is what proves to i
 import triton
 import triton.language as tl
 
+USUAL_EVICTION = tl.constexpr("")  # Triton 3.6 takes no plain string as a default.
+
 
 @triton.jit
 def whole(elements: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
@@ -61,7 +63,10 @@ def tile_of_step(
 
 @triton.jit
 def load_wide(
-    pointers: tl.tensor, mask: tl.tensor, OTHER: tl.constexpr, EVICTION: tl.constexpr = ""
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    OTHER: tl.constexpr,
+    EVICTION: tl.constexpr = USUAL_EVICTION,
 ) -> tl.tensor:
     x = tl.load(pointers, mask, other=OTHER, eviction_policy=EVICTION)
     return x.to(tl.float64 if x.dtype == tl.float64 else tl.float32)

@@ -1,4 +1,4 @@
-"""How the programs of a split row agree, in one launch.
+"""How the programs of a split row agree, within one kernel.
 
 Each program takes a ticket as it starts. Ticket t reduces segment t and publishes the result. Then
 it writes segment t - lag, for which it needs the results of that segment's whole row. The lag is

@@ -98,6 +98,39 @@ def test_a_bad_place_to_pack_is_refused_first(bench, tmp_path, name):
     assert [each.name for each in tmp_path.iterdir()] == ["mine.txt"]
 
 
+def test_each_case_is_packed_as_it_finishes(bench, monkeypatch, tmp_path):
+    file, pack, cases = tmp_path / "run.zip", gpu_results.pack, []
+
+    def counting(*arguments):
+        pack(*arguments)
+        cases.append(len(gpu_results.load_parts(file)["copy"].frame) // 2)
+
+    monkeypatch.setattr(gpu_results, "pack", counting)
+    assert bench("--only", "copy", "--pack", str(file)) == 0
+    assert cases == [1, 2, 2]
+
+
+def test_a_packed_run_goes_on_in_a_new_folder(bench, packed_run, tmp_path):
+    file = shutil.copy(packed_run, tmp_path)
+    assert bench("--only", "copy", "--pack", file) == 0
+    before, after = gpu_results.load_parts(packed_run), gpu_results.load_parts(file)
+    assert all(after[name].samples.equals(before[name].samples) for name in gpu_results.PARTS)
+
+
+def test_packing_loses_no_other_run(bench, packed_run, tmp_path, capsys):
+    file = shutil.copy(packed_run, tmp_path)
+    assert bench("--only", "copy") == 0
+    assert bench("--only", "copy", "--pack", file) == 2
+    assert "holds cases of 'copy'" in capsys.readouterr().err
+    assert (tmp_path / "run.zip").read_bytes() == packed_run.read_bytes()
+    assert bench("--only", "copy", "--pack", file, "--overwrite") == 0
+    assert tuple(gpu_results.load_parts(file)) == gpu_results.PARTS
+
+    mine = shutil.make_archive(tmp_path / "mine", "zip", tmp_path, "run.zip")
+    assert bench("--pack", mine) == 2
+    assert "no part" in capsys.readouterr().err
+
+
 def test_a_packed_file_that_was_cut_short(packed_run, tmp_path):
     (tmp_path / "cut.zip").write_bytes(packed_run.read_bytes()[:-100])
     with pytest.raises(ValueError, match="no whole file"):

@@ -1,7 +1,7 @@
 """Check and time the Triton kernels on this machine's GPU, storing each case as it finishes."""
 
 import argparse
-import zipfile
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -26,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", nargs="+", choices=gpu_results.PARTS, metavar="PART", help="of %(choices)s"
     )
     parser.add_argument(
-        "--pack", type=Path, metavar="FILE", help="after each part, put all of DIR in one zip file"
+        "--pack",
+        type=Path,
+        metavar="FILE",
+        help="after each case, put all of DIR in one zip file; a run that it holds goes on",
     )
     parser.add_argument(
         "--overwrite", action="store_true", help="discard what those parts had stored"
@@ -36,19 +39,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = _find_gpu()
-    folder, chosen = arguments.out, arguments.only or gpu_results.PARTS
-    if arguments.pack:
-        _check_pack(arguments.pack)
+    folder, file, chosen = arguments.out, arguments.pack, arguments.only or gpu_results.PARTS
+    if file and not file.parent.is_dir():
+        raise UsageError(f"--pack {file}: the folder {file.parent} does not exist.")
+    pack = partial(gpu_results.pack, folder, file) if file else None
 
     def show(title: str, frame: pd.DataFrame) -> None:
         print(as_text(for_reading(frame, []), [title], rows=None), end="\n\n", flush=True)
 
     all_ok = True
     try:
-        for results in gpu.run(gpu.Plan(), device, folder, chosen, overwrite=arguments.overwrite):
+        if file and file.exists():
+            gpu_results.unpack(file, folder, discarded=chosen if arguments.overwrite else ())
+        for results in gpu.run(
+            gpu.Plan(), device, folder, chosen, overwrite=arguments.overwrite, after_each_case=pack
+        ):
             all_ok &= results.ok
-            if arguments.pack:
-                gpu_results.pack(folder, arguments.pack)
+            if pack:  # Also where every case was stored already.
+                pack()
             if results.name == "correctness" and results.ceilings:
                 print(results.ceilings, end="\n\n")
             print(results, end="\n\n", flush=True)
@@ -66,16 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
         targets = gpu_results.targets(parts)
         show(gpu_results.describe_targets(targets), targets)
     print(gpu_results.describe_correctness(parts))
-    print(f"To chart them: workbench report gpu_results -p folder {arguments.pack or folder}")
+    print(f"To chart them: workbench report gpu_results -p folder {file or folder}")
     return int(not all_ok)
-
-
-def _check_pack(file: Path) -> None:
-    """Before the run, whose minutes on a GPU are dear."""
-    if not file.parent.is_dir():
-        raise UsageError(f"--pack {file}: the folder {file.parent} does not exist.")
-    if file.exists() and not zipfile.is_zipfile(file):
-        raise UsageError(f"--pack {file} exists, and is no zip file; name a new file.")
 
 
 def _find_gpu() -> str:
