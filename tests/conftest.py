@@ -1,4 +1,5 @@
 import re
+import signal
 
 import matplotlib
 import pytest
@@ -8,6 +9,11 @@ from hypothesis import settings
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, as would the children of the tests that send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -29,6 +29,7 @@ def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
         "avx512_vnni": (6, 4, 3),
         "avx_vnni": (6, 2, 3),
     }.get(isa.name, (4, 2, 4))
+    outputs = rows * registers * isa.vector_bits // 32
     return GemmConfig(
         isa=isa,
         narrowest_accumulator="folded",
@@ -37,7 +38,7 @@ def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
         shifted_rows=shifted_rows,
         chunk_subgroups=64 // registers,  # packed B stays in L1
         min_tiles_per_task=32,  # enough to repay packing B
-        max_tiles_per_task=128,  # few enough for their sums to fit L2
+        max_tiles_per_task=min(128, (24 << 10) // outputs),  # sums fit L2, and scratch 4 MiB
         packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
         max_panels_per_task=8,
         tasks_per_thread=32,

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from workbench.kernels.cpu import defaults
-from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS, INSTRUCTION_SETS
+from workbench.kernels.cpu import configs, defaults
+from workbench.kernels.cpu.gemm_mxfp4.layout import Tile
+from workbench.kernels.cpu.gemm_mxfp4.multiply import scratch_sizes
+from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS, INSTRUCTION_SETS, ByteDot
 from workbench.ops.numba_softmax import numba_softmax
 
 each_config = pytest.mark.parametrize("name", ["SOFTMAX", "CODEC", "GEMM_MXFP4"])
@@ -26,6 +28,15 @@ def test_the_instruction_set_is_this_cpus(name):
     for isa in set(INSTRUCTION_SETS.values()) - set(HOST_ISAS):
         with pytest.raises(ValueError, match=f"isa = {isa.name}"):
             replace(getattr(defaults, name), isa=isa)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS.values(), ids=INSTRUCTION_SETS)
+def test_a_thread_of_the_gemm_needs_under_4_mib_on_any_cpu(isa, monkeypatch):
+    monkeypatch.setattr(configs, "HOST_FEATURES", frozenset(isa.features))
+    config = defaults.gemm_mxfp4(isa)
+    sizes = config.tile_rows, config.tile_registers, config.shifted_rows, config.chunk_subgroups
+    tile = Tile(ByteDot(isa), (12,), *sizes)
+    assert sum(scratch_sizes(config.max_tiles_per_task, tile)) < 4 << 20
 
 
 @pytest.mark.parametrize("bits", [16, 96, 2 * BEST_ISA.vector_bits])
