@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 
 from workbench.charts import style
 from workbench.experiment import Results, load
+from workbench.experiment.storage.store import case_files
 from workbench.studies.compiled_code import mark_row_widths
 from workbench.studies.softmax_shapes import VOCABULARIES
 
@@ -79,7 +80,7 @@ def _extract(file: Path, folder: Path) -> None:
 
 def _case_names(part: Path) -> set[str]:
     """Each is a hash of the file's bytes."""
-    return {file.name for file in part.glob("cases/*.parquet")}
+    return {file.name for file in case_files(part)}
 
 
 def _finished(folder: Path) -> list[Path]:

@@ -75,11 +75,11 @@ def read(folder: Path) -> Contents:
     """All that can be read in `folder`, with a warning for each damaged file."""
     while True:
         home = _home(folder)
-        files = _case_files(home)
+        files = case_files(home)
         contents = _read_files(home, files)
         # Else a writer has merged or replaced some under our feet.
         has_grown = bool(contents.cases) and all(path.exists() for path in files)
-        if home == _home(folder) and (files == _case_files(home) or has_grown):
+        if home == _home(folder) and (files == case_files(home) or has_grown):
             break
     for path, reason in contents.damaged.items():
         warnings.warn(f"{path} is damaged ({reason}), and was left out.", stacklevel=3)
@@ -92,7 +92,7 @@ def _home(folder: Path) -> Path:
     return folder / _SAVED if (folder / _SAVED).is_dir() else folder
 
 
-def _case_files(folder: Path) -> list[Path]:
+def case_files(folder: Path) -> list[Path]:
     return sorted(p for p in folder.glob("cases/*.parquet") if _CASE_FILE.fullmatch(p.name))
 
 
@@ -180,11 +180,11 @@ def _write_rows(cases_folder: Path, header: Header, rows: Sequence[Row]) -> Path
 
 
 def is_occupied(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or bool(_case_files(folder))
+    return (folder / MANIFEST).exists() or bool(case_files(folder))
 
 
 def _clear(folder: Path) -> None:
-    for path in [*_case_files(folder), folder / MANIFEST]:
+    for path in [*case_files(folder), folder / MANIFEST]:
         path.unlink(missing_ok=True)
 
 
@@ -242,7 +242,7 @@ def _finish_replacing(folder: Path) -> None:
     if (saved := folder / _SAVED).is_dir():
         _clear(folder)
         (folder / "cases").mkdir(exist_ok=True)
-        for path in [*_case_files(saved), saved / MANIFEST]:
+        for path in [*case_files(saved), saved / MANIFEST]:
             write_atomically(folder / path.relative_to(saved), path.read_bytes())
         shutil.rmtree(saved.replace(folder / _SAVING))
 
