@@ -73,18 +73,20 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 def for_case(setting: Any, case: Case) -> Any:
     """A setting's value in one case: itself, or what it returns when it is a function."""
-    return setting(**_keys_taken(setting, case)) if callable(setting) else setting
+    return setting(**keys_taken(setting, case)) if callable(setting) else setting
 
 
-def require_keys(argument: str, function: Callable[..., Any], case: Case) -> None:
+def require_keys(
+    argument: str, function: Callable[..., Any], case: Case, whose: str = "the case's"
+) -> None:
     """Refuse a function that cannot be called with the keys of `case`."""
     if (signature := signature_of(function)) is None:
         return
     try:
-        signature.bind(**_keys_taken(function, case))
+        signature.bind(**keys_taken(function, case))
     except TypeError as error:
         raise TypeError(
-            f"{argument} cannot be called with the case's keys {list(case)} ({error}); "
+            f"{argument} cannot be called with {whose} keys {list(case)} ({error}); "
             "name its parameters after them."
         ) from None
 
@@ -96,7 +98,8 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
-def _keys_taken(function: Callable[..., Any], case: Case) -> Case:
+def keys_taken(function: Callable[..., Any], case: Case) -> Case:
+    """Those that it names, or all where it takes any keyword."""
     signature = signature_of(function)
     if signature is None or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         return case

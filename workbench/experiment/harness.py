@@ -11,7 +11,7 @@ Checks and timings may come in any order, so a search can time a few, drop some 
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,11 +30,18 @@ from workbench.experiment.errors import (
 from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
 from workbench.experiment.gate.entrant import Attempt, Entrant
 from workbench.experiment.gate.judgement import Judgement
-from workbench.experiment.records import RESERVED, FlagKind, Row
+from workbench.experiment.records import RESERVED, FlagKind, Row, SetUp
 from workbench.experiment.seeding import seeded
 from workbench.experiment.timing import dynamo, pools
 from workbench.experiment.timing.cuda import GRAPH, CudaTimer, agree_on_a_method, copies_to_rotate
-from workbench.experiment.timing.rounds import Guard, HostTimer, Timer, cache_flusher, paired_rounds
+from workbench.experiment.timing.rounds import (
+    Guard,
+    HostTimer,
+    Race,
+    Timer,
+    cache_flusher,
+    paired_rounds,
+)
 
 Heartbeat = Callable[[str | None], None]
 """Is called before each call of the user's code, with the variant's name, or None in set-up."""
@@ -123,19 +130,19 @@ class Harness:
         self._beat = _Beat(heartbeat)
         self._blind_spots: dict[object, list[str]] = {}
         self._beat()
-        stage = "flops, bytes, rtol or atol"
+        stage = SetUp.AMOUNTS
         try:
             with pools.limited(self._threads):
                 amounts = definition.amounts.items()
                 self._amounts = {n: checked_amount(n, for_case(x, case)) for n, x in amounts}
-                stage = "inputs"
+                stage = SetUp.INPUTS
                 inputs = self._inputs(options.seed)
-                stage = "the reference, or copying the inputs for it,"
+                stage = SetUp.REFERENCE
                 rtol, atol = self._amounts["rtol"], self._amounts["atol"]
                 self._admission = Admission(definition, inputs, rtol, atol, self._beat)
         except (Exception, SystemExit) as error:
             require_device(error)
-            raise SetUpError(f"{stage} raised {explain(error)}") from error
+            raise SetUpError(f"{stage} {explain(error)}") from error
 
     def check(self, name: str, variant: Variant) -> Candidate:
         """Put a variant through the gate. It can be timed if its row is `ok`."""
@@ -154,7 +161,14 @@ class Harness:
             emulated.record(candidate.row, attempt.findings, launches, self._case)
         return candidate
 
-    def time(self, candidates: Sequence[Candidate], *, rounds: int | None, budget: float) -> None:
+    def time(
+        self,
+        candidates: Sequence[Candidate],
+        *,
+        rounds: int | None,
+        budget: float,
+        race: Race | None = None,
+    ) -> None:
         """Time those that are `ok` side by side, in place of any earlier samples."""
         self._count_work(candidates)
         self._admission.release_outputs()
@@ -167,15 +181,18 @@ class Harness:
             timers = self._timers([each for each in candidates if each.is_ok], guard)
             margin = self._options.margin
             timed = paired_rounds(
-                timers, threads, guard, rounds=rounds, budget=budget, margin=margin
+                timers, threads, guard, rounds=rounds, budget=budget, margin=margin, race=race
             )
             for name, samples in timed.items():
                 _note_timing(by_name[name], timers[name], samples, bool(threads.restless))
                 with guard(name):
                     _flag_eager_functions(by_name[name])
 
-    def recheck(self, candidates: Sequence[Candidate]) -> None:
-        """Judge those that have passed once more, on new values in the same buffers."""
+    def recheck(self, candidates: Sequence[Candidate], *, rewind: bool = False) -> None:
+        """Judge those that have passed once more, on new values in the same buffers.
+
+        `rewind` then goes back to the first values, for more checks, and keeps both references.
+        """
         with pools.limited(self._threads):
             for candidate, entrant in _entrants(candidates):
                 with self._guard(candidate):
@@ -185,16 +202,19 @@ class Harness:
                 return
             self._beat.variant = None
             self._beat()
-            with suppress(Exception):  # `inputs` or the reference may be good only once.
-                self._admission.move_to(self._inputs((self._options.seed + 1) % 2**32))
-            for candidate, entrant in passed:
-                with self._guard(candidate):
-                    attempt, judgement = self._admission.judge_again(entrant)
-                    emulated.record(candidate.row, attempt.findings, [], self._case)
-                    if not judgement.ok:
-                        candidate.refuse(judgement)
-                    elif attempt.left_a_thread:
-                        candidate.row.flag(FlagKind.LEFT_A_THREAD, LEFT_A_THREAD)
+            other_inputs = partial(self._inputs, (self._options.seed + 1) % 2**32)
+            with self._admission.on_other_inputs(other_inputs, rewind):
+                for candidate, entrant in passed:
+                    with self._guard(candidate):
+                        self._judge_again(candidate, entrant)
+
+    def _judge_again(self, candidate: Candidate, entrant: Entrant) -> None:
+        attempt, judgement = self._admission.judge_again(entrant)
+        emulated.record(candidate.row, attempt.findings, [], self._case)
+        if not judgement.ok:
+            candidate.refuse(judgement)
+        elif attempt.left_a_thread:
+            candidate.row.flag(FlagKind.LEFT_A_THREAD, LEFT_A_THREAD)
 
     def _inputs(self, seed: int) -> operands.Arguments:
         with seeded(seed), self._definition.running():

@@ -3,17 +3,19 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from workbench.experiment import evidence, torch_settings
 from workbench.experiment.cases import Case, encode, for_case
-from workbench.experiment.definition import Definition, Options
+from workbench.experiment.definition import Definition, Options, Variant
 from workbench.experiment.errors import explain, is_out_of_memory
 from workbench.experiment.harness import Candidate, Harness, SetUpError
 from workbench.experiment.records import Finished, FlagKind, Row
 from workbench.experiment.timing import pools
 from workbench.experiment.timing.allocator import keeping_freed_memory
+from workbench.experiment.timing.rounds import Race
 from workbench.machine import Ceilings, Machine, measured_ceilings, this_machine
 
 SET_UP, HARNESS = -1, -2
@@ -23,53 +25,103 @@ Losses = Mapping[str, tuple[str, str]]
 """The status and message of each variant that must not run again."""
 
 
-def measure_case(
-    definition: Definition,
-    case: Case,
-    options: Options,
-    losses: Losses | None = None,
-    watch: Watch = lambda phase: None,
-) -> Finished:
-    threads = options.threads or torch.get_num_threads()
-    phases: dict[str | None, int] = {name: i for i, name in enumerate(definition.variants)}
-    candidates = {
-        name: Candidate(variant, Row(encode(case), name, "ok"))
-        for name, variant in definition.variants.items()
-    }
+@dataclass(frozen=True)
+class Task:
+    """What a runner measures, and a store keeps, in one piece: some variants of one case."""
 
-    def heartbeat(name: str | None) -> None:
-        watch(phases.get(name, SET_UP))
+    case: Case
+    variants: Mapping[str, Case]
+    """By name, each with the configuration that makes it, if any."""
+    label: Case = field(default_factory=dict)
+    """More keys, where one case has several tasks."""
 
-    for name, candidate in candidates.items():
-        if losses and name in losses:
-            candidate.drop(*losses[name])
-            continue
-        heartbeat(name)
-        with candidate.guarded():
-            if reason := for_case(candidate.variant.skip, case):
-                candidate.drop("skipped", reason if isinstance(reason, str) else "")
+    @property
+    def key(self) -> str:
+        return encode({**self.case, **self.label})
 
-    def check_and_time(names: list[str]) -> None:
+
+@dataclass
+class Measurer:
+    """All that a worker needs to measure any task of a run."""
+
+    definition: Definition
+    options: Options
+
+    def measure(self, task: Task, losses: Losses, watch: Watch) -> Finished:
+        opened = OpenCase(self.definition, task.case, self.options)
+        return opened.measure(task.key, self.definition.variants, losses, watch)
+
+
+@dataclass
+class _Phases:
+    """Apart from the open case, or the harness's hold on it would keep the operands alive."""
+
+    watch: Watch = lambda phase: None
+    indices: dict[str | None, int] = field(default_factory=dict)
+
+    def __call__(self, name: str | None) -> None:
+        self.watch(self.indices.get(name, SET_UP))
+
+
+class OpenCase:
+    """One case. If it is `reused`, its inputs and references serve each call of `measure`."""
+
+    def __init__(
+        self, definition: Definition, case: Case, options: Options, *, reused: bool = False
+    ) -> None:
+        self._definition, self._case, self._options = definition, case, options
+        self._reused, self._phases = reused, _Phases()
+        self._settings = torch_settings.Private()  # What `inputs` sets holds for its case.
+        self._harness: Harness | None = None
+
+    def measure(
+        self,
+        key: str,
+        variants: Mapping[str, Variant],
+        losses: Losses,
+        watch: Watch,
+        race: Race | None = None,
+    ) -> Finished:
+        """The rows are those of the task that `key` names."""
+        threads = self._options.threads or torch.get_num_threads()
+        self._phases.watch = watch
+        self._phases.indices = {name: index for index, name in enumerate(variants)}
+        candidates = {name: Candidate(x, Row(key, name, "ok")) for name, x in variants.items()}
+        for name, candidate in candidates.items():
+            if name in losses:
+                candidate.drop(*losses[name])
+                continue
+            self._phases(name)
+            with candidate.guarded():
+                if reason := for_case(candidate.variant.skip, self._case):
+                    candidate.drop("skipped", reason if isinstance(reason, str) else "")
+
+        with pools.limited(threads), self._settings.applied(), keeping_freed_memory():
+            if any(candidate.is_ok for candidate in candidates.values()):
+                self._check_and_time(candidates, race)
+            watch(HARNESS)
+            for candidate in candidates.values():
+                candidate.row.case = key
+            return _finished(list(candidates.values()), self._options, threads)
+
+    def _check_and_time(self, candidates: dict[str, Candidate], race: Race | None) -> None:
+        wanted, options = {n: x for n, x in candidates.items() if x.is_ok}, self._options
         try:
-            harness = Harness(definition, case, options, heartbeat)
+            harness = self._harness or Harness(self._definition, self._case, options, self._phases)
         except SetUpError as error:
-            for name in names:
-                candidates[name].drop("error", str(error))
-                candidates[name].ran_out_of_memory = is_out_of_memory(error.__cause__)
+            for candidate in wanted.values():
+                candidate.drop("error", str(error))
+                candidate.ran_out_of_memory = is_out_of_memory(error.__cause__)
             return
-        candidates.update({name: harness.check(name, definition.variants[name]) for name in names})
+        candidates.update({name: harness.check(name, x.variant) for name, x in wanted.items()})
         checked = list(candidates.values())
         _flag_mixed_dtypes(checked)
         evidence.flag_same_code([candidate.row for candidate in checked])
-        harness.time(checked, rounds=options.rounds, budget=options.budget)
+        rounds = race.rounds if race else options.rounds
+        harness.time(checked, rounds=rounds, budget=options.budget, race=race)
         if options.recheck:
-            harness.recheck(checked)
-
-    with pools.limited(threads), torch_settings.restored(), keeping_freed_memory():
-        if wanted := [name for name, candidate in candidates.items() if candidate.is_ok]:
-            check_and_time(wanted)
-        watch(HARNESS)
-        return _finished(list(candidates.values()), options, threads)
+            harness.recheck(checked, rewind=self._reused)
+        self._harness = harness if self._reused else None
 
 
 def _flag_mixed_dtypes(candidates: Sequence[Candidate]) -> None:

@@ -43,6 +43,15 @@ class FlagKind(StrEnum):
     OTHER = "other"
 
 
+class SetUp(StrEnum):
+    """How a row's message starts when its case failed before any variant could run."""
+
+    AMOUNTS = "flops, bytes, rtol or atol raised"
+    INPUTS = "inputs raised"
+    REFERENCE = "the reference, or copying the inputs for it, raised"
+    WORKER = "in inputs or reference:"
+
+
 class Flag(NamedTuple):
     """A reason to doubt a row that passed."""
 

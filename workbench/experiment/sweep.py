@@ -1,14 +1,8 @@
-"""The experiment itself: run its cases, here or elsewhere, and lose none that has finished."""
+"""The experiment itself: every variant in every case."""
 
-import dataclasses
-import sys
-import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from workbench.arguments import as_amount, require_bool
-from workbench.emulator.emulation import current_target, suspended
 from workbench.experiment.analysis.results import Results
 from workbench.experiment.cases import Case
 from workbench.experiment.definition import (
@@ -23,17 +17,11 @@ from workbench.experiment.definition import (
     checked_cases,
     checked_variants,
 )
-from workbench.experiment.errors import DeviceLostError
-from workbench.experiment.measure import Watch, measure_case
-from workbench.experiment.records import FAILURES, Finished, Header, Row
-from workbench.experiment.runners.cluster import ClusterClosedError, ClusterRunner
-from workbench.experiment.runners.isolation import IsolatedRunner, pack_job
-from workbench.experiment.stopping import Stopped, interrupts_remembered
-from workbench.experiment.storage import resuming
+from workbench.experiment.measure import Measurer, Task
+from workbench.experiment.records import FAILURES, Row
+from workbench.experiment.runners.driver import Logistics, carry_out, say_why_it_stopped
 from workbench.experiment.storage import store as storage
-from workbench.machine import Ceilings, Machine, local_machines
-from workbench.notebook_host import in_notebook, progress_bar
-from workbench.observation import InterruptedWarning
+from workbench.machine import Ceilings
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -126,119 +114,46 @@ class Experiment:
         recheck: after the timing, judge each variant again, on new values in the same buffers.
         """
         options = Options(rounds, budget, cache, threads, seed, ceilings, margin, recheck)
-        if timeout is not None and as_amount("timeout", timeout) == 0:
-            raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
-        require_bool("isolate", isolate)
-        require_bool("overwrite", overwrite)
-        folder = None if store is None else storage.as_folder("store", store)
-        definition = self._definition
-        if definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
-            definition = dataclasses.replace(definition, target=current_target())
-        header = self._header(definition, options, timeout)
-        done: dict[str, list[Row]] = {}
-
-        stop: BaseException | None = None
-        with ExitStack() as stack:
-            stack.enter_context(suspended())
-            raise_if_stopped = stack.enter_context(interrupts_remembered())
-            isolate = isolate or timeout is not None
-            runner = _runner(definition, options, isolate, timeout, cluster, raise_if_stopped)
-            writer = None
-            if folder is not None:
-                stack.enter_context(storage.locked(folder))
-                old = storage.Contents()
-                if not overwrite:
-                    old = resuming.continued(folder, header, runner.machines)
-                writer = storage.Writer(folder, header, self._cases, old)
-                done = old.cases
-
-            pending = [case for text, case in self._cases.items() if text not in done]
-            finishes = stack.enter_context(closing(runner.run(pending)))
-            counts = {"total": len(self._cases), "initial": len(self._cases) - len(pending)}
-            bar = stack.enter_context(progress_bar(progress, desc=self.name, unit="case", **counts))
-            failures, loaded = 0, len(sys.modules)
-            try:
-                for finished in finishes:
-                    raise_if_stopped()
-                    header.machines.update(finished.machines)
-                    done[finished.rows[0].case] = finished.rows
-                    if loaded != (loaded := len(sys.modules)):  # A variant may import by name.
-                        header.digests.update(resuming.modules() | header.digests)
-                    if writer is not None:
-                        writer.add(finished.rows)
-                    if self._after_each_case is not None:
-                        self._after_each_case()
-                    if failures := failures + sum(row.status in FAILURES for row in finished.rows):
-                        bar.set_postfix_str(f"{failures} failed", refresh=False)
-                    bar.update()
-            except (KeyboardInterrupt, DeviceLostError, ClusterClosedError) as error:
-                stop = error
-            finally:
-                after = resuming.digests(definition, self._cases.values(), options, timeout)
-                resuming.note_run(header.digests, after)
-        rows = [row for text in self._cases for row in done.get(text, ())]
+        logistics = Logistics(store, isolate, timeout, cluster, overwrite, progress)
+        agenda = _Sweep(self.name, self._cases, self._definition.variants, self._after_each_case)
+        header, stop = carry_out(agenda, Measurer(self._definition, options), logistics)
+        rows = [row for text in self._cases for row in agenda.rows.get(text, ())]
         results = Results(header, rows, planned=list(self._cases))
         results._tell_report()
         if stop is not None:
-            _say_why_it_stopped(
-                stop, results, sum(x in done for x in self._cases), len(self._cases)
-            )
+            say_why_it_stopped(stop, results, f"{agenda.done} of {agenda.total} cases")
         return results
 
     def __repr__(self) -> str:
         variants = list(self._definition.variants)
         return f"Experiment({self.name!r}, {len(self._cases):,} cases, variants={variants})"
 
-    def _header(self, definition: Definition, options: Options, timeout: float | None) -> Header:
-        variants = definition.variants
-        return Header(
-            name=self.name,
-            keys=list(dict.fromkeys(key for case in self._cases.values() for key in case)),
-            variants=list(variants),
-            margin=float(options.margin),
-            digests=resuming.digests(definition, self._cases.values(), options, timeout),
-            versions={
-                name: str(v.version) for name, v in variants.items() if v.version is not None
-            },
-        )
 
+class _Sweep:
+    """An experiment's agenda: a task for each case, with all the variants."""
 
-def _say_why_it_stopped(stop: BaseException, results: Results, done: int, planned: int) -> None:
-    kept = f"after {done} of {planned} cases, which are kept."
-    if not isinstance(stop, KeyboardInterrupt):
-        advice = " Restart, and pass isolate=True." * isinstance(stop, DeviceLostError)
-        warnings.warn(f"Stopped {kept} {stop}{advice}", stacklevel=3)
-    elif in_notebook():
-        raise Stopped(f"Interrupted {kept}", results)
-    else:
-        warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
+    unit = "case"
 
+    def __init__(
+        self, name: str, cases: dict[str, Case], variants: Iterable[str], after: Function | None
+    ) -> None:
+        self.name, self._cases, self._after_each_case = name, cases, after
+        self._variants: dict[str, Case] = {variant: {} for variant in variants}
+        self.keys = list(dict.fromkeys(key for case in cases.values() for key in case))
+        self.values, self.planned = list(cases.values()), list(cases)
+        self.total, self.done, self.failures = len(cases), 0, 0
+        self.rows: dict[str, list[Row]] = {}
 
-def _runner(
-    definition: Definition,
-    options: Options,
-    isolate: bool,
-    timeout: float | None,
-    cluster: "Client | None",
-    watch: Watch,
-) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
-    if cluster is not None:
-        return ClusterRunner(cluster, pack_job(definition, options), isolate, timeout)
-    if isolate:
-        return IsolatedRunner(pack_job(definition, options, here=True), timeout)
-    return _LocalRunner(definition, options, watch)
+    def begin(self, stored: Mapping[str, list[Row]]) -> list[Task]:
+        self.rows = {text: stored[text] for text in self._cases if text in stored}
+        self.done = len(self.rows)
+        pending = (case for text, case in self._cases.items() if text not in stored)
+        return [Task(case, self._variants) for case in pending]
 
-
-@dataclasses.dataclass
-class _LocalRunner:
-    definition: Definition
-    options: Options
-    watch: Watch
-
-    def machines(self) -> list[Machine]:
-        return local_machines(self.options.threads)
-
-    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
-        return (
-            measure_case(self.definition, case, self.options, None, self.watch) for case in cases
-        )
+    def take(self, rows: list[Row]) -> list[Task]:
+        self.rows[rows[0].case] = rows
+        self.done = len(self.rows)
+        self.failures += sum(row.status in FAILURES for row in rows)
+        if self._after_each_case is not None:
+            self._after_each_case()
+        return []

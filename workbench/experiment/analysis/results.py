@@ -350,13 +350,15 @@ def load(folder: store.Folder) -> Results:
     if not path.exists():
         raise FileNotFoundError(f"folder = '{folder}' does not exist; name a folder of results.")
     contents = store.read(path)
-    if contents.header is None:
+    if (header := contents.header) is None:
         # A report keeps them three levels down.
         manifests = (m for depth in (1, 2, 3) for m in path.glob("*/" * depth + store.MANIFEST))
         inside = next((manifest.parent for manifest in manifests), None)
         advice = f"try '{inside}'" if inside else "name one that save() or run(store=) wrote"
         raise ValueError(f"folder = '{folder}' holds no readable results; {advice}.")
     rows = [row for rows in contents.cases.values() for row in rows]
-    results = Results(contents.header, rows, planned=contents.order)
+    if not (named := dict.fromkeys(row.variant for row in rows)).keys() <= {*header.variants}:
+        header.variants = list(named)  # A tuning's header has the function, and no configuration.
+    results = Results(header, rows, planned=contents.order)
     results._tell_report()
     return results

@@ -32,7 +32,7 @@ def _count(value: float) -> str:
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("seconds", "old_seconds", "new_seconds", "host_seconds"), duration),
-    **dict.fromkeys(("speedup", "low", "high"), times),
+    **dict.fromkeys(("speedup", "low", "high", "slowdown"), times),
     "roof_fraction": lambda share: f"{share:.{int(share < 0.1)}%}",
     "error": lambda error: figure(error, 2) if error else "0",
 }
@@ -54,7 +54,10 @@ def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
     return pd.DataFrame({name: cells for name, cells in texts.items() if any(cells)}, dtype=object)
 
 
-def as_text(table: pd.DataFrame, lines: Iterable[str], *, rows: int | None = _ROWS_SHOWN) -> str:
+def as_text(
+    table: pd.DataFrame, lines: Iterable[str], *, rows: int | None = _ROWS_SHOWN, total: int = 0
+) -> str:
+    """`total` counts the rows of the frame, where `table` is a choice of them."""
     shown = table if rows is None else table.head(rows)
     columns = []
     for name in shown:
@@ -63,14 +66,16 @@ def as_text(table: pd.DataFrame, lines: Iterable[str], *, rows: int | None = _RO
         numeric = all(cell[:1].isdigit() for cell in cells[1:] if cell) and width < 16
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     body = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    return "\n".join([*map(_one_line, lines), *body, *_remainder(table, shown)])
+    return "\n".join([*map(_one_line, lines), *body, *_remainder(total or len(table), shown)])
 
 
 def _one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f]+", " ", text)
 
 
-def as_html(table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool]) -> str:
+def as_html(
+    table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool], total: int = 0
+) -> str:
     """A row's remark gets a line of its own, which stays in view while the columns scroll."""
     marks = dict(zip(table.index, failed, strict=True))
     shown = table.loc[sorted(sorted(table.index, key=lambda i: not marks[i])[:_ROWS_SHOWN])]
@@ -90,7 +95,9 @@ def as_html(table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool]) -
                 f'max-width:none"><div class="remark" style="{_REMARK};overflow-wrap:anywhere">'
                 f"{html.escape(remark)}</div></td></tr>"
             )
-    before, after = ("<br>".join(map(html.escape, x)) for x in (lines, _remainder(table, shown)))
+    before, after = (
+        "<br>".join(map(html.escape, x)) for x in (lines, _remainder(total or len(table), shown))
+    )
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="container-type:inline-size">'
         f'<p>{before}</p><div style="overflow-x:auto"><table class="dataframe" '
@@ -99,8 +106,8 @@ def as_html(table: pd.DataFrame, lines: Iterable[str], failed: Iterable[bool]) -
     )
 
 
-def _remainder(table: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
-    hidden = len(table) - len(shown)
+def _remainder(total: int, shown: pd.DataFrame) -> list[str]:
+    hidden = total - len(shown)
     return [f"… and {hidden:,} more rows, in .frame"] if hidden else []
 
 

@@ -2,8 +2,8 @@
 its own."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -59,6 +59,7 @@ class Admission:
         self._write_only: dict[int, bool] = {}
         self._shared: dict[int, object] = {}
         self._fingerprint = outputs.fingerprint(inputs)
+        self._second: Gate | None = None
 
     def enter(self, variant: Variant) -> Entrant:
         return Entrant(self._backward.of(variant) if self._backward else variant, self._rules)
@@ -134,14 +135,23 @@ class Admission:
         judgement = self.judge(entrant, entrant.call())
         return judgement if judgement.ok else _prefixed(_ONLY_FIRST, judgement)
 
-    def move_to(self, inputs: Arguments) -> None:
-        """Judge by other inputs from here on."""
-        old, self._shared = self.gate.inputs, {}
+    @contextmanager
+    def on_other_inputs(self, make: Callable[[], Arguments], rewind: bool) -> Iterator[None]:
+        """Judge by the inputs that `make` gives. With `rewind` that ends with the block."""
+        first = self.gate if rewind else None
+        with suppress(Exception):  # `inputs` or the reference may be good only once.
+            self.gate = self._second = self._second or self._gate_for(make())
+        self._shared = {}
+        try:
+            yield
+        finally:
+            self.gate = first or self.gate
+
+    def _gate_for(self, inputs: Arguments) -> Gate:
+        old = self.gate.inputs
         is_like = buffers.can_hold(old, inputs) and outputs.fingerprint(inputs) == self._fingerprint
-        if is_like and _has_changed(old, inputs) is False:
-            return
-        self.gate, self._fingerprint = Gate(self._rules, inputs), outputs.fingerprint(inputs)
-        vars(self).pop("_made_up", None)
+        is_same = is_like and _has_changed(old, inputs) is False
+        return self.gate if is_same else Gate(self._rules, inputs)
 
     def judge_again(self, entrant: Entrant) -> tuple[Attempt, Judgement]:
         """On the present inputs, in the buffers in which it has run."""

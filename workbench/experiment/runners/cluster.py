@@ -5,17 +5,18 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from workbench.experiment import torch_settings
-from workbench.experiment.cases import Case, encode
+from workbench.experiment.cases import encode
 from workbench.experiment.errors import DeviceLostError
-from workbench.experiment.measure import measure_case
+from workbench.experiment.measure import Measurer, Task
 from workbench.experiment.records import Finished
-from workbench.experiment.runners.isolation import IsolatedRunner, Job, all_lost, pack_case
+from workbench.experiment.runners.isolation import IsolatedRunner, Job, all_lost, pack_task
 from workbench.machine import Machine, local_machines
 from workbench.machine.fingerprint import usable_cores
 
@@ -38,6 +39,8 @@ class _Seat:
     machines: list[Machine]
     devices: frozenset[tuple[str, object]]
     last_used: float = 0.0
+    case: str | None = None
+    """That of its latest task."""
 
 
 class ClusterRunner:
@@ -54,34 +57,34 @@ class ClusterRunner:
             time.sleep(_ROLL_CALL_SECONDS)
         return [machine for seat in self._seats.values() for machine in seat.machines]
 
-    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
-        queue, losses = deque(cases), Counter[str]()
-        running: dict[str, tuple[Any, Case, _Seat]] = {}
+    def run(self, queue: deque[Task]) -> Generator[Finished, None, None]:
+        losses = Counter[str]()
+        running: dict[str, tuple[Any, Task, _Seat]] = {}
         news = threading.Event()
         try:
             while queue or running:
                 news.clear()
                 self._roll_call()
-                for address, (future, case, seat) in list(running.items()):
+                for address, (future, task, seat) in list(running.items()):
                     if not future.done() and address in self._seats:
                         continue
                     del running[address]
                     finished = self._outcome(future)
                     if finished is None:
-                        losses[encode(case)] += 1
-                        if losses[encode(case)] < _ATTEMPTS:
-                            queue.appendleft(case)
+                        losses[task.key] += 1
+                        if losses[task.key] < _ATTEMPTS:
+                            queue.appendleft(task)
                             continue
                         message = f"the case lost its worker {_ATTEMPTS} times"
-                        finished = all_lost(self._job, case, "crashed", message, seat.machines[0])
+                        finished = all_lost(task, "crashed", message, seat.machines[0])
                     yield finished
                 for address, seat in sorted(self._seats.items(), key=lambda s: s[1].last_used):
                     taken = any(seat.devices & other.devices for _, _, other in running.values())
-                    if queue and not taken:
-                        case, seat.last_used = queue.popleft(), time.monotonic()
-                        future = self._submit(address, case, encode(case) in losses)
+                    if not taken and (next_task := self._take(queue, seat)):
+                        task, seat.last_used = next_task, time.monotonic()
+                        future = self._submit(address, task, task.key in losses)
                         future.add_done_callback(lambda _: news.set())
-                        running[address] = (future, case, seat)
+                        running[address] = (future, task, seat)
                 if queue or running:
                     news.wait(_ROLL_CALL_SECONDS)
         except Exception as error:
@@ -93,6 +96,20 @@ class ClusterRunner:
                 if self._is_open:
                     self._client.cancel([future for future, _, _ in running.values()])
                     self._client.run(_dismiss, self._token, on_error="ignore")
+
+    def _take(self, queue: deque[Task], seat: _Seat) -> Task | None:
+        """The next task of the seat's own case, or else of one that no other worker has begun.
+
+        The tasks of cases that have begun are at the front.
+        """
+        begun = {other.case for other in self._seats.values() if other is not seat}
+        cases = [encode(task.case) for task in islice(queue, len(self._seats) + 1)]
+        if not (free := [case for case in cases if case not in begun]):
+            return None
+        seat.case = seat.case if seat.case in free else free[0]
+        task = queue[place := cases.index(seat.case)]
+        del queue[place]
+        return task
 
     @property
     def _is_open(self) -> bool:
@@ -110,10 +127,10 @@ class ClusterRunner:
                 self._seats |= answers
         return bool(self._seats)
 
-    def _submit(self, address: str, case: Case, lost_before: bool) -> Any:
+    def _submit(self, address: str, task: Task, lost_before: bool) -> Any:
         # If it was a variant that killed the worker, isolation will tell which.
         isolate = self._isolate or lost_before
-        arguments = (self._token, pack_case(case), isolate, self._timeout)
+        arguments = (self._token, pack_task(task), isolate, self._timeout)
         return self._client.submit(_measure, *arguments, workers=[address], pure=False)
 
     def _outcome(self, future: Any) -> Finished | None:
@@ -131,6 +148,7 @@ class ClusterRunner:
 # What follows runs on the workers.
 
 _jobs: dict[str, Job] = {}
+_measurers: dict[str, tuple[Measurer, dict[str, Any]]] = {}
 _runners: dict[str, IsolatedRunner] = {}
 
 
@@ -142,17 +160,21 @@ def _enrol(token: str, job: Job) -> _Seat:
     return _Seat(machines, frozenset((host, device) for device in devices))
 
 
-def _measure(token: str, packed_case: bytes, isolate: bool, timeout: float | None) -> Finished:
-    case = pickle.loads(packed_case)
+def _measure(token: str, packed_task: bytes, isolate: bool, timeout: float | None) -> Finished:
+    task = pickle.loads(packed_task)
     if not isolate and token not in _runners:
-        definition, options, settings = pickle.loads(_jobs[token].payload)
+        if token not in _measurers:
+            _measurers[token] = pickle.loads(_jobs[token].payload)
+        measurer, settings = _measurers[token]
         # With its GPU lost this process is of no more use, but its children are.
         with suppress(DeviceLostError), torch_settings.applied(settings):
-            return measure_case(definition, case, options)
-    return _runners.setdefault(token, IsolatedRunner(_jobs[token], timeout)).measure(case)
+            return measurer.measure(task, {}, lambda phase: None)
+    _measurers.pop(token, None)
+    return _runners.setdefault(token, IsolatedRunner(_jobs[token], timeout)).measure(task)
 
 
 def _dismiss(token: str) -> None:
     _jobs.pop(token, None)
+    _measurers.pop(token, None)
     if (runner := _runners.pop(token, None)) is not None:
         runner.close()

@@ -11,7 +11,8 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from types import ModuleType
@@ -22,10 +23,8 @@ import torch
 
 from workbench.codegen import pickle_with_kernels
 from workbench.experiment import torch_settings
-from workbench.experiment.cases import Case, encode
-from workbench.experiment.definition import Definition, Options
-from workbench.experiment.measure import HARNESS, SET_UP
-from workbench.experiment.records import Finished, Row
+from workbench.experiment.measure import HARNESS, SET_UP, Measurer, Task
+from workbench.experiment.records import Finished, Row, SetUp
 from workbench.experiment.runners.worker import Heartbeat
 from workbench.experiment.storage.sources import is_users
 from workbench.machine import Machine, local_machines, this_machine
@@ -40,20 +39,21 @@ _START = (
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """An experiment's definition and options, pickled for another process."""
+    """A measurer and torch's settings, pickled for another process."""
 
     payload: bytes
-    variants: list[str]
     threads: int | None
 
 
-def pack_job(definition: Definition, options: Options, *, here: bool = False) -> Job:
+def pack_job(measurer: Measurer, *, here: bool = False) -> Job:
     """`here` gives the worker this process's thread count, where it would have had its own."""
+    definition, options = measurer.definition, measurer.options
     if here:
         options = dataclasses.replace(options, threads=options.threads or torch.get_num_threads())
+        measurer = dataclasses.replace(measurer, options=options)
     with _unimportable_modules_by_value():
         try:
-            payload = pickle_with_kernels((definition, options, torch_settings.current()))
+            payload = pickle_with_kernels((measurer, torch_settings.current()))
         except Exception as error:
             parts = {f"variant {name!r}": part for name, part in definition.variants.items()}
             parts |= {name: part for name, part in vars(definition).items() if name != "variants"}
@@ -62,12 +62,13 @@ def pack_job(definition: Definition, options: Options, *, here: bool = False) ->
                 f"{culprit} cannot be sent to a worker ({error}); "
                 "make what it holds inside inputs= or a Variant's prepare=."
             ) from error
-    return Job(payload, list(definition.variants), options.threads)
+    return Job(payload, options.threads)
 
 
-def pack_case(case: Case) -> bytes:
-    with _unimportable_modules_by_value(any(map(callable, case.values()))):
-        return pickle_with_kernels(case)
+def pack_task(task: Task) -> bytes:
+    values = [x for keys in (task.case, *task.variants.values()) for x in keys.values()]
+    with _unimportable_modules_by_value(any(map(callable, values))):
+        return pickle_with_kernels(task)
 
 
 def _pickles(value: object) -> bool:
@@ -99,8 +100,8 @@ def _is_stray(name: str, module: object) -> bool:
     return not any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
 
 
-def all_lost(job: Job, case: Case, status: str, message: str, machine: Machine) -> Finished:
-    rows = [Row(encode(case), name, status, machine.id, message) for name in job.variants]
+def all_lost(task: Task, status: str, message: str, machine: Machine) -> Finished:
+    rows = [Row(task.key, name, status, machine.id, message) for name in task.variants]
     return Finished(rows, {machine.id: machine})
 
 
@@ -115,20 +116,22 @@ class IsolatedRunner:
     def machines(self) -> list[Machine]:
         return local_machines(self._job.threads)
 
-    def run(self, cases: Iterable[Case]) -> Generator[Finished, None, None]:
+    def run(self, queue: deque[Task]) -> Generator[Finished, None, None]:
         try:
-            yield from map(self.measure, cases)
+            while queue:
+                yield self.measure(queue.popleft())
         finally:
             self.close()
 
-    def measure(self, case: Case) -> Finished:
-        """Measure the case, again without each variant that takes the worker down."""
+    def measure(self, task: Task) -> Finished:
+        """Measure the task, again without each variant that takes the worker down."""
         losses: dict[str, tuple[str, str]] = {}
+        variants = list(task.variants)
         while not self._closed:
             used = self._worker is not None
             self._worker = self._worker or _Worker(self._job.payload)
             try:
-                finished: Finished = self._worker.ask((pack_case(case), losses), self._timeout)
+                finished: Finished = self._worker.ask((pack_task(task), losses), self._timeout)
                 if finished.ran_out_of_memory:  # What a variant has leaked goes with its worker.
                     self._stop_worker()
                 if not (finished.ran_out_of_memory and used):
@@ -137,15 +140,12 @@ class IsolatedRunner:
                 self._stop_worker()
                 if used and loss.status == "crashed" and (loss.phase < 0 or loss.was_killed):
                     continue  # An earlier case may be to blame.
-                if loss.phase >= 0 and self._job.variants[loss.phase] not in losses:
-                    losses[self._job.variants[loss.phase]] = (loss.status, loss.message)
+                if loss.phase >= 0 and variants[loss.phase] not in losses:
+                    losses[variants[loss.phase]] = (loss.status, loss.message)
                 else:
-                    place = (
-                        "in inputs or reference" if loss.phase == SET_UP else "outside any variant"
-                    )
+                    place = SetUp.WORKER if loss.phase == SET_UP else "outside any variant:"
                     machine = this_machine(threads=self._job.threads)
-                    message = f"{place}: {loss.message}"
-                    return all_lost(self._job, case, loss.status, message, machine)
+                    return all_lost(task, loss.status, f"{place} {loss.message}", machine)
         raise RuntimeError("The run was called off.")
 
     def close(self) -> None:

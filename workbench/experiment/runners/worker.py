@@ -15,7 +15,7 @@ import warnings
 from multiprocessing.connection import Connection
 
 from workbench.experiment import torch_settings
-from workbench.experiment.measure import HARNESS, measure_case
+from workbench.experiment.measure import HARNESS
 
 _PR_SET_PDEATHSIG = 1
 
@@ -47,15 +47,13 @@ def serve(pipe: int, heartbeat_file: int, parent: int) -> None:
     connection, heartbeat = Connection(pipe), Heartbeat(heartbeat_file)
     os.set_inheritable(pipe, False)
     try:
-        definition, options, settings = pickle.loads(connection.recv())
+        measurer, settings = pickle.loads(connection.recv())
         connection.send((None, []))
         while True:
-            case, losses = connection.recv()
+            task, losses = connection.recv()
             with warnings.catch_warnings(record=True) as caught, torch_settings.applied(settings):
                 try:
-                    answer: object = measure_case(
-                        definition, pickle.loads(case), options, losses, heartbeat.beat
-                    )
+                    answer: object = measurer.measure(pickle.loads(task), losses, heartbeat.beat)
                 except KeyboardInterrupt:
                     answer = KeyboardInterrupt()
             connection.send((answer, list(dict.fromkeys(str(w.message) for w in caught))))

@@ -111,7 +111,7 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
             warnings.warn(
                 f"The code of {_variant(name)} has changed and its version has not, "
                 "so its old timings are kept.",
-                stacklevel=4,
+                stacklevel=5,
             )
     changes += [f"{part} has changed" for part in edited if part not in _MAY_CHANGE]
     if not old.digests:
@@ -126,7 +126,7 @@ def _require_same(folder: Path, old: Header, new: Header, available: Sequence[Ma
         warnings.warn(
             f"The cases in '{folder}' ran with another {' and '.join(f'{e}=' for e in edited)}, "
             "and are kept as they are. To run them again, pass overwrite=True.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -264,6 +264,12 @@ class Writer:
         else:
             _replace(folder, self._header, [], self._order)
 
+    def plan(self, cases: Iterable[str]) -> None:
+        """List more cases, for a run that learns on its way what to measure next."""
+        if len(order := list(dict.fromkeys([*self._order, *cases]))) > len(self._order):
+            self._order = order
+            _write_manifest(self._folder, self._header, self._order)
+
     def add(self, rows: list[Row]) -> None:
         cases_folder = self._folder / "cases"
         self._singles[_write_rows(cases_folder, self._header, rows)] = rows

@@ -4,11 +4,11 @@ import functools
 import gc
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -41,6 +41,15 @@ class Timer(Protocol):
 
 Guard = Callable[[str], AbstractContextManager[object]]
 """Surrounds each use of a variant, and swallows what it raises."""
+
+
+class Race(NamedTuple):
+    """Rounds that seek the fastest variant alone, and end when one is left."""
+
+    rounds: int
+    """At most."""
+    survivors: Callable[[Mapping[str, Sequence[float]]], list[str]]
+    """Those that go on, from the samples of all that are still in."""
 
 
 class HostTimer:
@@ -138,6 +147,7 @@ def paired_rounds(
     rounds: int | None,
     budget: float,
     margin: float,
+    race: Race | None = None,
 ) -> dict[str, list[float]]:
     """Each variant's seconds a call, by round. One that raised is left out.
 
@@ -149,7 +159,9 @@ def paired_rounds(
     for name, timer in timers.items():
         pools.settle(name)
         with guard(name):
-            timer.warm_up(_WARM_UP_SHARE * budget / len(timers))
+            # Most of a race's field is out after a few samples, which a full warm-up would double.
+            longest = 2 * SAMPLE_SECONDS if race else math.inf
+            timer.warm_up(min(_WARM_UP_SHARE * budget / len(timers), longest))
             pools.learn(name)
             samples[name] = []
     budget -= min(perf_counter() - start, _WARM_UP_SHARE * budget)
@@ -168,7 +180,9 @@ def paired_rounds(
         if settles and done in settling.LOOKS:
             still_open = settling.unsettled(samples, playing, margin)
             playing = [name for name in playing if name in still_open]
-        if not playing:
+        if race and done and playing:
+            playing = race.survivors({name: samples[name] for name in playing})
+        if not playing or (race and len(playing) == 1 and done >= LEAST_ROUNDS):
             break
         for name in shuffler.sample(playing, len(playing)):
             start = perf_counter()

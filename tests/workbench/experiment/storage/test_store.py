@@ -12,7 +12,7 @@ import torch
 
 import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
-from workbench.experiment import sweep
+from workbench.experiment.runners import driver
 from workbench.experiment.storage import store
 
 VERSION_1 = Path(__file__).parent / "store_v1"
@@ -120,9 +120,9 @@ def test_a_change_is_refused_and_the_store_untouched(tmp_path, change, options, 
 
 def test_another_library_is_a_change_and_another_host_is_not(tmp_path, monkeypatch):
     doubling().run(store=tmp_path, **QUICK)
-    machines = sweep.local_machines()
+    machines = driver.local_machines()
     moved = [dataclasses.replace(machine, host="node2") for machine in machines]
-    monkeypatch.setattr(sweep, "local_machines", lambda threads: moved)
+    monkeypatch.setattr(driver, "local_machines", lambda threads: moved)
     assert doubling().run(store=tmp_path, **QUICK).ok
     moved[0].libraries["torch"] = "99"
     with pytest.raises(ValueError, match=r"torch .* is now 99"):

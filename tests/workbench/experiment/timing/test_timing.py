@@ -17,7 +17,7 @@ from tests.experiments import by_variant, doubling
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.definition import Options
 from workbench.experiment.gate import entrant
-from workbench.experiment.measure import measure_case
+from workbench.experiment.measure import Measurer, Task
 from workbench.experiment.timing import pools, settling
 from workbench.experiment.timing import rounds as timing
 from workbench.experiment.timing.yardsticks import Yardsticks
@@ -167,9 +167,8 @@ def test_a_timeout_would_hold_for_one_call_at_a_time(clock):
     variant = wb.Variant(clock.variant("call", 0.3), prepare=clock.variant("prepare", 0.3))
     definition = doubling({"a": variant}, reference=lambda x: 4 * x)._definition
     beats = []
-    measure_case(
-        definition, {"n": 8}, Options(ceilings=False), {}, lambda _: beats.append(clock.now)
-    )
+    measurer = Measurer(definition, Options(ceilings=False))
+    measurer.measure(Task({"n": 8}, {"a": {}}), {}, lambda _: beats.append(clock.now))
     assert np.diff(beats).max() == pytest.approx(0.3)
 
 

@@ -1,0 +1,175 @@
+"""Carry out a run's tasks, here or elsewhere, and lose none that has finished."""
+
+import dataclasses
+import sys
+import warnings
+from collections import deque
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Protocol
+
+from workbench.arguments import as_amount, require_bool
+from workbench.emulator.emulation import current_target, suspended
+from workbench.experiment.cases import Case
+from workbench.experiment.errors import DeviceLostError
+from workbench.experiment.measure import Measurer, Task, Watch
+from workbench.experiment.records import Finished, Header, Row
+from workbench.experiment.runners.cluster import ClusterClosedError, ClusterRunner
+from workbench.experiment.runners.isolation import IsolatedRunner, pack_job
+from workbench.experiment.stopping import Stopped, interrupts_remembered
+from workbench.experiment.storage import resuming
+from workbench.experiment.storage import store as storage
+from workbench.machine import Machine, local_machines
+from workbench.notebook_host import in_notebook, progress_bar
+from workbench.observation import InterruptedWarning
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class Agenda(Protocol):
+    """What a run measures. An experiment knows it beforehand, and a search learns it on the way."""
+
+    name: str
+    keys: list[str]
+    """Of its tasks."""
+    values: list[Case]
+    """All that its tasks may hold, so that a store can tell when an object among them changes."""
+    planned: list[str]
+    """The keys of the tasks that it knows beforehand."""
+    unit: str
+
+    @property
+    def total(self) -> int: ...
+    @property
+    def done(self) -> int: ...
+    @property
+    def failures(self) -> int: ...
+
+    def begin(self, stored: Mapping[str, list[Row]]) -> list[Task]:
+        """The first tasks, given the rows of those that a store holds."""
+
+    def take(self, rows: list[Row]) -> list[Task]:
+        """The tasks that follow from a finished one. They go before all others."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Logistics:
+    """Where a run is made and kept. `Experiment.run` explains them."""
+
+    store: storage.Folder | None
+    isolate: bool
+    timeout: float | None
+    cluster: "Client | None"
+    overwrite: bool
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and as_amount("timeout", self.timeout) == 0:
+            raise ValueError("timeout = 0 leaves no time; pass some seconds, or None.")
+        require_bool("isolate", self.isolate)
+        require_bool("overwrite", self.overwrite)
+
+
+def carry_out(
+    agenda: Agenda, measurer: Measurer, logistics: Logistics
+) -> tuple[Header, BaseException | None]:
+    """The header of the rows that `agenda` has taken, and what stopped the run early, if any."""
+    folder = None if logistics.store is None else storage.as_folder("store", logistics.store)
+    if measurer.definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
+        definition = dataclasses.replace(measurer.definition, target=current_target())
+        measurer = dataclasses.replace(measurer, definition=definition)
+
+    def digests() -> dict[str, str]:
+        definition, options = measurer.definition, measurer.options
+        return resuming.digests(definition, agenda.values, options, logistics.timeout)
+
+    header = _header(agenda, measurer, digests())
+    with ExitStack() as stack:
+        stack.enter_context(suspended())
+        raise_if_stopped = stack.enter_context(interrupts_remembered())
+        runner = _runner(measurer, logistics, raise_if_stopped)
+        writer, old = None, storage.Contents()
+        if folder is not None:
+            stack.enter_context(storage.locked(folder))
+            if not logistics.overwrite:
+                old = resuming.continued(folder, header, runner.machines)
+            writer = storage.Writer(folder, header, agenda.planned, old)
+
+        queue = deque(agenda.begin(old.cases))
+        if writer is not None:
+            writer.plan(task.key for task in queue)
+        finishes = stack.enter_context(closing(runner.run(queue)))
+        counts = {"total": agenda.total, "initial": agenda.done, "unit": agenda.unit}
+        bar = stack.enter_context(progress_bar(logistics.progress, desc=agenda.name, **counts))
+        loaded = len(sys.modules)
+        try:
+            for finished in finishes:
+                raise_if_stopped()
+                header.machines.update(finished.machines)
+                if loaded != (loaded := len(sys.modules)):  # A variant may import by name.
+                    header.digests.update(resuming.modules() | header.digests)
+                before = agenda.done
+                try:
+                    if writer is not None:
+                        writer.add(finished.rows)
+                finally:  # Ctrl-C during the write must not cost the caller these rows.
+                    queue.extendleft(following := agenda.take(finished.rows))
+                if writer is not None and following:
+                    writer.plan(task.key for task in following)
+                if agenda.failures:
+                    bar.set_postfix_str(f"{agenda.failures} failed", refresh=False)
+                bar.update(agenda.done - before)
+        except (KeyboardInterrupt, DeviceLostError, ClusterClosedError) as stop:
+            return header, stop
+        finally:
+            resuming.note_run(header.digests, digests())
+    return header, None
+
+
+def say_why_it_stopped(stop: BaseException, results: object, finished: str) -> None:
+    kept = f"after {finished}, which are kept."
+    if not isinstance(stop, KeyboardInterrupt):
+        advice = " Restart, and pass isolate=True." * isinstance(stop, DeviceLostError)
+        warnings.warn(f"Stopped {kept} {stop}{advice}", stacklevel=3)
+    elif in_notebook():
+        raise Stopped(f"Interrupted {kept}", results)
+    else:
+        warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
+
+
+def _header(agenda: Agenda, measurer: Measurer, digests: dict[str, str]) -> Header:
+    variants = measurer.definition.variants
+    return Header(
+        name=agenda.name,
+        keys=agenda.keys,
+        variants=list(variants),
+        margin=float(measurer.options.margin),
+        digests=digests,
+        versions={name: str(v.version) for name, v in variants.items() if v.version is not None},
+    )
+
+
+def _runner(
+    measurer: Measurer, logistics: Logistics, watch: Watch
+) -> "_LocalRunner | IsolatedRunner | ClusterRunner":
+    timeout = logistics.timeout
+    isolate = logistics.isolate or timeout is not None
+    if logistics.cluster is not None:
+        return ClusterRunner(logistics.cluster, pack_job(measurer), isolate, timeout)
+    if isolate:
+        return IsolatedRunner(pack_job(measurer, here=True), timeout)
+    return _LocalRunner(measurer, watch)
+
+
+@dataclasses.dataclass
+class _LocalRunner:
+    measurer: Measurer
+    watch: Watch
+
+    def machines(self) -> list[Machine]:
+        return local_machines(self.measurer.options.threads)
+
+    def run(self, queue: deque[Task]) -> Generator[Finished, None, None]:
+        while queue:
+            yield self.measurer.measure(queue.popleft(), {}, self.watch)
