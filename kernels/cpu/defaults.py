@@ -1,6 +1,7 @@
 """The one table of default choices. Each config's class says what its fields mean."""
 
 from .codec.config import CodecConfig
+from .gemm_decoded.config import DecodedConfig
 from .gemm_mxfp4.config import GemmConfig
 from .simd import BEST_ISA, InstructionSet
 from .softmax.config import SoftmaxConfig
@@ -49,3 +50,22 @@ def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
 
 
 GEMM_MXFP4 = gemm_mxfp4(BEST_ISA)
+
+
+def gemm_decoded(isa: InstructionSet) -> DecodedConfig:
+    # A tile's sums, its rows of A and one of B fill the registers.
+    rows, columns = (4, 6) if isa.vector_bits == 512 else (2, 4)
+    return DecodedConfig(
+        isa=isa,
+        narrowest_accumulator="int32",
+        tile_rows=rows,
+        tile_columns=columns,
+        chunk_bytes=2048,  # a tile's rows and columns fit L1 together
+        rows_per_task=128,  # their chunks stay in L2
+        max_columns_per_task=384,
+        tasks_per_thread=4,
+        products_per_thread=1 << 17,
+    )
+
+
+GEMM_DECODED = gemm_decoded(BEST_ISA)

@@ -15,6 +15,10 @@ RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 # A call that leaves out `rounds` asks for a verdict, and now gets the rounds that one takes.
 for parameter in RELEASED["workbench:Experiment.run"]["parameters"]:
     parameter[2] = "None" if parameter[0] == "rounds" else parameter[2]
+# These now default to the format's own, which for MXFP4 is what they were.
+for name in ("MXTensor", "quantize", "revealing_operands"):
+    for parameter in RELEASED[f"workbench.mx:{name}"]["parameters"]:
+        parameter[2] = "None" if parameter[0] in ("block", "scale_rule") else parameter[2]
 
 
 def breaks(old, new):

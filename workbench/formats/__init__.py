@@ -1,1 +1,1 @@
-"""Element formats, scale rules and scale orders, as data (OCP Microscaling 1.0)."""
+"""Element and block formats, scale rules and scale orders, as data."""

@@ -1,8 +1,49 @@
-"""The sizes that a block may have."""
+"""Block formats: small floats along K, and a scale for each block of them."""
 
-from workbench.arguments import as_integer
+from dataclasses import dataclass
+
+from workbench.arguments import as_integer, require_choice
+from workbench.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, ElementFormat
+from workbench.formats.scales import E4M3_SCALE, E8M0_SCALE, ScaleFormat
 
 MAX_BLOCK = 1 << 24
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    name: str
+    element: ElementFormat
+    block: int = 32
+    scale: ScaleFormat = E8M0_SCALE
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """A scale with a mantissa has a short range, which one float32 for the tensor extends."""
+        return self.scale.element is not None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        BlockFormat("mxfp4", E2M1),
+        BlockFormat("nvfp4", E2M1, block=16, scale=E4M3_SCALE),
+        BlockFormat("mxfp8_e4m3", E4M3),
+        BlockFormat("mxfp8_e5m2", E5M2),
+        BlockFormat("mxfp6_e2m3", E2M3),
+        BlockFormat("mxfp6_e3m2", E3M2),
+    )
+}
+MXFP4 = FORMATS["mxfp4"]
+
+
+def checked_format(format: str | BlockFormat, name: str = "format") -> BlockFormat:
+    if isinstance(format, BlockFormat):
+        return format
+    require_choice(name, format, FORMATS)
+    return FORMATS[format]
 
 
 def checked_block(block: object, name: str = "block") -> int:

@@ -4,42 +4,94 @@ import numpy as np
 import torch
 
 from workbench.arguments import require_choice
-from workbench.formats.blocks import check_whole_blocks, checked_block
-from workbench.formats.elements import E2M1
-from workbench.formats.scales import SCALE_RULES
+from workbench.formats.blocks import BlockFormat, check_whole_blocks, checked_block, checked_format
+from workbench.formats.scales import RECIPES, SCALE_RULES
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.codec.plan import plan_quantize
 from workbench.kernels.cpu.runtime import fork_safe, thread_count
+from workbench.mx.parts import Bytes, as_tensor_scale
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import as_tensor, empty, float_name
 from workbench.tracing import untraceable
 
+_LEAST_TENSOR_SCALE = 2.0**-117  # Below it, the recipes' own float32 steps leave their range.
+
 
 @untraceable
 @fork_safe
-def quantize(x: torch.Tensor | np.ndarray, block: int = 32, scale_rule: str = "floor") -> MXTensor:
-    """Round `x` to MXFP4, in blocks along its last axis. The result is on `x`'s device.
+def quantize(
+    x: torch.Tensor | np.ndarray,
+    block: int | None = None,
+    scale_rule: str | None = None,
+    *,
+    format: str | BlockFormat = "mxfp4",
+    tensor_scale: float | Bytes | None = None,
+) -> MXTensor:
+    """Round `x` to a block format, along its last axis. The result is on `x`'s device.
 
-    `scale_rule` is "floor" (the OCP standard's), "even", "rceil" or "ceil". A block that holds
-    NaN or inf becomes NaN.
+    `format` is "mxfp4", "nvfp4", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3" or "mxfp6_e3m2", and
+    `block` defaults to its own. `scale_rule` is "floor" (the default, and the OCP standard's),
+    "even", "rceil" or "ceil". For NVFP4 it is "torchao" (the default) or "modelopt", and
+    `tensor_scale` comes from `x`'s largest magnitude unless it is given. A block that holds NaN
+    or inf becomes NaN.
     """
-    tensor = as_tensor("x", x)
-    dtype = float_name("x's dtype", tensor.dtype)
-    block = checked_block(block)
-    require_choice("scale_rule", scale_rule, SCALE_RULES)
+    tensor = as_tensor("x", x).detach()
+    float_name("x's dtype", tensor.dtype)
+    format = checked_format(format)
+    block = format.block if block is None else checked_block(block)
+    rules = RECIPES if format.has_tensor_scale else SCALE_RULES
+    scale_rule = next(iter(rules)) if scale_rule is None else scale_rule
+    require_choice("scale_rule", scale_rule, rules)
     if tensor.ndim == 0:
         raise ValueError("x has no axes; blocks run along the last one, so pass a row at least.")
     *leading, k = tensor.shape
     check_whole_blocks(k, block)
 
-    shapes = (*leading, k // 2), (*leading, k // block)
+    shapes = (*leading, k // format.element.per_byte), (*leading, k // block)
+    gain = as_tensor_scale(tensor_scale, format, tensor)
     if tensor.is_meta:
         data, scales = (tensor.new_empty(shape, dtype=torch.uint8) for shape in shapes)
-        return MXTensor(data, scales, block)
+        gain = tensor.new_empty(()) if gain is None and format.has_tensor_scale else gain
+        return MXTensor(data, scales, block, format=format, tensor_scale=gain)
 
-    values = tensor.detach().cpu().contiguous()
+    values = tensor.cpu().contiguous()
     data, scales = (empty(shape, torch.uint8) for shape in shapes)
-    threshold = SCALE_RULES[scale_rule].threshold(52 if dtype == "float64" else 23)
-    launch = plan_quantize(dtype, E2M1, scales.numel(), block, thread_count(), defaults.CODEC)
-    launch(values=values, data=data, scales=scales, threshold=threshold)
-    return MXTensor(data, scales, block).to(tensor.device)
+    if format.has_tensor_scale:
+        values = values.float() if values.dtype == torch.float64 else values
+        gain = _tensor_scale_for(values, format) if gain is None else _usable(gain.cpu())
+    _encode(values, MXTensor(data, scales, block, format=format), scale_rule, gain)
+    return MXTensor(data, scales, block, format=format, tensor_scale=gain).to(tensor.device)
+
+
+def _encode(values: torch.Tensor, out: MXTensor, rule: str, gain: torch.Tensor | None) -> None:
+    if gain is not None and gain.ndim:
+        for index in np.ndindex(*values.shape[:-2]):
+            _encode(values[index], out[index], rule, gain[index].reshape(()))
+        return
+    dtype, blocks = float_name("x's dtype", values.dtype), values.numel() // out.block
+    launch = plan_quantize(
+        dtype, out.format, rule, blocks, out.block, thread_count(), defaults.CODEC
+    )
+    extra = {} if gain is None else {"tensor_scale": float(gain)}
+    launch(values=values, data=out.data, scales=out.scales, **extra)
+
+
+def _tensor_scale_for(values: torch.Tensor, format: BlockFormat) -> torch.Tensor:
+    """It gives the largest finite magnitude the largest scale and the largest code."""
+    assert format.scale.element is not None
+    ends = torch.stack(values.aminmax()) if values.numel() else values.new_zeros(1)
+    if not ends.isfinite().all():
+        ends = torch.stack(values.nan_to_num(0, 0, 0).aminmax())
+    largest = ends.abs().max().float()
+    scale = largest / (format.element.largest * format.scale.element.largest)
+    return scale.clamp(min=_LEAST_TENSOR_SCALE) if largest else torch.ones_like(largest)
+
+
+def _usable(gain: torch.Tensor) -> torch.Tensor:
+    is_usable = (gain >= _LEAST_TENSOR_SCALE) & (gain <= 1 / _LEAST_TENSOR_SCALE)
+    if not is_usable.all():
+        raise ValueError(
+            f"tensor_scale = {float(gain[~is_usable][0]):g} is not from 2^-117 to 2^117; pass the "
+            "largest magnitude over 2688, or leave it out."
+        )
+    return gain

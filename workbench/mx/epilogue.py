@@ -1,6 +1,7 @@
 """What follows a GEMM's sum, in float64: `activation(factors · sum + beta · c + bias)`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.arguments import require_choice
-from workbench.kernels.cpu.gemm_mxfp4.epilogue import Terms
+from workbench.kernels.cpu.gemm_shared.epilogue import Terms
 from workbench.tensors import as_tensor
 
 Values: TypeAlias = float | torch.Tensor | np.ndarray
@@ -66,6 +67,19 @@ class Epilogue:
     def is_empty(self) -> bool:
         return not self.factors and self.c is None and self.bias is None and not self.relu
 
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Epilogue":
+        c, bias = (None if each is None else change(each) for each in (self.c, self.bias))
+        return replace(self, factors=tuple(map(change, self.factors)), c=c, bias=bias)
+
+    def part(self, index: Any) -> "Epilogue":
+        """That of `output[index]`."""
+        return self if self.is_empty else self.mapped(lambda each: each[index])
+
+    def times(self, factor: torch.Tensor) -> "Epilogue":
+        """With one more factor, which is never alpha: a zero in it does not hide a NaN."""
+        earlier = self.factors or (factor.new_ones(()).expand(factor.shape),)
+        return replace(self, factors=(*earlier, factor))
+
     def terms(self) -> Terms:
         """As the fast kernel applies it, to the same bits."""
         addends = ((self.beta, self.c), (1.0, self.bias))
@@ -95,6 +109,21 @@ class Epilogue:
         if self.relu:
             sums.masked_fill_(sums <= 0, 0.0)
         return sums
+
+
+def by_group(name: str, value: Values | None, groups: torch.Tensor, count: int) -> Values | None:
+    """A term of shape [G, 1, N] or [G, 1, 1], with a row for each of the output's."""
+    if value is None or isinstance(value, Real):
+        return value
+    tensor = _real(name, value)
+    if tensor.ndim == 3 and tensor.shape[:2] == (count, 1):
+        return tensor[groups, 0]
+    if tensor.ndim == 3 or (tensor.ndim == 2 and len(tensor) not in (1, len(groups))):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, for {len(groups)} rows in {count} groups; "
+            f"to give each group its own, pass the shape ({count}, 1, N)."
+        )
+    return tensor
 
 
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

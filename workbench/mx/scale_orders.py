@@ -6,9 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from workbench.arguments import require_choice
+from workbench.formats.blocks import FORMATS
 from workbench.formats.orders import SCALE_ORDERS, ScaleOrder
 from workbench.kernels.cpu.runtime import fork_safe
-from workbench.mx.tensor import Bytes, as_bytes, checked_sizes
+from workbench.mx.parts import Bytes, as_bytes, checked_sizes
+
+_SCALE_DTYPES = [each.scale.dtype_name for each in FORMATS.values()]
 
 
 @fork_safe
@@ -17,7 +20,7 @@ def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
 
     `order` is "nvidia", "gfx950_16x16" or "gfx950_32x32".
     """
-    layout, table = _order(order), as_bytes("scales", scales, torch.float8_e8m0fnu)
+    layout, table = _order(order), as_bytes("scales", scales, *_SCALE_DTYPES)
     if table.ndim < 2:
         raise ValueError(f"scales has shape {tuple(table.shape)}; pass [..., rows, K/block].")
     rows, cols = table.shape[-2:]
@@ -29,7 +32,7 @@ def swizzle_scales(scales: Bytes, order: str) -> torch.Tensor:
 @fork_safe
 def unswizzle_scales(buffer: Bytes, order: str, shape: Sequence[int]) -> torch.Tensor:
     """Undo `swizzle_scales`, into uint8 of `shape`, [..., rows, K/block]. Padding is dropped."""
-    layout, stored = _order(order), as_bytes("buffer", buffer, torch.float8_e8m0fnu)
+    layout, stored = _order(order), as_bytes("buffer", buffer, *_SCALE_DTYPES)
     size = checked_sizes(shape)
     if len(size) < 2:
         raise ValueError(f"shape = {size} is no matrix; pass (..., rows, K/block).")

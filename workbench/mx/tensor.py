@@ -1,73 +1,97 @@
-"""`MXTensor`: packed FP4 codes, and a scale byte for each block of them."""
+"""`MXTensor`: small floats, and a scale byte for each block of them."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from workbench.formats.blocks import check_whole_blocks, checked_block
-from workbench.formats.elements import E2M1
-from workbench.formats.scales import SCALE_BIAS
+from workbench.formats.blocks import (
+    MXFP4,
+    BlockFormat,
+    check_whole_blocks,
+    checked_block,
+    checked_format,
+)
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.codec.plan import plan_dequantize
 from workbench.kernels.cpu.runtime import fork_safe, thread_count
-from workbench.tensors import as_tensor, empty, float_name
+from workbench.mx.epilogue import round_once
+from workbench.mx.parts import (
+    Bytes,
+    as_bytes,
+    as_tensor_scale,
+    checked_sizes,
+    pack_nibbles,
+    require_values,
+    unpack_nibbles,
+)
+from workbench.tensors import empty, float_name
 from workbench.tracing import untraceable
 
-Bytes = torch.Tensor | np.ndarray
 _SCALE_PADDING_ELEMENTS = 128
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class MXTensor:
-    """MXFP4 values of logical shape [..., rows, K], in blocks along K.
+    """Values of logical shape [..., rows, K] in a block format, with blocks along K.
 
-    `data` is uint8 or float4_e2m1fn_x2, [..., rows, K/2], with element 2i in the low nibble of
-    byte i. `scales` is uint8 or float8_e8m0fnu, [..., rows, K/block], or None for unscaled FP4,
-    whose K may be odd: give `shape` then. Both are kept as uint8, without a copy.
+    `data` is [..., rows, K/2] for FP4, with element 2i in the low nibble of byte i, and
+    [..., rows, K] for FP6 and FP8. `scales` is [..., rows, K/block], or None for unscaled
+    elements; FP4's K may then be odd, which `shape` says. Both are uint8 or torch's own type for
+    them, and are kept as uint8, without a copy.
+
+    NVFP4's `tensor_scale` multiplies. It is one number, or one for each matrix.
     """
 
     data: torch.Tensor
     scales: torch.Tensor | None
     block: int
     shape: torch.Size
+    format: BlockFormat = MXFP4
+    tensor_scale: torch.Tensor | None = None
 
     def __init__(
         self,
         data: Bytes,
         scales: Bytes | None,
-        block: int = 32,
+        block: int | None = None,
         *,
         shape: Sequence[int] | None = None,
+        format: str | BlockFormat = "mxfp4",
+        tensor_scale: float | Bytes | None = None,
     ) -> None:
-        packed = as_bytes("data", data, torch.float4_e2m1fn_x2)
+        format = checked_format(format)
+        packed = as_bytes("data", data, format.element.dtype_name)
         if packed.ndim == 0:
-            raise ValueError("data has no axes; pass [..., rows, K/2] bytes.")
-        *leading, row_bytes = packed.shape
-        size = torch.Size((*leading, 2 * row_bytes) if shape is None else checked_sizes(shape))
-        if not size or (*size[:-1], (size[-1] + 1) // 2) != packed.shape:
+            raise ValueError("data has no axes; pass [..., rows, bytes].")
+        (*leading, row_bytes), per_byte = packed.shape, format.element.per_byte
+        whole = (*leading, per_byte * row_bytes)
+        size = torch.Size(whole if shape is None else checked_sizes(shape))
+        if not size or (*size[:-1], math.ceil(size[-1] / per_byte)) != packed.shape:
             raise ValueError(
                 f"shape = {tuple(size)} does not fit data of shape {tuple(packed.shape)}; "
-                "the last axis holds two elements a byte, and the others must be equal."
+                f"the last axis holds {'two elements' if per_byte == 2 else 'one element'} a "
+                "byte, and the others must be equal."
             )
-        block = checked_block(block)
+        block = format.block if block is None else checked_block(block)
         if scales is not None:
-            scales = as_bytes("scales", scales, torch.float8_e8m0fnu)
+            scales = as_bytes("scales", scales, format.scale.dtype_name)
             check_whole_blocks(size[-1], block)
             if scales.shape != (wanted := (*leading, size[-1] // block)):
                 raise ValueError(
-                    f"scales has shape {tuple(scales.shape)}, but {tuple(size)} values in blocks "
-                    f"of {block} need {wanted}; check block, and cut off any padding."
+                    f"scales has shape {tuple(scales.shape)}, but {tuple(size)} {format} values in "
+                    f"blocks of {block} need {wanted}; check format and block, and cut off any "
+                    "padding."
                 )
             if scales.device != packed.device:
                 raise ValueError(
                     f"scales is on {scales.device} and data on {packed.device}; use one device."
                 )
-        vars(self).update(data=packed, scales=scales, block=block, shape=size)
+        vars(self).update(data=packed, scales=scales, block=block, shape=size, format=format)
+        vars(self).update(tensor_scale=as_tensor_scale(tensor_scale, format, packed))
 
     @classmethod
     @fork_safe
@@ -80,7 +104,7 @@ class MXTensor:
         *,
         k_fastest: bool,
     ) -> "MXTensor":
-        """Read flat BLAS-style buffers as [..., rows, K]; nibbles pair in storage order.
+        """Read flat BLAS-style MXFP4 buffers as [..., rows, K]; nibbles pair in storage order.
 
         `k_fastest` is true for a transposed A or an untransposed B. Batches are outermost.
         `scales` has the same axis order, with its K extent tight or padded to a multiple of
@@ -89,7 +113,7 @@ class MXTensor:
         size, block = checked_sizes(shape), checked_block(block)
         if len(size) < 2:
             raise ValueError(f"shape = {size} is no matrix; pass (..., rows, K).")
-        flat, count = as_bytes("data", data, torch.float4_e2m1fn_x2).flatten(), math.prod(size)
+        flat, count = as_bytes("data", data, MXFP4.element.dtype_name).flatten(), math.prod(size)
         if len(flat) != (count + 1) // 2:
             raise ValueError(
                 f"data has {len(flat)} bytes, but shape = {size} needs {(count + 1) // 2}; "
@@ -100,7 +124,7 @@ class MXTensor:
             return cls(pack_nibbles(codes), None, block, shape=size)
 
         check_whole_blocks(size[-1], block)
-        flat = as_bytes("scales", scales, torch.float8_e8m0fnu).flatten()
+        flat = as_bytes("scales", scales, MXFP4.scale.dtype_name).flatten()
         rows, tight = math.prod(size[:-1]), size[-1] // block
         padded = tight + -tight % max(1, _SCALE_PADDING_ELEMENTS // block)
         if len(flat) not in (rows * tight, rows * padded):
@@ -118,7 +142,8 @@ class MXTensor:
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        parts = self.data, self.scales, self.tensor_scale
+        return sum(part.nbytes for part in parts if part is not None)
 
     def to(self, device: torch.device | str) -> "MXTensor":
         if isinstance(device, torch.dtype):
@@ -126,7 +151,8 @@ class MXTensor:
         device = torch.device(device)
         if device.type != "meta":
             require_values(repr(self), self.data)
-        return self._map(lambda tensor: tensor.to(device))
+        scales = None if self.scales is None else self.scales.to(device)
+        return self._with(self.data.to(device), scales, self.tensor_scale)
 
     @untraceable
     @fork_safe
@@ -135,16 +161,21 @@ class MXTensor:
         name = float_name("dtype", dtype)
         if self.data.is_meta:
             return self.data.new_empty(self.shape, dtype=dtype)
-        source = self.to("cpu")
+        source, gain = self.to("cpu"), self.tensor_scale
+        if gain is not None and dtype.itemsize == 2:  # The way through float32 would round twice.
+            return round_once(source.dequantize(torch.float64), dtype).to(self.device)
         data = source.data.contiguous()
-        out = empty((*data.shape[:-1], 2 * data.shape[-1]), dtype)
+        out = empty((*data.shape[:-1], self.format.element.per_byte * data.shape[-1]), dtype)
         if source.scales is None:
             block = math.gcd(out.numel(), 32)
-            scales = data.new_full((out.numel() // block,), SCALE_BIAS)
+            scales = data.new_full((out.numel() // block,), self.format.scale.one)
         else:
             block, scales = self.block, source.scales.contiguous()
-        launch = plan_dequantize(name, E2M1, scales.numel(), block, thread_count(), defaults.CODEC)
+        threads = thread_count()
+        launch = plan_dequantize(name, self.format, scales.numel(), block, threads, defaults.CODEC)
         launch(values=out, data=data, scales=scales)
+        if source.tensor_scale is not None:
+            out *= source.tensor_scale
         return out[..., : self.shape[-1]].contiguous().to(self.device)
 
     @fork_safe
@@ -160,32 +191,38 @@ class MXTensor:
                 f"index {index!r} reaches the packed last axis of shape {tuple(self.shape)}; "
                 "index the leading axes only, or dequantize first."
             )
-        return self._map(lambda tensor: tensor[index])
+        scales = None if self.scales is None else self.scales[index]
+        return self._with(self.data[index], scales, self._tensor_scale_at(index))
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __repr__(self) -> str:
         scaling = "unscaled" if self.scales is None else f"block={self.block}"
-        return f"MXTensor(shape={tuple(self.shape)}, {E2M1.name}, {scaling}, device={self.device})"
+        kind = self.format.element.name if self.format == MXFP4 else self.format.name
+        return f"MXTensor(shape={tuple(self.shape)}, {kind}, {scaling}, device={self.device})"
 
-    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MXTensor":
-        data, scales = change(self.data), None if self.scales is None else change(self.scales)
-        return MXTensor(data, scales, self.block, shape=(*data.shape[:-1], self.shape[-1]))
+    def _with(
+        self, data: torch.Tensor, scales: torch.Tensor | None, tensor_scale: torch.Tensor | None
+    ) -> "MXTensor":
+        shape = (*data.shape[:-1], self.shape[-1])
+        return MXTensor(
+            data, scales, self.block, shape=shape, format=self.format, tensor_scale=tensor_scale
+        )
 
-
-def require_values(name: str, tensor: torch.Tensor) -> None:
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device, so it has no values; pass a real tensor.")
-
-
-def unpack_nibbles(data: torch.Tensor) -> torch.Tensor:
-    return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)
-
-
-def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
-    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-    return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()
+    def _tensor_scale_at(self, index: Any) -> torch.Tensor | None:
+        if self.tensor_scale is None or self.tensor_scale.ndim == 0:
+            return self.tensor_scale
+        by_row = self.tensor_scale.expand(*self.shape[:-1], 1)[index]
+        if by_row.ndim == 1 or not by_row.numel():
+            return by_row if by_row.numel() else by_row.new_ones(())
+        first = by_row[..., :1, :]
+        if by_row.stride(-2) and not by_row.is_meta and (by_row != first).any():
+            raise IndexError(
+                f"index {index!r} puts rows with different tensor scales in one matrix; "
+                "take whole matrices, or rows of one."
+            )
+        return first
 
 
 def _row_major(flat: torch.Tensor, shape: tuple[int, ...], k_fastest: bool) -> torch.Tensor:
@@ -200,23 +237,3 @@ def _axes_taken(part: Any) -> int:
         mask = torch.as_tensor(part)
         return mask.ndim if mask.dtype == torch.bool else 1
     return 1
-
-
-def checked_sizes(shape: Sequence[int]) -> tuple[int, ...]:
-    try:
-        sizes = tuple(operator.index(size) for size in shape)
-    except TypeError:
-        raise TypeError(f"shape = {shape!r} is not a tuple of integers; pass (rows, K).") from None
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"shape = {sizes} has a negative size; pass (..., rows, K).")
-    return sizes
-
-
-def as_bytes(name: str, value: Bytes, packed_dtype: torch.dtype) -> torch.Tensor:
-    tensor = as_tensor(name, value)
-    if tensor.dtype not in (torch.uint8, packed_dtype):
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; pass torch.uint8 or {packed_dtype}. "
-            "To encode real numbers, call wb.mx.quantize."
-        )
-    return tensor.detach().view(torch.uint8)

@@ -3,7 +3,8 @@
 import torch
 
 from workbench.codegen.launching import launching
-from workbench.mx.matmul import output_shape
+from workbench.formats.blocks import MXFP4
+from workbench.mx.shapes import output_shape
 from workbench.mx.tensor import MXTensor
 from workbench.tracing import untraceable
 from workbench.triton_support.targets import FP4_TARGETS, TARGETS
@@ -40,6 +41,8 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
 def _data_and_scales(name: str, operand: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(operand, MXTensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; make it with wb.mx.quantize.")
+    if operand.format != MXFP4:
+        raise ValueError(f"{name} is {operand.format}; this kernel takes mxfp4, so use wb.mx.gemm.")
     if len(operand.shape) != 2 or max(operand.shape) > _MAX_SIDE:
         raise ValueError(
             f"{name} has shape {tuple(operand.shape)}; pass one matrix of at most {_MAX_SIDE:,} a "

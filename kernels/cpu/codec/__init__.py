@@ -1,1 +1,1 @@
-"""The MXFP4 codec."""
+"""The block formats' codec."""

@@ -6,6 +6,9 @@ accumulator that provably holds that tile's sums. After the last chunk it stores
 
 from typing import Any, NamedTuple
 
+from ..gemm_shared.output import Output, rounds_again
+from ..gemm_shared.ranges import Rows, from_row
+from ..gemm_shared.wide import wide_to_float
 from ..runtime import partition
 from ..simd import (
     CACHE_LINE_BYTES,
@@ -31,9 +34,8 @@ from .accumulators import (
     dots,
 )
 from .layout import GROUP_BYTES, MAX_B_SHIFT, Tile, by_rows, by_tiles, chunk_start
-from .output import Output, Place, corner_of, rounds_again, store_tile, unit_of, wide_to_float
+from .output import Place, corner_of, store_tile, unit_of
 from .packing import PackedB, Panel, find_bases, pack_b
-from .ranges import Rows, from_row
 
 
 class Scratch(NamedTuple):
@@ -181,8 +183,9 @@ def multiply(
                         else:
                             accumulate_float64(sums, products, chunk, subgroup, tile)
                     if is_wide and is_last:
+                        to_odd = rounds_again(output)
                         for at in range(place.rows * width):
-                            write(sums, at, wide_to_float(limbs + at * LIMBS, rounds_again(output)))
+                            write(sums, at, wide_to_float(limbs + at * LIMBS, LIMBS, to_odd))
 
                 if is_last:
                     bases = a_bases + (a_batch * m + place.row)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..gemm_shared.ranges import Rows, from_row, scale_range, shift_of
 from ..simd import (
     Pointer,
     Scalar,
@@ -28,7 +29,6 @@ from .layout import (
     Tile,
     chunk_start,
 )
-from .ranges import Rows, from_row, scale_range, shift_of
 
 
 def quads_of(words: Vector, mask: Scalar, tile: Tile, offset: int = 0) -> list[Vector]:
@@ -77,7 +77,7 @@ def pack_a(
         first_row = batch * rows + index * tile.rows
         last_row, spread = min(first_row + tile.rows, (batch + 1) * rows) - 1, 0
         for row in range(first_row, last_row + 1):
-            base, row_spread = scale_range(from_row(a, row))
+            base, row_spread = scale_range(from_row(a, row), 0)
             write(bases, row, base)
             spread = max(spread, row_spread)
         write(spreads, position, spread)
@@ -177,7 +177,7 @@ def find_bases(bases: Pointer, rows: Rows, columns: int, tile: Tile) -> int:
     base = spread = 0
     for col in range(tile.columns):
         if col < columns:
-            base, column_spread = scale_range(from_row(rows, col))
+            base, column_spread = scale_range(from_row(rows, col), 0)
             spread = max(spread, column_spread)
         write(bases, col, base)
     return spread

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..gemm_shared.batches import batch_pairs
+from ..gemm_shared.output import OUTPUTS
 from ..runtime import Launch, Workspace, kernel
 from ..simd import Access, ByteDot
 from . import thin
 from .config import GemmConfig
 from .layout import GROUP, GROUP_BYTES, Tile
 from .multiply import multiply, scratch_sizes
-from .output import OUTPUTS
 from .packing import pack_a
 
 _U8, _I32, _I64 = Access("uint8"), Access("int32"), Access("int64")
@@ -51,13 +52,6 @@ def plan(
     is_thin = a.rows < config.min_rows_to_pack and a.block == b.block == GROUP
     fills_a_register = config.isa.vector_bits // 4 <= k <= _MAX_THIN_K
     return planner.thin() if is_thin and fills_a_register else planner.tiled()
-
-
-def batch_pairs(a_batch: tuple[int, ...], b_batch: tuple[int, ...]) -> np.ndarray:
-    """For each matrix of the output, which of a's and which of b's make it."""
-    numbers = (np.arange(math.prod(batch)).reshape(batch) for batch in (a_batch, b_batch))
-    pairs = np.stack(np.broadcast_arrays(*numbers), axis=-1).reshape(-1, 2)
-    return np.ascontiguousarray(pairs, np.int64)
 
 
 class _Planner:

@@ -10,6 +10,9 @@ A row's last step steps back to end with the row, and A is 0 in the lanes that i
 
 from typing import Any, NamedTuple
 
+from ..gemm_shared.output import Output, rounds_again
+from ..gemm_shared.ranges import Rows, from_row, scale_range, shift_of
+from ..gemm_shared.wide import wide_to_float
 from ..runtime import partition
 from ..simd import (
     Pointer,
@@ -32,9 +35,8 @@ from ..simd import (
 )
 from .accumulators import LIMBS
 from .layout import EACH_BYTE, GROUP_BYTES, Tile, by_rows
-from .output import Output, Place, rounds_again, store_tile, unit_of, wide_to_float
+from .output import Place, store_tile, unit_of
 from .packing import quads_of
-from .ranges import Rows, from_row, scale_range, shift_of
 
 _LOW, _HIGH, _START, _SHIFTS, _PARTS = range(5)
 _LANES_PER_BLOCK = GROUP_BYTES // 4
@@ -176,7 +178,7 @@ def multiply_thin(
 
     for row in range(m):
         source = from_row(a, read(batch_pairs, 2 * batch) * m + row)
-        base, spread = scale_range(source)
+        base, spread = scale_range(source, 0)
         write(parts.a_bases, row, base)
         write(parts.a_spreads, row, spread)
         for lane in range(0, words, lanes):
@@ -189,7 +191,7 @@ def multiply_thin(
         for index in range(place.columns):
             column = from_row(b, read(batch_pairs, 2 * batch + 1) * n + col + index)
             prefetch(column.scales, 2 * blocks)
-            base, spread = scale_range(column)
+            base, spread = scale_range(column, 0)
             write(column_units, index, unit_of(base))
             for row in range(m):
                 packed = packed_a + row * steps * lanes * _PARTS
@@ -197,6 +199,6 @@ def multiply_thin(
                     total = _sum_in_int32(packed, column, base, tile)
                 else:
                     _sum_in_limbs(limbs, parts.spare, packed, column, base, tile)
-                    total = wide_to_float(limbs, rounds_again(output))
+                    total = wide_to_float(limbs, LIMBS, rounds_again(output))
                 write(sums, row * tile.columns + index, total)
         store_tile(output, place, sums, parts.a_bases, column_units, parts.spare, tile)

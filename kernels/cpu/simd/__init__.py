@@ -23,7 +23,7 @@ from .arithmetic import (
     sum_registers,
     where,
 )
-from .bridge import NUMBA_OPTIONS, ConstantType, compiled, inline
+from .bridge import NUMBA_OPTIONS, ConstantType, compiled, inline, subroutine
 from .byte_dot import ByteDot
 from .exponential import exp
 from .halves import widen
@@ -106,6 +106,7 @@ __all__ = [
     "store",
     "store_fence",
     "strided",
+    "subroutine",
     "sum_registers",
     "where",
     "widen",

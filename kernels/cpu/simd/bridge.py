@@ -183,6 +183,11 @@ def compiled(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always", **NUMBA_OPTIONS)(function))
 
 
+def subroutine(function: Function) -> Function:
+    """Numba code that is compiled once, however many places in a kernel call it."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **NUMBA_OPTIONS)(function))
+
+
 def _vector_operators(*names: str) -> list[Any]:
     """`operator`'s functions of these names, and their in-place forms."""
     forms = [f"__{prefix}{name}__" for name in names for prefix in ("", "i")]

@@ -1,6 +1,6 @@
-"""Dot products of bytes and table look-ups, by each CPU's own instructions.
+"""Dot products of bytes and of int16, and table look-ups, by each CPU's own instructions.
 
-Every method works on int32 lanes of four bytes.
+Every method works on int32 lanes of four bytes, or of two int16.
 """
 
 from collections.abc import Sequence
@@ -56,6 +56,16 @@ class ByteDot:
         pairs = unsigned.view("int8").intrinsic(name, signed.view("int8"), dtype="int16")
         # Left alone, LLVM does all the multiplications first, and spills their results.
         return opaque(sums.view("int16") + pairs).view("int32")
+
+    def add_words(self, sums: Vector, first: Vector, second: Vector) -> Vector:
+        """Add to each lane, as a plain int32, the two products of its int16 halves."""
+        if self.method == "vnni":
+            return sums.intrinsic(f"llvm.x86.avx512.vpdpwssd.{self.bits}", first, second)
+        if self.method == "maddubs":
+            name = f"llvm.x86.{_MADD[self.bits]}"
+            pairs = first.view("int16").intrinsic(name, second.view("int16"), dtype="int32")
+            return opaque(sums + pairs)
+        return sums + (first << 16 >> 16) * (second << 16 >> 16) + (first >> 16) * (second >> 16)
 
     def negate(self, sums: Vector) -> Vector:
         return (-sums.view("int16")).view("int32") if self._in_halves else -sums

@@ -141,7 +141,7 @@ LONG = wb.mx.MXTensor(torch.zeros(1, 1, dtype=torch.uint8).expand(1, 1 << 30), N
 @pytest.mark.parametrize(
     ("a", "b", "options", "error", "message"),
     [
-        (A, torch.ones(N, K), {}, TypeError, "FP4 does not mix"),
+        (A, torch.ones(N, K), {}, TypeError, r"quantize\(b\)"),
         (A[0], B, {}, ValueError, "pass a matrix"),
         (A, random_operand((N, 32)), {}, ValueError, "K = 64 and b has K = 32"),
         (A, wb.mx.MXTensor(B.data, None), {}, ValueError, "only a has scales"),

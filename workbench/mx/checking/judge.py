@@ -15,7 +15,8 @@ from workbench.mx.checking.diagnosis import Finding, diagnose
 from workbench.mx.checking.report import Report, percent
 from workbench.mx.epilogue import Epilogue, Values
 from workbench.mx.matmul import output_shape
-from workbench.mx.tensor import MXTensor, require_values
+from workbench.mx.parts import require_values
+from workbench.mx.tensor import MXTensor
 from workbench.tensors import as_tensor, float_name
 
 _UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")

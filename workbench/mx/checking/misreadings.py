@@ -7,7 +7,8 @@ import torch
 
 from workbench.formats.orders import SCALE_ORDERS
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
-from workbench.mx.tensor import MXTensor, pack_nibbles, unpack_nibbles
+from workbench.mx.parts import pack_nibbles, unpack_nibbles
+from workbench.mx.tensor import MXTensor
 
 _GGUF_BLOCK = 32
 _PADDING_BYTES = (0, SCALE_BIAS, NAN_SCALE)

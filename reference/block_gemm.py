@@ -1,4 +1,4 @@
-"""An exact MXFP4 GEMM, one output at a time and one bit at a time."""
+"""An exact GEMM of decoded block formats, one output at a time and one bit at a time."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -9,26 +9,32 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
-_TWICE_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
-_PLACES = 2 * 254 + 64
-_UNIT = -2 * 127 - 2
-"""Place 0 is worth 2^_UNIT: two scale biases, and both elements were doubled."""
+_DIGITS = 11
+"""Significant bits of any value. float16 has the most."""
+_REACH = 160
+"""Every value's last digit is worth between 2^-_REACH and 2^_REACH."""
+_PLACES = 4 * _REACH + 64
+_UNIT = -2 * _REACH
+"""Place 0 is worth 2^_UNIT."""
 
-Operand = tuple[np.ndarray, np.ndarray, int]
-"""Packed codes [rows, K / 2], scale bytes [rows, K / block], and the block."""
 
-
-def exact_gemm(a: Operand, b: Operand, k: int, *, to_odd: bool, threads: int) -> np.ndarray:
+def exact_gemm(a: np.ndarray, b: np.ndarray, *, to_odd: bool, threads: int) -> np.ndarray:
     """`a @ b.T` in float64. Rounded to odd, it can be rounded again to a narrower type."""
-    out = np.empty((len(a[0]), len(b[0])))
-    loop = _compiled()
+    out = np.empty((len(a), len(b)))
+    loop, left, right = _compiled(), _split(a), _split(b)
 
     def run(first_row: int) -> None:
-        loop(*a, *b, k, to_odd, first_row, threads, out)
+        loop(a, *left, b, *right, to_odd, first_row, threads, out)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(run, range(threads)))
     return out
+
+
+def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each finite value as an integer, and the place of its last digit."""
+    fractions, exponents = np.frexp(np.nan_to_num(values, posinf=0, neginf=0))
+    return (fractions * 2**_DIGITS).astype(np.int32), exponents + (_REACH - _DIGITS)
 
 
 @cache
@@ -40,37 +46,28 @@ def _compiled() -> Any:
 
 
 def _loop(
-    a_data: np.ndarray,
-    a_scales: np.ndarray,
-    a_block: int,
-    b_data: np.ndarray,
-    b_scales: np.ndarray,
-    b_block: int,
-    k: int,
+    a: np.ndarray,
+    a_integers: np.ndarray,
+    a_places: np.ndarray,
+    b: np.ndarray,
+    b_integers: np.ndarray,
+    b_places: np.ndarray,
     to_odd: bool,
     first_row: int,
     row_step: int,
     out: np.ndarray,
 ) -> None:
-    step = min(a_block, b_block)
     places = np.zeros(_PLACES, np.int64)
     for row in range(first_row, out.shape[0], row_step):
         for col in range(out.shape[1]):
-            lowest, highest, is_nan = _PLACES, 0, False
-            for start in range(0, k, step):
-                dot = 0
-                for at in range(start, min(start + step, k)):
-                    a_code = a_data[row, at >> 1] >> 4 * (at & 1) & 15
-                    b_code = b_data[col, at >> 1] >> 4 * (at & 1) & 15
-                    dot += _TWICE_E2M1[a_code] * _TWICE_E2M1[b_code]
-                a_scale = np.int64(a_scales[row, start // a_block])
-                b_scale = np.int64(b_scales[col, start // b_block])
-                is_nan |= a_scale == 255 or b_scale == 255
-                place = int(a_scale + b_scale)
-                places[place] += dot
+            lowest, highest, rough = _PLACES, 0, 0.0
+            for at in range(a.shape[1]):
+                rough += a[row, at] * b[col, at]  # It cannot overflow, so its inf or NaN is right.
+                place = a_places[row, at] + b_places[col, at]
+                places[place] += a_integers[row, at] * b_integers[col, at]
                 lowest, highest = min(lowest, place), max(highest, place)
             value = _rounded(places, lowest, highest, to_odd)
-            out[row, col] = math.nan if is_nan else value
+            out[row, col] = value if math.isfinite(rough) else rough
 
 
 @register_jitable

@@ -1,4 +1,4 @@
-"""What follows the sum, in float64, while a row of a tile is in registers.
+"""What follows the sum, in float64, while a run of outputs is in registers.
 
     relu(sum * (factor * factor * ...) + weight * addend + weight * addend ...)
 
@@ -17,16 +17,17 @@ from ..simd import (
     Pointer,
     Vector,
     astype,
+    buffer_for,
     cast,
     compiled,
     full,
     load,
     pointer_to,
     read,
+    step_of,
     where,
     write,
 )
-from .layout import Tile, by_rows
 
 _FACTORS, _TERMS, _RELU, _HEADER = range(4)
 _ITEMSIZE, _ROW_STRIDE, _COL_STRIDE, _WEIGHT, _FIELDS = range(5)
@@ -66,35 +67,31 @@ def _element(start: Pointer, itemsize: int) -> float:
 
 
 @compiled
-def _load_term(
-    table: Pointer, index: int, position: Position, spare: Pointer, tile: Tile
-) -> Vector:
+def _load_term(table: Pointer, index: int, position: Position, spare: Pointer) -> Vector:
     batch, row, col, columns = position
     fields, terms = table + (_HEADER + index * _FIELDS), read(table, _TERMS)
     itemsize, stride = read(fields, _ITEMSIZE), read(fields, _COL_STRIDE)
     address = read(table, _HEADER + terms * _FIELDS + batch * terms + index)
     start = pointer_to(address + row * read(fields, _ROW_STRIDE) + col * stride, "uint8")
-    staged = by_rows(spare, "float64", tile)
     if stride == 0:
-        return full(staged, _element(start, itemsize))
-    if stride != itemsize or columns != tile.columns:
+        return full(spare, _element(start, itemsize))
+    if stride != itemsize or columns != step_of(spare):
         for at in range(columns):
-            write(staged, at, _element(start + at * stride, itemsize))
-        return load(staged, 0)
+            write(spare, at, _element(start + at * stride, itemsize))
+        return load(spare, 0)
     if itemsize == 8:
-        return load(by_rows(start, "float64", tile), 0)
-    widened: Vector = astype(load(by_rows(start, "float32", tile), 0), "float64")
+        return load(buffer_for(spare, start), 0)
+    widened: Vector = astype(load(cast(buffer_for(spare, start), "float32"), 0), "float64")
     return widened
 
 
 @compiled
-def apply_epilogue(
-    values: Vector, address: int, position: Position, spare: Pointer, tile: Tile
-) -> Vector:
+def apply_epilogue(values: Vector, address: int, position: Position, spare: Pointer) -> Vector:
+    """`spare` has room for `values`, which are one step of it."""
     table = pointer_to(address, "int64")
     factors, alpha, product = read(table, _FACTORS), values, values
     for index in range(factors):
-        factor = _load_term(table, index, position, spare, tile)
+        factor = _load_term(table, index, position, spare)
         if index == 0:
             alpha = product = factor
         else:
@@ -103,7 +100,7 @@ def apply_epilogue(
         values = where(alpha == 0, 0.0, values * product)
     for index in range(factors, read(table, _TERMS)):
         weight = read(cast(table, "float64"), _HEADER + index * _FIELDS + _WEIGHT)
-        values = values + _load_term(table, index, position, spare, tile) * weight
+        values = values + _load_term(table, index, position, spare) * weight
     if read(table, _RELU):
         values = where(values <= 0, 0.0, values)
     return where(values == values, values, math.nan)

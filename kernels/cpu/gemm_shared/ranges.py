@@ -22,7 +22,7 @@ from ..simd import (
 
 
 class Rows(NamedTuple):
-    """An operand as the caller has it, from some row on."""
+    """An operand as the caller has it, from some row on. `scale_range` needs FP4 in it."""
 
     data: Pointer
     scales: Pointer
@@ -51,8 +51,11 @@ def is_zero(data: Pointer, count: int) -> bool:
 
 
 @compiled
-def scale_range(row: Rows) -> tuple[int, int]:
-    """The first row's base, which is its smallest scale byte or 255 if any is, and its spread."""
+def scale_range(row: Rows, zero_byte: int) -> tuple[int, int]:
+    """The first row's base, which is its smallest scale byte or 255 if any is, and its spread.
+
+    Quantizers give an all-zero block a byte of at most `zero_byte`. It must not widen the spread.
+    """
     scales, low, high = _by_sixteen(row.scales), NAN_SCALE, 0
     whole = row.blocks - row.blocks % step_of(scales)
     if whole:
@@ -63,12 +66,13 @@ def scale_range(row: Rows) -> tuple[int, int]:
         low, high = astype(reduce_min(lows), "int64"), astype(reduce_max(highs), "int64")
     for block in range(whole, row.blocks):
         low, high = min(low, read(scales, block)), max(high, read(scales, block))
-    if low == 0:  # the byte of an all-zero block, which must not widen the spread
+    if low <= zero_byte:
         low = high
         for block in range(row.blocks):
             byte = read(scales, block)
-            if byte or not is_zero(row.data + block * row.block_bytes, row.block_bytes):
-                low = min(low, byte)
+            data = row.data + block * row.block_bytes
+            if byte < low and (byte > zero_byte or not is_zero(data, row.block_bytes)):
+                low = byte
     if high == NAN_SCALE:
         low = high
     return low, high - low

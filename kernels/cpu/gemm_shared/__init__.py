@@ -1,0 +1,1 @@
+"""What the exact GEMMs share: the ranges of scales, wide sums, the epilogue and the store."""

@@ -1,0 +1,80 @@
+"""What a GEMM takes: a block format, ours or torchao's, or a plain tensor of narrow floats."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from workbench.formats.blocks import FORMATS
+from workbench.mx.parts import require_values
+from workbench.mx.scale_orders import unswizzle_scales
+from workbench.mx.tensor import MXTensor
+from workbench.tensors import as_tensor
+
+Operand: TypeAlias = MXTensor | torch.Tensor
+OperandLike: TypeAlias = Operand | np.ndarray
+
+PLAIN_DTYPES = (
+    torch.bfloat16,
+    torch.float16,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+)
+_TORCHAO_ELEMENTS = {
+    torch.float4_e2m1fn_x2: "mxfp4",
+    torch.float8_e4m3fn: "mxfp8_e4m3",
+    torch.float8_e5m2: "mxfp8_e5m2",
+    "fp6_e2m3": "mxfp6_e2m3",
+    "fp6_e3m2": "mxfp6_e3m2",
+}
+
+
+def as_operand(name: str, value: object) -> Operand:
+    if isinstance(value, MXTensor):
+        return value
+    if hasattr(value, "__tensor_flatten__"):  # A wrapper has a float dtype, but not its memory.
+        return _from_torchao(name, value)
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass an MXTensor or a tensor.")
+    tensor = as_tensor(name, value)
+    if tensor.dtype not in PLAIN_DTYPES:
+        packed = f"wrap packed codes with wb.mx.MXTensor({name}, scales)"
+        real = f"pass wb.mx.quantize({name}), or convert it as your kernel does"
+        is_real = tensor.is_floating_point() and tensor.itemsize > 1
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, but a plain operand is bfloat16, float16 or float8; "
+            f"{real if is_real else packed}."
+        )
+    return tensor.detach()
+
+
+def on_cpu(name: str, operand: Operand) -> Operand:
+    if isinstance(operand, torch.Tensor):
+        require_values(name, operand)
+    return operand.to("cpu")
+
+
+def tensor_scale_of(operand: Operand) -> torch.Tensor | None:
+    return operand.tensor_scale if isinstance(operand, MXTensor) else None
+
+
+def _from_torchao(name: str, value: Any) -> MXTensor:
+    """By its attributes, so that torchao need not be imported."""
+    kind = type(value).__name__
+    if kind not in ("MXTensor", "NVFP4Tensor"):
+        raise TypeError(f"{name} is a {kind}, which has no block format; pass its plain values.")
+    format = FORMATS["nvfp4" if kind == "NVFP4Tensor" else _TORCHAO_ELEMENTS[value.elem_dtype]]
+    data, scales, block = value.qdata, value.scale, value.block_size
+    if data.ndim > 1 and data.stride(-2) < data.stride(-1):
+        raise ValueError(
+            f"{name} is transposed, so its blocks do not run along its last axis; pass it as "
+            "[rows, K], without .t()."
+        )
+    *leading, cols = *data.shape[:-1], data.shape[-1] * format.element.per_byte // block
+    if value.is_swizzled_scales:  # torchao takes the rows of all matrices as one table.
+        scales = unswizzle_scales(scales, "nvidia", (math.prod(leading), cols))
+    gain = getattr(value, "per_tensor_scale", None)
+    return MXTensor(data, scales.reshape(*leading, cols), block, format=format, tensor_scale=gain)

@@ -1,0 +1,124 @@
+"""Hand checked CPU operands to the kernel that suits them, or to the reference."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.formats.blocks import FORMATS, MAX_BLOCK
+from workbench.formats.elements import E2M1, ElementFormat
+from workbench.formats.scales import E8M0_SCALE, ScaleFormat
+from workbench.kernels.cpu import defaults
+from workbench.kernels.cpu.gemm_decoded import plan as decoded
+from workbench.kernels.cpu.gemm_decoded.forms import TWICE_E2M1
+from workbench.kernels.cpu.gemm_mxfp4 import plan as mxfp4
+from workbench.kernels.cpu.gemm_mxfp4.config import GemmConfig
+from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP
+from workbench.kernels.cpu.gemm_shared.batches import batch_pairs
+from workbench.kernels.cpu.runtime import thread_count
+from workbench.mx.epilogue import Epilogue, round_once
+from workbench.mx.operands import Operand
+from workbench.mx.parts import unpack_nibbles
+from workbench.mx.tensor import MXTensor
+from workbench.reference import block_codec, block_gemm
+
+_ELEMENTS = {each.element.dtype_name: each.element for each in FORMATS.values()}
+
+
+class Stored(NamedTuple):
+    """An operand as the kernels read it: contiguous bytes, with scales, and K in whole groups."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    block: int
+    element: ElementFormat | str
+    scale: ScaleFormat
+
+    @classmethod
+    def of(cls, operand: Operand) -> "Stored":
+        """An unscaled row becomes one long block with a scale of 1."""
+        k, element = operand.shape[-1], _element_of(operand)
+        if isinstance(operand, MXTensor):
+            data, scales, block = operand.data.contiguous(), operand.scales, operand.block
+            scale = operand.format.scale
+        else:
+            plain = operand.bfloat16() if element == "bfloat16" else operand
+            data, scales, block = plain.contiguous().view(-1).view(torch.uint8), None, MAX_BLOCK
+            data, scale = data.view(*operand.shape[:-1], -1), E8M0_SCALE
+        if scales is None:
+            scales, block = data.new_full((*data.shape[:-1], 1), scale.one), MAX_BLOCK
+        if spare := -k % GROUP:
+            bits = 16 if isinstance(element, str) else 8 // element.per_byte
+            data = torch.nn.functional.pad(data, (0, spare * bits // 8))
+            if k * bits % 8:
+                data[..., k // 2] &= 15
+            repeats = scales[..., -1:].expand(*scales.shape[:-1], spare // block)
+            scales = torch.cat([scales, repeats], -1)
+        return cls(data, scales.contiguous(), block, element, scale)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.element == E2M1 and self.scale == E8M0_SCALE
+
+    def part(self, index: int | slice) -> "Stored":
+        return self._replace(data=self.data[index], scales=self.scales[index])
+
+
+def sum_fast(
+    a: Stored, b: Stored, k: int, epilogue: Epilogue, out: torch.Tensor, config: GemmConfig | None
+) -> None:
+    terms = epilogue.terms()  # It owns the memory that the table points at.
+    table = None if epilogue.is_empty else terms.table()
+    address = 0 if table is None else table.ctypes.data
+    if a.is_mxfp4 and b.is_mxfp4:
+        plan_mxfp4(a, b, out.dtype, config or defaults.GEMM_MXFP4)(*a[:2], *b[:2], out, address)
+        return
+    sides = (
+        decoded.Side(tuple(x.data.shape[:-2]), *x.data.shape[-2:], x.scales.shape[-1], *x[2:])
+        for x in (a, b)
+    )
+    launch = decoded.plan(*sides, k + -k % GROUP, out.dtype, thread_count(), defaults.GEMM_DECODED)
+    launch(
+        a_data=a.data,
+        a_scales=a.scales,
+        b_data=b.data,
+        b_scales=b.scales,
+        out=out,
+        epilogue=address,
+    )
+
+
+def plan_mxfp4(a: Stored, b: Stored, dtype: torch.dtype, config: GemmConfig) -> mxfp4.Gemm:
+    def side(operand: Stored) -> mxfp4.Side:
+        *batch, rows, blocks = operand.scales.shape
+        return mxfp4.Side(tuple(batch), rows, blocks, operand.block)
+
+    k = 2 * a.data.shape[-1]
+    return mxfp4.plan(side(a), side(b), k, dtype, TWICE_E2M1, thread_count(), config)
+
+
+def sum_slow(a: Operand, b: Operand, epilogue: Epilogue, out: torch.Tensor) -> None:
+    to_odd = out.dtype != torch.float64 and epilogue.is_empty
+    pairs = batch_pairs(a.shape[:-2], b.shape[:-2]).tolist()
+    for index, pair in zip(np.ndindex(*out.shape[:-2]), pairs, strict=True):
+        first, second = map(_decoded_matrix, (a, b), pair)
+        sums = block_gemm.exact_gemm(first, second, to_odd=to_odd, threads=thread_count())
+        out[index] = round_once(epilogue.apply(torch.from_numpy(sums), index), out.dtype)
+
+
+def _decoded_matrix(operand: Operand, position: int) -> np.ndarray:
+    matrix = operand[(*map(int, np.unravel_index(position, operand.shape[:-2])), ...)]
+    if isinstance(matrix, torch.Tensor):
+        return matrix.double().contiguous().numpy()
+    format, k = matrix.format, matrix.shape[-1]
+    codes = unpack_nibbles(matrix.data)[:, :k] if format.element.per_byte == 2 else matrix.data
+    scales = None if matrix.scales is None else matrix.scales.numpy()
+    return np.ascontiguousarray(block_codec.decode(codes.numpy(), scales, format, matrix.block))
+
+
+def _element_of(operand: Operand) -> ElementFormat | str:
+    """bfloat16 holds the values of the float8 types that are no format's element."""
+    if isinstance(operand, MXTensor):
+        return operand.format.element
+    name = str(operand.dtype).removeprefix("torch.")
+    return _ELEMENTS.get(name) or ("float16" if name == "float16" else "bfloat16")
