@@ -1,6 +1,7 @@
 """Run one GEMM on seeded operands, and validate the chosen path against the other.
 
-The flags are those of TensileLite's CPU driver. Booleans take a value: --transA 1, --bias true.
+The flags are those of TensileLite's CPU driver. A boolean stands alone or takes a value: --transA,
+--validate 0.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 from workbench.arguments import UsageError
 from workbench.experiment.analysis.tables import duration
 from workbench.formats.blocks import checked_block
-from workbench.mx.matmul import MAX_K
+from workbench.mx.shapes import MAX_K
 from workbench.studies.tensilelite import TYPES, Gemm, Side, Specification
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True)
@@ -26,10 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, default: object, text: str, **options: Any) -> None:
         kind: Any = {bool: _boolean, int: int, float: float}.get(type(default), str)
         if kind is _boolean:
-            options["metavar"] = "BOOL"
+            options |= {"metavar": "BOOL", "nargs": "?", "const": True}
         if default is not None:
             text += f" (default: {str(default).lower()})"
-        parser.add_argument(f"--{flag}", default=default, type=kind, help=text, **options)
+        names = [f"-{flag}"] * (len(flag) == 1) + [f"--{flag}"]
+        parser.add_argument(*names, default=default, type=kind, help=text, **options)
 
     add("M", 128, "rows of D")
     add("N", 128, "columns of D")
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("activation", "none", "applied last", choices=("none", "relu"))
     add("tryFastPath", False, "run the SIMD kernel or BLAS in place of the plain loop")
     add("validate", True, "also run the other path, and compare")
+    add("injectValidationFailure", False, "spoil one output, so that validation must fail")
     add("seed", 0, "of the operands")
     parser.add_argument("--mxBlock", nargs="?", const="", help=argparse.SUPPRESS)
     # argparse would take -1e-3 for a flag.
@@ -75,6 +78,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     print(f"slow / fast: {seconds[False] / seconds[True]:.3g}×, from one call of each")
+    if arguments.injectValidationFailure:
+        gemm.spoil(outputs[0])
+        print("The first element was spoiled, as --injectValidationFailure asks.")
     mismatches, nans, largest = gemm.validate(*outputs)
     count = outputs[0].numel()
     if mismatches:
@@ -92,6 +98,11 @@ def specification_of(arguments: argparse.Namespace) -> Specification:
     for flag, least in (("M", 0), ("N", 0), ("K", 0), ("seed", 0), ("batchCount", 1)):
         if (value := getattr(arguments, flag)) < least:
             raise UsageError(f"--{flag} = {value} is too small; pass {least} or more.")
+
+    if arguments.injectValidationFailure and not arguments.validate:
+        raise UsageError("--injectValidationFailure has nothing to fail; turn --validate on.")
+    if arguments.injectValidationFailure and not arguments.M * arguments.N:
+        raise UsageError("--injectValidationFailure has no output to spoil; raise -M and -N to 1.")
 
     def side(name: str, rows: int, k_fastest: bool) -> Side:
         storage = getattr(arguments, f"type{name}") or arguments.type
@@ -123,6 +134,11 @@ def _check_types(a: Side, b: Side) -> None:
         raise UsageError(
             f"A is {a.storage} and B is {b.storage}, but FP4 does not mix with another type; "
             "use f4 on both sides or on neither."
+        )
+    if (a.storage == "tf32") != (b.storage == "tf32"):
+        raise UsageError(
+            f"A is {a.storage} and B is {b.storage}, but tf32 is a way to multiply f32, not a "
+            "type of one side; use tf32 on both sides or on neither."
         )
     if a.storage != "f4" and (a.compute == "f4") != (b.compute == "f4"):
         raise UsageError(

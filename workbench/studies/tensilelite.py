@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.formats.elements import E2M1
+from workbench.formats.elements import E2M1, E4M3, E5M2
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
+from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.mx import MXTensor
 from workbench.mx.checking.bound import unsigned
 from workbench.mx.epilogue import Epilogue, round_once
@@ -16,8 +17,13 @@ from workbench.mx.matmul import gemm_with
 from workbench.reference.dense_gemm import dense_gemm
 
 _DTYPES = {"f32": torch.float32, "f64": torch.float64, "f16": torch.float16, "bf16": torch.bfloat16}
-TYPES = (*_DTYPES, "tf32", "f4")
-_TF32_BITS = 11
+# Mantissa bits, the least normal exponent, and the largest value. The fnuz types have a bias
+# that is one higher, and spend only the code of -0 on NaN.
+_SMALL_FLOATS = {
+    name: (element.mantissa_bits, element.min_exponent, element.largest)
+    for name, element in (("f4", E2M1), ("f8", E4M3), ("bf8", E5M2))
+} | {"f8fnuz": (3, -7, 240.0), "bf8fnuz": (2, -15, 57344.0)}
+TYPES = (*_DTYPES, "tf32", *_SMALL_FLOATS)
 _SCALE_EXPONENTS = 8
 _SCALE_PADDING_ELEMENTS = 128
 _EPILOGUE_ROUNDINGS = 8
@@ -95,27 +101,39 @@ class Gemm:
     def validate(self, output: torch.Tensor, expected: torch.Tensor) -> Validation:
         """FP4 must agree in every bit, and dense sums as two orders of float64 additions can."""
         differences = (output.double() - expected).abs().masked_fill(output == expected, 0)
-        if isinstance(self.a, torch.Tensor) and isinstance(self.b, torch.Tensor):
-            sizes = unsigned(self.epilogue).apply(self.a.abs() @ self.b.abs().mT)
-            tolerance = sizes * ((self._specification.k + _EPILOGUE_ROUNDINGS) * 2.0**-52)
-            agree = (output == expected) | (differences.isfinite() & (differences <= tolerance))
-        else:
+        if self._specification.is_fp4:
             agree = output.view(torch.int32) == expected.view(torch.int32)
+        else:
+            is_near = differences.isfinite() & (differences <= self._tolerance())
+            agree = (output == expected) | is_near
         nans = output.isnan() | expected.isnan()
         largest = float(differences.max()) if differences.numel() else 0.0
         return Validation(int((nans | ~agree).sum()), int(nans.sum()), largest)
 
+    def spoil(self, output: torch.Tensor) -> None:
+        """Put the first element across zero and past its tolerance, however large alpha is."""
+        tolerance = 0 if self._specification.is_fp4 else float(self._tolerance()[0, 0, 0])
+        output[0, 0, 0] = -math.copysign(1 + 2 * tolerance, output[0, 0, 0])
+
+    def _tolerance(self) -> torch.Tensor:
+        assert isinstance(self.a, torch.Tensor)
+        assert isinstance(self.b, torch.Tensor)
+        sizes = unsigned(self.epilogue).apply(self.a.abs() @ self.b.abs().mT)
+        return sizes * ((self._specification.k + _EPILOGUE_ROUNDINGS) * 2.0**-52)
+
 
 def rounded_to(name: str, values: torch.Tensor) -> torch.Tensor:
-    """float64 values, rounded to nearest even in the type of that name."""
+    """float64 values, in the type of that name: truncated for tf32, as the driver does, and else
+    rounded to nearest even. FP4 and FP8 saturate."""
     if name in _DTYPES:
         return round_once(values, _DTYPES[name]).double()
-    exponents = values.frexp().exponent.double()
+    exponents = values.frexp().exponent.double() - 1
     if name == "tf32":
-        places = (exponents - _TF32_BITS).exp2()
-        return (values / places).round() * places
-    places = ((exponents - 1).clamp(min=E2M1.min_exponent) - E2M1.mantissa_bits).exp2()
-    return ((values / places).round() * places).clamp(-E2M1.largest, E2M1.largest)
+        places = (exponents - TF32_FRACTION_BITS).exp2()
+        return (values / places).trunc() * places
+    mantissa_bits, min_exponent, largest = _SMALL_FLOATS[name]
+    places = (exponents.clamp(min=min_exponent) - mantissa_bits).exp2()
+    return ((values / places).round() * places).clamp(-largest, largest)
 
 
 def _fp4_operand(random: np.random.Generator, side: Side, batches: int, k: int) -> MXTensor:

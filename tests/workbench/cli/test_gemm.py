@@ -52,12 +52,29 @@ def test_the_defaults_are_the_drivers():
         f"{MX} --M 1 --K 32 --alpha 0 --beta 1 --bias 1 --factorDim 1",
         f"{EVERYTHING} {MX} --M 0",
         "--K 0",
+        "-K 96 --transB -M 21 -N 9 --scaleAlphaVec --tryFastPath " + MX,
+        "--validate --typeA bf16 --computeInputA bf8 --typeB bf8 -M5 -N 6 --beta -1 --bias",
     ],
 )
 def test_the_two_paths_agree(capsys, flags):
     status, text = run(capsys, flags)
     assert (status, "PASSED" in text) == (0, True), text
     assert ("bit for bit" in text) == ("--type f4" in flags or "--typeA f4" in flags)
+
+
+def test_both_spellings_mean_the_same():
+    bare = parsed("--transA -M 3 --bias -N 4 -K 5 --validate --alpha -2 --tryFastPath")
+    assert bare == parsed("--M 3 --N 4 --K=5 --transA 1 --bias=true --tryFastPath on --alpha -2")
+    assert (bare.M, bare.N, bare.K, bare.transA, bare.transB) == (3, 4, 5, True, False)
+
+
+@pytest.mark.parametrize("kind", [MX, "--type f8 --tryFastPath"])
+@pytest.mark.parametrize("alpha", ["1", "0", "-1e300 --activation relu", "1e308"])
+def test_an_injected_failure_fails_at_any_size(capsys, kind, alpha):
+    flags = f"-M 4 -N 3 {kind} --alpha {alpha}"
+    assert run(capsys, flags)[0] == 0
+    status, text = run(capsys, f"{flags} --injectValidationFailure")
+    assert (status, "FAILED: 1 of 12 " in text) == (1, True), text
 
 
 @pytest.mark.parametrize(("flag", "name"), [("0", "slow"), ("1", "fast")])
@@ -134,12 +151,29 @@ def test_compute_input_rounds_its_own_side():
 
 
 def test_rounding_to_the_types_that_torch_lacks():
-    values = torch.rand(1000).add(0.5).double()
-    assert torch.equal(
-        tensilelite.rounded_to("tf32", values * 2**40), values.half().double() * 2**40
-    )
+    values = torch.randn(1000) * 2**40
+    truncated = (values.view(torch.int32) >> 13 << 13).view(torch.float32)
+    assert torch.equal(tensilelite.rounded_to("tf32", values.double()), truncated.double())
     ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -9], dtype=torch.float64)
     assert tensilelite.rounded_to("f4", ties).tolist() == [0, 1, 1, 2, 2, 4, 4, -6]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("f8", torch.float8_e4m3fn),
+        ("bf8", torch.float8_e5m2),
+        ("f8fnuz", torch.float8_e4m3fnuz),
+        ("bf8fnuz", torch.float8_e5m2fnuz),
+    ],
+)
+def test_fp8_rounds_as_torch_does_and_saturates(name, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).double()  # with all ties
+    values, largest = values[values.isfinite()], torch.finfo(dtype).max
+    expected = values.clamp(-largest, largest).to(dtype).double()
+    assert torch.equal(tensilelite.rounded_to(name, values), expected)
+    operand = generated(f"--type {name}").a
+    assert torch.equal(operand, operand.to(dtype).double())
 
 
 @pytest.mark.parametrize(
@@ -158,7 +192,13 @@ def test_rounding_to_the_types_that_torch_lacks():
         ("--computeInputB f4", "FP4 does not mix"),
         ("--batchCount 0", "--batchCount = 0"),
         ("--N -1", "--N = -1"),
-        ("--bias", "expected one argument"),
+        ("--typeA f8 --typeB f4", "FP4 does not mix"),
+        (f"{MX} --type f8", "for f4 only, not f8"),
+        ("--typeA tf32", "tf32 on both sides or on neither"),
+        ("--type tf32 --typeA f16", "tf32 on both sides or on neither"),
+        ("--injectValidationFailure --validate 0", "turn --validate on"),
+        ("--injectValidationFailure -N 0", "no output to spoil"),
+        ("-M", "expected one argument"),
         ("--transA maybe", "'maybe' is no boolean"),
         ("--factorDim 2", "invalid choice"),
         ("--useScaleAB scalar", "invalid choice"),
