@@ -4,15 +4,16 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 _LFS_POINTER = b"version https://git-lfs"
-_MAX_INDEX_BYTES = 256 << 20
+_MAX_JSON_BYTES = 256 << 20
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 
 
@@ -23,7 +24,9 @@ class Stored:
     shape: tuple[int, ...]
     """As the file states it, outermost axis first."""
     read: Callable[[int | None], torch.Tensor]
-    """A copy of the whole, or of one index of the first axis. 4- and 8-bit floats are uint8."""
+    """A copy of the whole, or of one index of the first axis. FP4 and E8M0 are uint8."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """Of the safetensors file that holds it."""
 
 
 Container = Mapping[str, Stored]
@@ -47,6 +50,16 @@ def open_container(path: Path, unread: list[Exception] | None = None) -> Contain
     if path.suffix.lower() != ".json":
         return _open_safetensors(path)
     return _Shards(path) if unread is None else _Shards(path).present(unread)
+
+
+def read_json(path: Path) -> Any:
+    _head(path)
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} is past the limit of 256 MiB for JSON; download it again.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); download it again.") from None
 
 
 def _head(path: Path) -> bytes:
@@ -122,8 +135,9 @@ def _open_safetensors(path: Path) -> Container:
         return (tensor if index is None else tensor[index]).clone()
 
     slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    metadata = file.metadata() or {}
     return {
-        name: Stored(each.get_dtype(), tuple(each.get_shape()), partial(read, name))
+        name: Stored(each.get_dtype(), tuple(each.get_shape()), partial(read, name), metadata)
         for name, each in slices.items()
     }
 
@@ -185,12 +199,7 @@ class _Shards(Container):
 
 
 def _weight_map(index: Path) -> dict[str, str]:
-    if index.stat().st_size > _MAX_INDEX_BYTES:
-        raise ValueError(f"{index} is past the limit of 256 MiB for an index; pass a shard.")
-    try:
-        content = json.loads(index.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{index} is not valid JSON ({error}); download it again.") from None
+    content = read_json(index)
     shards = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
         raise ValueError(

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 _SMALLEST_TENSOR_ENTRY_BYTES = 24
+_FP4_TYPES = ("MXFP4", "NVFP4")
 
 Entry = tuple[str, str, tuple[int, ...], Callable[[int | None], torch.Tensor]]
 
 
 def read_tensors(path: Path) -> list[Entry]:
-    """The name, type, shape and reader of each. MXFP4 is read as bytes, and others as numbers."""
+    """The name, type, shape and reader of each. FP4 is read as bytes, and others as numbers."""
     try:
         with np.errstate(over="raise"):
             tensors = _Reader(path).tensors
@@ -34,7 +35,7 @@ def read_tensors(path: Path) -> list[Entry]:
 def _read(tensor: gguf.ReaderTensor, index: int | None) -> torch.Tensor:
     data = tensor.data if index is None else tensor.data[index]
     copy = np.array(data, dtype=data.dtype.newbyteorder("="))
-    if copy.dtype == np.uint8 and tensor.tensor_type != gguf.GGMLQuantizationType.MXFP4:
+    if copy.dtype == np.uint8 and tensor.tensor_type.name not in _FP4_TYPES:
         copy = gguf.dequantize(copy, tensor.tensor_type)
     return torch.from_numpy(copy)
 

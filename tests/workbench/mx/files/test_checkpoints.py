@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoint_files import write_gguf
 from workbench import mx
 from workbench.mx.files.checkpoints import LAYOUTS
 
@@ -38,20 +39,6 @@ def path(tmp_path):
 
 def holds(tensor, data=DATA, scales=SCALES):
     return torch.equal(tensor.data, data) and torch.equal(tensor.scales, scales)
-
-
-def write_gguf(path, tensors, **options):
-    writer = gguf.GGUFWriter(path, "test", **options)
-    writer.add_array("tokens", ["a", "bc", ""])
-    writer.add_array("kinds", [1, 2, 3])
-    writer.add_array("nested", [[1], [2, 3]])
-    for name, (array, kind) in tensors.items():
-        writer.add_tensor(name, array, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def write_shards(folder):
@@ -211,36 +198,6 @@ def test_what_is_no_checkpoint(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=message):
         mx.load(tmp_path / name, "w")
-
-
-SIXTEENS = torch.ones(3, 4, 4)
-
-
-@pytest.mark.parametrize(
-    ("others", "message"),
-    [
-        ({}, "'w.weight_scale', is missing"),
-        ({"w.weight_scale": SIXTEENS.to(torch.float8_e4m3fn)}, "is NVFP4"),
-        ({"w.weight_scale": SIXTEENS.byte()}, "is NVFP4"),
-        ({"w.weight_scale": SCALES, "w.weight_global_scale": torch.ones(1)}, "is NVFP4"),
-        ({"w.weight_scale": SCALES.float()}, "is F32, so"),
-        ({"w.weight_scale": SCALES[..., :1].clone()}, "not a scale for each block"),
-        ({"w.weight_scale": SCALES.flatten()}, "unswizzle_scales"),
-        ({"w.weight_scale": torch.tensor(1).byte()}, "not a scale for each block"),
-    ],
-)
-@pytest.mark.parametrize("name", ["w.weight_packed", "w.weight"])
-def test_what_is_not_mxfp4(path, name, others, message):
-    save_file({name: DATA, **others}, path)
-    with pytest.raises(ValueError, match=message):
-        mx.load(path, "w")
-    assert message in mx.contents(path).set_index("name").note[name]
-
-
-def test_nvfp4_in_gguf(tmp_path):
-    tensors = {"w": (np.zeros((2, 36), np.uint8), gguf.GGMLQuantizationType.NVFP4)}
-    with pytest.raises(ValueError, match="is NVFP4"):
-        mx.load(write_gguf(tmp_path / "m.gguf", tensors), "w")
 
 
 def test_wrong_names_and_experts(path):
