@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from workbench.machine import Ceilings
     from workbench.observation import count
     from workbench.ops.softmax import softmax
+    from workbench.tuning import tune
 
 __all__ = [
     "Ceilings",
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "mx",
     "softmax",
+    "tune",
 ]
 __version__ = "0.1.0"
 
@@ -55,6 +57,7 @@ _HOMES = {
     "inspect": "codegen",
     "load": "experiment",
     "softmax": "ops.softmax",
+    "tune": "tuning",
 }
 
 

@@ -51,6 +51,7 @@ class Expected:
             change = (widened(moved[part]) - widened(self.flat[part])).abs().div_(amplitude)
             self._changes[part].hypot_(change.nan_to_num_(0.0, 0.0, 0.0))
         self._probes += 1
+        vars(self).pop("_quartile", None)
 
     def assume_sensitivity(self) -> None:
         """Where no probe has moved it, take every element to be made of terms of the usual size."""
@@ -58,6 +59,7 @@ class Expected:
             size = self._usual_size / 2 * math.sqrt(self._probes + 1)
             self._changes = torch.full_like(self.flat, size, dtype=torch.float64)
             self._is_assumed = True
+            vars(self).pop("_quartile", None)
 
     def chunks(self) -> Iterator[slice]:
         size = _CHUNK if self.flat.is_cpu else 64 * _CHUNK
@@ -105,7 +107,7 @@ class Expected:
         """By its structure, as the gradient of a bias before a norm: the rest is f64's rounding."""
         return self._peak <= _NOISE_OF_ZERO * self._quartile
 
-    @property
+    @cached_property
     def _quartile(self) -> float:
         """The lower one, of the sensitivities that are not zero."""
         if self._changes is None:

@@ -1,0 +1,134 @@
+"""Triton's configurations, on a GPU that isn't there."""
+
+import importlib
+import pickle
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+import workbench as wb
+from workbench.codegen import pickle_with_kernels
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+
+@triton.jit
+def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    """It has no mask, so it is right only where BLOCK divides n."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + index, 2 * tl.load(x_ptr + index))
+
+
+def launch(x, kernel=double, **config):
+    out = torch.empty_like(x)
+    kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x), **config)
+    return out
+
+
+def tune(function, space, sizes=(192,), **options):
+    usual = {
+        "inputs": lambda n: torch.randn(n, device="cuda"),
+        "reference": lambda x: 2 * x.double(),
+        "target": "sm_90",
+    }
+    return wb.tune(function, space, cases=wb.grid(n=sizes), **usual | options)
+
+
+def autotuned(*blocks, **options):
+    return triton.autotune([triton.Config({"BLOCK": x}, **options) for x in blocks], ["n"])(double)
+
+
+def test_a_target_prunes_and_names_no_winner():
+    tuning = tune(launch, {"BLOCK": [64, 128], "num_warps": [4, 64]})
+    frame = tuning.frame
+    assert list(frame.status) == ["untimed", "cannot_launch", "wrong", "cannot_launch"]
+    assert "out_of_bounds" in frame.message[2]
+    assert frame.seconds.isna().all()
+    assert (frame.bytes_read[0], frame.spill_bytes[0], frame.occupancy[0]) == (4 * 192, 0, 1)
+    assert "1 of 4 remain" in repr(tuning)
+    with pytest.raises(ValueError, match=r"ran in the emulator.*triton_configs\(\)"):
+        tuning.best()
+    assert tuning.plot("BLOCK", "num_warps").images[0].get_array()[0, 0] == 1
+    plt.close("all")
+
+    (config,) = configs = tuning.triton_configs()
+    assert (config.kwargs, config.num_warps) == ({"BLOCK": 64}, 4)
+    with wb.emulate("sm_90") as gpu:
+        x = torch.randn(192, device="cuda")
+        assert torch.equal(launch(x, triton.autotune(configs, ["n"])(double)), 2 * x)
+    gpu.assert_ok()
+
+
+@triton.jit
+def centre(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, BLOCK))
+    tl.store(out_ptr + tl.arange(0, BLOCK), x - tl.max(x))
+
+
+def test_a_spill_rules_nothing_out():
+    tuning = tune(
+        lambda x, **config: launch(x, centre, **config),
+        [{"BLOCK": 2048, "num_warps": 1, "maxnreg": 32}],
+        sizes=[2048],
+        reference=lambda x: x.double() - x.max(),
+    )
+    assert tuning.frame.spill_bytes[0] > 0
+    assert [config.maxnreg for config in tuning.triton_configs()] == [32]
+
+
+def test_one_that_is_wrong_in_any_case_does_not_survive():
+    tuning = tune(launch, {"BLOCK": [64, 128]}, sizes=[192, 256])
+    assert [config.kwargs["BLOCK"] for config in tuning.triton_configs()] == [64]
+    assert [config.kwargs["BLOCK"] for config in tuning.triton_configs(n=256)] == [64, 128]
+
+
+@pytest.mark.parametrize("style", ["unchanged", "keywords", "bare kernel", "list", "heuristics"])
+def test_the_candidates_of_an_autotuned_kernel(style):
+    hooked = []
+    kernel = autotuned(128, 64, pre_hook=lambda arguments: hooked.append(arguments["BLOCK"]))
+    outer = triton.heuristics({})(kernel)
+    function, space = {
+        "unchanged": (lambda x: launch(x, kernel), kernel),
+        "keywords": (lambda x, **config: launch(x, kernel, **config), kernel),
+        "bare kernel": (launch, kernel),
+        "list": (lambda x, BLOCK: launch(x, BLOCK=BLOCK), kernel.configs),
+        "heuristics": (lambda x: launch(x, outer), outer),
+    }[style]
+    tuning = tune(function, space)
+    assert list(zip(tuning.frame.BLOCK, tuning.frame.status, strict=True)) == [
+        (128, "wrong"),
+        (64, "untimed"),
+    ]
+    assert tuning.triton_configs()[0] is kernel.configs[1]
+    assert set(hooked) == (set() if style in ("bare kernel", "list") else {64, 128})
+    assert (len(kernel.configs), kernel.cache, "run" in vars(kernel)) == (2, {}, False)
+
+
+def test_a_function_that_ignores_the_autotuned_kernel_is_not_taken_for_its_candidates():
+    with pytest.raises(ValueError, match="neither launched the kernel"):
+        tune(lambda x: x + x, autotuned(32, 64))
+
+
+def test_a_kernel_in_the_wrong_place():
+    with pytest.raises(TypeError, match="pass the function that launches it"):
+        tune(autotuned(64), {"BLOCK": [64]})
+    with pytest.raises(TypeError, match="has no candidates"):
+        tune(launch, double)
+
+
+def test_a_worker_gets_the_very_tuner_that_its_launcher_imports(tmp_path, monkeypatch):
+    source = "import triton\n@triton.autotune([], [])\n@triton.jit\ndef kernel(n):\n    pass\n"
+    (tmp_path / "tuned_library.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    kernel = importlib.import_module("tuned_library").kernel
+    assert pickle.loads(pickle_with_kernels(kernel)) is kernel
+
+
+@pytest.mark.needs_gpu
+def test_on_a_card():
+    kernel = autotuned(64, 256, 1024)
+    tuning = tune(lambda x: launch(x, kernel), kernel, [2**22], target=None, ceilings=False)
+    assert list(tuning.frame.status) == ["ok"] * 3
+    assert tuning.triton_configs()[0].kwargs["BLOCK"] == tuning.best()["BLOCK"]

@@ -1,0 +1,107 @@
+"""What the steps of one case have shown of each configuration."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from workbench.experiment.analysis import verdicts
+from workbench.experiment.records import FlagKind, Row
+from workbench.tuning import racing
+from workbench.tuning.space import Point
+
+PASSED = ("ok", "untimed")
+_OUT_OF_REACH = 1.5  # Of a ratio that is linked through several steps, and has the noise of each.
+_MOST_DRIFT = 2.0  # Beyond it the one that links two steps has stalled, and not the machine.
+_SECOND_CHANCES = 2
+
+
+class Standings:
+    def __init__(self, margin: float) -> None:
+        self._margin = margin
+        self.rows: dict[Point, Row] = {}
+        """From the latest step of each. One that has failed is in no later step."""
+        self.costs: dict[Point, float] = {}
+        """Seconds, at the speed that the machine had in the first step; infinite without a time."""
+        self.finalists: list[Point] = []
+        """The winner first. Empty until a final has been held in which none failed."""
+        self.has_mixed_dtypes = False
+        self._beaten_by: dict[Point, list[Point]] = {}
+        self._quickest: dict[Point, float] = {}
+
+    def record(self, rows: dict[Point, Row]) -> None:
+        """Times of two steps are never compared. Those who were in both link their ratios."""
+        timed = {point: row.samples for point, row in rows.items() if row.samples}
+        seconds = {}
+        if timed:
+            by_name = {rows[point].variant: samples for point, samples in timed.items()}
+            best = by_name[racing.leader(by_name)]
+            seconds = {p: statistics.median(best) * _ratio(own, best) for p, own in timed.items()}
+        drifts = [
+            self.costs[p] / seconds[p] for p in timed if self.costs.get(p, math.inf) < math.inf
+        ]
+        drift = min(max(statistics.median(drifts or [1.0]), 1 / _MOST_DRIFT), _MOST_DRIFT)
+        for point, row in rows.items():
+            if point in self.rows:  # It was compiled in its first step.
+                row = replace(row, compile_seconds=self.rows[point].compile_seconds)
+            self.rows[point], self.costs[point] = row, drift * seconds.get(point, math.inf)
+            self._quickest[point] = min([self._quickest.get(point, math.inf), *row.samples])
+            self._beaten_by[point] = [
+                rival
+                for rival in timed
+                if racing.is_slower(row.samples, timed[rival], self._margin)
+            ]
+            self.has_mixed_dtypes |= any(flag.kind == FlagKind.OTHER_DTYPE for flag in row.flags)
+
+    def ranking(self) -> list[Point]:
+        """Those that have a time, the fastest first."""
+        timed = (point for point, cost in self.costs.items() if cost < math.inf)
+        return sorted(timed, key=self.costs.__getitem__)
+
+    def contenders(self, least: int, most: int, *, second_chances: bool = False) -> list[Point]:
+        """The first few, and then those near them that nothing has beaten.
+
+        Second chances go to those with the quickest single samples, which no stall can spoil.
+        """
+        ranked = self.ranking()
+        quickest = sorted(ranked, key=self._quickest.__getitem__)[
+            : _SECOND_CHANCES * second_chances
+        ]
+        near = (x for x in ranked[least:] if self.costs[x] < _OUT_OF_REACH * self.costs[ranked[0]])
+        unbeaten = (point for point in near if not self._is_beaten(point))
+        return list(dict.fromkeys([*ranked[:least], *quickest, *unbeaten]))[:most]
+
+    def slowdown(self, point: Point) -> float:
+        """Its time over the winner's."""
+        if not (self.finalists and self.rows[point].samples):
+            return math.nan
+        winner = self.finalists[0]
+        if point in self.finalists:
+            return _ratio(self.rows[point].samples, self.rows[winner].samples)
+        return self.costs[point] / self.costs[winner]
+
+    def verdict(self, point: Point) -> str:
+        """Against the winner: best, same, unresolved or slower. Empty where either has no time."""
+        if math.isnan(slowdown := self.slowdown(point)):
+            return ""
+        if point == (winner := self.finalists[0]):
+            return "best"
+        if point not in self.finalists:
+            least = 1 if self._is_beaten(point) else racing.CLEARLY_SLOWER
+            was_quicker = self._quickest[point] < self._quickest[winner]
+            return "slower" if slowdown > least + self._margin and not was_quicker else "unresolved"
+        ratio = verdicts.speedup(self.rows[winner].samples, self.rows[point].samples, paired=True)
+        verdict = verdicts.verdict(ratio, self._margin)
+        return "unresolved" if verdict == "faster" else verdict
+
+    def ties(self) -> list[Point]:
+        """Those that cannot be told from the winner, the fastest first."""
+        tied = (point for point in self.rows if self.verdict(point) in ("same", "unresolved"))
+        return sorted(tied, key=self.slowdown)
+
+    def _is_beaten(self, point: Point) -> bool:
+        """Losing to one that later proved wrong is no loss."""
+        return any(self.rows[rival].status == "ok" for rival in self._beaten_by[point])
+
+
+def _ratio(samples: list[float], rival: list[float]) -> float:
+    return verdicts.speedup(samples, rival, paired=True).middle
