@@ -44,3 +44,16 @@ def private_ceilings(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    """A layer of distilgpt2, and its description."""
+    from workbench.studies import quantize_model as study
+
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(study.MODEL, "model.safetensors"), timeout=10)
+    except Exception as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+    return study.read_weights()

@@ -60,7 +60,7 @@ def gemm_decoded(isa: InstructionSet) -> DecodedConfig:
         narrowest_accumulator="int32",
         tile_rows=rows,
         tile_columns=columns,
-        chunk_bytes=2048,  # a tile's rows and columns fit L1 together
+        chunk_bytes=3072,  # a tile's rows and columns fit L1 together
         rows_per_task=128,  # their chunks stay in L2
         max_columns_per_task=384,
         tasks_per_thread=4,

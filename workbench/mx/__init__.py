@@ -1,7 +1,8 @@
-"""MXFP4: a codec, an exact GEMM, a judge of other people's GEMMs, and checkpoint files."""
+"""Block formats: a codec, an exact GEMM, a judge of other people's GEMMs, and checkpoint files."""
 
-from workbench.mx.checking.judge import check, revealing_operands
+from workbench.mx.checking.judge import check
 from workbench.mx.checking.report import Report
+from workbench.mx.checking.revealing import revealing_operands
 from workbench.mx.codec import quantize
 from workbench.mx.files.checkpoints import contents, load, save
 from workbench.mx.matmul import gemm

@@ -1,6 +1,7 @@
 """`wb.mx.gemm`: check the operands, sum exactly, and finish."""
 
 import math
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,6 +21,9 @@ from workbench.mx.summing import Stored, plan_mxfp4, sum_fast, sum_slow
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import empty, float_name
 from workbench.tracing import untraceable
+
+TermsFor = Callable[[torch.Tensor | None], Epilogue]
+"""Gives the epilogue for rows that lie in these groups."""
 
 _MOST_REMEMBERED = 64
 _remembered: dict[tuple[Any, ...], tuple[Gemm, tuple[int, ...]]] = {}
@@ -59,7 +63,7 @@ def gemm(
     is_plain = is_plain and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
     if is_plain and (a_form := _form(a)) and (b_form := _form(b)):
         return _plain_gemm(a, b, (a_form, b_form), out_dtype)  # type: ignore[arg-type]
-    left, right, groups, epilogue = checked_product(
+    left, right, groups, terms_for = checked_product(
         a,
         b,
         offsets,
@@ -71,22 +75,26 @@ def gemm(
         col_scale=col_scale,
         activation=activation,
     )
-    epilogue = with_tensor_scales(epilogue, left, right, groups)
+    epilogue = with_tensor_scales(terms_for(groups), left, right, groups)
     return gemm_with(left, right, epilogue, out_dtype, method, groups=groups)
 
 
 def checked_product(
     a: OperandLike, b: OperandLike, offsets: Offsets | None, **terms: Any
-) -> tuple[Operand, Operand, torch.Tensor | None, Epilogue]:
-    """The operands, the group of each row if there are groups, and the epilogue."""
+) -> tuple[Operand, Operand, torch.Tensor | None, TermsFor]:
+    """The operands, the group of each row if there are groups, and the epilogue's maker."""
     left, right = as_operand("a", a), as_operand("b", b)
     shape = output_shape(left, right, is_grouped=offsets is not None)
-    if offsets is None:
-        return left, right, None, Epilogue.of(shape, **terms)
-    groups = group_of_each_row(offsets, shape[0], len(right))
-    for name in ("alpha", "c", "bias"):
-        terms[name] = by_group(name, terms[name], groups, len(right))
-    return left, right, groups, Epilogue.of(shape, **terms)
+
+    def terms_for(groups: torch.Tensor | None) -> Epilogue:
+        if groups is None:
+            return Epilogue.of(shape, **terms)
+        names = "alpha", "c", "bias"
+        by_row: Any = {name: by_group(name, terms[name], groups, len(right)) for name in names}
+        return Epilogue.of(shape, **terms | by_row)
+
+    groups = None if offsets is None else group_of_each_row(offsets, shape[0], len(right))
+    return left, right, groups, terms_for
 
 
 def with_tensor_scales(

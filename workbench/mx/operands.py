@@ -73,7 +73,7 @@ def _from_torchao(name: str, value: Any) -> MXTensor:
             f"{name} is transposed, so its blocks do not run along its last axis; pass it as "
             "[rows, K], without .t()."
         )
-    *leading, cols = *data.shape[:-1], data.shape[-1] * format.element.per_byte // block
+    leading, cols = data.shape[:-1], data.shape[-1] * format.element.per_byte // block
     if value.is_swizzled_scales:  # torchao takes the rows of all matrices as one table.
         scales = unswizzle_scales(scales, "nvidia", (math.prod(leading), cols))
     gain = getattr(value, "per_tensor_scale", None)

@@ -1,6 +1,6 @@
 """Hand checked CPU operands to the kernel that suits them, or to the reference."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -60,6 +60,10 @@ class Stored(NamedTuple):
     def is_mxfp4(self) -> bool:
         return self.element == E2M1 and self.scale == E8M0_SCALE
 
+    def side(self) -> decoded.Side:
+        *batch, rows, row_bytes = self.data.shape
+        return decoded.Side(tuple(batch), rows, row_bytes, self.scales.shape[-1], *self[2:])
+
     def part(self, index: int | slice) -> "Stored":
         return self._replace(data=self.data[index], scales=self.scales[index])
 
@@ -73,11 +77,8 @@ def sum_fast(
     if a.is_mxfp4 and b.is_mxfp4:
         plan_mxfp4(a, b, out.dtype, config or defaults.GEMM_MXFP4)(*a[:2], *b[:2], out, address)
         return
-    sides = (
-        decoded.Side(tuple(x.data.shape[:-2]), *x.data.shape[-2:], x.scales.shape[-1], *x[2:])
-        for x in (a, b)
-    )
-    launch = decoded.plan(*sides, k + -k % GROUP, out.dtype, thread_count(), defaults.GEMM_DECODED)
+    whole_k, threads = k + -k % GROUP, thread_count()
+    launch = decoded.plan(a.side(), b.side(), whole_k, out.dtype, threads, defaults.GEMM_DECODED)
     launch(
         a_data=a.data,
         a_scales=a.scales,
@@ -107,7 +108,8 @@ def sum_slow(a: Operand, b: Operand, epilogue: Epilogue, out: torch.Tensor) -> N
 
 
 def _decoded_matrix(operand: Operand, position: int) -> np.ndarray:
-    matrix = operand[(*map(int, np.unravel_index(position, operand.shape[:-2])), ...)]
+    index: Any = (*map(int, np.unravel_index(position, operand.shape[:-2])), ...)
+    matrix = operand[index]
     if isinstance(matrix, torch.Tensor):
         return matrix.double().contiguous().numpy()
     format, k = matrix.format, matrix.shape[-1]

@@ -1,4 +1,4 @@
-"""One weight matrix of a real model: what MXFP4 loses of it, and how fast it multiplies."""
+"""One weight matrix of a real model: what each format loses of it, and how fast it multiplies."""
 
 from pathlib import Path
 
@@ -10,8 +10,9 @@ import workbench as wb
 from workbench import mx
 from workbench.arguments import require_choice
 from workbench.charts import style
+from workbench.formats.blocks import FORMATS
 from workbench.formats.elements import E2M1
-from workbench.formats.scales import SCALE_BIAS, SCALE_RULES
+from workbench.formats.scales import RECIPES, SCALE_BIAS, SCALE_RULES
 from workbench.mx.files.checkpoints import unknown_name
 from workbench.mx.files.containers import as_path, open_container
 
@@ -20,7 +21,8 @@ BLOCKS = {"small": (32, 64), "default": (8, 16, 32, 64, 128), "full": (4, 8, 16,
 TOKENS = {"small": (1, 64), "default": (1, 64, 1024), "full": (1, 16, 256, 4096)}
 EXACT, TORCH, NUMPY = "exact GEMM", "torch f32", "NumPy f32"
 _STANDARD_BLOCK = 32
-_READABLE = ("F64", "F32", "F16", "BF16", "MXFP4")
+_PLAIN = ("F64", "F32", "F16", "BF16")
+_READABLE = (*_PLAIN, *(name.upper() for name in FORMATS))
 
 
 def read_weights(
@@ -47,10 +49,10 @@ def read_weights(
         raise ValueError(f"{name!r} is {dtype} {shape}; name a matrix of {', '.join(_READABLE)}.")
 
     expert = 0 if len(shape) > 2 else None
-    if dtype == "MXFP4":
-        values = mx.load(path, name, expert=expert).dequantize()
-    else:
+    if dtype in _PLAIN:
         values = container[name].read(expert).float()
+    else:
+        values = mx.load(path, name, expert=expert).dequantize()
     weights = values.flatten(0, -2)
     if not (weights.isfinite().all() and weights.any()):
         raise ValueError(f"{name!r} holds NaN or inf, or only zeros; name another matrix.")
@@ -69,6 +71,51 @@ def _download() -> str:
     return hf_hub_download(MODEL, "model.safetensors")
 
 
+def format_losses(weights: torch.Tensor) -> pd.DataFrame:
+    """For each format and each of its rules: the bits of a weight, and the error."""
+    padded = _padded(weights, _STANDARD_BLOCK)
+    return pd.DataFrame(
+        {
+            "format": name,
+            "rule": rule,
+            "bits": format.element.bits + 8 / format.block,
+            "relative_error": _relative_error(mx.quantize(padded, None, rule, format=name), padded),
+        }
+        for name, format in FORMATS.items()
+        for rule in (RECIPES if format.has_tensor_scale else SCALE_RULES)
+    )
+
+
+def plot_formats(frame: pd.DataFrame, description: str) -> Figure:
+    """A marker for each format's best rule, and a line up to its worst."""
+    figure = style.new_figure()
+    ax = style.axes(figure.add_subplot())
+    for name, (colour, marker) in style.looks(FORMATS).items():
+        rows = frame[frame["format"] == name].set_index("rule")
+        bits, errors = rows["bits"].iloc[0], 100 * rows["relative_error"]
+        ax.plot([bits, bits], [errors.min(), errors.max()], color=colour)
+        ax.plot(bits, errors.min(), color=colour, marker=marker, markersize=7)
+        label = f"{name}\n{errors.min():.1f}%, {errors.idxmin()}"
+        place = {"textcoords": "offset points", "va": "center", "fontsize": style.FONT_POINTS}
+        ax.annotate(label, (bits, errors.min()), (8, 0), color=style.INK, **place)  # type: ignore[arg-type]
+    ax.set(xlim=(4, 9.5), ylim=(0, None), xlabel="bits for each weight, scales included")
+    ax.set_ylabel("norm of the error, % of the weights' norm")
+    subtitle = f"{description}. A marker is the best scale rule; its line reaches the worst."
+    style.set_title(ax, "Error against bits", subtitle)
+    return figure
+
+
+def formats_finding(frame: pd.DataFrame) -> str:
+    errors = frame.groupby("format")["relative_error"].min()
+    best, worst = str(errors.idxmin()), str(errors.idxmax())
+    return (
+        f"Each under its best rule, **{best}** loses least, {errors[best]:.1%} of the weights' "
+        f"norm, and **{worst}** most, {errors[worst]:.1%}. At 4.5 bits nvfp4 loses "
+        f"{errors['nvfp4']:.1%}. At 6.25 bits mxfp6_e2m3 loses {errors['mxfp6_e2m3']:.1%}, against "
+        f"{errors['mxfp8_e5m2']:.1%} for mxfp8_e5m2 at 8.25."
+    )
+
+
 def losses(weights: torch.Tensor, size: str = "default") -> pd.DataFrame:
     """For each rule and block: the error's norm over the weights', and the share clipped at 6."""
     require_choice("size", size, BLOCKS)
@@ -80,13 +127,11 @@ def losses(weights: torch.Tensor, size: str = "default") -> pd.DataFrame:
             assert quantized.scales is not None
             limits = E2M1.largest * torch.exp2(quantized.scales.float() - SCALE_BIAS)
             clipped = padded.unflatten(1, (-1, block)).abs() > limits[..., None]
-            error = quantized.dequantize() - padded
-            lost = error.norm(dtype=torch.float64) / padded.norm(dtype=torch.float64)
             rows.append(
                 {
                     "rule": rule,
                     "block": block,
-                    "relative_error": float(lost),
+                    "relative_error": _relative_error(quantized, padded),
                     "clipped_share": int(clipped.sum()) / weights.numel(),
                 }
             )
@@ -158,6 +203,11 @@ def speed_finding(results: wb.Results) -> str:
         + results.where(tokens=tokens).describe(EXACT, [TORCH, NUMPY])
         for tokens in results.frame["tokens"].unique().tolist()
     )
+
+
+def _relative_error(quantized: mx.MXTensor, weights: torch.Tensor) -> float:
+    error = quantized.dequantize() - weights
+    return float(error.norm(dtype=torch.float64) / weights.norm(dtype=torch.float64))
 
 
 def _decoded(a: mx.MXTensor, b: mx.MXTensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -118,7 +118,8 @@ def _byte_by_recipe(amax: Scalar, gain: Scalar, format: BlockFormat, recipe: Rec
 @inline
 def _scaled_by_recipe(values: Vector, scale: Scalar, gain: Scalar, recipe: Recipe) -> Vector:
     s, g = scale.astype("float32"), gain.astype("float32")
-    return values * (g.like(1) / g / s) if recipe.divides_in_turn else values / (s * g)
+    scaled: Vector = values * (g.like(1) / g / s) if recipe.divides_in_turn else values / (s * g)
+    return scaled
 
 
 def quantize_by_recipe(

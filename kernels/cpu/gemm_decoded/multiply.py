@@ -73,7 +73,7 @@ class Side(NamedTuple):
     """A task's rows of one operand, with its entries in the scratch."""
 
     operand: Operand
-    count: int
+    length: int
     bases: Pointer
     units: Pointer
     surveys: Pointer
@@ -81,10 +81,10 @@ class Side(NamedTuple):
 
 
 @inline
-def _side(operand: Operand, count: Scalar, parts: Scratch, first: Scalar) -> Side:
+def _side(operand: Operand, length: Scalar, parts: Scratch, first: Scalar) -> Side:
     units, reaches = (part.cast("float64") + first for part in (parts.units, parts.reaches))
     surveys = parts.surveys + first * SURVEY_BYTES
-    return Side(operand, count, parts.bases + first, units, surveys, reaches)
+    return Side(operand, length, parts.bases + first, units, surveys, reaches)
 
 
 @subroutine
@@ -102,7 +102,7 @@ def _decode(
     source = side.operand.rows
     start, size = first * source.row_bytes // k, count * source.row_bytes // k
     for slot in range(rows[1] - rows[0]):
-        row, target = min(rows[0] + slot, side.count - 1), out + slot * tile.pitch
+        row, target = min(rows[0] + slot, side.length - 1), out + slot * tile.pitch
         operand = row_of(side.operand, row)
         ahead = row_of(operand, tile.columns).rows
         for at in range(start, start + size, CACHE_LINE_BYTES):
@@ -137,7 +137,7 @@ def _add_tiles(
 def _find_reaches(side: Side, tile: Tile) -> float:
     """Returns the largest."""
     largest = 0.0
-    for row in range(side.count):
+    for row in range(side.length):
         reach = reach_of(side.surveys + row * SURVEY_BYTES, side.operand, tile)
         write(side.reaches, row, reach)
         write(side.units, row, 1.0)
@@ -159,16 +159,16 @@ def _sum_again(
 ) -> None:
     """One column's outputs, where the row's reach is over `limit`."""
     limbs = cast(parts.limbs, "int64")
-    for at in range(a.count * LIMBS):
+    for at in range(a.length * LIMBS):
         write(limbs, at, 0)
     for first in range(0, k, tile.float_chunk):
         count = min(tile.float_chunk, k - first)
         decode_floats(parts.b_chunk, b_row, first, count, tile)
-        for row in range(a.count):
+        for row in range(a.length):
             if read(a.reaches, row) > limit:
                 decode_floats(parts.a_chunk, row_of(a.operand, row), first, count, tile)
                 add_exactly(limbs + row * LIMBS, parts.a_chunk, parts.b_chunk, count, tile)
-    for row in range(a.count):
+    for row in range(a.length):
         if read(a.reaches, row) > limit:
             write(sums, row * pitch, rounded_sum(limbs + row * LIMBS, to_odd))
 
@@ -220,25 +220,25 @@ def multiply(
 
     chunk = 0
     if tries_integers:
-        largest = find_bases(a.bases, a.units, a.operand, a.count)
-        chunk = integer_chunk(largest * find_bases(b.bases, b.units, b.operand, b.count), tile)
+        largest = find_bases(a.bases, a.units, a.operand, a.length)
+        chunk = integer_chunk(largest * find_bases(b.bases, b.units, b.operand, b.length), tile)
     in_integers, chunk = chunk > 0, chunk or tile.float_chunk
 
     sums, pitch = as_floats(parts.sums, tile), _sums_pitch(columns_per_task, tile)
-    whole_rows = a.count + -a.count % tile.rows
+    whole_rows = a.length + -a.length % tile.rows
     for at in range(0, whole_rows * pitch, step_of(sums)):
         store(sums, at, full(sums, 0))
     for first in range(0, k, chunk):
         count = min(chunk, k - first)
         _decode(parts.a_chunk, a, (0, whole_rows), first, count, k, in_integers, tile)
-        for col in range(0, b.count, tile.columns):
+        for col in range(0, b.length, tile.columns):
             _decode(parts.b_chunk, b, (col, col + tile.columns), first, count, k, in_integers, tile)
             _add_tiles(sums + col, pitch, parts, whole_rows, count, in_integers, tile)
 
     if not in_integers:
         a_reach, to_odd = _find_reaches(a, tile), rounds_again(output)
         _find_reaches(b, tile)
-        for col in range(b.count):
+        for col in range(b.length):
             b_reach = read(b.reaches, col)
             limit = EXACT_REACH * trusts_floats / b_reach if b_reach else math.inf
             if a_reach > limit:
@@ -247,9 +247,9 @@ def multiply(
                 )
 
     spare = as_floats(parts.spare, tile)
-    for row in range(a.count):
-        for col in range(0, b.count, step_of(sums)):
+    for row in range(a.length):
+        for col in range(0, b.length, step_of(sums)):
             values = load(sums, row * pitch + col) * load(as_floats(b.units, tile), col)
             values = where(values == values, values * read(a.units, row), math.nan)
-            columns = min(step_of(sums), b.count - col)
+            columns = min(step_of(sums), b.length - col)
             store_sums(output, first_row + row, first_col + col, columns, values, spare)

@@ -58,6 +58,14 @@ def test_bfloat16_weights_in_gguf(tmp_path):
     assert torch.equal(study.read_weights(str(tmp_path))[1], weights.float())
 
 
+def test_each_mantissa_bit_about_halves_the_error():
+    frame = study.format_losses(torch.randn(64, 200)).groupby("format")[["bits", "relative_error"]]
+    bits, errors = frame.min().bits, frame.min().relative_error
+    assert bits[["mxfp4", "nvfp4", "mxfp6_e2m3", "mxfp8_e5m2"]].tolist() == [4.25, 4.5, 6.25, 8.25]
+    assert errors["mxfp8_e5m2"] / errors["mxfp8_e4m3"] == pytest.approx(2, abs=0.1)
+    assert errors["nvfp4"] < errors["mxfp4"]
+
+
 def test_losses_of_a_known_row():
     frame = study.losses(torch.tensor([[6.5, 0.5]]), "small").query("block == 32")
     assert frame.clipped_share.tolist() == [0.5, 0.5, 0, 0]
@@ -74,12 +82,7 @@ def test_refusals(model, name, message):
         study.read_weights(model[0], name)
 
 
-def test_the_real_download():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(study.MODEL, "model.safetensors"), timeout=10)
-    except Exception as error:
-        pytest.skip(f"the model hub cannot be reached: {error}")
-    description, weights = study.read_weights()
+def test_the_real_download(real_weights):
+    description, weights = real_weights
     assert description.endswith("F32, N = 3072, K = 768")
     assert 0.1 < study.losses(weights, "small").relative_error.min() < 0.13

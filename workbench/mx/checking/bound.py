@@ -1,7 +1,7 @@
-"""How far each element of an honest GEMM may lie from the exact one. docs/mxfp4.md derives it."""
+"""How far an honest GEMM may lie from the exact one, by element. docs/checking.md derives it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from workbench.arguments import as_integer
-from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
+from workbench.formats.blocks import MXFP4
+from workbench.mx.checking.quanta import magnitudes, quantum_of_each_row
 from workbench.mx.epilogue import Epilogue
-from workbench.mx.matmul import gemm, output_shape
-from workbench.mx.tensor import MXTensor
+from workbench.mx.matmul import gemm_with, with_tensor_scales
+from workbench.mx.operands import Operand
+from workbench.mx.shapes import output_shape
 from workbench.tensors import FLOAT_NAMES, empty
 
 _SLAB_ELEMENTS = 1 << 17  # judged at a time, so that the temporaries stay in cache
-_MAGNITUDE_BITS = 0x77
+_TERM_ROUNDINGS = 10
+"""A term may be rounded twice in each operand and once as a product, and Σ|t| is at most 2 H."""
 _FLOAT64_EXPONENT = 0x7FF << 52
 
 
@@ -48,18 +51,25 @@ class Accumulator:
 class Problem:
     """A GEMM on the CPU, and the accumulator that a kernel claims to have for it."""
 
-    a: MXTensor
-    b: MXTensor
-    epilogue: Epilogue
+    a: Operand
+    b: Operand
+    terms: Epilogue
+    """Without the tensor scales."""
     accumulator: Accumulator
+    groups: torch.Tensor | None
+    """Each row's matrix of `b`."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return output_shape(self.a, self.b)
+        return output_shape(self.a, self.b, is_grouped=self.groups is not None)
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return with_tensor_scales(self.terms, self.a, self.b, self.groups)
 
     @cached_property
     def sums(self) -> torch.Tensor:
-        return gemm(self.a, self.b, out_dtype=torch.float64)
+        return self._sums_of(self.a, self.b)
 
     def errors(self, output: torch.Tensor) -> torch.Tensor:
         """Each element's error over its tolerance: 0 for the exact result rounded, 1 at most
@@ -101,7 +111,9 @@ class Problem:
         """The most that the result can be off before it is rounded to the output's dtype."""
         k, accumulator, reach = self.a.shape[-1], self.accumulator, self._reach(part)
         a_quanta, b_quanta = self._quanta
-        quanta, worst = a_quanta[part] * b_quanta[part], k * accumulator.roundoff
+        is_mxfp4 = all(getattr(side, "format", None) == MXFP4 for side in (self.a, self.b))
+        steps = k if is_mxfp4 else k + _TERM_ROUNDINGS
+        quanta, worst = a_quanta[part] * b_quanta[part], steps * accumulator.roundoff
         smallest = torch.finfo(accumulator.dtype).smallest_normal
         flushed = (quanta < smallest).double() * (k * smallest) if self._may_underflow else None
         may_round = quanta.mul_(2.0**accumulator.bits).le_(reach)
@@ -131,35 +143,36 @@ class Problem:
         for edge in (wanted - sum_error, wanted + sum_error):
             honest |= found.isinf() & (found == edge.to(found.dtype))
 
-        sums, magnitudes = self.sums[part], self._magnitudes[part]
+        sums, sizes = self.sums[part], self._magnitudes[part]
         limit = torch.finfo(self.accumulator.dtype).max
         limit /= 1 + self.a.shape[-1] * self.accumulator.roundoff
-        up, down = ((magnitudes + sign * sums) / 2 > limit for sign in (1, -1))
+        up, down = ((sizes + sign * sums) / 2 > limit for sign in (1, -1))
         for possible, value in ((up, math.inf), (down, -math.inf), (up & down, math.nan)):
             result = self.epilogue.apply(torch.full_like(sums, value), part)
             honest |= possible & ((found == result) | (found.isnan() & result.isnan()))
         return honest
 
+    def _sums_of(self, a: Operand, b: Operand) -> torch.Tensor:
+        return gemm_with(a, b, Epilogue(), torch.float64, "fast", groups=self.groups)
+
     @cached_property
-    def _unsigned(self) -> tuple[MXTensor, ...]:
-        return tuple(
-            MXTensor(side.data & _MAGNITUDE_BITS, side.scales, side.block, shape=side.shape)
-            for side in (self.a, self.b)
-        )
+    def _unsigned(self) -> tuple[Operand, ...]:
+        return magnitudes(self.a), magnitudes(self.b)
 
     @cached_property
     def _magnitudes(self) -> torch.Tensor:
-        return gemm(*self._unsigned, out_dtype=torch.float64)
+        return self._sums_of(*self._unsigned)
 
     @cached_property
     def _row_quanta(self) -> tuple[torch.Tensor, ...]:
-        return tuple(map(_quantum_of_each_row, self._unsigned))
+        return tuple(map(quantum_of_each_row, self._unsigned))
 
     @cached_property
     def _quanta(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Every term of an output is a multiple of the product of these two."""
         a, b = self._row_quanta
-        return a[..., :, None].expand(self.shape), b[..., None, :].expand(self.shape)
+        b = b[..., None, :] if self.groups is None else b[self.groups]
+        return a[..., :, None].expand(self.shape), b.expand(self.shape)
 
     @cached_property
     def _may_underflow(self) -> bool:
@@ -167,24 +180,10 @@ class Problem:
         return bool(a.min() * b.min() < torch.finfo(self.accumulator.dtype).smallest_normal)
 
 
-def mapped(epilogue: Epilogue, change: Callable[[torch.Tensor], torch.Tensor]) -> Epilogue:
-    c, bias = (None if each is None else change(each) for each in (epilogue.c, epilogue.bias))
-    return replace(epilogue, factors=tuple(map(change, epilogue.factors)), c=c, bias=bias)
-
-
 def unsigned(epilogue: Epilogue, part: Any = ...) -> Epilogue:
     """The epilogue of `output[part]` on magnitudes: it bounds every value along the way."""
-    sizes = mapped(epilogue, lambda operand: operand[part].double().abs())
+    sizes = epilogue.mapped(lambda operand: operand[part].double().abs())
     return replace(sizes, beta=abs(epilogue.beta), relu=False)
-
-
-def _quantum_of_each_row(side: MXTensor) -> torch.Tensor:
-    """Half the smallest scale among a row's blocks that are not all zero; `side` has no signs."""
-    if side.scales is None or side.shape[-1] == 0:
-        return torch.full(side.shape[:-1], 0.5, dtype=torch.float64, device="cpu")
-    is_zero = side.data.unflatten(-1, (-1, side.block // 2)).amax(-1) == 0
-    smallest = side.scales.masked_fill(is_zero, NAN_SCALE).amin(-1)
-    return torch.exp2(smallest.double() - SCALE_BIAS - 1)
 
 
 def _slabs(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:

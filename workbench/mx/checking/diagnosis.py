@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from workbench.mx.checking import misreadings
-from workbench.mx.checking.bound import Problem, mapped
+from workbench.mx.checking.bound import Problem
 from workbench.mx.checking.misreadings import Misreading
-from workbench.mx.tensor import MXTensor
+from workbench.mx.checking.quanta import unscaled_values
+from workbench.mx.matmul import TermsFor
+from workbench.mx.operands import Operand
 
 _SAMPLE_SIDE, _SCREEN_SIDE = 32, 16
 _DECODED_ELEMENTS = 1 << 22  # of one operand of a sample
@@ -34,14 +36,16 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows and columns of one output matrix: the worst ones, and others evenly spread."""
+    """Some rows and columns of one output matrix, or of one group: the worst ones, and others
+    evenly spread."""
 
     batch: tuple[int, ...]
     rows: torch.Tensor
     cols: torch.Tensor
 
     @classmethod
-    def of(cls, errors: torch.Tensor, k: int, side: int = _SAMPLE_SIDE) -> "Sample":
+    def of(cls, problem: Problem, errors: torch.Tensor, side: int = _SAMPLE_SIDE) -> "Sample":
+        k, groups = problem.a.shape[-1], problem.groups
         *batch, row, col = (int(i) for i in np.unravel_index(int(errors.argmax()), errors.shape))
         matrix, side = errors[tuple(batch)], max(1, min(side, _DECODED_ELEMENTS // max(1, k)))
 
@@ -53,19 +57,32 @@ class Sample:
                 sorted({worst, *scores.topk(side // 2)[1].tolist(), *spread.tolist()})
             )
 
-        return cls(tuple(batch), chosen(row, matrix.amax(1)), chosen(col, matrix.amax(0)))
+        first = 0
+        if groups is not None:
+            members = (groups == groups[row]).nonzero()
+            first, matrix = int(members[0]), matrix[int(members[0]) : int(members[-1]) + 1]
+        rows = first + chosen(row - first, matrix.amax(1))
+        return cls(tuple(batch), rows, chosen(col, matrix.amax(0)))
 
     def of_output(self, output: torch.Tensor) -> torch.Tensor:
         return output[self.batch][self.rows[:, None], self.cols]
 
     def of_problem(self, problem: Problem) -> Problem:
-        a, b = self._of_operand(problem.a, self.rows), self._of_operand(problem.b, self.cols)
-        return Problem(a, b, mapped(problem.epilogue, self.of_output), problem.accumulator)
+        a, terms = self._of_operand(problem.a, self.rows), problem.terms.mapped(self.of_output)
+        groups = None if problem.groups is None else problem.groups[self.rows]
+        if groups is None:
+            b = self._of_operand(problem.b, self.cols)
+        elif (groups == groups[0]).all():
+            b, groups = problem.b[int(groups[0]), self.cols], None
+        else:
+            b = problem.b[:, self.cols]
+        return Problem(a, b, terms, problem.accumulator, groups)
 
-    def _of_operand(self, side: MXTensor, rows: torch.Tensor) -> MXTensor:
+    def _of_operand(self, side: Operand, rows: torch.Tensor) -> Operand:
         sizes = side.shape[:-2]
         own = zip(self.batch[len(self.batch) - len(sizes) :], sizes, strict=True)
-        return side[(*(min(index, size - 1) for index, size in own), rows)]
+        index: Any = (*(min(index, size - 1) for index, size in own), rows)
+        return side[index]
 
 
 @dataclass(frozen=True)
@@ -83,18 +100,20 @@ class _Replayed(Problem):
         return self.given.abs()
 
 
-def diagnose(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> list[Finding]:
+def diagnose(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
+) -> list[Finding]:
     """A finding for each cause that reproduces `output`. Plain operands may fit several."""
     if problem.a.shape[-1] == 0 or not output.nan_to_num(0, 0, 0).any():
         return []  # Nothing but zeros, infs and NaNs could come from anywhere.
-    sample = Sample.of(errors, problem.a.shape[-1])
+    sample = Sample.of(problem, errors)
     small, found = sample.of_problem(problem), sample.of_output(output)
     telling = (sample.of_output(errors) > 1) & found.isfinite()
 
     findings: dict[str, str] = {}
     fitted = _fitted_misreadings(problem, small, found, telling)
-    for cause, detail, a, b in (*misreadings.fixed_misreadings(problem.a, problem.b), *fitted):
-        suspect = replace(problem, a=a, b=b)
+    regrouped = _fitted_groups(problem, output, errors, sample.cols, terms_for)
+    for cause, detail, suspect in (*misreadings.fixed_misreadings(problem), *fitted, *regrouped):
         if (
             cause not in findings
             and _passes(part := sample.of_problem(suspect), found)
@@ -147,14 +166,45 @@ def _fitted_misreadings(
         misfits = ((results - values).abs() / sizes).nan_to_num(math.inf).sum(1)
         return (misfits == misfits.min()).nonzero().flatten().tolist()
 
-    if problem.a.scales is not None:
+    if any(getattr(side, "scales", None) is not None for side in (problem.a, problem.b)):
         exponents = torch.arange(-256, 257, dtype=torch.float64)
         fit = best(exponents.exp2()[:, None] * small.sums[rows, cols])[0]
-        yield misreadings.with_scale_bias(problem.a, problem.b, int(exponents[fit]))
-    terms = small.a[rows].dequantize(torch.float64) * small.b[cols].dequantize(torch.float64)
+        yield misreadings.with_scale_bias(problem, int(exponents[fit]))
+    terms = unscaled_values(small.a[rows]) * unscaled_values(small.b[cols])
     lengths = [index + 1 for index in best(terms.cumsum(1).T)]
     roundest = max(lengths, key=lambda length: length & -length)
-    yield misreadings.with_k_tail_dropped(problem.a, problem.b, roundest)
+    yield misreadings.with_k_tail_dropped(problem, roundest)
+
+
+def _fitted_groups(
+    problem: Problem,
+    output: torch.Tensor,
+    errors: torch.Tensor,
+    cols: torch.Tensor,
+    terms_for: TermsFor,
+) -> Iterator[Misreading]:
+    """The group whose weights best fit each wrong row, with that group's bias or the row's own."""
+    if (groups := problem.groups) is None:
+        return
+    rows = (errors.amax(1) > 1).nonzero().flatten()
+    a, part = problem.a[rows], (rows[:, None], cols)
+    for terms_of in (terms_for, lambda _: problem.terms)[: 1 if problem.terms.is_empty else 2]:
+        misfits = []
+        for group in range(len(problem.b)):
+            terms = terms_of(torch.full_like(groups, group)).part(part)
+            result = Problem(a, problem.b[group, cols], terms, problem.accumulator, None).exact()
+            misfits.append((result - output[part]).abs().nan_to_num(math.inf).sum(1))
+        taken = groups.index_put((rows,), torch.stack(misfits).argmin(0))
+        if (taken[rows] != groups[rows]).all():
+            first = int(rows[0])
+            detail = (
+                f"row {first}, of group {int(groups[first])}, is multiplied by the weights of "
+                f"group {int(taken[first])}, and {len(rows):,} of {len(groups):,} rows have "
+                "another group's; offsets[g] is where group g stops"
+            )
+            yield Misreading(
+                "wrong_group", detail, replace(problem, terms=terms_of(taken), groups=taken)
+            )
 
 
 def _narrow_accumulator(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> str | None:
@@ -162,13 +212,13 @@ def _narrow_accumulator(problem: Problem, output: torch.Tensor, errors: torch.Te
     k = problem.a.shape[-1]
     steps = {1 << power for power in range(k.bit_length())}
     steps |= {math.ceil(k / splits) for splits in range(1, 9)}
-    screen = _Replay(Sample.of(errors, k, _SCREEN_SIDE), problem, output, errors)
+    screen = _Replay(Sample.of(problem, errors, _SCREEN_SIDE), problem, output, errors)
     for step in sorted((step for step in steps if k <= step * _MAX_REPLAY_STEPS), reverse=True):
         for rounding in _ROUNDINGS:
             if screen.explained(step, *rounding) is None:
                 continue
             side = math.isqrt(_REPLAYED_ADDITIONS // math.ceil(k / step))
-            wide = _Replay(Sample.of(errors, k, side), problem, output, errors)
+            wide = _Replay(Sample.of(problem, errors, side), problem, output, errors)
             if (wide.explained(step, *rounding) or 0) >= _EVIDENCE_BITS:
                 when = f"after every {step} of K = {k} elements"
                 if step == k:
@@ -183,9 +233,7 @@ class _Replay:
     ) -> None:
         self._right, self._found = sample.of_problem(problem), sample.of_output(output)
         self._wrong = sample.of_output(errors) > 1
-        self._decoded = [
-            side.dequantize(torch.float64).T for side in (self._right.a, self._right.b)
-        ]
+        self._decoded = [unscaled_values(side).T for side in (self._right.a, self._right.b)]
 
     def explained(self, step: int, dtype: torch.dtype, step_dtype: torch.dtype) -> float | None:
         """The bits of evidence for this accumulator, or None if it gives another output."""
@@ -194,7 +242,7 @@ class _Replay:
         for sums in self._step_sums(step):
             for addend in sums.to(step_dtype):
                 total += addend
-        suspect = _Replayed(right.a, right.b, right.epilogue, right.accumulator, total.double())
+        suspect = _Replayed(right.a, right.b, right.terms, right.accumulator, None, total.double())
         missed, result = suspect.errors(found) > 1, suspect.exact()
         tipped = 4 * torch.finfo(dtype).eps * result.nan_to_num(0, 0, 0).abs().max()
         is_near = ((found - result).abs() <= tipped)[missed].all()

@@ -1,4 +1,4 @@
-"""`wb.mx.check`, and operands on which mistakes show."""
+"""`wb.mx.check`."""
 
 import math
 from contextlib import nullcontext
@@ -6,30 +6,28 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from workbench.arguments import as_integer
-from workbench.formats.blocks import check_whole_blocks, checked_block
-from workbench.formats.scales import SCALE_BIAS
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
 from workbench.mx.checking.diagnosis import Finding, diagnose
 from workbench.mx.checking.report import Report, percent
-from workbench.mx.epilogue import Epilogue, Values
-from workbench.mx.matmul import output_shape
+from workbench.mx.epilogue import Values
+from workbench.mx.matmul import TermsFor, checked_product
+from workbench.mx.operands import OperandLike, on_cpu
 from workbench.mx.parts import require_values
-from workbench.mx.tensor import MXTensor
+from workbench.mx.shapes import Offsets
 from workbench.tensors import as_tensor, float_name
 
 _UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")
 _BLIND_SHARE_WORTH_A_WARNING = 0.25
-_LONG_K = 1 << 16  # Past it, scales must lie closer for float32 to stay exact.
 
 
 @fork_safe
 def check(
     output: torch.Tensor | np.ndarray,
-    a: MXTensor,
-    b: MXTensor,
+    a: OperandLike,
+    b: OperandLike,
     *,
+    offsets: Offsets | None = None,
     alpha: Values = 1,
     beta: float = 0,
     c: Values | None = None,
@@ -49,15 +47,10 @@ def check(
     require_values("output", found)
     found = found.detach().cpu()
     float_name("output's dtype", found.dtype)
-    shape = output_shape(a, b)
-    is_transposed = found.shape != shape
-    if is_transposed and found.shape != (*shape[:-2], shape[-1], shape[-2]):
-        raise ValueError(
-            f"output has shape {tuple(found.shape)}, but a {tuple(a.shape)} and b "
-            f"{tuple(b.shape)} give {shape}; cut off any padding, or reshape it."
-        )
-    epilogue = Epilogue.of(
-        shape,
+    left, right, groups, terms_for = checked_product(
+        a,
+        b,
+        offsets,
         alpha=alpha,
         beta=beta,
         c=c,
@@ -66,13 +59,21 @@ def check(
         col_scale=col_scale,
         activation=activation,
     )
-    problem = Problem(a.to("cpu"), b.to("cpu"), epilogue, Accumulator.of(accumulator))
+    left, right = on_cpu("a", left), on_cpu("b", right)
+    problem = Problem(left, right, terms_for(groups), Accumulator.of(accumulator), groups)
+    shape = problem.shape
+    is_transposed = found.shape != shape
+    if is_transposed and found.shape != (*shape[:-2], shape[-1], shape[-2]):
+        raise ValueError(
+            f"output has shape {tuple(found.shape)}, but a {tuple(left.shape)} and b "
+            f"{tuple(right.shape)} give {shape}; cut off any padding, or reshape it."
+        )
     # The context slows every torch call, so it is entered only where it changes something.
     with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-        return _misshapen(problem, found) if is_transposed else _judged(problem, found)
+        return _misshapen(problem, found) if is_transposed else _judged(problem, found, terms_for)
 
 
-def _judged(problem: Problem, output: torch.Tensor) -> Report:
+def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Report:
     errors = problem.errors(output)
     count = errors.numel()
     error = float(errors.max()) if count else 0.0
@@ -98,7 +99,7 @@ def _judged(problem: Problem, output: torch.Tensor) -> Report:
         return Report(True, None, message, error, 0.0, worst, errors)
 
     bad = int((errors > 1).sum())
-    first, *others = diagnose(problem, output, errors) or [_UNKNOWN]
+    first, *others = diagnose(problem, output, errors, terms_for) or [_UNKNOWN]
     message = (
         f"{first.cause}: {first.detail}. {bad:,} of {count:,} elements ({percent(bad / count)}) "
         f"are wrong. {example}."
@@ -120,27 +121,3 @@ def _misshapen(problem: Problem, output: torch.Tensor) -> Report:
     )
     errors = torch.full(output.shape, math.inf, dtype=torch.float32)
     return Report(False, cause, message, math.inf, 1.0, (0,) * output.ndim, errors)
-
-
-def revealing_operands(
-    m: int, n: int, k: int, *, block: int = 32, seed: int = 0
-) -> tuple[MXTensor, MXTensor]:
-    """Random `a` [m, k] and `b` [n, k] on which each mistake that `check` knows gives its own
-    wrong output, given 16 rows and four blocks or more.
-
-    All 16 codes occur, and scales differ from block to block. They lie close enough for float32
-    to add exactly, up to k = 2^19, and too far apart for float16.
-    """
-    for name, value in (("m", m), ("n", n), ("k", k), ("seed", seed)):
-        if as_integer(name, value, "pass one such as 128") < 0:
-            raise ValueError(f"{name} = {value} is negative; pass 0 or more.")
-    block = checked_block(block)
-    check_whole_blocks(k, block)
-    random, lowest = np.random.default_rng(seed), SCALE_BIAS - (3 if k <= _LONG_K else 1)
-
-    def operand(rows: int) -> MXTensor:
-        data = random.integers(0, 256, (rows, k // 2), np.uint8)
-        scales = random.integers(lowest, SCALE_BIAS + 1, (rows, k // block), np.uint8)
-        return MXTensor(data, scales, block)
-
-    return operand(m), operand(n)

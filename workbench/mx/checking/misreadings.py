@@ -1,79 +1,171 @@
-"""The usual ways to misread MXFP4 operands, each as the operands that the kernel then sees."""
+"""The usual ways to misread operands, each as the problem that the kernel then solves."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from workbench.formats.blocks import FORMATS
 from workbench.formats.orders import SCALE_ORDERS
-from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
+from workbench.formats.scales import E8M0_SCALE, NAN_SCALE, ScaleFormat
+from workbench.mx.checking.bound import Problem
+from workbench.mx.operands import PLAIN_DTYPES, Operand
 from workbench.mx.parts import pack_nibbles, unpack_nibbles
 from workbench.mx.tensor import MXTensor
 
 _GGUF_BLOCK = 32
-_PADDING_BYTES = (0, SCALE_BIAS, NAN_SCALE)
+_K_TILES = (32, 64, 128, 256)
+_MOST_SLICES = 8
+
+Readings = Iterator[tuple[tuple[str, str, object], Operand]]
+"""Each under a key of its cause, its description, and whatever tells its forms apart."""
 
 
 class Misreading(NamedTuple):
     cause: str
     detail: str
-    a: MXTensor
-    b: MXTensor
+    suspect: Problem
 
 
-def fixed_misreadings(a: MXTensor, b: MXTensor) -> Iterator[Misreading]:
+def fixed_misreadings(problem: Problem) -> Iterator[Misreading]:
     """Those that have no parameter to fit: on both operands, and on each alone."""
-    a_readings, b_readings = dict(_readings(a)), dict(_readings(b))
+    a_readings, b_readings = dict(_readings(problem.a)), dict(_readings(problem.b))
     for key in {**a_readings, **b_readings}:
         cause, detail, _ = key
         left, right = a_readings.get(key), b_readings.get(key)
         if left is not None and right is not None:
-            yield Misreading(cause, detail.format("a and b"), left, right)
+            yield Misreading(cause, detail.format("a and b"), replace(problem, a=left, b=right))
         # Reordering the elements of one side is the same as reordering the other's back.
-        names = ("one operand",) * 2 if cause == "nibble_order" else "ab"
+        is_either = cause == "nibble_order" and key in a_readings and key in b_readings
+        names = ("one operand",) * 2 if is_either else "ab"
         if left is not None:
-            yield Misreading(cause, detail.format(names[0]), left, b)
+            yield Misreading(cause, detail.format(names[0]), replace(problem, a=left))
         if right is not None:
-            yield Misreading(cause, detail.format(names[1]), a, right)
+            yield Misreading(cause, detail.format(names[1]), replace(problem, b=right))
 
 
-def with_scale_bias(a: MXTensor, b: MXTensor, exponent: int) -> Misreading:
+def with_scale_bias(problem: Problem, exponent: int) -> Misreading:
     def rescaled(side: MXTensor, exponent: int) -> MXTensor:
         assert side.scales is not None
         moved = (side.scales.int() + exponent).clamp(0, NAN_SCALE - 1).byte()
-        return _with_scales(side, side.scales.where(side.scales == NAN_SCALE, moved))
+        return replace(side, scales=side.scales.where(side.scales == NAN_SCALE, moved))
 
-    detail = f"every sum is 2^{exponent} times the right one; a scale byte s is worth 2^(s - 127)"
-    half = exponent // 2
-    return Misreading("scale_bias", detail, rescaled(a, half), rescaled(b, exponent - half))
+    detail = f"every sum is 2^{exponent} times the right one"
+    a, b = problem.a, problem.b
+    if isinstance(a, MXTensor) and isinstance(b, MXTensor) and _has_e8m0(a) and _has_e8m0(b):
+        half = exponent // 2
+        suspect = replace(problem, a=rescaled(a, half), b=rescaled(b, exponent - half))
+    else:
+        factor = torch.tensor(2.0**exponent, dtype=torch.float64).expand(problem.shape)
+        suspect = replace(problem, terms=problem.terms.times(factor))
+    if _has_e8m0(a) or _has_e8m0(b):
+        detail += "; a scale byte s is worth 2^(s - 127)"
+    return Misreading("scale_bias", detail, suspect)
 
 
-def with_k_tail_dropped(a: MXTensor, b: MXTensor, kept: int) -> Misreading:
-    codes, k = unpack_nibbles(a.data), a.shape[-1]
-    codes[..., kept:] = 0
+def with_k_tail_dropped(problem: Problem, kept: int) -> Misreading:
+    a, k = problem.a, problem.a.shape[-1]
+    if isinstance(a, torch.Tensor):
+        a = a.clone()
+        a[..., kept:] = 0
+    else:
+        is_packed = a.format.element.per_byte == 2
+        codes = unpack_nibbles(a.data) if is_packed else a.data.clone()
+        codes[..., kept:] = 0
+        a = replace(a, data=pack_nibbles(codes) if is_packed else codes)
     detail = f"the sum stops after {kept} of K = {k} elements"
-    return Misreading("k_tail_dropped", detail, _with_data(a, pack_nibbles(codes)), b)
+    return Misreading("k_tail_dropped", detail, replace(problem, a=a))
 
 
-def _readings(side: MXTensor) -> Iterator[tuple[tuple[str, str, int], MXTensor]]:
-    """Each under a key of its cause, its description and a number that tells its forms apart."""
-    swapped = side.data << 4 | side.data >> 4
-    detail = "the two nibbles of each byte of {} are swapped; element 2i is the low one"
-    yield ("nibble_order", detail, 0), _with_data(side, swapped)
-    if side.shape[-1] % _GGUF_BLOCK == 0:
-        codes = unpack_nibbles(side.data).unflatten(-1, (-1, 2, _GGUF_BLOCK // 2)).mT.flatten(-3)
-        detail = "byte j of a block of {} is taken for elements j and j + 16, as in GGUF"
-        yield ("nibble_order", detail, 0), _with_data(side, pack_nibbles(codes))
-    if side.scales is None:
+def _has_e8m0(side: Operand) -> bool:
+    if isinstance(side, torch.Tensor) or side.scales is None:
+        return False
+    return side.format.scale == E8M0_SCALE
+
+
+def _readings(side: Operand) -> Readings:
+    if isinstance(side, torch.Tensor):
+        for dtype in PLAIN_DTYPES:
+            if dtype != side.dtype and dtype.itemsize == side.itemsize:
+                given, taken = (str(each).removeprefix("torch.") for each in (side.dtype, dtype))
+                yield _kind_key(given, taken), side.view(dtype)
         return
-    ones = torch.full_like(side.scales, SCALE_BIAS)
-    yield ("scales_ignored", "the scales of {} are not applied", 0), _with_scales(side, ones)
-    for form, detail, table in _scale_tables(side.scales):
-        if not torch.equal(table, side.scales):
-            yield ("scale_layout", detail, form), _with_scales(side, table)
+    element = side.format.element
+    for other in FORMATS.values():
+        if other.element != element and other.element.bits == element.bits:
+            yield _kind_key(element.name, other.element.name), replace(side, format=other)
+    if element.per_byte == 2:
+        yield from _nibble_readings(side)
+    if side.scales is not None:
+        yield from _scale_readings(side, side.scales)
+    if side.tensor_scale is not None:
+        yield from _tensor_scale_readings(side, side.tensor_scale)
 
 
-def _scale_tables(scales: torch.Tensor) -> Iterator[tuple[int, str, torch.Tensor]]:
+def _kind_key(given: str, taken: str) -> tuple[str, str, int]:
+    return "element_format", f"the {given} elements of {{}} are read as {taken}", 0
+
+
+def _nibble_readings(side: MXTensor) -> Readings:
+    detail = "the two nibbles of each byte of {} are swapped; element 2i is the low one"
+    yield ("nibble_order", detail, 0), replace(side, data=side.data << 4 | side.data >> 4)
+    if side.shape[-1] % (run := min(_GGUF_BLOCK, side.format.block)) == 0:
+        codes = unpack_nibbles(side.data).unflatten(-1, (-1, 2, run // 2)).mT.flatten(-3)
+        detail = f"byte j of a block of {{}} is taken for elements j and j + {run // 2}, as in GGUF"
+        yield ("nibble_order", detail, 0), replace(side, data=pack_nibbles(codes))
+
+
+def _scale_readings(side: MXTensor, scales: torch.Tensor) -> Readings:
+    ones = torch.full_like(scales, side.format.scale.one)
+    yield ("scales_ignored", "the scales of {} are not applied", 0), replace(side, scales=ones)
+    for form, detail, table in _scale_tables(scales, side.format.scale):
+        if not torch.equal(table, scales):
+            yield ("scale_layout", detail, form), replace(side, scales=table)
+    blocks = torch.arange(scales.shape[-1])
+    for starts in _slicings(side.shape[-1]):
+        if not any(start % side.block for start in starts):
+            firsts = torch.tensor(starts) // side.block
+            within = blocks - firsts[torch.searchsorted(firsts, blocks, right=True) - 1]
+            detail = (
+                f"all {len(starts)} slices of K use the scales of {{}} from the first slice, "
+                f"which has {starts[1]} elements"
+            )
+            yield ("split_k_scales", detail, starts), replace(side, scales=scales[..., within])
+
+
+def _slicings(k: int) -> list[tuple[int, ...]]:
+    """Where the slices of K start: equal but for the last, or within one tile of each other."""
+    lengths = {1 << power for power in range(4, k.bit_length()) if k >> power <= 256}
+    balanced = set()
+    for tile in _K_TILES:
+        tiles = math.ceil(k / tile)
+        for count in range(2, min(tiles, _MOST_SLICES) + 1):
+            lengths.add(tile * math.ceil(tiles / count))
+            each, longer = divmod(tiles, count)
+            balanced.add(tuple(tile * (each * at + min(at, longer)) for at in range(count)))
+    lengths |= {k // count for count in range(2, _MOST_SLICES + 1) if k % count == 0}
+    return sorted(balanced | {tuple(range(0, k, length)) for length in lengths if length < k})
+
+
+def _tensor_scale_readings(side: MXTensor, gain: torch.Tensor) -> Readings:
+    detail = "the tensor scale of {} divides; it should multiply"
+    yield ("tensor_scale_inverted", detail, 0), replace(side, tensor_scale=1 / gain)
+    detail = "the tensor scale of {} is not applied"
+    yield ("tensor_scale_ignored", detail, 0), replace(side, tensor_scale=None)
+    values = side.dequantize()
+    for dtype in (torch.bfloat16, torch.float16):
+        detail = (
+            f"the values of {{}} are rounded to {str(dtype).removeprefix('torch.')} with the "
+            "tensor scale in them; apply that scale after the sum, or pass the rounded values"
+        )
+        yield ("operands_rounded", detail, 0), values.to(dtype)
+
+
+def _scale_tables(
+    scales: torch.Tensor, scale: ScaleFormat
+) -> Iterator[tuple[int, str, torch.Tensor]]:
     *batch, rows, cols = scales.shape
     flat = scales.flatten(-2)
     yield (
@@ -91,7 +183,7 @@ def _scale_tables(scales: torch.Tensor) -> Iterator[tuple[int, str, torch.Tensor
         read = f"the scales of {{}} are stored plainly, and read in the {name} order"
         # Where there is padding, its value and the plain side's row stride are open.
         is_padded = (height, width) != (rows, cols)
-        for fill in _PADDING_BYTES if is_padded else _PADDING_BYTES[:1]:
+        for fill in (0, scale.one, 0xFF) if is_padded else (0,):
             padded = pad(scales, (0, width - cols, 0, height - rows), value=fill).flatten(-2)
             swizzled = padded[..., sources]
             overrun = pad(flat, (0, height * width - rows * cols), value=fill)
@@ -99,11 +191,3 @@ def _scale_tables(scales: torch.Tensor) -> Iterator[tuple[int, str, torch.Tensor
             yield 2 * fill, read, overrun[..., offsets]
             yield 2 * fill + 1, stored, swizzled.unflatten(-1, (height, width))[..., :rows, :cols]
             yield 2 * fill + 1, read, padded[..., offsets]
-
-
-def _with_data(side: MXTensor, data: torch.Tensor) -> MXTensor:
-    return MXTensor(data, side.scales, side.block, shape=side.shape)
-
-
-def _with_scales(side: MXTensor, scales: torch.Tensor) -> MXTensor:
-    return MXTensor(side.data, scales, side.block)

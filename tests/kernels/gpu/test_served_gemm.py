@@ -1,0 +1,30 @@
+"""The example kernels on emulated tensor cores, judged by `check`."""
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.studies import served_gemms as study
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_bf16_by_mxfp4_in_groups(target):
+    a, b, ends = (
+        torch.randn(45, 160).bfloat16(),
+        wb.mx.quantize(torch.randn(3, 130, 160)),
+        [0, 40, 45],
+    )
+    assert wb.mx.check(study.grouped(a, b, ends, target), a, b, offsets=ends)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8_e4m3"])
+def test_block_scaled(format):
+    a, b = (wb.mx.quantize(torch.randn(rows, 160) ** 3, format=format) for rows in (130, 40))
+    assert wb.mx.check(study.block_scaled(a, b), a, b)
+
+
+def test_each_planted_mistake_is_named():
+    trials = study.trials(*study.shape_of("small"))
+    assert [trial.report.cause for trial in trials] == [trial.mistake for trial in trials]

@@ -1,0 +1,70 @@
+"""An operand's magnitudes, and the power of two that divides all the values of a row."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from workbench.formats.elements import E2M1
+from workbench.mx.operands import Operand
+from workbench.mx.tensor import MXTensor
+
+_NO_PLACE = 400
+"""The place of a value that limits nothing: zero, inf or NaN."""
+_SIGN = 0x80
+
+
+def unscaled_values(side: Operand) -> torch.Tensor:
+    """In float64, and without the tensor scale."""
+    if isinstance(side, MXTensor):
+        return replace(side, tensor_scale=None).dequantize(torch.float64)
+    return side.double()
+
+
+def magnitudes(side: Operand) -> Operand:
+    if isinstance(side, torch.Tensor):
+        return side.abs() if side.itemsize == 2 else side.bfloat16().abs()
+    element, scales = side.format.element, side.scales
+    mask = element.magnitude_mask * (0x11 if element.per_byte == 2 else 1)
+    if scales is not None and side.format.scale.element:
+        scales = scales & _SIGN - 1
+    return replace(side, data=side.data & mask, scales=scales)
+
+
+def quantum_of_each_row(side: Operand) -> torch.Tensor:
+    """`side` has no signs. A kernel may put the tensor scale into the operand, which then needs
+    that scale's digits too, so the quantum is smaller by as many."""
+    if side.shape[-1] == 0:
+        return torch.ones(side.shape[:-1], dtype=torch.float64, device="cpu")
+    if isinstance(side, torch.Tensor):
+        places = _places_of_halves(side.dtype)[side.view(torch.uint16).numpy()].min(-1)
+        return torch.from_numpy(np.exp2(places, dtype=np.float64))
+
+    blocks = side.data.unflatten(-1, (1 if side.scales is None else side.scales.shape[-1], -1))
+    if side.format.element == E2M1:  # Nearly every block has a half, and this is much faster.
+        places = np.where(blocks.amax(-1).numpy(), np.int16(-1), np.int16(_NO_PLACE))
+    else:
+        places = _lowest_places(np.array(side.format.element.values))[blocks.numpy()].min(-1)
+    if side.scales is not None:
+        places = places + _lowest_places(np.array(side.format.scale.values))[side.scales.numpy()]
+    quanta = np.exp2(places.min(-1).clip(max=_NO_PLACE), dtype=np.float64)
+    if side.tensor_scale is not None:
+        gain = side.tensor_scale.double().abs().numpy().reshape(side.tensor_scale.shape[:-1])
+        last_place = np.exp2(_lowest_places(gain), dtype=np.float64)
+        quanta = quanta * last_place / np.fmax(gain, last_place)
+    return torch.from_numpy(np.asarray(quanta))
+
+
+def _lowest_places(values: np.ndarray) -> np.ndarray:
+    """The exponent of each value's lowest set bit."""
+    fractions, exponents = np.frexp(np.nan_to_num(abs(values), posinf=0))
+    digits = np.asarray(fractions * 2**53).astype(np.int64)
+    places = exponents - 54 + np.frexp(digits & -digits)[1]
+    return np.where(digits == 0, _NO_PLACE, places).astype(np.int16)
+
+
+@cache
+def _places_of_halves(dtype: torch.dtype) -> np.ndarray:
+    every = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(dtype)
+    return _lowest_places(every.double().numpy())

@@ -1,0 +1,150 @@
+"""Operands on which mistakes show, and which float32 adds exactly."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from workbench.arguments import as_integer
+from workbench.formats.blocks import BlockFormat, check_whole_blocks, checked_block, checked_format
+from workbench.formats.elements import ElementFormat
+from workbench.mx.checking.quanta import magnitudes, quantum_of_each_row, unscaled_values
+from workbench.mx.operands import PLAIN_DTYPES, Operand
+from workbench.mx.tensor import MXTensor
+
+FormatLike: TypeAlias = str | BlockFormat | torch.dtype
+
+_MOST_REACH = 2**25
+"""For the product of two rows' norms, in quanta. Their terms of one sign come to under half."""
+_TENSOR_SCALES = (0.375, 0.75)
+"""No power of two, so that leaving one out or inverting it looks like nothing else."""
+
+
+class _Variety(NamedTuple):
+    mantissa_bits: int
+    """Those that are random, in an element of more than four bits or in NVFP4's scale."""
+    spread: int
+    """Of the scales' exponents."""
+
+
+_VARIETIES = [_Variety(10, 3), *(_Variety(bits, 1) for bits in range(10, -1, -1))]
+
+
+def revealing_operands(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    block: int | None = None,
+    seed: int = 0,
+    format: FormatLike | tuple[FormatLike, FormatLike] = "mxfp4",
+    groups: int | None = None,
+) -> tuple[Any, Any]:
+    """Random `a` [m, k] and `b` [n, k] on which each mistake that `check` knows gives its own
+    wrong output, given 16 rows and four blocks or more.
+
+    `format` is a block format, the dtype of a plain tensor, or a pair for `a` and `b`. With
+    `groups`, `b` is [groups, n, k]. Scales differ from block to block, and the values are as varied
+    as float32 can add exactly at this k.
+    """
+    sizes = {"m": m, "n": n, "k": k, "seed": seed, "groups": groups or 0}
+    for name, value in sizes.items():
+        if as_integer(name, value, "pass one such as 128") < 0:
+            raise ValueError(f"{name} = {value} is negative; pass 0 or more.")
+    pair = format if isinstance(format, tuple | list) else (format, format)
+    if len(pair) != 2:
+        raise ValueError(f"format has {len(pair)} entries; pass one, or a pair for a and b.")
+    makers = [_Maker(each, block, gain) for each, gain in zip(pair, _TENSOR_SCALES, strict=True)]
+    for maker in makers:
+        if isinstance(maker.format, BlockFormat):
+            check_whole_blocks(k, maker.block)
+
+    steps = [0, 0]
+    while True:
+        reaches = [x.typical_size(_VARIETIES[step]) for x, step in zip(makers, steps, strict=True)]
+        open_sides = [side for side in (0, 1) if steps[side] < len(_VARIETIES) - 1]
+        if k * math.prod(reaches) <= _MOST_REACH or not open_sides:
+            break
+        steps[max(open_sides, key=reaches.__getitem__)] += 1
+    random, shapes = (
+        np.random.default_rng(seed),
+        ((m, k), (n, k) if groups is None else (groups, n, k)),
+    )
+    a, b = (
+        maker.make(shape, _VARIETIES[step], random)
+        for maker, shape, step in zip(makers, shapes, steps, strict=True)
+    )
+    return a, b
+
+
+class _Maker:
+    def __init__(self, format: FormatLike, block: int | None, tensor_scale: float) -> None:
+        if isinstance(format, torch.dtype) and format not in PLAIN_DTYPES:
+            raise TypeError(
+                f"format = {format} is no plain operand; use bfloat16, float16 or float8."
+            )
+        self.format = format if isinstance(format, torch.dtype) else checked_format(format)
+        self.block = getattr(self.format, "block", 32) if block is None else checked_block(block)
+        self._tensor_scale = tensor_scale
+
+    def typical_size(self, variety: _Variety) -> float:
+        """The root mean square of a row's values, in quanta."""
+        sample = _Maker(self.format, None, self._tensor_scale)
+        side = magnitudes(sample.make((2, 1 << 13), variety, np.random.default_rng(0)))
+        sizes = unscaled_values(side).square().mean(-1).sqrt() / quantum_of_each_row(side)
+        return float(sizes.max())
+
+    def make(
+        self, shape: tuple[int, ...], variety: _Variety, random: np.random.Generator
+    ) -> Operand:
+        format, (*rows, k) = self.format, shape
+        if isinstance(format, torch.dtype):
+            return _plain(shape, format, variety, random)
+        element, scale = format.element, format.scale
+        if element.per_byte == 2:
+            data, lift = random.integers(0, 256, (*rows, k // 2), np.uint8), np.zeros(1, int)
+        else:
+            data, lift = _codes_in_two_binades(shape, element, variety, random)
+        table = (*rows, k // self.block)
+        exponents = random.integers(-variety.spread, 1, table, np.int8) + lift
+        scales = scale.one + (exponents << scale.mantissa_bits)
+        if not format.has_tensor_scale:
+            return MXTensor(data, scales.astype(np.uint8), self.block, format=format)
+        scales += _mantissas(table, scale.mantissa_bits, variety, random)
+        gains = self._tensor_scale * (1 + np.arange(math.prod(rows[:-1])) % 2)
+        return MXTensor(
+            data, scales.astype(np.uint8), self.block, format=format, tensor_scale=gains
+        )
+
+
+def _mantissas(
+    shape: tuple[int, ...], bits: int, variety: _Variety, random: np.random.Generator
+) -> np.ndarray:
+    kept = min(bits, variety.mantissa_bits)
+    return np.asarray(random.integers(0, 1 << kept, shape, np.int16) << bits - kept)
+
+
+def _codes_in_two_binades(
+    shape: tuple[int, ...], element: ElementFormat, variety: _Variety, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row takes the next two, so that every finite code occurs. Also returns the exponent
+    that lifts a row's values to about 1."""
+    last, bits = element.values.index(element.largest), element.mantissa_bits
+    lowest = (2 * np.arange(shape[-2], dtype=np.int16) % ((last >> bits) + 1))[:, None]
+    codes = lowest + random.integers(0, 2, shape, np.int16) << bits
+    codes = codes + _mantissas(shape, bits, variety, random)
+    codes = np.where(codes > last, codes - (1 << bits), codes)
+    codes |= random.integers(0, 2, shape, np.int16) << element.bits - 1
+    return codes.astype(np.uint8), -lowest - element.min_exponent
+
+
+def _plain(
+    shape: tuple[int, ...], dtype: torch.dtype, variety: _Variety, random: np.random.Generator
+) -> torch.Tensor:
+    """From 0.5 to 2 in size."""
+    bits = {torch.float16: 10, torch.bfloat16: 7}.get(dtype, 3 if "e4m3" in str(dtype) else 2)
+    sizes = 1 + _mantissas(shape, bits, variety, random) * np.float32(0.5**bits)
+    return torch.from_numpy(
+        sizes * random.choice(np.array([-1, -0.5, 0.5, 1], np.float32), shape)
+    ).to(dtype)

@@ -1,0 +1,129 @@
+"""Triton's mixed, grouped and block-scaled GEMMs under the emulator, right and with mistakes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+
+import workbench as wb
+from workbench import mx
+from workbench.mx import MXTensor
+from workbench.studies.sizes import by_size
+
+Shape = tuple[int, int, int]
+
+
+class Trial(NamedTuple):
+    kernel: str
+    mistake: str | None
+    """The cause that `check` should give."""
+    report: mx.Report
+
+
+def shape_of(size: str) -> Shape:
+    return by_size(size, (48, 40, 256), (200, 136, 1024), (512, 512, 4096))
+
+
+def grouped(
+    a: torch.Tensor, b: MXTensor, ends: Sequence[int], target: str = "sm_90"
+) -> torch.Tensor:
+    """bf16 by MXFP4, as gpt-oss is served."""
+    from workbench.kernels.gpu.served_gemm import launch_grouped
+
+    assert b.scales is not None
+    with wb.emulate(target) as gpu:
+        parts = (each.cuda() for each in (a, b.data, b.scales, torch.tensor(ends).int()))
+        output = launch_grouped(*parts).cpu()
+    gpu.assert_ok()
+    return output
+
+
+def block_scaled(a: MXTensor, b: MXTensor, target: str = "sm_100") -> torch.Tensor:
+    """NVFP4, MXFP4 or MXFP8 on both sides, through `tl.dot_scaled`."""
+    from workbench.kernels.gpu.served_gemm import launch_block_scaled
+
+    assert a.scales is not None
+    assert b.scales is not None
+    scale_dtype = torch.float8_e4m3fn if a.format.has_tensor_scale else torch.uint8
+    parts = a.data, a.scales.view(scale_dtype), b.data, b.scales.view(scale_dtype)
+    alpha = math.prod(float(x.tensor_scale) for x in (a, b) if x.tensor_scale is not None)
+    with wb.emulate(target) as gpu:
+        operands = [each.contiguous().cuda() for each in parts]
+        element = a.format.element.name.lower()
+        output = launch_block_scaled(operands, element, a.block, float(alpha)).cpu()
+    gpu.assert_ok()
+    return output
+
+
+def with_inverted_tensor_scale(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    """compressed-tensors stores the scale that divides."""
+    assert b.tensor_scale is not None
+    return block_scaled(a, replace(b, tensor_scale=1 / b.tensor_scale))
+
+
+def without_tensor_scales(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    return block_scaled(replace(a, tensor_scale=None), replace(b, tensor_scale=None))
+
+
+def split_k_with_unmoved_scales(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    def half(side: MXTensor, index: int) -> MXTensor:
+        assert side.scales is not None
+        data, scales = side.data.chunk(2, -1)[index], side.scales.chunk(2, -1)[0]
+        return MXTensor(data, scales, format=side.format, tensor_scale=side.tensor_scale)
+
+    return block_scaled(half(a, 0), half(b, 0)) + block_scaled(half(a, 1), half(b, 1))
+
+
+def read_as_e5m2(a: MXTensor, b: MXTensor) -> torch.Tensor:
+    a, b = (MXTensor(side.data, side.scales, format="mxfp8_e5m2") for side in (a, b))
+    return block_scaled(a, b)
+
+
+PLANTED: dict[str, dict[str, Callable[[MXTensor, MXTensor], torch.Tensor]]] = {
+    "nvfp4": {
+        "tensor_scale_inverted": with_inverted_tensor_scale,
+        "tensor_scale_ignored": without_tensor_scales,
+        "split_k_scales": split_k_with_unmoved_scales,
+    },
+    "mxfp8_e4m3": {"element_format": read_as_e5m2},
+}
+
+
+def trials(m: int, n: int, k: int) -> list[Trial]:
+    """Each kernel as it is, and with each mistake."""
+    ends = [m // 5, m // 5, m // 2 + 1, m]
+    a, b = mx.revealing_operands(m, n, k, format=(torch.bfloat16, "mxfp4"), groups=len(ends))
+    one_row_late = [min(end + 1, m) for end in ends]
+    found = [
+        Trial("bf16 × mxfp4, grouped", mistake, mx.check(grouped(a, b, given), a, b, offsets=ends))
+        for mistake, given in ((None, ends), ("wrong_group", one_row_late))
+    ]
+    for format, planted in PLANTED.items():
+        a, b = mx.revealing_operands(m, n, k, format=format)
+        found.append(Trial(format, None, mx.check(block_scaled(a, b), a, b)))
+        found += [Trial(format, key, mx.check(run(a, b), a, b)) for key, run in planted.items()]
+    return found
+
+
+def table(found: Sequence[Trial]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "kernel": trial.kernel,
+            "planted": trial.mistake or "nothing",
+            "check says": trial.report.cause or "ok",
+            "wrong elements": f"{trial.report.bad_share:.1%}",
+        }
+        for trial in found
+    )
+
+
+def finding(found: Sequence[Trial]) -> str:
+    right = [trial.report.ok for trial in found if trial.mistake is None]
+    named = [trial.report.cause == trial.mistake for trial in found if trial.mistake]
+    return (
+        f"`check` passes **{sum(right)} of {len(right)}** right kernels, and names **{sum(named)} "
+        f"of {len(named)}** planted mistakes."
+    )
