@@ -23,7 +23,7 @@ PLAIN_DTYPES = (
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
 )
-_TORCHAO_ELEMENTS = {
+TORCHAO_ELEMENTS = {
     torch.float4_e2m1fn_x2: "mxfp4",
     torch.float8_e4m3fn: "mxfp8_e4m3",
     torch.float8_e5m2: "mxfp8_e5m2",
@@ -66,7 +66,7 @@ def _from_torchao(name: str, value: Any) -> MXTensor:
     kind = type(value).__name__
     if kind not in ("MXTensor", "NVFP4Tensor"):
         raise TypeError(f"{name} is a {kind}, which has no block format; pass its plain values.")
-    format = FORMATS["nvfp4" if kind == "NVFP4Tensor" else _TORCHAO_ELEMENTS[value.elem_dtype]]
+    format = FORMATS["nvfp4" if kind == "NVFP4Tensor" else TORCHAO_ELEMENTS[value.elem_dtype]]
     data, scales, block = value.qdata, value.scale, value.block_size
     if data.ndim > 1 and data.stride(-2) < data.stride(-1):
         raise ValueError(

@@ -43,8 +43,9 @@ class Stored(NamedTuple):
             scale = operand.format.scale
         else:
             plain = operand.bfloat16() if element == "bfloat16" else operand
-            data, scales, block = plain.contiguous().view(-1).view(torch.uint8), None, MAX_BLOCK
-            data, scale = data.view(*operand.shape[:-1], -1), E8M0_SCALE
+            flat = plain.contiguous().as_strided((plain.numel(),), (1,))  # K = 1 has any stride.
+            data = flat.view(torch.uint8).view(*operand.shape[:-1], -1)
+            scales, block, scale = None, MAX_BLOCK, E8M0_SCALE
         if scales is None:
             scales, block = data.new_full((*data.shape[:-1], 1), scale.one), MAX_BLOCK
         if spare := -k % GROUP:

@@ -5,12 +5,10 @@ The interpreter needs a process of its own, so both get one, and they take turns
 
 import multiprocessing
 import os
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +20,7 @@ from workbench.emulator.executor.values import Array
 from workbench.emulator.operations.tensor_cores import Factor, product
 from workbench.experiment import Experiment
 from workbench.formats.tensor_cores import ADDERS
+from workbench.studies.peak_memory import peak_bytes, restart_peak
 
 
 class Workload(NamedTuple):
@@ -105,13 +104,12 @@ def call(name: str, operands: list[torch.Tensor]) -> torch.Tensor:
 def time_call(name: str, size: int) -> Timing:
     """In a `worker`."""
     operands, gpu = inputs(name, size), emulate("sm_90")
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = _peak_bytes()
+    before = restart_peak()
     with nullcontext() if os.environ["TRITON_INTERPRET"] == "1" else gpu:
         start = time.perf_counter()
         output = call(name, operands)
         seconds = time.perf_counter() - start
-    working = max(_peak_bytes() - before - output.nbytes, 0)
+    working = max(peak_bytes() - before - output.nbytes, 0)
     return Timing(seconds, is_right(name, output, operands) and not gpu.findings, working)
 
 
@@ -130,7 +128,3 @@ def tensor_cores(size: int) -> Experiment:
         variants={"NumPy": np.matmul, "model": modelled},
         reference=lambda a, b: a.astype(np.float64) @ b,
     )
-
-
-def _peak_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10

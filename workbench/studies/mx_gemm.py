@@ -4,16 +4,19 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from workbench.experiment import Experiment, Results, Variant
+from workbench.formats.blocks import FORMATS
 from workbench.kernels.cpu import defaults
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm_with
+from workbench.mx.operands import TORCHAO_ELEMENTS
 from workbench.studies.findings import speedups
 from workbench.studies.sizes import by_size
 
@@ -24,6 +27,7 @@ BLAS = ("torch f32", "NumPy f32")
 TENSILELITE_GAINS = {(1500, 1500, 512): 2.53 / 0.12, (512, 512, 1024): 1.00 / 0.07}
 """Its fast reference over its slow one, as published in ROCm/rocm-libraries pull request 8106."""
 _BLOCK = 32
+_TORCHAO_ELEMENTS = {format: element for element, format in TORCHAO_ELEMENTS.items()}
 _SLOW_PRODUCTS = 1500 * 1500 * 512
 _UNFOLDED = replace(
     defaults.GEMM_MXFP4,
@@ -84,9 +88,9 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
     )
 
 
-def over_best_blas(results: Results) -> list[float]:
+def over_best_blas(results: Results, peers: Sequence[str] = BLAS) -> list[float]:
     """For each case, the fast path's speedup over whichever BLAS was faster."""
-    ratios = (speedups(results, "fast", peer) for peer in BLAS)
+    ratios = (speedups(results, "fast", peer) for peer in peers)
     return [min(pair) for pair in zip(*ratios, strict=False)]
 
 
@@ -136,24 +140,28 @@ def hard_data(shapes: Iterable[Shape]) -> Experiment:
 
 
 def quantizing(size: int) -> Experiment:
-    """Both must give the very same bytes."""
+    """Both must give the very same bytes, in each format."""
 
-    def ours(x: torch.Tensor) -> tuple[Any, ...]:
-        result = quantize(x)
+    def ours(x: torch.Tensor, format: str) -> tuple[Any, ...]:
+        result = quantize(x, format=format)
         return result.scales, result.data
 
-    def torchao(x: torch.Tensor) -> tuple[Any, ...]:
-        return tuple(_torchao().to_mx(x, torch.float4_e2m1fn_x2, _BLOCK))
+    def torchao(x: torch.Tensor, format: str) -> tuple[Any, ...]:
+        if format != "nvfp4":
+            return tuple(_torchao().to_mx(x, _TORCHAO_ELEMENTS[format], _BLOCK))
+        theirs = _torchao("nvfp4_tensor")
+        gain = theirs.per_tensor_amax_to_scale(x.abs().max())
+        return tuple(theirs.nvfp4_quantize(x, per_tensor_scale=gain))
 
-    def same_bytes(output: tuple[torch.Tensor, ...], x: torch.Tensor) -> bool:
-        expected = (ours if _without_torchao() else torchao)(x)
+    def same_bytes(output: tuple[torch.Tensor, ...], x: torch.Tensor, format: str) -> bool:
+        expected = (ours if _without_torchao() else torchao)(x, format)
         pairs = zip(output, expected, strict=True)
         return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
 
     return Experiment(
         "quantize",
-        cases=[{"size": size}],
-        inputs=lambda size: (torch.randn(size, size),),
+        cases=[{"size": size, "format": format} for format in FORMATS],
+        inputs=lambda size, format: (torch.randn(size, size), format),
         variants={"torchao": Variant(torchao, skip=_without_torchao()), "ours": ours},
         check=same_bytes,
     )
@@ -187,14 +195,13 @@ def _without_torchao() -> str | None:
 
 
 @cache
-def _torchao() -> Any:
+def _torchao(module: str = "mx_tensor") -> Any:
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it logs each GPU extension that it cannot load
     try:
-        from torchao.prototype.mx_formats import mx_tensor
+        return import_module(f"torchao.prototype.mx_formats.{module}")
     finally:
         logging.disable(previous)
-    return mx_tensor
 
 
 def _torchao_decode(operand: MXTensor) -> Any:

@@ -2,7 +2,7 @@
 
 COMMANDS = {
     "softmax": "the CPU softmax against torch and ONNX Runtime",
-    "gemm": "the exact MXFP4 GEMM and its codec against BLAS and torchao",
+    "gemm": "the exact GEMM and its codec, in each format, against BLAS and torchao",
     "ceilings": "this machine's measured limits, and whether a library beats them",
     "calibration": "how often the harness gives a wrong verdict",
     "lanes": "the time that a large shape_cast and a simulated softmax take",

@@ -1,17 +1,20 @@
-"""Time the exact MXFP4 GEMM, from packed operands, beside inexact products on converted ones."""
+"""Time the exact GEMM, from packed operands, beside inexact products on converted ones."""
 
 import argparse
 import math
 from statistics import geometric_mean
 
 import pandas as pd
+import torch
 
 from workbench.cli.bench.scorecard import Scorecard, add_arguments, least
 from workbench.experiment import Results
+from workbench.formats.blocks import FORMATS
 from workbench.kernels.cpu.simd import BEST_ISA
 from workbench.machine import measured_ceilings
 from workbench.studies import mx_check
 from workbench.studies import mx_gemm as study
+from workbench.studies import mx_gemm_formats as formats
 from workbench.studies import mx_gemm_peers as peers
 from workbench.studies.findings import mean_speedup, speedups
 
@@ -19,6 +22,8 @@ __all__ = ["add_arguments", "run"]
 
 _SQUARE = [(1500, 1500, 512), (512, 512, 1024), (2048, 2048, 2048)]
 _THIN = [(1, 4096, 4096), (16, 4096, 4096)]
+_SERVED = [(2048, 2048, 2048), (16, 4096, 4096)]
+_RAGGED = [(2048, 2048, 2048), (16 * formats.GROUPS, 4096, 4096)]
 _SMALL = (64, 64, 128)
 _TINY = [(32, 32, 256)]
 _HELD_BACK = 0.6  # A tuned BLAS reaches over three quarters of the ceiling.
@@ -57,9 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         cost = 1 / least(speedups(hard, data, "unfolded"))
         card.at_most(f"{data}: worst cost over unfolded normal data", cost, limit)
 
-    for experiment in (study.quantizing, study.dequantizing):
-        codec = card.run(experiment(256 if card.quick else 4096), "ours", 12.0)
-        card.at_least(f"{codec.name} over torchao", mean_speedup(codec, "ours", "torchao"), 15)
+    _other_formats(card)
+    _codec(card)
 
     size = 256 if card.quick else 2048
     checking = card.run(mx_check.check_cost(size), "gemm")
@@ -69,6 +73,40 @@ def run(arguments: argparse.Namespace) -> int:
     print(diagnoses.to_string(index=False, float_format="{:.2f}".format), end="\n\n")
     card.at_most("the slowest diagnosis", diagnoses.seconds.max(), 5, " s")
     return card.finish(square)
+
+
+def _other_formats(card: Scorecard) -> None:
+    shapes = _TINY if card.quick else _SERVED
+    for dtype, pairs in ((torch.float32, formats.NVFP4), (torch.float64, formats.WIDER)):
+        name = f"against {str(dtype).removeprefix('torch.')} BLAS"
+        results = card.run(formats.against_blas(name, pairs, shapes, dtype), "fast", 10.0)
+        for m, n, k in shapes:
+            ratio = least(study.over_best_blas(results.where(m=m), formats.BLAS))
+            if dtype == torch.float32:
+                card.at_least(f"NVFP4 over the faster f32 BLAS: {m}×{n}×{k}", ratio, 1.5)
+            else:
+                card.at_most(
+                    f"wider and mixed: worst cost over f64 BLAS, {m}×{n}×{k}", 1 / ratio, 2
+                )
+    memory = formats.working_bytes(formats.WIDER, shapes)
+    card.at_most("wider and mixed: working memory an operand element", memory, 12, " B")
+
+    groups = card.run(formats.grouped(formats.GROUPED, _TINY if card.quick else _RAGGED), "grouped")
+    for single in (formats.ALL_WEIGHTS, formats.ONE_MATRIX):
+        cost = 1 / least(speedups(groups, "grouped", single))
+        card.at_most(
+            f"{formats.GROUPS} groups: worst cost over one product with {single}", cost, 1.3
+        )
+
+
+def _codec(card: Scorecard) -> None:
+    size = 256 if card.quick else 4096
+    packing = card.run(study.quantizing(size), "ours", 8.0)
+    for format in FORMATS:
+        ratio = mean_speedup(packing.where(format=format), "ours", "torchao")
+        card.at_least(f"quantize over torchao: {format}", ratio, 15 if format == "mxfp4" else 10)
+    unpacking = card.run(study.dequantizing(size), "ours", 12.0)
+    card.at_least("dequantize over torchao", mean_speedup(unpacking, "ours", "torchao"), 15)
 
 
 def _print_shares(card: Scorecard, square: Results, narrow: Results) -> None:

@@ -82,10 +82,10 @@ def test_revealing_operands_hold_every_finite_code(format):
 
 @each_pair
 def test_the_mistakes_of_any_format(pair):
-    a, b = mx.revealing_operands(32, 24, 256, format=pair)
+    a, b = mx.revealing_operands(48, 40, 256, format=pair)
     x, y = decoded(a), decoded(b)
     assert_named("k_tail_dropped", x[:, :224] @ y[:, :224].T, a, b)
-    assert_named("output_transposed", (y @ x.T).reshape(32, 24), a, b)
+    assert_named("output_transposed", (y @ x.T).reshape(48, 40), a, b)
     tile = x @ y.T
     tile[8:, 8:] = 0
     assert_named("unknown", tile, a, b)
