@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import mx
 from workbench.mx import MXTensor
+from workbench.studies import mx_check
 from workbench.studies.sizes import by_size
 
 Shape = tuple[int, int, int]
@@ -118,6 +120,12 @@ def table(found: Sequence[Trial]) -> pd.DataFrame:
         }
         for trial in found
     )
+
+
+def plot_error_maps(found: Sequence[Trial]) -> Figure:
+    """A mistake in the groups spoils a few rows, and one in the scales nearly all."""
+    shown = ("wrong_group", "split_k_scales")
+    return mx_check.plot_error_maps(*(trial.report for trial in found if trial.mistake in shown))
 
 
 def finding(found: Sequence[Trial]) -> str:
