@@ -27,8 +27,8 @@ from ..simd import (
     where,
     write,
 )
-from .floats import EXACT_REACH, SURVEY_BYTES, decode_floats, reach_of, survey_chunk
-from .forms import Operand, row_of
+from .floats import EXACT_REACH, SURVEY_BYTES, by_steps, decode_floats, reach_of, survey_chunk
+from .forms import STEP, Operand, row_of
 from .integers import decode_integers, find_bases, integer_chunk
 from .tiles import Tile, add_tile, as_floats, as_pairs
 from .wide import LIMBS, add_exactly, rounded_sum
@@ -50,16 +50,17 @@ class Scratch(NamedTuple):
 
 @inline
 def scratch_sizes(rows: Scalar, columns: Scalar, tile: Tile) -> Scratch:
-    """Both counts are whole tiles, and `columns` whole registers too."""
+    """Both counts are whole tiles, and `columns` whole registers too. A row's last step of outputs
+    reads past its sums and units."""
     return Scratch(
         a_chunk=rows * tile.pitch,
         b_chunk=tile.columns * tile.pitch,
-        sums=rows * _sums_pitch(columns, tile) * 8,
+        sums=(rows * _sums_pitch(columns, tile) + STEP) * 8,
         surveys=(rows + columns) * SURVEY_BYTES,
-        units=(rows + columns) * 8,
+        units=(rows + columns + STEP) * 8,
         reaches=(rows + columns) * 8,
         limbs=rows * LIMBS * 8,
-        spare=tile.float_lanes * 8,
+        spare=STEP * 8,
         bases=rows + columns,
     )
 
@@ -246,10 +247,10 @@ def multiply(
                     sums + col, pitch, a, row_of(b.operand, col), limit, parts, k, to_odd, tile
                 )
 
-    spare = as_floats(parts.spare, tile)
+    spare, totals = by_steps(parts.spare, tile), by_steps(parts.sums, tile)
     for row in range(a.length):
-        for col in range(0, b.length, step_of(sums)):
-            values = load(sums, row * pitch + col) * load(as_floats(b.units, tile), col)
+        for col in range(0, b.length, STEP):
+            values = load(totals, row * pitch + col) * load(by_steps(b.units, tile), col)
             values = where(values == values, values * read(a.units, row), math.nan)
-            columns = min(step_of(sums), b.length - col)
+            columns = min(STEP, b.length - col)
             store_sums(output, first_row + row, first_col + col, columns, values, spare)

@@ -52,7 +52,7 @@ def plan(
         math.ceil(config.tasks_per_thread * threads / row_tasks) if threads > 1 else 1,
     )
     column_tasks += -column_tasks % threads if row_tasks % threads else 0
-    columns = _even_share(b.rows, column_tasks, math.lcm(tile.columns, tile.float_lanes))
+    columns = _even_share(b.rows, column_tasks, math.lcm(tile.columns, STEP))
     are_fp4 = all(side.element == E2M1 and side.block >= STEP for side in (a, b))
 
     bytes_in = dict.fromkeys(("a_data", "a_scales", "b_data", "b_scales", "out"), _U8)
