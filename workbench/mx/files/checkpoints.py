@@ -18,7 +18,7 @@ from workbench.mx.files import packing
 from workbench.mx.files.containers import Container, as_path, open_container
 from workbench.mx.files.declarations import Config, UnreadableError, own_metadata
 from workbench.mx.files.layouts import (
-    FLOATS,
+    holds_real_numbers,
     is_companion,
     logical_name,
     looks_packed,
@@ -56,9 +56,17 @@ def load(
     container = open_container(source)
     try:
         packed = recognize(container, _config(source), _data_name(container, name), wanted)
-        return packing.read(container, packed, _checked_expert(expert, packed))
+        tensor = packing.read(container, packed, _checked_expert(expert, packed))
     except UnreadableError as error:
         raise ValueError(f"{path}: {error}") from None
+    if packed.may_be_amdfp4:
+        # Without the tensor's name, so that a loop over a model warns once.
+        warnings.warn(
+            f"{path} is read as MXFP4, but Quark's amdfp4_g32 has the same shapes and other "
+            'scales; put the model\'s config.json beside it, or pass format="mxfp4".',
+            stacklevel=2,
+        )
+    return tensor
 
 
 def contents(path: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -170,14 +178,11 @@ def _data_name(container: Container, name: str) -> str:
         return packed[0]
     if not present:
         raise UnreadableError(unknown_name(container, name))
-    dtype = container[present[0]].dtype
-    # A packed tensor's scales are floats too, and encoding those would be nonsense.
-    is_real = dtype in FLOATS and not is_companion(present[0])
     raise UnreadableError(
-        f"{present[0]!r} is {dtype}, not MXFP4 or another block format; "
+        f"{present[0]!r} is {container[present[0]].dtype}, not MXFP4 or another block format; "
         + (
             "to encode real numbers, read it with the file's own library and call wb.mx.quantize."
-            if is_real
+            if holds_real_numbers(container, present[0])
             else "decode it with the library that wrote it."
         )
     )

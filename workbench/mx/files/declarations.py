@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from workbench.formats.blocks import FORMATS, checked_block
+from workbench.formats.blocks import FORMATS, MXFP4, checked_block
 from workbench.mx.files.containers import read_json
 from workbench.mx.files.layouts import MLX, QUARK, TORCHAO, Layout, logical_name
 from workbench.mx.tensor import MXTensor
@@ -97,7 +97,7 @@ class Config:
                 return Declaration(source, has_tensor_scale=has_scale or None)
             config = self._quantization
             method = config.get("quant_method")
-            if layout is QUARK and "global_quant_config" in config:
+            if layout is QUARK and (method == "quark" or "global_quant_config" in config):
                 return self._quark(config, layer)
             if method == "compressed-tensors":
                 groups = (config, *(config.get("config_groups") or {}).values())
@@ -105,7 +105,8 @@ class Config:
                 has_fp6 = any(each.get("format") == "mxfp6-pack-quantized" for each in groups)
                 formats = tuple(each for each in FORMATS if each != "mxfp6_e3m2")
                 return Declaration(source, formats if has_fp6 else (), writer=method)
-            return Declaration(source, writer=method) if method == "modelopt" else None
+            writer = method if method == "modelopt" else None
+            return Declaration(source, writer=writer) if config else None
 
     @cached_property
     def _content(self) -> Any:
@@ -149,6 +150,10 @@ def _quark_format(stages: list[Any]) -> str:
     words = f"{first.get('scale_format')} {first.get('scale_type')}"
     named = re.search(r"e\dm\d", last["dtype"] if last.get("is_scale_quant") else words)
     element, scale = first["dtype"], named[0].upper() if named else "E8M0"
+    if scale == "E8M0" and element.startswith(("fp4", "fp6")):
+        block = int(first.get("group_size") or MXFP4.block)
+        if block != MXFP4.block:
+            return f"{element} in blocks of {block}"
     return _QUARK_FORMATS.get((element, scale), f"{element} with {scale} scales")
 
 

@@ -115,6 +115,12 @@ def looks_packed(container: Container, name: str) -> bool:
     return is_named_so or bool(layouts_of(container, name))
 
 
+def holds_real_numbers(container: Container, name: str) -> bool:
+    """A float dtype is not enough: scales have one, and bitsandbytes may pack its codes in one."""
+    has_scales = f"{name}.absmax" in container or layouts_of(container, name)
+    return container[name].dtype in FLOATS and not is_companion(name) and not has_scales
+
+
 def is_weight(name: str) -> bool:
     return name.rpartition(".")[2] == "weight"
 

@@ -66,8 +66,11 @@ def _fits(reading: Reading, table: tuple[int, ...], is_swizzled: bool) -> bool:
         return False
     if not is_swizzled:
         return table == (*leading, k // block)
-    padded = SCALE_ORDERS["nvidia"].padded(math.prod(leading), k // block)
-    return math.prod(table) == math.prod(padded) and table[:-2] == reading.shape[:-2]
+    # torchao shapes a tile of 128 × 4 as 32 × 16. The size alone would let a transpose pass.
+    order, cols = SCALE_ORDERS["nvidia"], k // block
+    tiled_rows, tiled_cols = order.padded(math.prod(leading[-1:]), cols)
+    is_tiled = table == (*leading[:-1], tiled_rows // 4, tiled_cols * 4)
+    return is_tiled and math.prod(table) == math.prod(order.padded(math.prod(leading), cols))
 
 
 def _allows(format: BlockFormat, block: int, layout: Layout, data: Stored, scales: Stored) -> bool:

@@ -25,6 +25,8 @@ class Packed:
     is_swizzled: bool = False
     tensor_scale: str | None = None
     convention: Convention = Convention.MULTIPLIES
+    may_be_amdfp4: bool = False
+    """Nothing rules out Quark's look-alike of MXFP4."""
 
 
 def recognize(
@@ -51,6 +53,7 @@ def recognize(
         raise _contradiction(name, replace(declared, formats=tuple(foreign)))
     readings = readings_of(data, scales, layout, declared)
     if not readings:
+        _refuse_comfy(container, name, None)
         raise misfit(name, data, scales_name, scales)
 
     needs_config = declared is None and _needs_config(layout, data, scales, readings)
@@ -69,11 +72,14 @@ def recognize(
             f"{name!r} has a scale byte for each 16 elements, and nothing says which float that "
             'byte is; if the tensor is NVFP4, with E4M3 scales, pass format="nvfp4".'
         )
-    _refuse_reordered(container, name, reading)
+    _refuse_g_idx(container, name)
+    _refuse_comfy(container, name, reading)
 
     writer = "modelopt" if is_nvfp4 and layout is QUARK else layout.name
     writer = declared.writer if declared and declared.writer else writer
     packed = Packed(name, scales_name, writer, reading, bool(declared and declared.is_swizzled))
+    if needs_config and not (declared or format) and layouts.is_weight(name):
+        packed = replace(packed, may_be_amdfp4=reading.format is MXFP4)
     return _with_tensor_scale(container, packed, layout, declared)
 
 
@@ -161,24 +167,30 @@ def _with_tensor_scale(
     raise UnreadableError(f"{name!r} {problem}; decode it with the library that wrote it.")
 
 
-def _refuse_reordered(container: Container, name: str, reading: Reading) -> None:
-    """Layouts that have a plain one's names and shapes, and another order."""
-    module, metadata = name.rpartition(".")[0], container[name].metadata
+def _refuse_g_idx(container: Container, name: str) -> None:
+    module = name.rpartition(".")[0]
     if f"{module}.weight_g_idx" in container:
         raise UnreadableError(
             f"{name!r} has its columns assigned to blocks by '{module}.weight_g_idx'; decode it "
             "with the library that wrote it."
         )
-    # ModelOpt adds its config to the metadata only in the step that may also swizzle.
+
+
+def _refuse_comfy(container: Container, name: str, reading: Reading | None) -> None:
+    """ComfyUI's files have a plain layout's names, and its shapes where no padding is needed."""
+    module, metadata = name.rpartition(".")[0], container[name].metadata
     is_marked = "_quantization_metadata" in metadata or f"{module}.comfy_quant" in container
-    is_marked |= reading.format.has_tensor_scale and "modelopt" in metadata.get(
-        "quantization_config", ""
-    )
-    table = math.prod(reading.shape[:-1]), reading.shape[-1] // reading.block
-    if is_marked and SCALE_ORDERS["nvidia"].padded(*table) == table:
+    if reading:
+        # ModelOpt adds its config to the metadata only in the step that may also swizzle.
+        is_modelopts = "modelopt" in metadata.get("quantization_config", "")
+        is_marked |= reading.format.has_tensor_scale and is_modelopts
+        table = math.prod(reading.shape[:-1]), reading.shape[-1] // reading.block
+        is_marked &= SCALE_ORDERS["nvidia"].padded(*table) == table
+    if is_marked:
         raise UnreadableError(
             f"{name!r} was exported for ComfyUI, and such a file does not say whether its scales "
-            "are in NVIDIA's order; use wb.mx.unswizzle_scales if they are, and wb.mx.MXTensor."
+            "are in NVIDIA's order, or which nibble of FP4 comes first; decode it with the library "
+            "that wrote it."
         )
 
 

@@ -15,6 +15,8 @@ from tests.checkpoint_files import write_gguf
 from workbench import mx
 from workbench.mx.files.checkpoints import LAYOUTS
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*amdfp4_g32")  # These files have no config.
+
 F4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -1,6 +1,7 @@
 """Each writer's names and dtypes, and the tensors that only look like them."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from tests.checkpoint_files import write_model
 from workbench import mx
 
 E8M0, E4M3, E5M2 = torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float8_e5m2
-F4 = torch.float4_e2m1fn_x2
+F4, I8 = torch.float4_e2m1fn_x2, torch.int8
 BYTES = torch.arange(3 * 4 * 64).mul(37).remainder(251).byte().reshape(3, 4, 64)
 FP4, FP6 = BYTES[..., :32].contiguous(), BYTES[..., :48].contiguous()
 SIXTEENS = torch.arange(40, 88, dtype=torch.uint8).reshape(3, 4, 4)
@@ -46,8 +47,9 @@ def refusal(path, **options):
 @pytest.mark.parametrize(
     ("layout", "format", "parts"),
     [
-        ("deepseek", "mxfp4", {"weight": FP4.view(torch.int8), "scale": SCALES.view(E8M0)}),
-        ("deepseek", "mxfp4", {"weight": FP4.view(torch.int8), "weight_scale_inv": SCALES}),
+        ("deepseek", "mxfp4", {"weight": FP4.view(I8), "scale": SCALES.view(E8M0)}),
+        ("deepseek", "mxfp4", {"weight": FP4.view(I8), "weight_scale_inv": SCALES}),
+        ("deepseek", "mxfp4", {"weight": FP4.view(I8), "weight_scale_inv": SCALES.view(E8M0)}),
         ("deepseek", "mxfp8_e4m3", {"weight": BYTES.view(E4M3), "weight_scale_inv": SCALES}),
         ("mlx", "mxfp4", {"weight": FP4.view(torch.uint32), "scales": SCALES}),
         ("mlx", "nvfp4", {"weight": FP4.view(torch.uint32), "scales": SIXTEENS}),
@@ -102,6 +104,11 @@ def test_modelopts_transposed_experts_and_its_blocks_of_32(tmp_path):
     written(tmp_path, {"weight": FP4, "weight_scale": SCALES.view(E4M3), "weight_scale_2": GAINS})
     tensor = mx.load(tmp_path, "mlp.up")
     assert (tensor.format.name, tensor.block, tensor.shape) == ("nvfp4", 32, (3, 4, 64))
+
+
+def test_modelopts_mx_experts_are_not_transposed(tmp_path):
+    write_model(tmp_path, {"up": FP4, "up_weight_scale": SCALES})
+    assert torch.equal(mx.load(tmp_path, "up", expert=1).data, FP4[1])
 
 
 def test_a_tensor_scale_in_another_shard_is_not_dropped(tmp_path):
@@ -198,6 +205,29 @@ def test_e5m3_scales_are_refused_whatever_the_caller_says(tmp_path, config, scal
     assert "fp4 with E5M3 scales" in refusal(tmp_path / "model.safetensors", format=format)
 
 
+def test_without_a_config_e5m3_scales_cannot_be_ruled_out(tmp_path):
+    parts = {"weight": FP4, "weight_scale": SCALES}
+    for config in (None, {}):
+        with pytest.warns(UserWarning, match="amdfp4_g32 has the same shapes"):
+            tensor = mx.load(written(tmp_path, parts, config), "mlp.up")
+        assert torch.equal(tensor.scales, SCALES)
+    with warnings.catch_warnings(action="error"):
+        mx.load(tmp_path, "mlp.up", format="mxfp4")
+        mx.save(tmp_path / "model.safetensors", {"mlp.up": tensor}, layout="quark")
+        mx.load(tmp_path, "mlp.up")
+        mx.load(written(tmp_path, {"weight_packed": FP4, "weight_scale": SCALES}), "mlp.up")
+        for config in (quark("fp4"), {"quant_method": "modelopt"}, {"quant_method": "mxfp4"}):
+            mx.load(written(tmp_path, parts, config), "mlp.up")
+
+
+@pytest.mark.parametrize("block", [16, 64])
+def test_quarks_other_blocks_are_named_as_the_cause(tmp_path, block):
+    config = quark("fp4")
+    config["global_quant_config"]["weight"]["group_size"] = block
+    written(tmp_path, {"weight": FP4, "weight_scale": SIXTEENS[..., : 64 // block]}, config)
+    assert f"is fp4 in blocks of {block}" in refusal(tmp_path)
+
+
 def test_e5m3_scales_for_a_type_of_layer_or_in_a_text_config(tmp_path):
     by_type = quark("fp4", layer_type_quant_config={"Linear": quark_entry("fp4", "e5m3")})
     written(tmp_path, {"weight": FP4, "weight_scale": SCALES}, by_type)
@@ -223,6 +253,7 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding):
         ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("[]", "not as its writer leaves it"),
         ('{"quantization_config": {"global_quant_config": 4}}', "not as its writer leaves it"),
+        ('{"quantization_config": {"quant_method": "quark"}}', "not as its writer leaves it"),
         (json.dumps({"quantization_config": quark("fp6_e2m3")}), "its shapes do not fit"),
     ],
 )
@@ -252,7 +283,7 @@ TILED = torch.zeros(256, 384).to(E4M3)
         ({"weight": TILED, "weight_scale_inv": torch.ones(2, 3)}, "is F32, so"),
         ({"weight": TILED, "scale": torch.ones(2, 3).to(E8M0)}, "128 × 128 tile"),
         ({"weight": TILED, "weight_scale_inv": torch.ones(8, 12).byte()}, "32 × 32 tile"),
-        ({"weight": BYTES.view(torch.int8), "scale": SCALES}, "not a scale for each block"),
+        ({"weight": BYTES.view(I8), "scale": SCALES}, "not a scale for each block"),
         ({"_weight_qdata": FP6, "_weight_scale": SCALES}, "not a scale for each block"),
         ({"weight": FP4, "weight_scale": SCALES.flatten()}, "unswizzle_scales"),
         ({"weight": FP4, "weight_scale": torch.tensor(1).byte()}, "not a scale for each block"),
@@ -295,6 +326,14 @@ def test_scales_that_may_be_swizzled_in_place_are_refused(tmp_path, metadata):
     assert "whether its scales are in NVIDIA's order" in refusal(tmp_path)
 
 
+@pytest.mark.parametrize("rows", [16, 128])
+def test_comfyuis_high_nibble_comes_first_so_unswizzling_is_not_advised(tmp_path, rows):
+    parts = {"weight": FP4[0].repeat(rows // 4, 1), "weight_scale_2": GAINS[0]}
+    parts |= {"weight_scale": torch.ones(128, 4).to(E4M3), "comfy_quant": SCALES.flatten()}
+    message = refusal(written(tmp_path, parts))
+    assert ("which nibble" in message, "unswizzle" in message) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
@@ -308,11 +347,15 @@ def test_torchaos_other_tensors_and_damaged_metadata(tmp_path, entry, message):
 
 
 def test_only_real_numbers_are_sent_to_be_encoded(tmp_path):
-    write_model(tmp_path, {"a.weight": GAINS, "b.qweight": FP4.int(), "b.scales": GAINS})
+    tensors = {"a.weight": GAINS, "b.qweight": FP4.int(), "b.scales": GAINS}
+    tensors |= {"c.weight": FP4.view(torch.bfloat16), "c.weight.absmax": GAINS}
+    write_model(tmp_path, tensors | {"d.weight": FP4.half(), "d.weight_scale": SCALES})
     for name, advice in {
         "a": "quantize",
         "b.qweight": "decode it",
         "b.scales": "decode it",
+        "c": "decode it",
+        "d": "decode it",
     }.items():
         with pytest.raises(ValueError, match=advice):
             mx.load(tmp_path, name)

@@ -72,6 +72,14 @@ def test_torchaos_swizzled_scales_without_its_metadata_are_refused(tmp_path, for
         mx.load(tmp_path, "up", format=format)
 
 
+@pytest.mark.parametrize("is_swizzled", [False, True])
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
+def test_torchaos_transposed_tensors_are_refused(tmp_path, format, is_swizzled):
+    tensors, metadata = torchao_file(torchao_tensor(weights(256, 256), format, is_swizzled).t())
+    with pytest.raises(ValueError, match="not a scale for each block"):
+        mx.load(write_model(tmp_path, tensors, metadata=metadata), "up")
+
+
 @pytest.mark.parametrize("experts", [(), (3,)])
 def test_torchaos_tensor_scale(tmp_path, experts):
     x = weights(*experts, 8, 64)
