@@ -86,7 +86,11 @@ def recognize(
 def _layout(container: Container, name: str) -> Layout:
     dtype, named = container[name].dtype, layouts.layouts_of(container, name)
     if fitting := [each for each in named if dtype in each.dtypes]:
-        return fitting[0]
+        layout = fitting[0]
+        table = container[layout.stem(name) + layout.scales].shape
+        if name.endswith("blocks") and table == container[name].shape[:-1]:
+            return replace(layout, name="gpt-oss", formats=("mxfp4",))  # under any scales' name
+        return layout
     if named or not (expected := layouts.expected_scales(name, dtype)):
         raise UnreadableError(
             f"{name!r} is packed as {dtype}, in none of the layouts of a block format; decode it "

@@ -96,6 +96,12 @@ def test_every_tensor_scale_comes_to_multiply(tmp_path, parts, name, stored, sha
     assert mx.load(tmp_path, "mlp.up", expert=2).tensor_scale.tolist() == 4
 
 
+def test_blocks_under_another_name_for_their_scales(tmp_path):
+    path = written(tmp_path, {"w_blocks": FP4.view(3, 4, 2, 16), "w_blocks_scale": SCALES})
+    tensor = mx.load(path, "mlp.up.w")
+    assert torch.equal(tensor.dequantize(), mx.MXTensor(FP4, SCALES).dequantize())
+
+
 def test_modelopts_transposed_experts_and_its_blocks_of_32(tmp_path):
     parts = {"up": FP4.mT, "up_weight_scale": SIXTEENS.view(E4M3).mT, "up_weight_scale_2": GAINS}
     expected = mx.MXTensor(FP4, SIXTEENS, format="nvfp4", tensor_scale=GAINS).dequantize()
