@@ -33,6 +33,7 @@ from workbench.experiment.gate.judgement import Judgement
 from workbench.experiment.records import RESERVED, FlagKind, Row, SetUp
 from workbench.experiment.seeding import seeded
 from workbench.experiment.timing import dynamo, pools
+from workbench.experiment.timing.compiling import if_numba_compiles
 from workbench.experiment.timing.cuda import GRAPH, CudaTimer, agree_on_a_method, copies_to_rotate
 from workbench.experiment.timing.rounds import (
     Guard,
@@ -46,6 +47,7 @@ from workbench.experiment.timing.rounds import (
 Heartbeat = Callable[[str | None], None]
 """Is called before each call of the user's code, with the variant's name, or None in set-up."""
 
+_RECOMPILES = "Numba compiles anew in its timed calls; cache what makes the kernel, or use prepare="
 _MAP_CELLS = 64
 _MATRIX_UNITS = {
     "float8": "fp8",
@@ -177,14 +179,23 @@ class Harness:
         def guard(name: str) -> AbstractContextManager[None]:
             return self._guard(by_name[name], as_its_own=True)
 
+        compiled: list[str] = []
+
+        @contextmanager
+        def watch(name: str) -> Iterator[None]:
+            with guard(name), if_numba_compiles(partial(compiled.append, name)):
+                yield
+
         with pools.limited(self._threads):  # The first calls may have loaded or started a pool.
             timers = self._timers([each for each in candidates if each.is_ok], guard)
             margin = self._options.margin
             timed = paired_rounds(
-                timers, threads, guard, rounds=rounds, budget=budget, margin=margin, race=race
+                timers, threads, watch, rounds=rounds, budget=budget, margin=margin, race=race
             )
             for name, samples in timed.items():
                 _note_timing(by_name[name], timers[name], samples, bool(threads.restless))
+                if compiled.count(name) > 1:  # Once may be the end of its warm-up.
+                    by_name[name].row.flag(FlagKind.RECOMPILES, _RECOMPILES)
                 with guard(name):
                     _flag_eager_functions(by_name[name])
 

@@ -39,6 +39,7 @@ class FlagKind(StrEnum):
     FINDING = "finding"
     LEFT_A_THREAD = "left_a_thread"
     RAN_EAGERLY = "ran_eagerly"
+    RECOMPILES = "recompiles"
     BUSY_CEILINGS = "busy_ceilings"
     OTHER = "other"
 
