@@ -8,6 +8,7 @@ from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.jit import KernelInterface
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
+_DEFAULTS = Config({}).all_kwargs()
 
 
 def is_kernel(value: object) -> bool:
@@ -25,10 +26,15 @@ def autotuner_in(kernel: Any) -> Any:
     return kernel if isinstance(kernel, Autotuner) else None
 
 
+def name_of_kernel(kernel: Any) -> str:
+    function = _innermost(kernel).fn
+    return f"{function.__module__}.{function.__qualname__}"
+
+
 def as_keywords(configs: Sequence[Any], wanted: Collection[str]) -> list[dict[str, Any]]:
     """An option that all leave at Triton's default is left out, unless it is `wanted`."""
     found = [dict(config.all_kwargs()) for config in configs]
-    for option, default in Config({}).all_kwargs().items():
+    for option, default in _DEFAULTS.items():
         if option not in wanted and all(x.get(option, default) == default for x in found):
             for keywords in found:
                 keywords.pop(option, None)
@@ -41,32 +47,58 @@ def as_config(keywords: Mapping[str, Any]) -> Any:
     return Config({key: x for key, x in keywords.items() if key not in _OPTIONS}, **options)
 
 
-def pinned(
-    function: Callable[..., Any], kernel: Any, config: Any, must_launch: bool
-) -> Callable[..., Any]:
-    """`function`, during whose calls the autotuned `kernel` runs `config` and tunes nothing."""
-    tuner, keys = autotuner_in(kernel), config.all_kwargs().keys()
+def pinned(function: Callable[..., Any], kernel: Any, config: Any) -> Callable[..., Any]:
+    """`function`, during whose calls the autotuned `kernel` runs `config` and tunes nothing.
+
+    A call that does not launch it so, through the tuner or past it, has checked nothing: it raises.
+    """
+    tuner, bare, wanted = autotuner_in(kernel), _innermost(kernel), config.all_kwargs()
     single = copy.copy(tuner)
     single.configs = [config]
+    launched, instead = False, ""
+
+    def run_tuned(*args: Any, **kwargs: Any) -> Any:
+        nonlocal launched
+        launched, tuner.best_config = True, config
+        return single.run(*args, **{key: x for key, x in kwargs.items() if key not in wanted})
+
+    def run_bare(*args: Any, **kwargs: Any) -> Any:
+        nonlocal launched, instead
+        if not launched:
+            given = _DEFAULTS | _defaults(bare) | dict(zip(bare.arg_names, args, strict=False))
+            given |= kwargs
+            others = [f"{key}={given.get(key)}" for key in wanted if given.get(key) != wanted[key]]
+            launched, instead = not others, ", ".join(others)
+        return type(bare).run(bare, *args, **kwargs)
 
     def call(*inputs: Any) -> Any:
-        launched = False
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            nonlocal launched
-            launched, tuner.best_config = True, config
-            return single.run(*args, **{key: x for key, x in kwargs.items() if key not in keys})
-
-        tuner.run = run
+        nonlocal launched, instead
+        launched, instead = False, ""
+        tuner.run, bare.run = run_tuned, run_bare
         try:
             output = function(*inputs)
         finally:
-            del tuner.run
-        if must_launch and not launched:
+            del tuner.run, bare.run
+        if launched:
+            return output
+        if instead:
             raise ValueError(
-                "the function neither launched the kernel that space= names, nor takes its "
-                "configuration as keywords."
+                f"the function launched {bare.fn.__name__} past its tuner, with {instead}; pass on "
+                "the whole configuration, or launch the autotuned kernel."
             )
-        return output
+        raise ValueError(
+            f"the function did not launch {bare.fn.__name__}, which space= names. To try its "
+            "candidates on another kernel, pass its .configs."
+        )
 
     return call
+
+
+def _innermost(kernel: Any) -> Any:
+    while is_kernel(getattr(kernel, "fn", None)):
+        kernel = kernel.fn
+    return kernel
+
+
+def _defaults(bare: Any) -> dict[str, Any]:
+    return {each.name: each.default for each in getattr(bare, "params", ()) if each.has_default}

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.arguments import as_integer
 from workbench.experiment.cases import Case, keys_taken, signature_of
@@ -103,13 +103,14 @@ def tune(
     options = Options(rounds, budget, cache, threads, seed, ceilings, margin)
     logistics = Logistics(store, isolate, timeout, cluster, overwrite, progress)
 
-    configs, autotuned, triton_configs = _read_triton(space, variant)
+    configs, autotuned, kernel_name, triton_configs = _read_triton(space, variant)
     whole = Space.of(configs)
     _require_free_keys(whole, all_cases)
     if autotuned is None:
         _require_taken(whole, variant)
     allowed = regions(whole, where, all_cases, trials, int(seed))
-    contests = [Contest(*pair, trials, options) for pair in zip(all_cases, allowed, strict=True)]
+    pairs = zip(all_cases, allowed, strict=True)
+    contests = [Contest(*pair, trials, options, kernel_name) for pair in pairs]
 
     agenda = Contests(name or _name_of(variant.function), contests)
     measurer = StepMeasurer(definition, options, autotuned, triton_configs)
@@ -145,34 +146,53 @@ def _name_of(function: Function) -> str:
     return name if name.isidentifier() else "tuning"
 
 
-def _read_triton(space: Any, variant: Variant) -> tuple[Any, Any, dict[str, Any]]:
-    """The space in plain terms, its autotuned kernel if it is one, and Triton's configs by name."""
+class _ReadSpace(NamedTuple):
+    plain: Any
+    autotuned: Any = None
+    kernel_name: str = ""
+    triton_configs: Mapping[str, Any] = {}
+    """By name."""
+
+
+def _read_triton(space: Any, variant: Variant) -> _ReadSpace:
     if sys.modules.get("triton") is None:
-        return space, None, {}
+        return _ReadSpace(space)
     from workbench.triton_support import autotune
 
     if isinstance(space, Iterator):
         space = list(islice(space, MOST_VALUES + 1))
-    kernel, configs = None, space
+    kernel, kernel_name, configs = None, "", space
     if autotune.is_kernel(space):
         if (tuner := autotune.autotuner_in(space)) is None:
             raise TypeError(
                 "space is a Triton kernel without triton.autotune, so it has no candidates; pass "
                 "a dict like {'BLOCK': [64, 128]}."
             )
-        kernel, configs = space, tuner.configs
+        kernel, kernel_name, configs = space, autotune.name_of_kernel(space), tuner.configs
     if not (isinstance(configs, list | tuple) and any(map(autotune.is_config, configs))):
-        return space, None, {}
+        return _ReadSpace(space)
     if not all(map(autotune.is_config, configs)):
         raise TypeError("space mixes triton.Config with other values; pass one kind.")
-    signature = signature_of(variant.function)
-    named = signature.parameters.keys() if signature else set[str]()
-    takes_any = keys_taken(variant.function, {"": None})
-    wanted = {*named, "num_warps", "num_stages"} if takes_any or kernel is not None else named
+    if kernel is None and any(config.pre_hook for config in configs):
+        warnings.warn(
+            "The pre_hook of a triton.Config in a list is not run, so it is not checked either; "
+            "pass a kernel that is autotuned over the list as the space=.",
+            stacklevel=3,
+        )
+    takers = [taker for taker in (variant.function, variant.prepare) if taker]
+    wanted = {key for taker in takers if (x := signature_of(taker)) for key in x.parameters}
+    if kernel is not None or any(keys_taken(taker, {"": None}) for taker in takers):
+        wanted |= {"num_warps", "num_stages"}
     plain = autotune.as_keywords(configs, wanted)
     keys = dict.fromkeys(key for config in plain for key in config)
     names = [name_of({key: config[key] for key in keys if key in config}) for config in plain]
-    return plain, kernel, dict(zip(names, configs, strict=True))
+    by_name = dict(zip(names, configs, strict=True))
+    for name, config in zip(names, configs, strict=True):
+        if kernel is not None and by_name[name].pre_hook is not config.pre_hook:
+            raise ValueError(
+                f"Two of the kernel's candidates, {name}, differ only in their pre_hook; drop one."
+            )
+    return _ReadSpace(plain, kernel, kernel_name, by_name)
 
 
 def _require_free_keys(space: Space, cases: list[Case]) -> None:

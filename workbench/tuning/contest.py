@@ -29,8 +29,11 @@ class _HaltedError(Exception):
 class Contest:
     """The tuning of one case."""
 
-    def __init__(self, case: Case, region: Region, trials: int, options: Options) -> None:
-        self.case, self.region = case, region
+    def __init__(
+        self, case: Case, region: Region, trials: int, options: Options, kernel: str
+    ) -> None:
+        """`kernel` names the autotuned kernel that is held to each configuration, if any."""
+        self.case, self.region, self._kernel = case, region, kernel
         self.standings = Standings(options.margin)
         self.trials = min(trials, len(region.sample)) if region.is_listed else trials
         self.is_over = False
@@ -53,7 +56,8 @@ class Contest:
     def _all_steps(self) -> _Steps:
         standings = self.standings
         for batch in search(self.region, standings.costs, self.trials, self._seed):
-            yield from self._step("search", [*standings.ranking()[:1], *batch], _SEARCH_ROUNDS)
+            field = batch if standings.pacer is None else [standings.pacer, *batch]
+            yield from self._step("search", field, _SEARCH_ROUNDS)
         field = standings.contenders(_LEAST_FINALISTS, _MOST_IN_RUNOFF, second_chances=True)
         if len(field) > _MOST_FINALISTS:
             yield from self._step("runoff", field, _RUNOFF_ROUNDS)
@@ -68,9 +72,10 @@ class Contest:
     def _step(self, stage: str, points: list[Point], race_rounds: int | None) -> _Steps:
         space, self._count = self.region.space, self._count + 1
         names = {space.name(point): point for point in points}
-        # A stored step serves only where the same configurations meet again.
-        mark = hashlib.sha256(repr(list(names)).encode()).hexdigest()[:8]
         configs = {name: space.config(point) for name, point in names.items()}
+        # A stored step serves only where the same configurations of the same kernel meet again.
+        field = [self._kernel, *map(encode, configs.values())]
+        mark = hashlib.sha256(repr(field).encode()).hexdigest()[:8]
         label = {STEP_KEY: f"{self._count} {stage} {mark}"}
         rows = yield Step(self.case, configs, label, race_rounds)
         self.standings.record({names[row.variant]: row for row in rows})

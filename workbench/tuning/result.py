@@ -153,6 +153,8 @@ class Tuning:
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
         """Each case's winner on the roofline. Untimed, the survivors at their datasheet's bound."""
         won = [(each, point) for each in self._contests for point in each.standings.finalists[:1]]
+        if won and not any(each.standings.rows[point].flops > 0 for each, point in won):
+            raise ValueError("The roofline needs flops=, which wb.tune was not given.")
         return (self._results(won) if won else self.results).plot_roofline(ax=ax)
 
     def __repr__(self) -> str:
@@ -239,8 +241,9 @@ def _front_runners(contest: Contest) -> list[Point]:
 
 def _worth_showing(contest: Contest) -> list[Point]:
     standings, seen = contest.standings, Counter[str]()
-    ranked = dict.fromkeys([*standings.finalists, *standings.ranking()])
-    points = [*list(ranked)[:_FASTEST_SHOWN], *_untimed(contest)[:_UNTIMED_SHOWN]]
+    points = list(dict.fromkeys([*standings.finalists, *standings.ranking()]))[:_FASTEST_SHOWN]
+    points[1:] = sorted(points[1:], key=standings.slowdown)
+    points += _untimed(contest)[:_UNTIMED_SHOWN]
     for point, row in sorted(standings.rows.items()):
         seen[status := summary.status(row)] += 1
         if status not in PASSED and seen[status] <= _FAILURES_SHOWN:

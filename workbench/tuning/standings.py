@@ -13,6 +13,7 @@ PASSED = ("ok", "untimed")
 _OUT_OF_REACH = 1.5  # Of a ratio that is linked through several steps, and has the noise of each.
 _MOST_DRIFT = 2.0  # Beyond it the one that links two steps has stalled, and not the machine.
 _SECOND_CHANCES = 2
+_LUCK = 0.1  # By about this much the luckiest of a step's equals seems to lead.
 
 
 class Standings:
@@ -24,9 +25,12 @@ class Standings:
         """Seconds, at the speed that the machine had in the first step; infinite without a time."""
         self.finalists: list[Point] = []
         """The winner first. Empty until a final has been held in which none failed."""
+        self.pacer: Point | None = None
+        """The one that newcomers race against, which links their steps."""
         self.has_mixed_dtypes = False
         self._beaten_by: dict[Point, list[Point]] = {}
         self._quickest: dict[Point, float] = {}
+        self._lowest_median: dict[Point, float] = {}
 
     def record(self, rows: dict[Point, Row]) -> None:
         """Times of two steps are never compared. Those who were in both link their ratios."""
@@ -44,13 +48,19 @@ class Standings:
             if point in self.rows:  # It was compiled in its first step.
                 row = replace(row, compile_seconds=self.rows[point].compile_seconds)
             self.rows[point], self.costs[point] = row, drift * seconds.get(point, math.inf)
-            self._quickest[point] = min([self._quickest.get(point, math.inf), *row.samples])
-            self._beaten_by[point] = [
-                rival
-                for rival in timed
-                if racing.is_slower(row.samples, timed[rival], self._margin)
-            ]
             self.has_mixed_dtypes |= any(flag.kind == FlagKind.OTHER_DTYPE for flag in row.flags)
+        # Only the first was chosen before these samples. Among the rest, one is bound to be lucky.
+        margins = {point: self._margin + _LUCK * bool(place) for place, point in enumerate(timed)}
+        for point, own in timed.items():
+            self._quickest[point] = min([self._quickest.get(point, math.inf), *own])
+            median = statistics.median(own)
+            self._lowest_median[point] = min(self._lowest_median.get(point, math.inf), median)
+            self._beaten_by[point] = [
+                rival for rival in timed if racing.is_slower(own, timed[rival], margins[rival])
+            ]
+        # A new pacer brings its luck into every later cost, so only a clear defeat changes it.
+        if self.pacer not in timed or self._beaten_by[self.pacer]:
+            self.pacer = next(iter(self.ranking()), None)
 
     def ranking(self) -> list[Point]:
         """Those that have a time, the fastest first."""
@@ -87,8 +97,9 @@ class Standings:
             return "best"
         if point not in self.finalists:
             least = 1 if self._is_beaten(point) else racing.CLEARLY_SLOWER
-            was_quicker = self._quickest[point] < self._quickest[winner]
-            return "slower" if slowdown > least + self._margin and not was_quicker else "unresolved"
+            # Links add up their errors, so the bare times must agree.
+            bare = self._quickest[point] / self._lowest_median[winner]
+            return "slower" if slowdown > least + self._margin and bare > least else "unresolved"
         ratio = verdicts.speedup(self.rows[winner].samples, self.rows[point].samples, paired=True)
         verdict = verdicts.verdict(ratio, self._margin)
         return "unresolved" if verdict == "faster" else verdict

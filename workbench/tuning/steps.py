@@ -1,11 +1,12 @@
 """Measure one step of a tuning: a few configurations, as the variants of an experiment's case."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from workbench.experiment.cases import Case, encode, keys_taken
+from workbench.experiment.cases import Case, encode, keys_taken, signature_of
 from workbench.experiment.definition import Variant
 from workbench.experiment.measure import Losses, Measurer, OpenCase, Task, Watch
 from workbench.experiment.records import Finished
@@ -14,6 +15,7 @@ from workbench.tuning import racing
 
 FUNCTION = "function"
 """The one variant of a tuning's definition, from which each configuration's is made."""
+_REFUSAL = re.compile("(unexpected|takes no) keyword argument")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class StepMeasurer(Measurer):
 
     autotuned: Any = None
     """A `triton.autotune` kernel, to be held to each configuration in turn."""
-    triton_configs: dict[str, Any] = field(default_factory=dict)
+    triton_configs: Mapping[str, Any] = field(default_factory=dict)
     """Its candidates, by name."""
     _open: dict[str, OpenCase] = field(default_factory=dict, init=False)
 
@@ -47,11 +49,32 @@ class StepMeasurer(Measurer):
         if self.autotuned is not None:
             from workbench.triton_support.autotune import pinned
 
-            must_launch = not keys_taken(base.function, config)
-            function = pinned(function, self.autotuned, self.triton_configs[name], must_launch)
+            function = _where_taken(base.function, config)
+            function = pinned(function, self.autotuned, self.triton_configs[name])
         prepare = base.prepare and _configured(base.prepare, config)
         return replace(base, function=function, prepare=prepare)
 
 
 def _configured(function: Callable[..., Any], config: Case) -> Callable[..., Any]:
     return partial(function, **keys_taken(function, config))
+
+
+def _where_taken(function: Callable[..., Any], config: Case) -> Callable[..., Any]:
+    """A module or an `autograd.Function` seems to take any keyword, and then refuses them.
+
+    Its autotuned kernel needs none.
+    """
+    keywords, signature = keys_taken(function, config), signature_of(function)
+    named = {key: x for key, x in config.items() if signature and key in signature.parameters}
+
+    def call(*inputs: Any) -> Any:
+        nonlocal keywords
+        try:
+            return function(*inputs, **keywords)
+        except TypeError as error:
+            if len(keywords) == len(named) or not _REFUSAL.search(str(error)):
+                raise
+        keywords = named
+        return function(*inputs, **named)
+
+    return call

@@ -1,12 +1,13 @@
 """Say in words how each case's contest has ended."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from workbench.experiment.analysis.tables import duration
 from workbench.experiment.analysis.verdicts import median_interval
 from workbench.experiment.cases import describe
-from workbench.experiment.records import FlagKind, Row
+from workbench.experiment.records import Flag, FlagKind, Row
 from workbench.notebook_host import tell_report
 from workbench.tuning.contest import Contest
 from workbench.tuning.standings import PASSED
@@ -14,6 +15,11 @@ from workbench.tuning.standings import PASSED
 CANNOT_LAUNCH = "cannot_launch"
 _MIXED_DTYPES = "the configurations return different dtypes, and a narrower one has an easier gate"
 _UNPROVEN = (FlagKind.WEAK_GATE, FlagKind.LEFT_A_THREAD, FlagKind.BROKEN_EXPECTATION)
+_MISTIMED = (FlagKind.RAN_EAGERLY, FlagKind.RECOMPILES)  # These matter on a loser too.
+_HOW_IT_IS_CALLED = (
+    "It is called as function(*inputs, **config). Wrap a factory, as in lambda x, **config: "
+    "factory(**config)(x). Where it launches an autotuned kernel, pass that kernel as the space=."
+)
 _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 400
 
 
@@ -67,9 +73,10 @@ def why_no_winner(contest: Contest) -> str:
         for name, row in list(examples.items())[:_EXAMPLES]
     ]
     opening = f"No configuration is right{place}: {tally(rows)}."
-    return "\n".join(
-        [f"{opening} Mend the function or the reference, or change the space.", *lines]
-    )
+    advice = "Mend the function or the reference, or change the space."
+    if all(re.match("TypeError: .*(multiple values|positional argument)", x.message) for x in rows):
+        advice = _HOW_IT_IS_CALLED
+    return "\n".join([f"{opening} {advice}", *lines])
 
 
 def outcome(contest: Contest) -> str:
@@ -94,8 +101,13 @@ def outcome(contest: Contest) -> str:
 def doubts(contest: Contest) -> list[str]:
     """Reasons to think that the winner is not right, or has not won fairly."""
     standings = contest.standings
-    flags = [flag for point in standings.finalists[:1] for flag in standings.rows[point].flags]
-    texts = [flag.text for flag in flags if flag.kind in _UNPROVEN]
+    timed = [standings.rows[point].flags for point in standings.ranking()]
+    unproven = set(_UNPROVEN)
+    # Where all of them work in place, that is what the function is for.
+    if not all(any(x.kind == FlagKind.OVERWRITES_INPUT for x in flags) for flags in timed):
+        unproven.add(FlagKind.OVERWRITES_INPUT)
+    texts = [flag.text for flag in _winners_flags(contest) if flag.kind in unproven]
+    texts += [flag.text for flags in timed for flag in flags if flag.kind in _MISTIMED][:1]
     return texts + [_MIXED_DTYPES] * standings.has_mixed_dtypes
 
 
@@ -104,10 +116,8 @@ def tell_the_report(name: str, contests: Sequence[Contest]) -> None:
     rows = [row for contest in contests for row in contest.standings.rows.values()]
     bugs = [row for row in rows if status(row) not in (*PASSED, "skipped", CANNOT_LAUNCH)]
     found = [["configurations", "failures", tally(bugs)]] if bugs else []
-    for contest in contests:
-        standings = contest.standings
-        flags = [flag for point in standings.finalists[:1] for flag in standings.rows[point].flags]
-        found += [["the winner", x.kind, x.text] for x in flags if x.casts_doubt_on_speed]
+    flags = [flag for contest in contests for flag in _winners_flags(contest)]
+    found += [["the winner", x.kind, x.text] for x in flags if x.casts_doubt_on_speed]
     lost = [each for each in contests if has_failed(each) or not each.is_over]
     tell_report(
         experiment=name,
@@ -115,6 +125,11 @@ def tell_the_report(name: str, contests: Sequence[Contest]) -> None:
         failures=[["the tuning", "failed", outcome(contest)] for contest in lost],
         doubts=found,
     )
+
+
+def _winners_flags(contest: Contest) -> list[Flag]:
+    standings = contest.standings
+    return [flag for point in standings.finalists[:1] for flag in standings.rows[point].flags]
 
 
 def _place(contest: Contest) -> str:

@@ -54,6 +54,15 @@ def test_a_stopped_search_resumes_and_a_finished_one_is_played_back(tmp_path, mo
         run(function=lambda x, a, b: x * 2)
 
 
+def test_a_store_tells_values_apart_that_print_alike(tmp_path):
+    def run(value):
+        return wb.tune(lambda x, a: x * a, {"a": [value]}, store=tmp_path, **DOUBLING | QUICK)
+
+    assert run(2).best() == {"a": 2}
+    with pytest.raises(ValueError, match="No configuration is right"):
+        run("2")
+
+
 def test_a_crash_or_a_hang_costs_one_configuration():
     @functools.cache  # As a kernel factory is, in a place from which no worker can import it.
     def make(kind):

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+from contextlib import nullcontext
 
 import matplotlib.pyplot as plt
 import pytest
@@ -84,7 +85,17 @@ def test_one_that_is_wrong_in_any_case_does_not_survive():
     assert [config.kwargs["BLOCK"] for config in tuning.triton_configs(n=256)] == [64, 128]
 
 
-@pytest.mark.parametrize("style", ["unchanged", "keywords", "bare kernel", "list", "heuristics"])
+class Doubling(torch.autograd.Function):
+    """Its `apply` seems to take any keyword."""
+
+    @staticmethod
+    def forward(ctx, x, kernel):
+        return launch(x, kernel)
+
+
+@pytest.mark.parametrize(
+    "style", ["unchanged", "keywords", "autograd", "bare kernel", "list", "heuristics"]
+)
 def test_the_candidates_of_an_autotuned_kernel(style):
     hooked = []
     kernel = autotuned(128, 64, pre_hook=lambda arguments: hooked.append(arguments["BLOCK"]))
@@ -92,11 +103,13 @@ def test_the_candidates_of_an_autotuned_kernel(style):
     function, space = {
         "unchanged": (lambda x: launch(x, kernel), kernel),
         "keywords": (lambda x, **config: launch(x, kernel, **config), kernel),
+        "autograd": (wb.Variant(Doubling.apply, prepare=lambda x: (x, kernel)), kernel),
         "bare kernel": (launch, kernel),
         "list": (lambda x, BLOCK: launch(x, BLOCK=BLOCK), kernel.configs),
         "heuristics": (lambda x: launch(x, outer), outer),
     }[style]
-    tuning = tune(function, space)
+    with pytest.warns(match="pre_hook.*is not run") if style == "list" else nullcontext():
+        tuning = tune(function, space)
     assert list(zip(tuning.frame.BLOCK, tuning.frame.status, strict=True)) == [
         (128, "wrong"),
         (64, "untimed"),
@@ -104,11 +117,35 @@ def test_the_candidates_of_an_autotuned_kernel(style):
     assert tuning.triton_configs()[0] is kernel.configs[1]
     assert set(hooked) == (set() if style in ("bare kernel", "list") else {64, 128})
     assert (len(kernel.configs), kernel.cache, "run" in vars(kernel)) == (2, {}, False)
+    assert "run" not in vars(double)
 
 
-def test_a_function_that_ignores_the_autotuned_kernel_is_not_taken_for_its_candidates():
-    with pytest.raises(ValueError, match="neither launched the kernel"):
-        tune(lambda x: x + x, autotuned(32, 64))
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x + x, "did not launch double"),
+        (lambda x, **ignored: x + x, "did not launch double"),
+        (lambda x, **ignored: launch(x, BLOCK=64), "past its tuner, with BLOCK=64"),
+        (lambda x, BLOCK: launch(x, BLOCK=BLOCK), "past its tuner, with num_warps=4"),
+    ],
+)
+def test_a_candidate_that_was_never_launched_does_not_pass(function, words):
+    with pytest.raises(ValueError, match=words):
+        tune(function, autotuned(32, num_warps=64))
+
+
+def test_a_store_does_not_lend_one_kernel_the_rows_of_another(tmp_path):
+    kernel, other = autotuned(64), triton.autotune([triton.Config({"BLOCK": 64})], ["n"])(centre)
+    function = wb.Variant(lambda x: launch(x, kernel), version=1)
+    assert tune(function, kernel, store=tmp_path).triton_configs() == kernel.configs
+    with pytest.raises(ValueError, match="did not launch centre"):
+        tune(function, other, store=tmp_path)
+
+
+def test_candidates_that_would_share_a_row_are_refused():
+    configs = [triton.Config({"BLOCK": 64}, pre_hook=hook) for hook in (None, print)]
+    with pytest.raises(ValueError, match="differ only in their pre_hook"):
+        tune(launch, triton.autotune(configs, ["n"])(double))
 
 
 def test_a_kernel_in_the_wrong_place():

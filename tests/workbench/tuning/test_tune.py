@@ -1,12 +1,15 @@
 """Who wins, who ties and who is refused, on a clock that the tests control."""
 
+import functools
 from collections import Counter
 
 import matplotlib.pyplot as plt
+import numba
 import pytest
 import torch
 
 import workbench as wb
+from workbench.experiment.timing import dynamo
 
 
 def bowl(a, b):
@@ -42,6 +45,13 @@ def test_equals_are_ties_even_past_the_size_of_the_final(clock):
     tuning = clock.tune(lambda a: 2 if a < 15 else 3, {"a": range(20)})
     assert {each["a"] for each in [tuning.best(), *tuning.ties()]} == set(range(15))
     assert "14 others cannot be told from it" in repr(tuning)
+
+
+def test_luck_does_not_add_up_from_step_to_step(clock):
+    """Were each step linked by the luckiest of the last, the early ones would seem ever slower."""
+    frame = clock.tune(lambda a: 2, {"a": range(96)}, noise=0.05).frame
+    assert frame.slowdown.median() < 1.15
+    assert (frame.verdict == "slower").mean() < 0.05
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -188,6 +198,56 @@ def test_a_winner_with_an_easier_gate_is_doubted(clock):
         assert tuning.best() == {"dtype": torch.bfloat16}
 
 
+def test_a_winner_that_overwrites_its_input_is_doubted_unless_all_do(clock):
+    def answer(x, clobbers, a):
+        doubled = x + x
+        x.neg_() if clobbers else None
+        return doubled
+
+    def best(kinds):
+        space = {"clobbers": kinds, "a": [0, 1]}
+        return clock.tune(lambda clobbers, a: 4 - 2 * clobbers + a, space, answer).best()
+
+    with pytest.warns(UserWarning, match="in doubt: overwrites inputs"):
+        assert best([False, True])["clobbers"]
+    assert best([True]) == {"clobbers": True, "a": 0}
+
+
+def test_a_winner_is_doubted_if_a_rival_was_left_uncompiled(clock, monkeypatch):
+    def left_eager(call):
+        call()
+        return ["f"] * clock.calls[-1]["a"]
+
+    monkeypatch.setattr(dynamo, "functions_left_eager", left_eager)
+    with pytest.warns(UserWarning, match="in doubt: torch.compile ran f eagerly"):
+        assert clock.tune(lambda a: 2 + a, {"a": [0, 1]}).best() == {"a": 0}
+
+
+def test_a_factory_that_compiles_in_every_call_is_doubted():
+    def make(factor):
+        return numba.njit(lambda value: factor * value)
+
+    def best(factory):
+        return wb.tune(
+            lambda x, factor: x * factory(factor)(1),
+            {"factor": [2]},
+            inputs=lambda: torch.randn(8),
+            reference=lambda x: 2 * x.double(),
+            rounds=2,
+            budget=0,
+            ceilings=False,
+        ).best()
+
+    assert best(functools.cache(make)) == {"factor": 2}
+    with pytest.warns(UserWarning, match="in doubt: Numba compiles anew"):
+        best(make)
+
+
+def test_a_bare_factory_is_told_how_it_is_called():
+    with pytest.raises(ValueError, match=r"Wrap a factory, as in lambda x, \*\*config"):
+        wb.tune(lambda a: abs, {"a": [1, 2]}, inputs=lambda: torch.randn(8), reference=abs)
+
+
 def test_the_heat_map_marks_the_winner_and_hatches_failures(clock):
     def answer(x, a, b, c):
         return x * (3 if a == 0 or (a, b, c) == (1, 0, 1) else 2)
@@ -215,6 +275,8 @@ def test_users_text_stays_text(clock):
     plt.close("all")
     with pytest.raises(ValueError, match=r"'b' is not a key; choose from \['a'\]"):
         tuning.plot("a", "b")
+    with pytest.raises(ValueError, match=r"needs flops=, which wb\.tune was not given"):
+        tuning.plot_roofline()
 
 
 @pytest.mark.parametrize(
