@@ -20,6 +20,7 @@ from workbench.tensors import FLOAT_NAMES, empty
 _SLAB_ELEMENTS = 1 << 17  # judged at a time, so that the temporaries stay in cache
 _TERM_ROUNDINGS = 10
 """A term may be rounded twice in each operand and once as a product, and Σ|t| is at most 2 H."""
+_DEVIATIONS = 4
 _FLOAT64_EXPONENT = 0x7FF << 52
 
 
@@ -68,6 +69,12 @@ class Problem:
         return with_tensor_scales(self.terms, self.a, self.b, self.groups)
 
     @cached_property
+    def tensor_scales(self) -> torch.Tensor:
+        """Their product, for each output."""
+        factors = with_tensor_scales(Epilogue(), self.a, self.b, self.groups).factors
+        return factors[-1] if factors else torch.ones((), dtype=torch.float64).expand(self.shape)
+
+    @cached_property
     def sums(self) -> torch.Tensor:
         return self._sums_of(self.a, self.b)
 
@@ -94,6 +101,17 @@ class Problem:
         part = next(_slabs(self.shape))
         sizes = self.exact(part).to(dtype).abs()
         return float(((sizes > 0) & (sizes <= self._sum_error(part))).double().mean())
+
+    def overflows(self, output: torch.Tensor) -> int:
+        """How many elements are inf or NaN where the exact result, rounded, is finite."""
+        if not output.numel() or all(map(math.isfinite, output.aminmax())):
+            return 0
+        return int((self.exact().to(output.dtype).isfinite() & ~output.isfinite()).sum())
+
+    def with_random_roundings(self) -> "Problem":
+        """Under the bound for roundings of random sign, which grows with the root of K."""
+        roundoff = self.accumulator.roundoff * min(1, _DEVIATIONS / math.sqrt(self.a.shape[-1] + 1))
+        return replace(self, accumulator=replace(self.accumulator, roundoff=roundoff))
 
     def exact(self, part: Any = ...) -> torch.Tensor:
         sums = self.sums[part]
@@ -131,7 +149,8 @@ class Problem:
         # The exact result's own epilogue rounds too.
         relative = max(relative, (roundings + 1) * 2.0**-52)
         reach.add_(sum_error, alpha=1 + 1 / relative)
-        return unsigned(epilogue, part).apply(reach).mul_(relative)
+        # An infinite term settles the result, as relu(-inf) does, and leaves nothing to round.
+        return unsigned(epilogue, part).apply(reach).mul_(relative).nan_to_num_(0, 0)
 
     def _reach(self, part: Any) -> torch.Tensor:
         """The largest partial sum of any order: that of all the terms of one sign."""
@@ -146,7 +165,9 @@ class Problem:
         sums, sizes = self.sums[part], self._magnitudes[part]
         limit = torch.finfo(self.accumulator.dtype).max
         limit /= 1 + self.a.shape[-1] * self.accumulator.roundoff
-        up, down = ((sizes + sign * sums) / 2 > limit for sign in (1, -1))
+        # The values count: without its tensor scale, any NVFP4 sum would overflow float16.
+        gain = self.tensor_scales[part].abs()
+        up, down = (gain * (sizes + sign * sums) / 2 > limit for sign in (1, -1))
         for possible, value in ((up, math.inf), (down, -math.inf), (up & down, math.nan)):
             result = self.epilogue.apply(torch.full_like(sums, value), part)
             honest |= possible & ((found == result) | (found.isnan() & result.isnan()))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -214,16 +215,16 @@ def _narrow_accumulator(problem: Problem, output: torch.Tensor, errors: torch.Te
     steps |= {math.ceil(k / splits) for splits in range(1, 9)}
     screen = _Replay(Sample.of(problem, errors, _SCREEN_SIDE), problem, output, errors)
     for step in sorted((step for step in steps if k <= step * _MAX_REPLAY_STEPS), reverse=True):
-        for rounding in _ROUNDINGS:
-            if screen.explained(step, *rounding) is None:
+        for (dtype, step_dtype), gain in product(_ROUNDINGS, screen.gains):
+            if screen.explained(step, dtype, step_dtype, gain) is None:
                 continue
             side = math.isqrt(_REPLAYED_ADDITIONS // math.ceil(k / step))
             wide = _Replay(Sample.of(problem, errors, side), problem, output, errors)
-            if (wide.explained(step, *rounding) or 0) >= _EVIDENCE_BITS:
+            if (wide.explained(step, dtype, step_dtype, gain) or 0) >= _EVIDENCE_BITS:
                 when = f"after every {step} of K = {k} elements"
                 if step == k:
                     when = "at its end; if the kernel wrote that dtype, pass its output unconverted"
-                return f"the sum is rounded to {str(rounding[0]).removeprefix('torch.')} {when}"
+                return f"the sum is rounded to {str(dtype).removeprefix('torch.')} {when}"
     return None
 
 
@@ -234,15 +235,20 @@ class _Replay:
         self._right, self._found = sample.of_problem(problem), sample.of_output(output)
         self._wrong = sample.of_output(errors) > 1
         self._decoded = [unscaled_values(side).T for side in (self._right.a, self._right.b)]
+        # A kernel may apply the tensor scales after the sum, or before it.
+        self.gains = dict.fromkeys((1.0, float(self._right.tensor_scales[0, 0])))
 
-    def explained(self, step: int, dtype: torch.dtype, step_dtype: torch.dtype) -> float | None:
+    def explained(
+        self, step: int, dtype: torch.dtype, step_dtype: torch.dtype, gain: float
+    ) -> float | None:
         """The bits of evidence for this accumulator, or None if it gives another output."""
         right, found = self._right, self._found
         total = torch.zeros(found.shape, dtype=dtype)
         for sums in self._step_sums(step):
-            for addend in sums.to(step_dtype):
+            for addend in sums.mul_(gain).to(step_dtype):
                 total += addend
-        suspect = _Replayed(right.a, right.b, right.terms, right.accumulator, None, total.double())
+        given = total.double() / gain
+        suspect = _Replayed(right.a, right.b, right.terms, right.accumulator, None, given)
         missed, result = suspect.errors(found) > 1, suspect.exact()
         tipped = 4 * torch.finfo(dtype).eps * result.nan_to_num(0, 0, 0).abs().max()
         is_near = ((found - result).abs() <= tipped)[missed].all()

@@ -8,7 +8,7 @@ import torch
 
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
-from workbench.mx.checking.diagnosis import Finding, diagnose
+from workbench.mx.checking.diagnosis import Finding, Sample, diagnose
 from workbench.mx.checking.report import Report, percent
 from workbench.mx.epilogue import Values
 from workbench.mx.matmul import TermsFor, checked_product
@@ -77,11 +77,18 @@ def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Repo
     errors = problem.errors(output)
     count = errors.numel()
     error = float(errors.max()) if count else 0.0
+    if error <= 1 and (overflows := problem.overflows(output)):
+        message = (
+            f"Passed: but {overflows:,} of {count:,} elements are inf or NaN where the exact "
+            "result is finite. This proves little: a sum in that accumulator can overflow here. "
+            "Test with smaller values."
+        )
+        return Report(True, None, message, error, 0.0, _worst(errors) if error else None, errors)
     if error == 0:
         message = f"Passed: all {count:,} elements are the exact result, rounded."
         return Report(True, None, message, 0.0, 0.0, None, errors)
 
-    worst = tuple(int(i) for i in np.unravel_index(errors.numpy().argmax(), errors.shape))
+    worst = _worst(errors)
     spot = tuple(slice(index, index + 1) for index in worst)
     example = (
         f"The worst, at {list(worst)}, is {float(output[spot]):.9g} for an exact "
@@ -96,6 +103,7 @@ def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Repo
                 f" This proves little: the worst case is so wide here that 0 would pass for about "
                 f"{blind:.0%} of the elements. Test at a smaller K, or with closer scales."
             )
+        message += _doubt(problem, output, errors, terms_for)
         return Report(True, None, message, error, 0.0, worst, errors)
 
     bad = int((errors > 1).sum())
@@ -110,6 +118,28 @@ def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Repo
             "same output; wb.mx.revealing_operands tells them apart."
         )
     return Report(False, first.cause, message, error, bad / count, worst, errors)
+
+
+def _worst(errors: torch.Tensor) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(errors.numpy().argmax(), errors.shape))
+
+
+def _doubt(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
+) -> str:
+    """At a large K the worst case has room for small mistakes, which rounding seldom needs."""
+    likely = problem.with_random_roundings()
+    if errors.max() <= likely.accumulator.roundoff / problem.accumulator.roundoff:
+        return ""
+    sample = Sample.of(problem, errors)
+    if sample.of_problem(likely).errors(sample.of_output(output)).max() <= 1:
+        return ""
+    findings = diagnose(likely, output, likely.errors(output), terms_for)
+    fit = f", and {findings[0].cause} reproduces them: {findings[0].detail}" if findings else ""
+    return (
+        f" Be wary: the errors are larger than roundings of random sign give{fit}. Confirm on "
+        "wb.mx.revealing_operands, or at a smaller K."
+    )
 
 
 def _misshapen(problem: Problem, output: torch.Tensor) -> Report:

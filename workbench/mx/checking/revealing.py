@@ -42,7 +42,8 @@ def revealing_operands(
     groups: int | None = None,
 ) -> tuple[Any, Any]:
     """Random `a` [m, k] and `b` [n, k] on which each mistake that `check` knows gives its own
-    wrong output, given over 32 rows, and four blocks or more.
+    wrong output, given over 32 rows, and four blocks or more. The exception is `operands_rounded`,
+    since 16 bits hold these values.
 
     `format` is a block format, the dtype of a plain tensor, or a pair for `a` and `b`. With
     `groups`, `b` is [groups, n, k]. Scales differ from block to block, and the values are as varied

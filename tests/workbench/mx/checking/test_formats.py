@@ -176,3 +176,43 @@ def test_inf_and_nan_must_stand_where_they_belong():
     flipped[2], spread[3, 0] = -output[2], math.inf
     for wrong in (output.nan_to_num(), flipped, spread):
         assert not mx.check(wrong, a, b)
+
+
+def normal_nvfp4(k):
+    torch.manual_seed(0)
+    return (mx.quantize(torch.randn(rows, k), format="nvfp4") for rows in (40, 33))
+
+
+def test_only_the_values_may_overflow_the_accumulator():
+    a, b = normal_nvfp4(256)
+    inf = torch.full((40, 33), math.inf)
+    assert not mx.check(inf, a, b, accumulator=torch.float16)
+    report = mx.check(inf, replace(a, tensor_scale=1e3), b, accumulator=torch.float16)
+    assert report.ok
+    assert "1,320 of 1,320 elements are inf or NaN" in report.message
+
+
+@pytest.mark.parametrize("terms", [{"bias": -math.inf}, {"c": math.inf, "beta": -1}], ids=str)
+def test_a_masked_output_has_no_tolerance(terms):
+    a, b = normal_nvfp4(64)
+    for value in (0.0, 1.0, math.inf):
+        report = mx.check(torch.full((40, 33), value), a, b, activation="relu", **terms)
+        assert report.ok == (value == 0)
+
+
+def test_a_mistake_that_hides_in_the_worst_case_is_called_out():
+    a, b = normal_nvfp4(8192)
+    report = mx.check(product(a, b.dequantize(BF16)), a, b)
+    assert report.ok
+    assert "operands_rounded reproduces them" in report.message
+    for output in (product(a, b), product(a, b).to(BF16), one_term_at_a_time(a, b)):
+        assert "Be wary" not in mx.check(output, a, b).message
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_a_narrow_accumulator_with_the_tensor_scales_in_it(dtype):
+    a, b = normal_nvfp4(256)
+    total = torch.zeros(40, 33, dtype=dtype)
+    for x, y in zip(*(side.dequantize().split(32, 1) for side in (a, b)), strict=True):
+        total += x @ y.T
+    assert_named("low_precision_accumulator", total.float(), a, b)
