@@ -1,6 +1,6 @@
 """Block formats: small floats along K, and a scale for each block of them."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from workbench.arguments import as_integer, require_choice
 from workbench.formats.elements import E2M1, E2M3, E3M2, E4M3, E5M2, ElementFormat
@@ -42,6 +42,8 @@ MXFP4 = FORMATS["mxfp4"]
 def checked_format(format: str | BlockFormat, name: str = "format") -> BlockFormat:
     if isinstance(format, BlockFormat):
         return format
+    if isinstance(format, dict):  # as `dataclasses.asdict` leaves an MXTensor's
+        format = next((each.name for each in FORMATS.values() if asdict(each) == format), format)
     require_choice(name, format, FORMATS)
     return FORMATS[format]
 

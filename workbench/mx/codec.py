@@ -9,7 +9,7 @@ from workbench.formats.scales import RECIPES, SCALE_RULES
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.codec.plan import plan_quantize
 from workbench.kernels.cpu.runtime import fork_safe, thread_count
-from workbench.mx.parts import Bytes, as_tensor_scale
+from workbench.mx.parts import Bytes, as_tensor_scale, is_wrapper
 from workbench.mx.tensor import MXTensor
 from workbench.tensors import as_tensor, empty, float_name
 from workbench.tracing import untraceable
@@ -35,12 +35,22 @@ def quantize(
     `tensor_scale` comes from `x`'s largest magnitude unless it is given. A block that holds NaN
     or inf becomes NaN.
     """
+    if is_wrapper(x) or isinstance(x, MXTensor):
+        raise TypeError(
+            f"x is a {type(x).__name__}; pass its plain values, such as x.dequantize()."
+        )
+    if isinstance(block, str):
+        raise TypeError(f"block = {block!r} is not an integer; name a format with format=.")
     tensor = as_tensor("x", x).detach()
     float_name("x's dtype", tensor.dtype)
     format = checked_format(format)
     block = format.block if block is None else checked_block(block)
     rules = RECIPES if format.has_tensor_scale else SCALE_RULES
     scale_rule = next(iter(rules)) if scale_rule is None else scale_rule
+    if scale_rule not in tuple(rules) and scale_rule in (*RECIPES, *SCALE_RULES):
+        raise ValueError(
+            f"scale_rule = {scale_rule!r} is not for {format}; use {', '.join(rules)}."
+        )
     require_choice("scale_rule", scale_rule, rules)
     if tensor.ndim == 0:
         raise ValueError("x has no axes; blocks run along the last one, so pass a row at least.")

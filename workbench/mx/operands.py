@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from workbench.formats.blocks import FORMATS
-from workbench.mx.parts import require_values
+from workbench.mx.parts import as_narrow_tensor, is_wrapper, require_values
 from workbench.mx.scale_orders import unswizzle_scales
 from workbench.mx.tensor import MXTensor
-from workbench.tensors import as_tensor
 
 Operand: TypeAlias = MXTensor | torch.Tensor
 OperandLike: TypeAlias = Operand | np.ndarray
@@ -35,11 +34,11 @@ TORCHAO_ELEMENTS = {
 def as_operand(name: str, value: object) -> Operand:
     if isinstance(value, MXTensor):
         return value
-    if hasattr(value, "__tensor_flatten__"):  # A wrapper has a float dtype, but not its memory.
+    if is_wrapper(value):
         return _from_torchao(name, value)
     if not isinstance(value, torch.Tensor | np.ndarray):
         raise TypeError(f"{name} is a {type(value).__name__}; pass an MXTensor or a tensor.")
-    tensor = as_tensor(name, value)
+    tensor = as_narrow_tensor(name, value)
     if tensor.dtype not in PLAIN_DTYPES:
         packed = f"wrap packed codes with wb.mx.MXTensor({name}, scales)"
         real = f"pass wb.mx.quantize({name}), or convert it as your kernel does"

@@ -38,9 +38,24 @@ def checked_sizes(shape: Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
+def is_wrapper(value: object) -> bool:
+    """Such a tensor, as torchao's are, has a float dtype but not its memory."""
+    return hasattr(value, "__tensor_flatten__")
+
+
+def as_narrow_tensor(name: str, value: object) -> torch.Tensor:
+    """Also takes arrays of ml_dtypes' float8 types, which torch has under the same names."""
+    if isinstance(value, np.ndarray) and value.dtype.name.startswith("float8"):
+        dtype = getattr(torch, value.dtype.name, None)
+        if dtype is None:
+            raise TypeError(f"{name} has dtype {value.dtype}, which torch lacks; use bfloat16.")
+        return as_tensor(name, value.view(np.uint8)).view(dtype)
+    return as_tensor(name, value)
+
+
 def as_bytes(name: str, value: Bytes, *dtype_names: str) -> torch.Tensor:
     """`value` is uint8, or has one of the dtypes named."""
-    tensor, allowed = as_tensor(name, value), dict.fromkeys(("uint8", *dtype_names))
+    tensor, allowed = as_narrow_tensor(name, value), dict.fromkeys(("uint8", *dtype_names))
     if (given := str(tensor.dtype).removeprefix("torch.")) not in allowed:
         fitting = [
             f'format="{each.name}"'
@@ -48,6 +63,8 @@ def as_bytes(name: str, value: Bytes, *dtype_names: str) -> torch.Tensor:
             if given == (each.element if name == "data" else each.scale).dtype_name
         ]
         advice = "To encode real numbers, call wb.mx.quantize."
+        if not tensor.is_floating_point():
+            advice = "If it holds the packed bytes, use .view(torch.uint8)."
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; pass torch.{' or torch.'.join(allowed)}. "
             + (f"That dtype belongs to {' or '.join(fitting)}." if fitting else advice)
@@ -63,7 +80,7 @@ def as_tensor_scale(
         return None
     if not format.has_tensor_scale:
         raise ValueError(f"tensor_scale is given, but {format} has none; pass it to gemm as alpha.")
-    if isinstance(value, Real | np.generic) and not isinstance(value, bool):
+    if isinstance(value, Real | np.generic | list | tuple) and not isinstance(value, bool):
         value = np.array(value, np.float64)
     scale, batch = as_tensor("tensor_scale", value).detach(), data.shape[:-2]
     if not scale.is_floating_point():

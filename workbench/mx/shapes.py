@@ -24,16 +24,18 @@ def output_shape(a: Operand, b: Operand, *, is_grouped: bool = False) -> tuple[i
                 f"{name} has shape {tuple(operand.shape)}; pass a matrix, {name}[None]."
             )
     if a.shape[-1] != b.shape[-1]:
+        is_transposed = isinstance(b, torch.Tensor) and b.shape[-2] == a.shape[-1]
+        hint = ": b.mT, if b is [K, N]" if is_transposed else ""
         raise ValueError(
-            f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass [M, K] and [N, K]."
+            f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass [M, K] and [N, K]{hint}."
         )
     if a.shape[-1] > MAX_K:
         raise ValueError(f"K = {a.shape[-1]} is past the limit of 2^24; split the sum.")
-    are_packed = isinstance(a, MXTensor) and isinstance(b, MXTensor)
-    if are_packed and (_is_unscaled(a) != _is_unscaled(b)):
+    if isinstance(a, MXTensor) and isinstance(b, MXTensor) and _is_unscaled(a) != _is_unscaled(b):
+        name, unscaled = ("b", a) if _is_unscaled(a) else ("a", b)
         raise ValueError(
-            f"only {'b' if _is_unscaled(a) else 'a'} has scales; give both sides scales "
-            "(byte 127 is 1), or neither."
+            f"only {name} has scales; give both sides scales "
+            f"(byte {unscaled.format.scale.one} is 1), or neither."
         )
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} and b on {b.device}; move one with .to(device).")
@@ -84,5 +86,5 @@ def group_of_each_row(offsets: Offsets, rows: int, groups: int) -> torch.Tensor:
     return torch.from_numpy(np.arange(groups).repeat(counts))
 
 
-def _is_unscaled(operand: Operand) -> bool:
-    return isinstance(operand, MXTensor) and operand.scales is None
+def _is_unscaled(operand: MXTensor) -> bool:
+    return operand.scales is None

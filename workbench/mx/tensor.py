@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from workbench.formats.blocks import (
+    FORMATS,
     MXFP4,
     BlockFormat,
     check_whole_blocks,
@@ -196,6 +197,14 @@ class MXTensor:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The format goes by name, so that `torch.load` need trust no class but this one."""
+        is_listed = FORMATS.get(self.format.name) == self.format
+        return vars(self) | {"format": self.format.name if is_listed else self.format}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, format=checked_format(state.get("format", MXFP4)))
 
     def __repr__(self) -> str:
         scaling = "unscaled" if self.scales is None else f"block={self.block}"

@@ -4,6 +4,8 @@ import torch
 
 from workbench.codegen.launching import launching
 from workbench.formats.blocks import MXFP4
+from workbench.mx.operands import as_operand
+from workbench.mx.parts import is_wrapper
 from workbench.mx.shapes import output_shape
 from workbench.mx.tensor import MXTensor
 from workbench.tracing import untraceable
@@ -22,6 +24,7 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
     sm_100 and gfx950 use their scaled FP4 instructions. Elsewhere the kernel decodes to bf16.
     On CPU tensors it runs in the emulator.
     """
+    a, b = _as_packed("a", a), _as_packed("b", b)
     operands = [*_data_and_scales("a", a), *_data_and_scales("b", b)]
     shape = output_shape(a, b)
     if out_dtype not in _OUT_DTYPES:
@@ -38,9 +41,14 @@ def gpu_gemm(a: MXTensor, b: MXTensor, *, out_dtype: torch.dtype = torch.float32
     return out
 
 
-def _data_and_scales(name: str, operand: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _as_packed(name: str, value: object) -> MXTensor:
+    operand = as_operand(name, value) if is_wrapper(value) else value
     if not isinstance(operand, MXTensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; make it with wb.mx.quantize.")
+    return operand
+
+
+def _data_and_scales(name: str, operand: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
     if operand.format != MXFP4:
         raise ValueError(f"{name} is {operand.format}; this kernel takes mxfp4, so use wb.mx.gemm.")
     if len(operand.shape) != 2 or max(operand.shape) > _MAX_SIDE:

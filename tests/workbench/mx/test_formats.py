@@ -1,8 +1,9 @@
 """The API around the other formats: tensor scales, groups, torchao's tensors and refusals."""
 
+import io
 import pickle
 import tracemalloc
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import pairwise
 
 import numpy as np
@@ -160,6 +161,33 @@ def test_an_experiment_takes_these_operands():
     assert "tensor_scale_ignored" in results.frame.message[1]
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_a_tensor_survives_a_safe_load_and_asdict(format):
+    tensor, file = mx.quantize(torch.randn(N, K), format=format), io.BytesIO()
+    torch.save(tensor, file)
+    file.seek(0)
+    with torch.serialization.safe_globals([mx.MXTensor]):
+        loaded = torch.load(file, weights_only=True)
+    for copy in (loaded, mx.MXTensor(**asdict(tensor))):
+        assert copy.format is tensor.format
+        assert torch.equal(copy.dequantize(), tensor.dequantize())
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
+def test_numpy_float8_is_an_operand(name):
+    a, b = torch.randn(3, K).to(getattr(torch, name)), nvfp4(N, K)
+    array = a.float().numpy().astype(getattr(pytest.importorskip("ml_dtypes"), name))
+    assert_same_bits(mx.gemm(array, b), mx.gemm(a, b))
+
+
+def test_torchaos_tensors_elsewhere():
+    theirs = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    x = theirs.MXTensor.to_mx(torch.randn(N, K), torch.float4_e2m1fn_x2)
+    assert mx.check(mx.gpu_gemm(x, x), x, x)
+    with pytest.raises(TypeError, match=r"x\.dequantize"):
+        mx.quantize(x)
+
+
 X, A, GROUPS = torch.ones(2, K), torch.ones(13, K).bfloat16(), nvfp4(3, N, K)
 FP8 = mx.quantize(X, format="mxfp8_e4m3")
 
@@ -170,6 +198,12 @@ FP8 = mx.quantize(X, format="mxfp8_e4m3")
         (lambda: mx.quantize(X, format="mxfp8"), ValueError, "use mxfp4, nvfp4, mxfp8_e4m3"),
         (lambda: mx.quantize(X, scale_rule="modelopt"), ValueError, "use floor, even"),
         (lambda: nvfp4(2, K, scale_rule="floor"), ValueError, "use torchao, modelopt"),
+        (lambda: nvfp4(2, K, scale_rule="ceil"), ValueError, "is not for nvfp4"),
+        (lambda: mx.quantize(X, "nvfp4"), TypeError, "with format="),
+        (lambda: nvfp4(3, 2, K, tensor_scale=[1, 2]), ValueError, "one a matrix"),
+        (lambda: mx.MXTensor(FP8.data.view(torch.int8), None), TypeError, r"view\(torch.uint8"),
+        (lambda: mx.gemm(FP8, replace(GROUPS, scales=None)), ValueError, "byte 56 is 1"),
+        (lambda: mx.gemm(A, A.T), ValueError, r"b\.mT"),
         (lambda: mx.quantize(X, tensor_scale=2), ValueError, "mxfp4 has none"),
         (lambda: nvfp4(2, K, tensor_scale=0), ValueError, "tensor_scale = 0 is not from"),
         (lambda: nvfp4(2, K, tensor_scale=torch.ones(2)), ValueError, "pass one number"),
