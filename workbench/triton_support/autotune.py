@@ -87,8 +87,8 @@ def pinned(function: Callable[..., Any], kernel: Any, config: Any) -> Callable[.
                 "the whole configuration, or launch the autotuned kernel."
             )
         raise ValueError(
-            f"the function did not launch {bare.fn.__name__}, which space= names. To try its "
-            "candidates on another kernel, pass its .configs."
+            f"the function did not launch {bare.fn.__name__}, which space= names (a backward "
+            "pass does not count). To try its candidates on another kernel, pass its .configs."
         )
 
     return call

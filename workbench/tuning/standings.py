@@ -28,7 +28,9 @@ class Standings:
         self.pacer: Point | None = None
         """The one that newcomers race against, which links their steps."""
         self.has_mixed_dtypes = False
+        self._lost_to: dict[Point, list[Point]] = {}
         self._beaten_by: dict[Point, list[Point]] = {}
+        """Those of them to which it lost by more than luck."""
         self._quickest: dict[Point, float] = {}
         self._lowest_median: dict[Point, float] = {}
 
@@ -55,9 +57,9 @@ class Standings:
             self._quickest[point] = min([self._quickest.get(point, math.inf), *own])
             median = statistics.median(own)
             self._lowest_median[point] = min(self._lowest_median.get(point, math.inf), median)
-            self._beaten_by[point] = [
-                rival for rival in timed if racing.is_slower(own, timed[rival], margins[rival])
-            ]
+            lost_to = [x for x in timed if racing.is_slower(own, timed[x], self._margin)]
+            beaten_by = [x for x in lost_to if racing.is_slower(own, timed[x], margins[x])]
+            self._lost_to[point], self._beaten_by[point] = lost_to, beaten_by
         # A new pacer brings its luck into every later cost, so only a clear defeat changes it.
         if self.pacer not in timed or self._beaten_by[self.pacer]:
             self.pacer = next(iter(self.ranking()), None)
@@ -68,7 +70,7 @@ class Standings:
         return sorted(timed, key=self.costs.__getitem__)
 
     def contenders(self, least: int, most: int, *, second_chances: bool = False) -> list[Point]:
-        """The first few, and then those near them that nothing has beaten.
+        """The first few, and then those near them that have lost to none.
 
         Second chances go to those with the quickest single samples, which no stall can spoil.
         """
@@ -77,7 +79,7 @@ class Standings:
             : _SECOND_CHANCES * second_chances
         ]
         near = (x for x in ranked[least:] if self.costs[x] < _OUT_OF_REACH * self.costs[ranked[0]])
-        unbeaten = (point for point in near if not self._is_beaten(point))
+        unbeaten = (point for point in near if not self._any_is_right(self._lost_to[point]))
         return list(dict.fromkeys([*ranked[:least], *quickest, *unbeaten]))[:most]
 
     def slowdown(self, point: Point) -> float:
@@ -96,7 +98,7 @@ class Standings:
         if point == (winner := self.finalists[0]):
             return "best"
         if point not in self.finalists:
-            least = 1 if self._is_beaten(point) else racing.CLEARLY_SLOWER
+            least = 1 if self._any_is_right(self._beaten_by[point]) else racing.CLEARLY_SLOWER
             # Links add up their errors, so the bare times must agree.
             bare = self._quickest[point] / self._lowest_median[winner]
             return "slower" if slowdown > least + self._margin and bare > least else "unresolved"
@@ -109,9 +111,9 @@ class Standings:
         tied = (point for point in self.rows if self.verdict(point) in ("same", "unresolved"))
         return sorted(tied, key=self.slowdown)
 
-    def _is_beaten(self, point: Point) -> bool:
+    def _any_is_right(self, rivals: list[Point]) -> bool:
         """Losing to one that later proved wrong is no loss."""
-        return any(self.rows[rival].status == "ok" for rival in self._beaten_by[point])
+        return any(self.rows[rival].status == "ok" for rival in rivals)
 
 
 def _ratio(samples: list[float], rival: list[float]) -> float:

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,5 +33,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(rounds, "perf_counter", lambda: clock.now)
+    # The order of a round decides who gets which noise.
+    monkeypatch.setattr(rounds, "random", SimpleNamespace(Random=lambda: random.Random(0)))
     monkeypatch.setattr(pools, "running_threads", set)
     return clock
