@@ -106,6 +106,13 @@ class Tuning:
                 "case. To check them there, tune again with this list as the space=.",
                 stacklevel=2,
             )
+        if all(map(summary.ran_alike, contests)):
+            warnings.warn(
+                "Every configuration gave the same launches, registers and traffic. If the "
+                "function ignores its keywords, none has been checked: pass its autotuned kernel "
+                "as the space=.",
+                stacklevel=2,
+            )
         known, space = self._triton_configs, self._space
         return [known.get(space.name(x)) or as_config(space.config(x)) for x in points]
 

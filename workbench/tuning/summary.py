@@ -40,6 +40,13 @@ def has_a_right_one(contest: Contest) -> bool:
     return any(row.status in PASSED for row in contest.standings.rows.values())
 
 
+def ran_alike(contest: Contest) -> bool:
+    """Whether the emulator has seen several configurations, and no difference among them."""
+    first, *others = contest.standings.rows.values()
+    alike = (row.status == "untimed" and row.counts == first.counts for row in (first, *others))
+    return bool(others) and all(alike)
+
+
 def is_skipped(contest: Contest) -> bool:
     return contest.is_over and all(x.status == "skipped" for x in contest.standings.rows.values())
 

@@ -62,6 +62,12 @@ def test_a_target_prunes_and_names_no_winner():
     gpu.assert_ok()
 
 
+def test_a_launcher_that_ignores_its_keywords():
+    tuning = tune(lambda x, **_: launch(x, BLOCK=64), {"num_warps": [4, 64]})
+    with pytest.warns(UserWarning, match="ignores its keywords"):
+        tuning.triton_configs()
+
+
 @triton.jit
 def centre(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
     x = tl.load(x_ptr + tl.arange(0, BLOCK))
