@@ -137,10 +137,11 @@ def _evidence(
     right: Problem, suspect: Problem, found: torch.Tensor, telling: torch.Tensor
 ) -> float:
     """In bits, how rarely chance would put errors at just these places, and with these values."""
-    misses = (found - right.exact()).abs() / suspect.tolerance(found.dtype)
+    tolerance = suspect.tolerance(found.dtype)
+    misses = (found - right.exact()).abs() / tolerance
     odds = misses * (telling.numel() / max(1, int(telling.sum())))
     bits = odds.log2().nan_to_num(0).clamp(0, _EVIDENCE_BITS / 2)  # one output proves nothing
-    return float(bits[telling & (found != 0)].sum())
+    return float(bits[telling & (found.abs() > tolerance)].sum())  # Else any small value fits.
 
 
 def _is_transposed(problem: Problem, output: torch.Tensor) -> bool:

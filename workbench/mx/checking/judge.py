@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from workbench.tensors import as_tensor, float_name
 
 _UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")
 _BLIND_SHARE_WORTH_A_WARNING = 0.25
+_SHORT_FP8_BITS = 14
 
 
 @fork_safe
@@ -101,7 +103,8 @@ def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Repo
         if (blind := problem.blind_share(output.dtype)) >= _BLIND_SHARE_WORTH_A_WARNING:
             message += (
                 f" This proves little: the worst case is so wide here that 0 would pass for about "
-                f"{blind:.0%} of the elements. Test at a smaller K, or with closer scales."
+                f"{blind:.0%} of the elements. Test at a smaller K, or on "
+                "wb.mx.revealing_operands for this accumulator."
             )
         message += _doubt(problem, output, errors, terms_for)
         return Report(True, None, message, error, 0.0, worst, errors)
@@ -117,11 +120,29 @@ def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Repo
             f" On these operands {' and '.join(other.cause for other in others)} would give the "
             "same output; wb.mx.revealing_operands tells them apart."
         )
+    if first is _UNKNOWN and _fits_short_fp8_sums(problem, output, errors):
+        message += (
+            f" The fp8 tensor cores of sm_89 and sm_90 can lose this much. If it ran there, pass "
+            f"accumulator={_SHORT_FP8_BITS}, here and to wb.mx.revealing_operands."
+        )
     return Report(False, first.cause, message, error, bad / count, worst, errors)
 
 
 def _worst(errors: torch.Tensor) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(errors.numpy().argmax(), errors.shape))
+
+
+def _worst_would_pass(other: Problem, output: torch.Tensor, errors: torch.Tensor) -> bool:
+    sample = Sample.of(other, errors)
+    return bool(sample.of_problem(other).errors(sample.of_output(output)).max() <= 1)
+
+
+def _fits_short_fp8_sums(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> bool:
+    sides = problem.a, problem.b
+    if not all(isinstance(side, torch.Tensor) and side.itemsize == 1 for side in sides):
+        return False
+    short = replace(problem, accumulator=Accumulator.of(_SHORT_FP8_BITS))
+    return _worst_would_pass(short.with_random_roundings(), output, errors)
 
 
 def _doubt(
@@ -131,8 +152,7 @@ def _doubt(
     likely = problem.with_random_roundings()
     if errors.max() <= likely.accumulator.roundoff / problem.accumulator.roundoff:
         return ""
-    sample = Sample.of(problem, errors)
-    if sample.of_problem(likely).errors(sample.of_output(output)).max() <= 1:
+    if _worst_would_pass(likely, output, errors):
         return ""
     findings = diagnose(likely, output, likely.errors(output), terms_for)
     fit = f", and {findings[0].cause} reproduces them: {findings[0].detail}" if findings else ""

@@ -1,4 +1,4 @@
-"""Operands on which mistakes show, and which float32 adds exactly."""
+"""Operands on which mistakes show, and which the accumulator adds exactly."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -9,14 +9,13 @@ import torch
 from workbench.arguments import as_integer
 from workbench.formats.blocks import BlockFormat, check_whole_blocks, checked_block, checked_format
 from workbench.formats.elements import ElementFormat
+from workbench.mx.checking.bound import Accumulator
 from workbench.mx.checking.quanta import magnitudes, quantum_of_each_row, unscaled_values
 from workbench.mx.operands import PLAIN_DTYPES, Operand
 from workbench.mx.tensor import MXTensor
 
 FormatLike: TypeAlias = str | BlockFormat | torch.dtype
 
-_MOST_REACH = 2**25
-"""For the product of two rows' norms, in quanta. Their terms of one sign come to under half."""
 _TENSOR_SCALES = (0.375, 0.75)
 """No power of two, so that leaving one out or inverting it looks like nothing else."""
 
@@ -40,6 +39,7 @@ def revealing_operands(
     seed: int = 0,
     format: FormatLike | tuple[FormatLike, FormatLike] = "mxfp4",
     groups: int | None = None,
+    accumulator: torch.dtype | int = torch.float32,
 ) -> tuple[Any, Any]:
     """Random `a` [m, k] and `b` [n, k] on which each mistake that `check` knows gives its own
     wrong output, given over 32 rows, and four blocks or more. The exception is `operands_rounded`,
@@ -47,7 +47,7 @@ def revealing_operands(
 
     `format` is a block format, the dtype of a plain tensor, or a pair for `a` and `b`. With
     `groups`, `b` is [groups, n, k]. Scales differ from block to block, and the values are as varied
-    as float32 can add exactly at this k.
+    as `accumulator`, which is `check`'s, can add exactly at this k.
     """
     sizes = {"m": m, "n": n, "k": k, "seed": seed, "groups": groups or 0}
     for name, value in sizes.items():
@@ -61,11 +61,13 @@ def revealing_operands(
         if isinstance(maker.format, BlockFormat):
             check_whole_blocks(k, maker.block)
 
+    # For the product of two rows' norms, in quanta. Their terms of one sign come to under half.
+    most_reach = 2 << Accumulator.of(accumulator).bits
     steps = [0, 0]
     while True:
         reaches = [x.typical_size(_VARIETIES[step]) for x, step in zip(makers, steps, strict=True)]
         open_sides = [side for side in (0, 1) if steps[side] < len(_VARIETIES) - 1]
-        if k * math.prod(reaches) <= _MOST_REACH or not open_sides:
+        if k * math.prod(reaches) <= most_reach or not open_sides:
             break
         steps[max(open_sides, key=reaches.__getitem__)] += 1
     random, shapes = (

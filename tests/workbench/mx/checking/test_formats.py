@@ -216,3 +216,24 @@ def test_a_narrow_accumulator_with_the_tensor_scales_in_it(dtype):
     for x, y in zip(*(side.dequantize().split(32, 1) for side in (a, b)), strict=True):
         total += x @ y.T
     assert_named("low_precision_accumulator", total.float(), a, b)
+
+
+@pytest.mark.parametrize("k", [256, 2048, 8192])
+def test_revealing_operands_for_a_short_accumulator(k):
+    a, b = mx.revealing_operands(40, 33, k, format=torch.float8_e4m3fn, accumulator=14)
+    assert mx.check(product(a, b) + 1 / 64, a, b, accumulator=14).bad_share == 1
+    assert_named("k_tail_dropped", product(a[:, :-32], b[:, :-32]), a, b, accumulator=14)
+
+
+def test_a_short_fp8_accumulator_is_suggested_only_where_it_fits():
+    a, b = (torch.randn(33, 256).to(torch.float8_e4m3fn) for _ in "ab")
+    assert "accumulator=14" in mx.check(product(a, b) * 1.0003, a, b).message
+    assert "accumulator=14" not in mx.check(product(a, b) * 1.3, a, b).message
+
+
+def test_a_cause_under_which_zero_would_pass_is_not_named():
+    half = torch.randn(8, 64).mul(1e30).bfloat16()
+    half[:, 0] = 1
+    b = mx.quantize(torch.randn(8, 64).repeat(1, 2), format="nvfp4")
+    b.scales[:, :4], b.scales[:, 4:] = 64, 80
+    assert mx.check(torch.randn(8, 8), torch.cat([half, -half], 1), b).cause == "unknown"
