@@ -16,9 +16,10 @@ RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 for parameter in RELEASED["workbench:Experiment.run"]["parameters"]:
     parameter[2] = "None" if parameter[0] == "rounds" else parameter[2]
 # These now default to the format's own, which for MXFP4 is what they were.
-for name in ("MXTensor", "quantize", "revealing_operands"):
+for name in ("MXTensor", "quantize", "revealing_operands", "save"):
     for parameter in RELEASED[f"workbench.mx:{name}"]["parameters"]:
-        parameter[2] = "None" if parameter[0] in ("block", "scale_rule") else parameter[2]
+        if parameter[0] in ("block", "scale_rule", "layout"):
+            parameter[2] = "None"
 
 
 def breaks(old, new):
