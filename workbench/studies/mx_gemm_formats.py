@@ -110,7 +110,7 @@ def working_bytes(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> float:
 
 
 def _working_bytes(case: dict[str, Any]) -> float:
-    gemm(*_operands(**case | {"m": 1, "n": 1}))  # It compiles, or loads the kernel.
+    gemm(*_operands(case["a"], case["b"], 1, 1, case["k"]))  # It compiles, or loads the kernel.
     a, b = _operands(**case)
     before = restart_peak()
     output = gemm(a, b)
