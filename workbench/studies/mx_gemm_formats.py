@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import sys
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from workbench.experiment import Experiment, Variant
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.mx.operands import Operand
 from workbench.studies.mx_gemm import Shape, shape_cases
-from workbench.studies.peak_memory import peak_bytes, restart_peak
+from workbench.studies.peak_memory import peak_bytes, restart_peak, unmap_when_freed
 
 Pair = tuple[str, str]
 """Each is a block format, or the name of a plain tensor's dtype."""
@@ -102,19 +102,20 @@ def grouped(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> Experiment:
 
 def working_bytes(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> float:
     """The most by which a product raises the peak memory, less its output, for each element of
-    its operands. A new process has no scratch yet."""
+    its operands."""
     if sys.platform != "linux":
         return math.nan
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), unmap_when_freed) as worker:
         return max(worker.map(_working_bytes, _cases(pairs, shapes)))
 
 
 def _working_bytes(case: dict[str, Any]) -> float:
-    gemm(*_operands(case["a"], case["b"], 1, 1, case["k"]))  # It compiles, or loads the kernel.
     a, b = _operands(**case)
-    before = restart_peak()
-    output = gemm(a, b)
-    return max(peak_bytes() - before - output.nbytes, 0) / (a.shape.numel() + b.shape.numel())
+    gemm(a, b)  # It compiles, or loads the kernel.
+    with ThreadPoolExecutor(1) as thread:  # A new thread has no scratch yet.
+        before = restart_peak()
+        output = thread.submit(gemm, a, b).result()
+    return (peak_bytes() - before - output.nbytes) / (a.shape.numel() + b.shape.numel())
 
 
 def _cases(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> list[dict[str, Any]]:
