@@ -1,3 +1,4 @@
+import gc
 import re
 import signal
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+gc.set_threshold(100_000)  # At the default, collecting takes a seventh of the time of compiling.
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
