@@ -1,10 +1,14 @@
 """Small experiments for the tests of the harness."""
 
+import random
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import torch
 
 import workbench as wb
+from workbench.experiment.timing import pools, rounds
 
 QUICK = {"rounds": 3, "budget": 0.01, "ceilings": False}
 
@@ -18,6 +22,14 @@ def doubling(variants=None, sizes=(8,), **changes):
         "reference": lambda x: x.double() * 2,
     }
     return wb.Experiment("doubling", **definition | changes)
+
+
+def time_by(clock, monkeypatch):
+    """Make the rounds depend on `clock.now` alone."""
+    monkeypatch.setattr(rounds, "perf_counter", lambda: clock.now)
+    # The order of a round decides who gets which noise.
+    monkeypatch.setattr(rounds, "random", SimpleNamespace(Random=lambda: random.Random(0)))
+    monkeypatch.setattr(pools, "running_threads", set)
 
 
 def by_variant(results, column="status"):

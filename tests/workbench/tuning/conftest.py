@@ -1,11 +1,10 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import workbench as wb
-from workbench.experiment.timing import pools, rounds
+from tests.experiments import time_by
 
 
 class Clock:
@@ -32,8 +31,5 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(rounds, "perf_counter", lambda: clock.now)
-    # The order of a round decides who gets which noise.
-    monkeypatch.setattr(rounds, "random", SimpleNamespace(Random=lambda: random.Random(0)))
-    monkeypatch.setattr(pools, "running_threads", set)
+    time_by(clock, monkeypatch)
     return clock

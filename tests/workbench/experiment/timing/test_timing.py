@@ -13,13 +13,12 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.experiments import by_variant, doubling
+from tests.experiments import by_variant, doubling, time_by
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.definition import Options
 from workbench.experiment.gate import entrant
 from workbench.experiment.measure import Measurer, Task
 from workbench.experiment.timing import pools, settling
-from workbench.experiment.timing import rounds as timing
 from workbench.experiment.timing.yardsticks import Yardsticks
 
 
@@ -47,9 +46,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (timing, entrant):
-        monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(pools, "running_threads", set)
+    time_by(clock, monkeypatch)
+    monkeypatch.setattr(entrant, "perf_counter", lambda: clock.now)
     return clock
 
 
