@@ -61,7 +61,7 @@ class _Rehearsal:
         )
         self.launches: list[Launch] = []
         self._put_off: list[Launch] = []
-        self._made_here: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._made_here = self.stand_in.made
         self._originals: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._unwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, str]
@@ -92,7 +92,6 @@ class _Rehearsal:
         self._spread(inputs, written)
 
     def after(self, inputs: list[torch.Tensor], new: list[torch.Tensor]) -> None:
-        self._made_here.update(_storages(new))
         self._spread(inputs, new)
 
     def catch_up(self) -> None:

@@ -351,3 +351,19 @@ def test_torchs_own_questions_about_triton(gpu):
     assert torch.utils._triton.has_triton_tma_device()
     with torch.random.fork_rng(devices=[0]):
         assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [torch, torch.cuda, torch.cuda.nvtx, torch.accelerator, torch.autograd, triton.testing],
+    ids=lambda module: module.__name__,
+)
+def test_each_fake_is_the_kind_of_thing_that_it_replaces(module):
+    def kinds():
+        members = {name: getattr(module, name) for name in list(vars(module))}
+        return {name: (inspect.isclass(x), callable(x)) for name, x in members.items()}
+
+    real = kinds()
+    with wb.emulate():
+        assert real.items() <= kinds().items()
+        assert isinstance(None, torch.cuda.CUDAGraph | torch.cuda.Stream | torch.Generator | None)

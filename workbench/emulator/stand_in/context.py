@@ -1,7 +1,9 @@
 """The stand-in that this thread is under, and who is asking it."""
 
+import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -40,6 +42,8 @@ class StandIn:
     watcher: Watcher | None = None
     is_meta: bool = False
     """Whether meta tensors stand for the GPU's, so that real ones are the host's."""
+    made: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+    """The storages that were made in the block."""
     undo: ExitStack = field(default_factory=ExitStack)
     is_eager: bool = False
     caches: dict[int, Callable[[], None]] = field(default_factory=dict)
@@ -55,6 +59,7 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
     kind = type(original) if isinstance(original, classmethod | staticmethod) else None
     usual = original.__func__ if kind else original
 
+    @functools.wraps(usual)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return usual(*args, **kwargs) if active.get() is None else wrapper(usual, *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """What `torch.cuda` and its relatives answer under the stand-in.
 
 Each name becomes a property of its module, so that other threads, and torch itself, still find
-the real thing there.
+the real thing there. A class is replaced by a class and a function by a function, since libraries
+subclass these names and use them in annotations.
 """
 
 import functools
@@ -68,6 +69,10 @@ def _no_graphs(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise EmulationError("The emulator cannot capture a CUDA graph; call the code directly.")
 
 
+class _Graph:
+    __init__ = _no_graphs
+
+
 class _Event:
     __init__ = record = wait = synchronize = _nothing
 
@@ -96,6 +101,11 @@ class _DeviceGuard(nullcontext[None]):
         super().__init__()
         if device not in (None, -1):
             _set_device(device)
+
+
+class _DeviceOf(nullcontext[None]):
+    def __init__(self, _tensor: object) -> None:
+        super().__init__()
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
@@ -161,9 +171,11 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         **dict.fromkeys(("is_initialized", "is_bf16_supported"), _always(True)),
         **dict.fromkeys(("init", "ipc_collect", "reset_max_memory_allocated"), _nothing),
         **dict.fromkeys(("device", "_DeviceGuard"), _DeviceGuard),
-        **dict.fromkeys(("stream", "device_of"), lambda _: nullcontext()),
+        "device_of": _DeviceOf,
+        "stream": lambda stream: nullcontext(),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
-        **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), _no_graphs),
+        **dict.fromkeys(("CUDAGraph", "graph"), _Graph),
+        "make_graphed_callables": _no_graphs,
         "current_device": _always(0),
         "set_device": _set_device,
         "default_stream": _always(_STREAM),

@@ -75,13 +75,15 @@ class Placement(TorchFunctionMode):
             new = [x for x in outputs if not any(storage_of(x) is storage for storage in old)]
             for tensor in new:
                 mark(tensor, side)
+            if stand_in.adopts:
+                stand_in.made.update(x for x in map(storage_of, new) if x is not None)
             if stand_in.watcher:
                 stand_in.watcher.after(inputs, new)
         return result
 
     def is_on_gpu(self, tensor: torch.Tensor) -> bool:
         side, stand_in = side_of(tensor), self._stand_in
-        if side is None and stand_in.adopts:
+        if stand_in.adopts and (side is None or storage_of(tensor) not in stand_in.made):
             return stand_in.places_tensors and (tensor.is_meta or not stand_in.is_meta)
         return stand_in.places_tensors and side == "device"
 
