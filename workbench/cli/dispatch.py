@@ -10,7 +10,8 @@ from workbench.arguments import UsageError
 def dispatch(program: str, package: str, commands: Mapping[str, str], argv: Sequence[str]) -> int:
     """Run the module of `package` that `argv[0]` names.
 
-    A command has `add_arguments(parser)` and `run(arguments) -> int`; a group has `COMMANDS`.
+    A command has `add_arguments(parser)` and `run(arguments) -> int`. A group of commands has
+    `COMMANDS`, and the `PACKAGE` that holds them.
     """
     chooser = argparse.ArgumentParser(prog=program)
     choices = chooser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -19,7 +20,7 @@ def dispatch(program: str, package: str, commands: Mapping[str, str], argv: Sequ
     name = chooser.parse_args(argv[:1]).command
     module = importlib.import_module(f"{package}.{name}")
     if hasattr(module, "COMMANDS"):
-        return dispatch(f"{program} {name}", module.__name__, module.COMMANDS, argv[1:])
+        return dispatch(f"{program} {name}", module.PACKAGE, module.COMMANDS, argv[1:])
 
     parser = argparse.ArgumentParser(
         prog=f"{program} {name}", description=module.__doc__, allow_abbrev=False

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from workbench.arguments import UsageError
+from workbench.cli.tensilelite import TYPES, Gemm, Side, Specification
 from workbench.experiment.analysis.tables import duration
 from workbench.formats.blocks import checked_block
 from workbench.mx.shapes import MAX_K
-from workbench.studies.tensilelite import TYPES, Gemm, Side, Specification
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _BOOLEANS |= dict.fromkeys(("0", "false", "no", "off"), False)

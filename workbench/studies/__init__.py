@@ -1,1 +1,1 @@
-"""The ready experiments that notebooks and benchmarks share."""
+"""The experiments, tables and charts that the shipped notebooks call. All of it is private."""

@@ -1,4 +1,4 @@
-"""The exact MXFP4 GEMM and its codec against inexact peers: for that notebook and `bench gemm`."""
+"""The exact MXFP4 GEMM against inexact peers: for that notebook and `bench gemm`."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,11 @@ from typing import Any
 
 import torch
 
-from workbench.experiment import Experiment, Results, Variant
-from workbench.formats.blocks import FORMATS
+from workbench.experiment import Experiment, Variant
 from workbench.kernels.cpu import defaults
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm_with
-from workbench.mx.operands import TORCHAO_ELEMENTS
-from workbench.studies.findings import speedups
 from workbench.studies.sizes import by_size
 
 Shape = Sequence[int]
@@ -27,7 +24,6 @@ BLAS = ("torch f32", "NumPy f32")
 TENSILELITE_GAINS = {(1500, 1500, 512): 2.53 / 0.12, (512, 512, 1024): 1.00 / 0.07}
 """Its fast reference over its slow one, as published in ROCm/rocm-libraries pull request 8106."""
 _BLOCK = 32
-_TORCHAO_ELEMENTS = {format: element for element, format in TORCHAO_ELEMENTS.items()}
 _SLOW_PRODUCTS = 1500 * 1500 * 512
 _UNFOLDED = replace(
     defaults.GEMM_MXFP4,
@@ -68,14 +64,14 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
         return tuple(operand.numpy() for operand in decoded(a, b))
 
     def torchao(a: MXTensor, b: MXTensor) -> Any:
-        return _torchao_decode(a) @ _torchao_decode(b).T
+        return torchao_decode(a) @ torchao_decode(b).T
 
     variants = {
         "fast": Variant(gemm, unit="int8"),
         "slow": Variant(partial(gemm, method="slow"), unit="int8", skip=too_slow),
         BLAS[0]: Variant(torch.matmul, prepare=decoded),
         BLAS[1]: Variant(lambda a, b: a @ b, prepare=decoded_arrays),
-        "torchao": Variant(torchao, skip=_without_torchao()),
+        "torchao": Variant(torchao, skip=without_torchao()),
     }
     return Experiment(
         name,
@@ -86,12 +82,6 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
         reference=lambda a, b: a.dequantize(torch.float64) @ b.dequantize(torch.float64).T,
         flops=lambda m, n, k: 2 * m * n * k,
     )
-
-
-def over_best_blas(results: Results, peers: Sequence[str] = BLAS) -> list[float]:
-    """For each case, the fast path's speedup over whichever BLAS was faster."""
-    ratios = (speedups(results, "fast", peer) for peer in peers)
-    return [min(pair) for pair in zip(*ratios, strict=False)]
 
 
 def hard_data(shapes: Iterable[Shape]) -> Experiment:
@@ -139,47 +129,6 @@ def hard_data(shapes: Iterable[Shape]) -> Experiment:
     )
 
 
-def quantizing(size: int) -> Experiment:
-    """Both must give the very same bytes, in each format."""
-
-    def ours(x: torch.Tensor, format: str) -> tuple[Any, ...]:
-        result = quantize(x, format=format)
-        return result.scales, result.data
-
-    def torchao(x: torch.Tensor, format: str) -> tuple[Any, ...]:
-        if format != "nvfp4":
-            return tuple(_torchao().to_mx(x, _TORCHAO_ELEMENTS[format], _BLOCK))
-        theirs = _torchao("nvfp4_tensor")
-        gain = theirs.per_tensor_amax_to_scale(x.abs().max())
-        return tuple(theirs.nvfp4_quantize(x, per_tensor_scale=gain))
-
-    def same_bytes(output: tuple[torch.Tensor, ...], x: torch.Tensor, format: str) -> bool:
-        expected = (ours if _without_torchao() else torchao)(x, format)
-        pairs = zip(output, expected, strict=True)
-        return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
-
-    return Experiment(
-        "quantize",
-        cases=[{"size": size, "format": format} for format in FORMATS],
-        inputs=lambda size, format: (torch.randn(size, size), format),
-        variants={"torchao": Variant(torchao, skip=_without_torchao()), "ours": ours},
-        check=same_bytes,
-    )
-
-
-def dequantizing(size: int) -> Experiment:
-    theirs = Variant(_torchao_decode, skip=_without_torchao())
-    return Experiment(
-        "dequantize",
-        cases=[{"size": size}],
-        inputs=lambda size: (quantize(torch.randn(size, size)),),
-        variants={"torchao": theirs, "ours": MXTensor.dequantize},
-        reference=MXTensor.dequantize if _without_torchao() else _torchao_decode,
-        rtol=0,
-        atol=0,
-    )
-
-
 def f32_wrong_share(spread: int, size: int, k: int) -> float:
     """How many outputs of a decode and an f32 matmul differ from the exact sum, rounded once."""
     a, b = (with_spread(operand, spread) for operand in normal_operands(size, size, k))
@@ -190,12 +139,12 @@ def shape_cases(shapes: Iterable[Shape]) -> list[dict[str, int]]:
     return [{"m": m, "n": n, "k": k} for m, n, k in shapes]
 
 
-def _without_torchao() -> str | None:
+def without_torchao() -> str | None:
     return None if find_spec("torchao") else "needs the `peers` extra"
 
 
 @cache
-def _torchao(module: str = "mx_tensor") -> Any:
+def torchao_module(module: str = "mx_tensor") -> Any:
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it logs each GPU extension that it cannot load
     try:
@@ -204,7 +153,7 @@ def _torchao(module: str = "mx_tensor") -> Any:
         logging.disable(previous)
 
 
-def _torchao_decode(operand: MXTensor) -> Any:
+def torchao_decode(operand: MXTensor) -> Any:
     assert operand.scales is not None
     scales, fp4 = operand.scales.view(torch.float8_e8m0fnu), torch.float4_e2m1fn_x2
-    return _torchao().to_dtype(operand.data, scales, fp4, _BLOCK, torch.float32)
+    return torchao_module().to_dtype(operand.data, scales, fp4, _BLOCK, torch.float32)

@@ -128,18 +128,6 @@ def against_torch(
     return experiment(name, chosen, variants | others, device)
 
 
-def with_backward(chosen: list[Case]) -> Experiment:
-    """Through autograd, so both allocate their results."""
-    variants = {"torch": Variant(torch.softmax), "ours": Variant(softmax)}
-    return experiment(
-        "forward and backward",
-        chosen,
-        variants,
-        reference=lambda x, dim: x.double().softmax(dim),
-        backward=True,
-    )
-
-
 def sizes(size: str) -> Experiment:
     """From a working set that fits L1 to one that only DRAM holds."""
     rows = by_size(size, [4, 64], [4**power for power in range(1, 8)])
@@ -147,23 +135,6 @@ def sizes(size: str) -> Experiment:
     others = {"ours": peers.ours, "torch": peers.torch_softmax}
     variants = {name: peers.preallocated(kernel) for name, kernel in others.items()}
     return experiment("f32 softmax", cases(shapes, ["f32"]), {"scalar": _at_width(None)} | variants)
-
-
-def against_copy(chosen: list[Case]) -> Experiment:
-    """A copy moves the same bytes and computes nothing."""
-
-    def is_right(output: torch.Tensor | dict[str, torch.Tensor], x: torch.Tensor, dim: int) -> bool:
-        if isinstance(output, dict):  # Only the copy says that it is one.
-            return torch.equal(output["copy"], x)
-        rtol = max(torch.finfo(x.dtype).eps * 2, 1e-5)
-        return torch.allclose(output, x.softmax(dim), rtol, 2.0**-24)
-
-    kernels: dict[str, Any] = {
-        "copy": lambda x, dim, out: {"copy": out.copy_(x)},
-        "ours": peers.ours,
-    }
-    variants = {name: peers.preallocated(kernel) for name, kernel in kernels.items()}
-    return experiment("copy", chosen, variants, reference=None, check=is_right)
 
 
 def load_counts() -> Experiment:

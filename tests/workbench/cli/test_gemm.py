@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from workbench.cli import gemm as command
+from workbench.cli import tensilelite
 from workbench.cli.main import main
 from workbench.formats.elements import E2M1
-from workbench.studies import tensilelite
 
 MX = "--type f4 --mxBlockA 32 --mxBlockB 32"
 EVERYTHING = (

@@ -12,9 +12,9 @@ import torch
 import workbench as wb
 from tests.softmax_cases import gradient_of
 from tests.tiles import apply
+from workbench.benchmarks import emulator as emulator_speed
 from workbench.codegen.inspection import device_target
 from workbench.kernels.gpu import textbook
-from workbench.studies import emulator_speed
 
 
 def tile(expression, like=lambda x: x):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.tiles import jit
+from workbench.benchmarks import emulator as study
 from workbench.cli.main import main
 from workbench.codegen import interpret_cpu_launches
 from workbench.kernels.gpu import textbook
-from workbench.studies import emulator_speed as study
 
 SIZES = {"add": 300, "softmax": 300, "matmul": 1, "attention": 1}
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workbench.studies.tuning import RECORDED, recorded_spaces, replay
+from workbench.benchmarks.tune import RECORDED, recorded_spaces, replay
 from workbench.tuning.search import search
 from workbench.tuning.space import Region, Space
 

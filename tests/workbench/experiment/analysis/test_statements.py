@@ -3,7 +3,6 @@ import pytest
 from tests.experiments import QUICK, doubling, made_up
 from workbench.experiment.records import FlagKind
 from workbench.figures import times
-from workbench.studies.findings import speedup_phrase
 
 
 def test_a_settled_speedup_is_bold():
@@ -24,7 +23,6 @@ def test_a_doubtful_one_is_not():
     flagged._rows[0].flag(FlagKind.BUSY_MACHINE, "busy machine")
     for results, words in ((noisy, "unresolved"), (flagged, "in its one case: old: busy machine")):
         assert words in results.describe("new", "old")
-        assert words in speedup_phrase(results, "new", "old")
         assert "**" not in results.describe("new", "old")._repr_markdown_()
     assert "2,720×" in flagged.describe("new", "old")
 

@@ -7,7 +7,7 @@ from torch.nn import functional as nn
 
 import workbench as wb
 from tests.experiments import QUICK, by_variant, doubling
-from workbench.studies import gate_calibration
+from workbench.benchmarks.calibration import gate as gate_calibration
 
 
 def failure(function, reference, *inputs, **options):

@@ -1,0 +1,15 @@
+import re
+
+from workbench.cli.main import main
+
+
+def test_it_reports_its_rates_and_exits_by_them(capsys):
+    status = main(["bench", "calibration", "--trials", "1", "--reruns", "2", "--operators", "1"])
+    printed = capsys.readouterr().out
+    assert re.findall(r"\d+ of (\d+)", printed) == ["6", "18", "3", "1", "1", "1", "12", "2"]
+    assert status == ("MISSED" in printed)
+
+
+def test_too_few_reruns_are_refused(capsys):
+    assert main(["bench", "calibration", "--reruns", "1"]) == 2
+    assert "--reruns 1" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""The workbench's own benchmarks, which `workbench bench` runs. Each fills in a `Scorecard`."""
