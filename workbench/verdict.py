@@ -47,7 +47,6 @@ class Cause(StrEnum):
     """The kernel needs more threads, registers or shared memory than its GPU has."""
     BAD_CALL = "bad_call"
     """The function does not accept the arguments that it was given."""
-    OUT_OF_MEMORY = "out_of_memory"
     EMULATED = "emulated"
     """The variant is untimed because it ran in the emulator."""
 

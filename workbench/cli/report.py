@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
             files.page.write_text(notebook_page(done, files), encoding="utf-8")
             ending = "FAILED after" if done.failure else "done in"
             print(f"{ending} {done.seconds:.0f} s", flush=True)
-            for line in filter(None, (done.failure, *done.news.failures)):
+            for line in filter(None, (done.failure, *done.summary.failures)):
                 print(f"{notebook.path}: {line}", file=sys.stderr)
         folder.publish(index_page(runs, folder.earlier()))
     print(f"Report: {folder.index}")

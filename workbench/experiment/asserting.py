@@ -1,14 +1,17 @@
-"""`wb.assert_matches`: the gate alone, for a unit test."""
+"""`wb.assert_matches` is an experiment of one case with no timing, for a unit test."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from workbench.emulator.emulation import current_target, suspended
 from workbench.experiment import operands, torch_settings
-from workbench.experiment.definition import Definition, Function, Variant, checked_backward
-from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
+from workbench.experiment.definition import Definition, Function, Options, Variant, checked_backward
+from workbench.experiment.harness import Candidate, Harness, SetUpError
+from workbench.experiment.records import Row
+from workbench.verdict import FlagKind, Verdict, wrong
 
 _Amount = float | Mapping[Any, float] | None
 
@@ -60,42 +63,36 @@ def assert_matches(
             for array in operands.arrays(copies):
                 if isinstance(array, torch.Tensor):
                     mark(array, "device")
-        failure = _failure(
-            Admission(definition, copies, rtol, atol, _idle), variant, allow_weak_gate
-        )
-    if failure:
-        raise AssertionError(failure)
+        verdict = _verdict(replace(definition, inputs=lambda: copies), variant)
+    if not verdict.ok:
+        raise AssertionError("\n".join([verdict.explanation, *(x.text for x in verdict.doubts)]))
+    for flag in verdict.doubts:
+        if flag.kind is FlagKind.WEAK_GATE and not allow_weak_gate:
+            raise AssertionError(f"{flag.text}; choose other inputs, or pass allow_weak_gate=True.")
+        if flag.kind is FlagKind.LEFT_A_THREAD:
+            raise AssertionError(flag.text)
 
 
-def _failure(admission: Admission, variant: Variant, allow_weak_gate: bool) -> str | None:
-    entrant = admission.enter(variant)
-    attempt = admission.first_call(entrant)
-    if not (judgement := admission.judge(entrant, attempt)).ok:
-        return "\n".join([judgement.message, *map(repr, attempt.findings.warnings)])
-    spots = [] if allow_weak_gate else admission.gate.blind_spots(attempt.output, variant.precision)
-    if spots:
-        return (
-            f"weak gate: {' and '.join(spots)} would pass too; choose other inputs, or pass "
-            "allow_weak_gate=True."
-        )
-    if not (variant.precision or admission.gate.rules.rtol is not None):
-        given = _floats((admission.gate.inputs, admission.gate.expected))
+def _verdict(definition: Definition, variant: Variant) -> Verdict:
+    """Run an experiment of one case, with no timing. The user's exceptions are let through."""
+    try:
+        harness = Harness(definition, {}, Options())
+    except SetUpError as error:
+        raise error.__cause__ or error from None
+    candidate = Candidate(variant, Row("{}", "function"), raises=True)
+    output = harness.judge(candidate).output
+    if candidate.is_ok and not (variant.precision or definition.rtol is not None):
+        given = _floats((harness._checker.gate.inputs, harness._checker.gate.expected))
         eps = max((torch.finfo(dtype).eps for dtype in given), default=0.0)
-        for dtype in (x for x in _floats(attempt.output) if torch.finfo(x).eps > max(eps, 2**-23)):
-            return (
+        for dtype in (x for x in _floats(output) if torch.finfo(x).eps > max(eps, 2**-23)):
+            return wrong(
                 f"it returns {dtype}, which is coarser than its inputs and the reference, and so "
                 f"has an easier gate; if that is meant, pass precision={dtype}."
             )
-    admission.overwritten(entrant)
-    if (judgement := admission.judge_as_timed(entrant)).ok:
-        attempt, judgement = admission.judge_again(entrant)
-    return judgement.message or (LEFT_A_THREAD if attempt.left_a_thread else None)
+    harness.recheck([candidate])
+    return candidate.row.verdict
 
 
 def _floats(value: object) -> list[torch.dtype]:
     tensors = map(operands.as_tensor, filter(operands.is_numeric, operands.arrays(value)))
     return [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-
-
-def _idle() -> None:
-    """No timeout is watching."""

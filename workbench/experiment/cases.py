@@ -1,4 +1,4 @@
-"""Cases: the dicts that an experiment sweeps, and the text that stands for each in a store."""
+"""A case is a dict that an experiment sweeps over. In a store, JSON text stands for it."""
 
 import inspect
 import itertools
@@ -32,12 +32,12 @@ def grid(**axes: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 def encode(case: Case) -> str:
-    """The text that identifies a case, whatever the order of its keys."""
+    """Return the text that identifies a case, whatever the order of its keys."""
     return json.dumps({key: _plain(value) for key, value in case.items()}, sort_keys=True)
 
 
 def decode(text: str) -> dict[str, Any]:
-    """A case as frames show it: numbers, text, None and tuples of them."""
+    """Return a case as frames show it, with only numbers, text, None and tuples of them."""
     return {key: _plain(value) for key, value in json.loads(text).items()}
 
 
@@ -46,12 +46,12 @@ def describe(case: Case) -> str:
 
 
 def stable_text(value: object) -> str:
-    """`str(value)` without the addresses that change from one process to the next."""
+    """Return `str(value)` without the addresses that change from one process to the next."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
 def is_plain(value: object) -> bool:
-    """Whether the text that stands for a case's value says all of it."""
+    """Return True if a case's value can be told from every other by its text alone."""
     if isinstance(value, tuple | list):
         return all(map(is_plain, value))
     return value is None or isinstance(value, int | float | str | np.generic | torch.dtype)
@@ -72,7 +72,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def for_case(setting: Any, case: Case) -> Any:
-    """A setting's value in one case: itself, or what it returns when it is a function."""
+    """Return a setting's value in one case. A setting that is a function is called."""
     return setting(**keys_taken(setting, case)) if callable(setting) else setting
 
 
@@ -99,7 +99,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def keys_taken(function: Callable[..., Any], case: Case) -> Case:
-    """Those that it names, or all where it takes any keyword."""
+    """Return the case's keys that `function` names, or all of them if it takes `**keywords`."""
     signature = signature_of(function)
     if signature is None or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         return case

@@ -1,4 +1,4 @@
-"""What the user states: variants, cases and options. All is checked before anything runs."""
+"""The user states variants, cases and options. All are checked before anything runs."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ import torch
 from workbench.arguments import as_amount, as_integer, require_bool, require_choice
 from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
 from workbench.emulator.findings import checked_kinds
-from workbench.experiment import evidence
+from workbench.experiment import codegen_checks
 from workbench.experiment.cases import MAX_CASES, Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
 from workbench.machine import Ceilings
@@ -64,7 +64,7 @@ class Variant:
         if self.prepare is not None:
             _require_function("prepare", self.prepare)
         if self.expect is not None:
-            evidence.require_expectation(self.expect)
+            codegen_checks.require_expectation(self.expect)
         if not isinstance(self.unit, str | None):
             raise TypeError(f"unit = {self.unit!r} is not a name; pass one such as 'f32'.")
         if not (isinstance(self.skip, str | None) or callable(self.skip)):
@@ -111,7 +111,7 @@ class Definition:
         for name, setting in self.amounts.items():
             if not callable(setting):
                 checked_amount(name, setting)
-        evidence.require_target(self.inspect)
+        codegen_checks.require_target(self.inspect)
         if self.target is not None:
             find_target(self.target)
 
@@ -121,7 +121,7 @@ class Definition:
 
     @contextmanager
     def running(self, waive: Iterable[str] = (), *, poisoning: bool = False) -> Iterator[None]:
-        """For a call of the user's code. Unless it is observed, a fault in a kernel is raised."""
+        """Surround a call of the user's code. A finding is raised unless the call is observed."""
         if self.target is None:
             with emulating_cpu_launches(waive, poisoning=poisoning):
                 yield
@@ -142,7 +142,7 @@ class Definition:
 
 @dataclass(frozen=True)
 class Options:
-    """How each case is timed. `Experiment.run` explains them."""
+    """These options say how each case is timed. `Experiment.run` explains them."""
 
     rounds: int | None = None
     budget: float = 5.0
@@ -153,7 +153,7 @@ class Options:
     margin: float = MARGIN
     recheck: bool = True
     busy_ceilings: dict[str, Ceilings] = field(default_factory=dict, compare=False)
-    """By device. Those that were measured on a busy machine serve for this run alone."""
+    """Ceilings that were measured on a busy machine are kept here, by device, for one run."""
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
@@ -171,7 +171,7 @@ class Options:
 
 
 def checked_amount(name: str, value: object) -> Any:
-    """None, a number, or for a tolerance a number by output."""
+    """Accept None or a number. A tolerance may also be a dict with a number for each output."""
     if isinstance(value, Mapping) and name in ("rtol", "atol"):
         return {key: as_amount(f"{name}[{key!r}]", amount) for key, amount in value.items()}
     return None if value is None else as_amount(name, value)
@@ -200,7 +200,7 @@ def checked_variants(variants: Mapping[str, Function | Variant]) -> dict[str, Va
 
 
 def checked_cases(cases: Iterable[Case]) -> dict[str, Case]:
-    """The cases by their text."""
+    """Return the cases, keyed by the text that identifies each."""
     if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
         raise TypeError(f"cases = {cases!r} is not a list of dicts; wb.grid(...) makes one.")
     if len(cases := list(itertools.islice(cases, MAX_CASES + 1))) > MAX_CASES:

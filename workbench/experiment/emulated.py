@@ -1,20 +1,17 @@
-"""Put what the emulator has found and counted on a row."""
+"""Put the emulator's counts on a row."""
 
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from workbench.emulator.findings import Findings
-from workbench.experiment.records import FlagKind, Row
+from workbench.experiment.records import Row
 
 _SUMMED = ("bytes_read", "bytes_written", "unique_bytes", "sectors", "load_instructions")
 _WORST = {"occupancy": min, "registers": max, "spill_bytes": max}
 
 
-def record(row: Row, findings: Findings, launches: list[Any], keys: Collection[str]) -> None:
-    """A count gives way to one of the variant's own, or to a case's key, of the same name."""
-    for finding in findings.warnings:
-        row.flag(FlagKind.FINDING, repr(finding))
+def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
+    """A count is left out if the variant has one of the same name, or the case has such a key."""
     if not launches:
         return
     tables = [launch.columns for launch in launches]

@@ -1,4 +1,4 @@
-"""The seam for measuring: a case's inputs and reference, made once, for any number of variants.
+"""Check and time any number of variants on one case, whose inputs and reference are made once.
 
     harness = Harness(definition, case, options)
     candidates = [harness.check(name, variant) for name, variant in variants.items()]
@@ -12,13 +12,13 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from workbench.charts.error_map import pooled
-from workbench.experiment import emulated, evidence, operands
+from workbench.experiment import codegen_checks, emulated, operands
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options, Variant, checked_amount
 from workbench.experiment.errors import (
@@ -26,11 +26,11 @@ from workbench.experiment.errors import (
     explain,
     is_out_of_memory,
     require_device,
+    verdict_on,
 )
-from workbench.experiment.gate.admission import LEFT_A_THREAD, Admission
-from workbench.experiment.gate.entrant import Attempt, Entrant
-from workbench.experiment.gate.judgement import Judgement
-from workbench.experiment.records import RESERVED, FlagKind, Row, SetUp
+from workbench.experiment.gate.checker import LEFT_A_THREAD, CaseChecker
+from workbench.experiment.gate.variant_state import Attempt, VariantState
+from workbench.experiment.records import RESERVED, Row
 from workbench.experiment.seeding import seeded
 from workbench.experiment.timing import dynamo, pools
 from workbench.experiment.timing.compiling import if_numba_compiles
@@ -43,9 +43,10 @@ from workbench.experiment.timing.rounds import (
     cache_flusher,
     paired_rounds,
 )
+from workbench.verdict import Cause, FlagKind, Status, Verdict
 
 Heartbeat = Callable[[str | None], None]
-"""Is called before each call of the user's code, with the variant's name, or None in set-up."""
+"""This is called before each call of the user's code, with the variant's name or None."""
 
 _RECOMPILES = "Numba compiles anew in its timed calls; cache what makes the kernel, or use prepare="
 _MAP_CELLS = 64
@@ -69,47 +70,49 @@ class Candidate:
     variant: Variant
     row: Row
     device: str | None = None
-    """None until a call has returned."""
-    entrant: Entrant | None = None
-    """None unless the output was right."""
+    """This is None until a call has returned."""
+    state: VariantState | None = None
+    """This is None unless the output was right."""
     first_call_seconds: float = math.nan
     written_bytes: int = 0
     works_in_place: bool = False
     output_dtypes: str | None = None
     ran_out_of_memory: bool = False
+    raises: bool = False
+    """If True, an exception reaches the caller and does not become a verdict."""
 
     @property
     def is_ok(self) -> bool:
-        return self.row.status == "ok"
+        return self.row.status is Status.OK
 
-    def drop(self, status: str, message: str) -> None:
-        self.row.status = status
-        self.row.message = message.encode(errors="backslashreplace").decode()
-        self.row.samples, self.row.yardsticks, self.row.pool_yardsticks = [], [], []
-        self.entrant = self.entrant if status == "untimed" else None
-
-    def refuse(self, judgement: Judgement) -> None:
-        row = self.row
-        row.error, row.abs_error = judgement.error, judgement.abs_error
-        self.drop("wrong", judgement.message[:MESSAGE_CHARACTERS])
-        if judgement.errors is not None and judgement.errors.numel():
-            row.error_map = pooled(judgement.errors, _MAP_CELLS).tolist()
-            row.error_shape = list(judgement.errors.shape)
+    def record(self, later: Verdict) -> None:
+        """Add a verdict to the row. One that is not `ok` discards the row's timings."""
+        row, errors = self.row, later.errors
+        reason = later.reason[:MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()
+        row.verdict = row.verdict.then(replace(later, reason=reason, errors=None))
+        if not later.ok:
+            row.samples, row.calibration, row.pool_calibration = [], [], []
+            self.state = None
+        if not later.ok and errors is not None and errors.numel():
+            row.error_map = pooled(errors, _MAP_CELLS).tolist()
+            row.error_shape = list(errors.shape)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """What the block raises becomes this row's status."""
+        """Turn an exception in the block into this row's verdict."""
         try:
             yield
         except (Exception, SystemExit) as error:
             require_device(error)
-            self.drop("error", explain(error))
+            if self.raises:
+                raise
+            self.record(verdict_on(error))
             self.ran_out_of_memory = is_out_of_memory(error)
 
 
 @dataclass
 class _Beat:
-    """Apart from the harness, or the gate's hold on it would keep a case's operands alive."""
+    """The gate holds this and not the harness, since a cycle would keep the operands alive."""
 
     heartbeat: Heartbeat
     variant: str | None = None
@@ -130,38 +133,55 @@ class Harness:
         self._threads = options.threads or torch.get_num_threads()
         self._heartbeat = heartbeat
         self._beat = _Beat(heartbeat)
-        self._blind_spots: dict[object, list[str]] = {}
+        self._passing_controls: dict[object, list[str]] = {}
         self._beat()
-        stage = SetUp.AMOUNTS
+        stage = "flops, bytes, rtol or atol"
         try:
             with pools.limited(self._threads):
                 amounts = definition.amounts.items()
                 self._amounts = {n: checked_amount(n, for_case(x, case)) for n, x in amounts}
-                stage = SetUp.INPUTS
+                stage = "inputs"
                 inputs = self._inputs(options.seed)
-                stage = SetUp.REFERENCE
+                stage = "the reference, or copying the inputs for it,"
                 rtol, atol = self._amounts["rtol"], self._amounts["atol"]
-                self._admission = Admission(definition, inputs, rtol, atol, self._beat)
+                self._checker = CaseChecker(definition, inputs, rtol, atol, self._beat)
         except (Exception, SystemExit) as error:
             require_device(error)
-            raise SetUpError(f"{stage} {explain(error)}") from error
+            raise SetUpError(f"{stage} raised {explain(error)}") from error
 
     def check(self, name: str, variant: Variant) -> Candidate:
-        """Put a variant through the gate. It can be timed if its row is `ok`."""
-        candidate = Candidate(variant, Row(encode(self._case), name, "ok"))
-        entrant = self._admission.enter(variant)
+        """Put a variant through the gate, and note its counts. It can be timed if it is `ok`."""
+        candidate = Candidate(variant, Row(encode(self._case), name))
         with pools.limited(self._threads), self._guard(candidate):
-            attempt = self._admission.first_call(entrant)
+            attempt = self.judge(candidate)
             self._note_call(candidate, attempt)
-            judgement = self._admission.judge(entrant, attempt)
-            launches = attempt.observation.launches if judgement.ok else []
-            if judgement.ok:
-                candidate.row.error, candidate.row.abs_error = judgement.error, judgement.abs_error
-                self._note_pass(candidate, entrant, attempt)
-            else:
-                candidate.refuse(judgement)
-            emulated.record(candidate.row, attempt.findings, launches, self._case)
+            if candidate.state is not None:
+                self._note_pass(candidate, candidate.state, attempt)
         return candidate
+
+    def judge(self, candidate: Candidate) -> Attempt:
+        """Make a variant's first call, and put the verdict on its row."""
+        checker, row = self._checker, candidate.row
+        state = checker.enter(candidate.variant)
+        attempt = checker.first_call(state)
+        verdict = checker.judge(state, attempt)
+        if not verdict.ok:
+            candidate.record(verdict)
+            return attempt
+        row.verdict, candidate.state = replace(verdict, errors=None), state
+        candidate.output_dtypes, precision = _dtypes(attempt.output), state.variant.precision
+        key = (candidate.output_dtypes, precision, checker.gate.probes)
+        if key not in self._passing_controls:
+            self._passing_controls[key] = checker.gate.passing_controls(attempt.output, precision)
+        if controls := self._passing_controls[key]:
+            row.flag(FlagKind.WEAK_GATE, f"weak gate: {' and '.join(controls)} would pass too")
+        candidate.works_in_place = checker.works_in_place(state, attempt)
+        for name in checker.overwritten(state):
+            if not attempt.observation.untimed:
+                text = f"overwrites {name}, and is timed on what it leaves there"
+                row.flag(FlagKind.OVERWRITES_INPUT, text)
+        checker.share_inputs(state)
+        return attempt
 
     def time(
         self,
@@ -171,9 +191,9 @@ class Harness:
         budget: float,
         race: Race | None = None,
     ) -> None:
-        """Time those that are `ok` side by side, in place of any earlier samples."""
+        """Time the candidates that are `ok` side by side. Earlier samples are replaced."""
         self._count_work(candidates)
-        self._admission.release_outputs()
+        self._checker.release_outputs()
         by_name, threads = {each.row.variant: each for each in candidates}, pools.Pools()
 
         def guard(name: str) -> AbstractContextManager[None]:
@@ -202,29 +222,26 @@ class Harness:
     def recheck(self, candidates: Sequence[Candidate], *, rewind: bool = False) -> None:
         """Judge those that have passed once more, on new values in the same buffers.
 
-        `rewind` then goes back to the first values, for more checks, and keeps both references.
+        With `rewind`, later checks use the first values again, and both references are kept.
         """
         with pools.limited(self._threads):
-            for candidate, entrant in _entrants(candidates):
+            for candidate, state in _states(candidates):
                 with self._guard(candidate):
-                    if not (judgement := self._admission.judge_as_timed(entrant)).ok:
-                        candidate.refuse(judgement)
-            if not (passed := _entrants(candidates)):
+                    candidate.record(self._checker.judge_as_timed(state))
+            if not (passed := _states(candidates)):
                 return
             self._beat.variant = None
             self._beat()
             other_inputs = partial(self._inputs, (self._options.seed + 1) % 2**32)
-            with self._admission.on_other_inputs(other_inputs, rewind):
-                for candidate, entrant in passed:
+            with self._checker.on_other_inputs(other_inputs, rewind):
+                for candidate, state in passed:
                     with self._guard(candidate):
-                        self._judge_again(candidate, entrant)
+                        self._recheck(candidate, state)
 
-    def _judge_again(self, candidate: Candidate, entrant: Entrant) -> None:
-        attempt, judgement = self._admission.judge_again(entrant)
-        emulated.record(candidate.row, attempt.findings, [], self._case)
-        if not judgement.ok:
-            candidate.refuse(judgement)
-        elif attempt.left_a_thread:
+    def _recheck(self, candidate: Candidate, state: VariantState) -> None:
+        attempt, verdict = self._checker.recheck(state)
+        candidate.record(verdict)
+        if verdict.ok and attempt.left_a_thread:
             candidate.row.flag(FlagKind.LEFT_A_THREAD, LEFT_A_THREAD)
 
     def _inputs(self, seed: int) -> operands.Arguments:
@@ -233,12 +250,12 @@ class Harness:
 
     @contextmanager
     def _guard(self, candidate: Candidate, as_its_own: bool = False) -> Iterator[None]:
-        """`as_its_own` is for a block that calls the variant itself, under its settings."""
+        """Catch what the block raises. With `as_its_own`, apply the variant's torch settings."""
         self._beat.variant = candidate.row.variant
         self._beat()
         pools.hold_torch_to(self._threads)
-        entrant = candidate.entrant if as_its_own else None
-        with candidate.guarded(), entrant.settings.applied() if entrant else nullcontext():
+        state = candidate.state if as_its_own else None
+        with candidate.guarded(), state.settings.applied() if state else nullcontext():
             yield
 
     def _note_call(self, candidate: Candidate, attempt: Attempt) -> None:
@@ -252,37 +269,26 @@ class Harness:
         candidate.device = attempt.device
         candidate.written_bytes = operands.count_bytes(attempt.output)
 
-    def _note_pass(self, candidate: Candidate, entrant: Entrant, attempt: Attempt) -> None:
-        variant, row, admission = entrant.variant, candidate.row, self._admission
-        candidate.entrant = entrant
-        candidate.output_dtypes = _dtypes(attempt.output)
-        if (
-            key := (candidate.output_dtypes, variant.precision, admission.gate.probes)
-        ) not in self._blind_spots:
-            self._blind_spots[key] = admission.gate.blind_spots(attempt.output, variant.precision)
-        if spots := self._blind_spots[key]:
-            row.flag(FlagKind.WEAK_GATE, f"weak gate: {' and '.join(spots)} would pass too")
-        row.unit = variant.unit or _unit(entrant, attempt.device)
-        candidate.works_in_place = admission.works_in_place(entrant, attempt)
-        for name in admission.overwritten(entrant):
-            if not attempt.observation.untimed:
-                text = f"overwrites {name}, and is timed on what it leaves there"
-                row.flag(FlagKind.OVERWRITES_INPUT, text)
-        admission.share_inputs(entrant)
-
+    def _note_pass(self, candidate: Candidate, state: VariantState, attempt: Attempt) -> None:
+        variant, row = state.variant, candidate.row
+        row.unit = variant.unit or _unit(state, attempt.device)
         definition, untimed = self._definition, attempt.observation.untimed
         if definition.inspect or any(v.expect for v in (variant, *definition.variants.values())):
             named = definition.inspect if isinstance(definition.inspect, str) else definition.target
-            target = evidence.target(named, attempt.device, bool(untimed))
+            target = codegen_checks.target(named, attempt.device, bool(untimed))
             self._beat()
-            with entrant.settings.applied():
-                evidence.record(row, variant.function, entrant.arguments, variant.expect, target)
+            with state.settings.applied():
+                codegen_checks.record(
+                    row, variant.function, state.arguments, variant.expect, target
+                )
         if untimed:
-            candidate.drop("untimed", untimed)
+            cause = Cause.EMULATED if definition.target or attempt.observation.launches else None
+            row.verdict = replace(row.verdict, status=Status.UNTIMED, reason=untimed, cause=cause)
+        emulated.record(row, attempt.observation.launches, self._case)
 
     def _count_work(self, candidates: Sequence[Candidate]) -> None:
-        """Not at each check, since a later variant may show that an input is an output buffer."""
-        read = self._admission.read_bytes()
+        """This waits for all the checks, since any may show that an input is an output buffer."""
+        read = self._checker.read_bytes()
         flops, stated = self._amounts["flops"], self._amounts["bytes"]
         for candidate in (each for each in candidates if each.device):
             row, written = candidate.row, candidate.written_bytes
@@ -297,47 +303,47 @@ class Harness:
         on_gpu: dict[str, CudaTimer] = {}
         flush = None
         for candidate in candidates:
-            entrant, row = candidate.entrant, candidate.row
-            assert entrant is not None
+            state, row = candidate.state, candidate.row
+            assert state is not None
             if candidate.device != "cpu":
                 with self._guard(candidate):
-                    on_gpu[row.variant] = self._cuda_timer(candidate, entrant)
+                    on_gpu[row.variant] = self._cuda_timer(candidate, state)
                 continue
             row.cache = self._options.cache or "warm"
             if row.cache == "cold":
                 flush, row.working_set_bytes = flush or cache_flusher(), math.inf
-            function, beat = entrant.variant.function, partial(self._heartbeat, row.variant)
-            timers[row.variant] = HostTimer(function, entrant.arguments, beat=beat, flush=flush)
+            function, beat = state.variant.function, partial(self._heartbeat, row.variant)
+            timers[row.variant] = HostTimer(function, state.arguments, beat=beat, flush=flush)
         return timers | {name: on_gpu[name] for name in agree_on_a_method(on_gpu, guard)}
 
-    def _cuda_timer(self, candidate: Candidate, entrant: Entrant) -> CudaTimer:
-        row, device, gate = candidate.row, str(candidate.device), self._admission.gate
+    def _cuda_timer(self, candidate: Candidate, state: VariantState) -> CudaTimer:
+        row, device, gate = candidate.row, str(candidate.device), self._checker.gate
         copies, cold = 1, False
         if self._options.cache != "warm" and row.working_set_bytes > 0:
             # Only what is copied rotates: an output made by the call reuses one block.
-            held = operands.count_bytes(entrant.arguments) or row.working_set_bytes
+            held = operands.count_bytes(state.arguments) or row.working_set_bytes
             copies, cold = copies_to_rotate(device, held)
         row.cache = "cold" if cold else "warm"
         row.working_set_bytes *= copies
 
         def fresh() -> operands.Arguments:
-            return entrant.prepared(gate.rules.copy(gate.inputs))
+            return state.prepared(gate.rules.copy(gate.inputs))
 
         def is_right(output: object) -> bool:
-            return gate.judge(output, entrant.variant.precision).ok
+            return gate.judge(output, state.variant.precision).ok
 
-        argument_sets = [entrant.arguments, *(fresh() for _ in range(copies - 1))]
-        return CudaTimer(entrant.variant.function, argument_sets, device, fresh, is_right)
+        argument_sets = [state.arguments, *(fresh() for _ in range(copies - 1))]
+        return CudaTimer(state.variant.function, argument_sets, device, fresh, is_right)
 
 
-def _entrants(candidates: Sequence[Candidate]) -> list[tuple[Candidate, Entrant]]:
-    return [(each, each.entrant) for each in candidates if each.entrant]
+def _states(candidates: Sequence[Candidate]) -> list[tuple[Candidate, VariantState]]:
+    return [(each, each.state) for each in candidates if each.state]
 
 
 def _flag_eager_functions(candidate: Candidate) -> None:
-    entrant = candidate.entrant
-    assert entrant is not None
-    if names := dynamo.functions_left_eager(partial(entrant.variant.function, *entrant.arguments)):
+    state = candidate.state
+    assert state is not None
+    if names := dynamo.functions_left_eager(partial(state.variant.function, *state.arguments)):
         text = (
             f"torch.compile ran {', '.join(names)} eagerly, past its recompile_limit; call "
             "torch.compiler.reset() in prepare=, or raise the limit"
@@ -350,13 +356,14 @@ def _note_timing(candidate: Candidate, timer: Timer, samples: list[float], restl
     row.samples, row.calls_per_sample = samples, timer.calls
     row.compile_seconds = max(0.0, candidate.first_call_seconds - seconds)
     of_timing = (FlagKind.OTHER_THREADS, FlagKind.BUSY_MACHINE, FlagKind.LAUNCH_BOUND)
-    row.flags = [flag for flag in row.flags if flag.kind not in of_timing]
+    kept = tuple(flag for flag in row.verdict.flags if flag.kind not in of_timing)
+    row.verdict = replace(row.verdict, flags=kept)
     if restless:
         text = "other threads of this process kept running during the timing"
         row.flag(FlagKind.OTHER_THREADS, text)
     if isinstance(timer, HostTimer):
-        row.yardsticks, row.pool_yardsticks = timer.yardsticks.core, timer.yardsticks.pool
-        if timer.yardsticks.starved:
+        row.calibration, row.pool_calibration = timer.calibration.core, timer.calibration.pool
+        if timer.calibration.starved:
             row.flag(FlagKind.BUSY_MACHINE, "busy machine: its threads had to wait for cores")
     if isinstance(timer, CudaTimer):
         row.host_seconds, row.timer = timer.host_seconds, timer.method
@@ -364,12 +371,12 @@ def _note_timing(candidate: Candidate, timer: Timer, samples: list[float], restl
             row.flag(FlagKind.LAUNCH_BOUND, "launch-bound: the host needs as long as the device")
 
 
-def _unit(entrant: Entrant, device: str) -> str:
-    """The fastest arithmetic that it may use, which is the roof that it cannot pass."""
-    dtypes, precision = _dtypes(entrant.copies).split(", "), entrant.variant.precision
+def _unit(state: VariantState, device: str) -> str:
+    """Return the fastest arithmetic unit that the variant may use, which sets its roof."""
+    dtypes, precision = _dtypes(state.copies).split(", "), state.variant.precision
     if device != "cpu":
         dtypes.append(str(precision).removeprefix("torch."))
-        if entrant.settings.values.get("torch.backends.cuda.matmul.fp32_precision") == "tf32":
+        if state.settings.values.get("torch.backends.cuda.matmul.fp32_precision") == "tf32":
             dtypes += ["tf32"] * ("float32" in dtypes)
         for start, unit in _MATRIX_UNITS.items():
             if any(dtype.startswith(start) for dtype in dtypes):

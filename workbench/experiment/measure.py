@@ -7,33 +7,34 @@ from dataclasses import dataclass, field
 
 import torch
 
-from workbench.experiment import evidence, torch_settings
+from workbench.experiment import codegen_checks, torch_settings
 from workbench.experiment.cases import Case, encode, for_case
 from workbench.experiment.definition import Definition, Options, Variant
 from workbench.experiment.errors import explain, is_out_of_memory
 from workbench.experiment.harness import Candidate, Harness, SetUpError
-from workbench.experiment.records import Finished, FlagKind, Row
+from workbench.experiment.records import Finished, Row
 from workbench.experiment.timing import pools
 from workbench.experiment.timing.allocator import keeping_freed_memory
 from workbench.experiment.timing.rounds import Race
 from workbench.machine import Ceilings, Machine, measured_ceilings, this_machine
+from workbench.verdict import Cause, FlagKind, Status, Verdict
 
 SET_UP, HARNESS = -1, -2
 Watch = Callable[[int], None]
-"""Told the phase that begins: a variant's index, SET_UP (inputs and reference) or HARNESS."""
-Losses = Mapping[str, tuple[str, str]]
-"""The status and message of each variant that must not run again."""
+"""This is told which phase begins: a variant's index, SET_UP or HARNESS."""
+Losses = Mapping[str, Verdict]
+"""The verdict on each variant that has taken a worker down, and so must not run again."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """What a runner measures, and a store keeps, in one piece: some variants of one case."""
+    """A task is some variants of one case. It is measured and stored in one piece."""
 
     case: Case
     variants: Mapping[str, Case]
-    """By name, each with the configuration that makes it, if any."""
+    """This maps each variant's name to its configuration, which is empty outside a tuning."""
     label: Case = field(default_factory=dict)
-    """More keys, where one case has several tasks."""
+    """These extra keys tell apart the tasks of one case."""
 
     @property
     def key(self) -> str:
@@ -42,7 +43,7 @@ class Task:
 
 @dataclass
 class Measurer:
-    """All that a worker needs to measure any task of a run."""
+    """This holds all that a worker needs to measure any task of a run."""
 
     definition: Definition
     options: Options
@@ -54,7 +55,7 @@ class Measurer:
 
 @dataclass
 class _Phases:
-    """Apart from the open case, or the harness's hold on it would keep the operands alive."""
+    """The harness holds this and not the open case, since a cycle would keep operands alive."""
 
     watch: Watch = lambda phase: None
     indices: dict[str | None, int] = field(default_factory=dict)
@@ -64,7 +65,7 @@ class _Phases:
 
 
 class OpenCase:
-    """One case. If it is `reused`, its inputs and references serve each call of `measure`."""
+    """A case that is being measured. If `reused`, it keeps its inputs and references."""
 
     def __init__(
         self, definition: Definition, case: Case, options: Options, *, reused: bool = False
@@ -82,19 +83,20 @@ class OpenCase:
         watch: Watch,
         race: Race | None = None,
     ) -> Finished:
-        """The rows are those of the task that `key` names."""
+        """Check and time the variants. Their rows are stored under the task's `key`."""
         threads = self._options.threads or torch.get_num_threads()
         self._phases.watch = watch
         self._phases.indices = {name: index for index, name in enumerate(variants)}
-        candidates = {name: Candidate(x, Row(key, name, "ok")) for name, x in variants.items()}
+        candidates = {name: Candidate(x, Row(key, name)) for name, x in variants.items()}
         for name, candidate in candidates.items():
             if name in losses:
-                candidate.drop(*losses[name])
+                candidate.record(losses[name])
                 continue
             self._phases(name)
             with candidate.guarded():
                 if reason := for_case(candidate.variant.skip, self._case):
-                    candidate.drop("skipped", reason if isinstance(reason, str) else "")
+                    text = reason if isinstance(reason, str) else ""
+                    candidate.record(Verdict(Status.SKIPPED, text))
 
         with pools.limited(threads), self._settings.applied(), keeping_freed_memory():
             if any(candidate.is_ok for candidate in candidates.values()):
@@ -110,13 +112,13 @@ class OpenCase:
             harness = self._harness or Harness(self._definition, self._case, options, self._phases)
         except SetUpError as error:
             for candidate in wanted.values():
-                candidate.drop("error", str(error))
+                candidate.record(Verdict(Status.ERROR, str(error), Cause.SET_UP))
                 candidate.ran_out_of_memory = is_out_of_memory(error.__cause__)
             return
         candidates.update({name: harness.check(name, x.variant) for name, x in wanted.items()})
         checked = list(candidates.values())
         _flag_mixed_dtypes(checked)
-        evidence.flag_same_code([candidate.row for candidate in checked])
+        codegen_checks.flag_same_code([candidate.row for candidate in checked])
         rounds = race.rounds if race else options.rounds
         harness.time(checked, rounds=rounds, budget=options.budget, race=race)
         if options.recheck:

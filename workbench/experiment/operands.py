@@ -26,7 +26,7 @@ def as_arguments(value: object) -> Arguments:
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """What lies inside tuples, lists, dicts and dataclasses, each with the way to it."""
+    """Yield each value inside tuples, lists, dicts and dataclasses, with its path."""
     if isinstance(value, Mapping):
         for key in sorted(value, key=repr):
             yield from leaves(value[key], f"{path}[{key!r}]")
@@ -55,14 +55,14 @@ def _is_plain_array(value: object) -> bool:
 
 
 def is_numeric(array: Array) -> bool:
-    """Whether its memory is just numbers, of a type that torch has."""
+    """Return True if the array's memory holds plain numbers of a type that torch has."""
     if isinstance(array, torch.Tensor):
         return not array.is_quantized
     return isinstance(getattr(torch, array.dtype.name, None), torch.dtype)
 
 
 def private_copy(arguments: Arguments) -> Arguments:
-    """A deep copy with the same strides and offsets, which `deepcopy` keeps for torch alone."""
+    """Make a deep copy with the same strides and offsets. `deepcopy` loses those of NumPy's."""
     memo: dict[int, Any] = {}
     detached = []  # The memo knows them by id, so they must outlive it.
     for array in arrays(arguments):
@@ -115,7 +115,7 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def sampled(tensor: torch.Tensor) -> torch.Tensor:
-    """Some thousands of its elements, from the same places in any tensor of its size."""
+    """Return some thousands of elements, from the same places in any tensor of this size."""
     if tensor.numel() <= _SAMPLE:
         return tensor.reshape(-1)
     places = _sample_places(tensor.numel())
@@ -142,7 +142,7 @@ def sampled_bytes(array: Array) -> bytes:
 
 
 def assign(target: Array, source: Array) -> None:
-    """As a kernel writes: through expanded axes too, and unseen by autograd."""
+    """Copy values in as a kernel would: even through expanded axes, and unseen by autograd."""
     strides = target.strides if isinstance(target, np.ndarray) else target.stride()
     once = (*(slice(None if stride else 1) for stride in strides), ...)
     if isinstance(target, np.ndarray):
@@ -180,7 +180,7 @@ def poison(array: Array) -> None:
 
 
 def wipe(array: Array) -> None:
-    """Likewise, but with what is safe to read: an integer may be an index."""
+    """Erase an array's values. Integers become 0, since they may be read as indices."""
     overwrite(array, lambda x: torch.full_like(x, math.nan if x.is_floating_point() else 0))
 
 
@@ -211,7 +211,7 @@ def count_bytes(value: object) -> int:
 
 
 def device_of(value: object) -> str:
-    """The accelerator that any part of `value` is on, else "cpu"."""
+    """Return the accelerator that any part of `value` is on, or else "cpu"."""
     for _, leaf in leaves(value):
         device = getattr(leaf, "device", None)
         if isinstance(device, torch.device) and device.type not in ("cpu", "meta"):
@@ -222,7 +222,7 @@ def device_of(value: object) -> str:
 
 
 def is_foreign_gpu_array(value: Any) -> bool:
-    """Such as CuPy's, JAX's and Numba's."""
+    """Return True for a GPU array of another library, such as CuPy, JAX or Numba."""
     if isinstance(value, torch.Tensor | np.ndarray | type):
         return False
     if hasattr(type(value), "__dlpack_device__"):

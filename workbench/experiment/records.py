@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import NamedTuple
 
 from workbench.machine import Machine
+from workbench.verdict import Flag, FlagKind, Status, Verdict
 
-FAILURES = ("wrong", "error", "crashed", "timeout")
-STATUSES = ("ok", *FAILURES, "skipped", "untimed")
+FAILURES = tuple(status.value for status in Status if status.failed)
 
 FRAME_COLUMNS = (
     *("variant", "status", "message", "error", "seconds", "gb_per_s", "gflops", "roof_fraction"),
@@ -21,67 +19,20 @@ RESERVED = frozenset(
 """The columns of our tables, which neither a case's key nor a count may be named."""
 
 
-class FlagKind(StrEnum):
-    """These values are stored, so they never change."""
-
-    WEAK_GATE = "weak_gate"
-    OVERWRITES_INPUT = "overwrites_input"
-    OTHER_DTYPE = "other_dtype"
-    BROKEN_EXPECTATION = "broken_expectation"
-    UNCHECKED_EXPECTATION = "unchecked_expectation"
-    NOT_INSPECTED = "not_inspected"
-    SAME_CODE = "same_code"
-    OTHER_THREADS = "other_threads"
-    BUSY_MACHINE = "busy_machine"
-    LAUNCH_BOUND = "launch_bound"
-    ABOVE_ROOF = "above_roof"
-    NO_ROOF = "no_roof"
-    FINDING = "finding"
-    LEFT_A_THREAD = "left_a_thread"
-    RAN_EAGERLY = "ran_eagerly"
-    RECOMPILES = "recompiles"
-    BUSY_CEILINGS = "busy_ceilings"
-    OTHER = "other"
-
-
-class SetUp(StrEnum):
-    """How a row's message starts when its case failed before any variant could run."""
-
-    AMOUNTS = "flops, bytes, rtol or atol raised"
-    INPUTS = "inputs raised"
-    REFERENCE = "the reference, or copying the inputs for it, raised"
-    WORKER = "in inputs or reference:"
-
-
-class Flag(NamedTuple):
-    """A reason to doubt a row that passed."""
-
-    kind: FlagKind
-    text: str
-
-    @property
-    def casts_doubt_on_speed(self) -> bool:
-        return self.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF, FlagKind.BUSY_CEILINGS)
-
-
 @dataclass
 class Row:
-    """One variant in one case."""
+    """A row holds the verdict and the measurements of one variant in one case."""
 
     case: str
     variant: str
-    status: str
+    verdict: Verdict = field(default_factory=Verdict)
     machine: str = ""
-    message: str = ""
-    flags: list[Flag] = field(default_factory=list)
-    error: float = math.nan
-    abs_error: float = math.nan
     samples: list[float] = field(default_factory=list)
-    """Seconds a call, by round. A slow variant sits out the later rounds."""
-    yardsticks: list[float] = field(default_factory=list)
+    """The seconds per call in each round. A slow variant is left out of the later rounds."""
+    calibration: list[float] = field(default_factory=list)
     """On a CPU, the seconds that a fixed piece of work took beside each sample."""
-    pool_yardsticks: list[float] = field(default_factory=list)
-    """Likewise for work shared among torch's threads, where the variant runs on them."""
+    pool_calibration: list[float] = field(default_factory=list)
+    """The same for work that torch's threads share, if the variant runs on those threads."""
     calls_per_sample: int = 0
     cache: str = ""
     compile_seconds: float = math.nan
@@ -95,17 +46,29 @@ class Row:
     code_hash: str | None = None
     spill_bytes: int | None = None
     timer: str | None = None
-    """On a GPU: "graph", "events" or "wall clock"."""
+    """A GPU row is timed by "graph", "events" or "wall clock"."""
     error_map: list[list[float]] | None = None
-    """For a wrong row: the worst error over its tolerance in each cell of `error_shape`."""
+    """A wrong output of `error_shape` is cut into cells, and this has each one's worst error."""
     error_shape: list[int] | None = None
     target: str | None = None
-    """For an emulated row: the GPU that its counts are of, and what limits its occupancy."""
+    """The GPU that an emulated row was counted for."""
     limited_by: str | None = None
+    """The resource that limits an emulated row's occupancy."""
+
+    @property
+    def status(self) -> Status:
+        return self.verdict.status
+
+    @property
+    def message(self) -> str:
+        return self.verdict.explanation
+
+    @property
+    def flags(self) -> list[Flag]:
+        return self.verdict.doubts
 
     def flag(self, kind: FlagKind, text: str) -> None:
-        if (kind, text) not in self.flags:
-            self.flags.append(Flag(kind, text))
+        self.verdict = self.verdict.flagged(kind, text)
 
     @property
     def outcome(self) -> str:

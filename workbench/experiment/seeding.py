@@ -1,4 +1,4 @@
-"""The same inputs on every run."""
+"""Seed the random generators, so that every run gets the same inputs."""
 
 import random
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Ctrl-C, and a notebook's Stop button."""
+"""Handle Ctrl-C, and a notebook's Stop button."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Stopped(KeyboardInterrupt):
-    """Ends a notebook's Run All. `results` holds the cases that had finished."""
+    """This ends a notebook's Run All. `results` holds the cases that had finished."""
 
     def __init__(self, message: str, results: Any) -> None:
         super().__init__(message)
@@ -21,7 +21,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def interrupts_remembered() -> Iterator[Callable[..., None]]:
-    """Gives a function that raises KeyboardInterrupt once there has been one.
+    """Yield a function that raises KeyboardInterrupt if Ctrl-C has been pressed.
 
     A compiler's callbacks swallow the first, and its error handling turns it into other errors.
     """

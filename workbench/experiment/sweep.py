@@ -1,4 +1,4 @@
-"""The experiment itself: every variant in every case."""
+"""An experiment checks and times every variant in every case."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -18,8 +18,8 @@ from workbench.experiment.definition import (
     checked_variants,
 )
 from workbench.experiment.measure import Measurer, Task
-from workbench.experiment.records import FAILURES, Row
-from workbench.experiment.runners.driver import Logistics, carry_out, say_why_it_stopped
+from workbench.experiment.records import Row
+from workbench.experiment.runners.driver import Logistics, run_tasks, say_why_it_stopped
 from workbench.experiment.storage import store as storage
 from workbench.machine import Ceilings
 
@@ -36,7 +36,7 @@ class Experiment:
     variants: a function or a `wb.Variant` for each name.
     reference: computes the right result from the inputs, best in float64.
     flops, bytes: a number or a function of the case. Bytes default to inputs plus output.
-    rtol, atol: likewise, or a dict of them by an output's name or position. By default each
+    rtol, atol: the same, or a dict of them by an output's name or position. By default each
         element has a tolerance of its own, from how far rounding moves it.
     check: `check(output, *inputs)` replaces the default gate. It asserts, or returns a bool, or
         an object with `.ok` and, if it likes, `.error` and `.message`.
@@ -115,13 +115,13 @@ class Experiment:
         """
         options = Options(rounds, budget, cache, threads, seed, ceilings, margin, recheck)
         logistics = Logistics(store, isolate, timeout, cluster, overwrite, progress)
-        agenda = _Sweep(self.name, self._cases, self._definition.variants, self._after_each_case)
-        header, stop = carry_out(agenda, Measurer(self._definition, options), logistics)
-        rows = [row for text in self._cases for row in agenda.rows.get(text, ())]
+        tasks = _Sweep(self.name, self._cases, self._definition.variants, self._after_each_case)
+        header, stop = run_tasks(tasks, Measurer(self._definition, options), logistics)
+        rows = [row for text in self._cases for row in tasks.rows.get(text, ())]
         results = Results(header, rows, planned=list(self._cases))
         results._tell_report()
         if stop is not None:
-            say_why_it_stopped(stop, results, f"{agenda.done} of {agenda.total} cases")
+            say_why_it_stopped(stop, results, f"{tasks.done} of {tasks.total} cases")
         return results
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class Experiment:
 
 
 class _Sweep:
-    """An experiment's agenda: a task for each case, with all the variants."""
+    """The source of an experiment's tasks: one for each case, with all the variants."""
 
     unit = "case"
 
@@ -153,7 +153,7 @@ class _Sweep:
     def take(self, rows: list[Row]) -> list[Task]:
         self.rows[rows[0].case] = rows
         self.done = len(self.rows)
-        self.failures += sum(row.status in FAILURES for row in rows)
+        self.failures += sum(row.status.failed for row in rows)
         if self._after_each_case is not None:
             self._after_each_case()
         return []

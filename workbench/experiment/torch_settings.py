@@ -12,7 +12,7 @@ import torch
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
-# Those that set others too come first.
+# A setting that also changes other settings comes before them.
 _BACKENDS = (
     *("cudnn.allow_tf32", "fp32_precision", "cudnn.fp32_precision", "mkldnn.fp32_precision"),
     *(f"{owner}.fp32_precision" for owner in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
@@ -122,7 +122,7 @@ def applied(values: Mapping[str, Any]) -> Iterator[None]:
 
 
 class Private:
-    """The settings as one variant has left them."""
+    """This keeps the settings as one variant has left them, apart from everyone else's."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}

@@ -18,8 +18,8 @@ from papermill.execute import remove_error_markers
 
 from workbench.notebook_host import REPORT_VARIABLE
 from workbench.reporting import shipped
-from workbench.reporting.news import News, take_news
 from workbench.reporting.notebook import INJECTED_TAG, Notebook, has_tag
+from workbench.reporting.summary import RunSummary, take_summary
 
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
@@ -33,12 +33,12 @@ class Run:
     seconds: float
     failure: str | None
     last_cell: int
-    """The last that was begun, counted from 1 as the user sees the notebook."""
-    news: News
+    """The number of the last cell that started, counted from 1 as the user sees them."""
+    summary: RunSummary
 
 
 class _ThisInterpreter(AsyncKernelManager):
-    """Starts our own Python, whatever kernel the notebook names and whichever are installed."""
+    """Start our own Python, whatever kernel the notebook names and whichever are installed."""
 
     @property
     def kernel_spec(self) -> KernelSpec:
@@ -75,7 +75,7 @@ def execute(notebook: Notebook, given: Mapping[str, str], results: Path, execute
     seconds = time.perf_counter() - clock
     document = remove_error_markers(nbformat.read(executed, as_version=4))
     parameters = {name: text for name, text in given.items() if name in notebook.defaults}
-    news = take_news(document)
+    summary = take_summary(document)
     nbformat.write(document, executed)
     cells = [cell for cell in document.cells if not has_tag(cell, INJECTED_TAG)]
     begun = [
@@ -86,7 +86,7 @@ def execute(notebook: Notebook, given: Mapping[str, str], results: Path, execute
     else:
         failure = _describe(error, cells[begun[-1] - 1], begun[-1])
     last_cell = max(begun, default=0)
-    return Run(notebook, document, parameters, started, seconds, failure, last_cell, news)
+    return Run(notebook, document, parameters, started, seconds, failure, last_cell, summary)
 
 
 def _describe(error: Exception | None, cell: NotebookNode, number: int) -> str | None:

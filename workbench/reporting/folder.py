@@ -59,7 +59,7 @@ class ReportFolder:
         self._lock.release()
 
     def files(self, name: str) -> Files:
-        """In the draft. So results always go to a new folder, and no run resumes from old ones."""
+        """Return paths in the draft. Results go to a new folder, so no run resumes old ones."""
         owned = {self._root / path for path in self._owned.get(name, ())}
         folders = (self._root / "results" / candidate for candidate in numbered(name))
         free = (x for x in folders if not os.path.lexists(x) or owned >= {x, *x.rglob("*")})
@@ -69,7 +69,7 @@ class ReportFolder:
         )
 
     def earlier(self) -> list[Path]:
-        """The pages of notebooks that an earlier report ran and this one does not."""
+        """Return the pages of notebooks that an earlier report ran and this one does not."""
         others = [name for name in self._owned if name not in ("index", *self._names)]
         return [page for name in others if (page := self._root / f"{name}.html").is_file()]
 
@@ -87,7 +87,7 @@ class ReportFolder:
         self._swap_in()
 
     def _swap_in(self) -> None:
-        """By renames alone, the index last. If this is cut off, the next report finishes it."""
+        """Rename the new files into place, the index last. The next report can finish this."""
         ready = self._root / _READY
         if (ready / MANIFEST).exists():
             old, self._owned = _read_manifest(self._root), _read_manifest(ready)

@@ -30,7 +30,7 @@ class Notebook:
     defaults: dict[str, ast.expr | None]
 
     def with_parameters(self, given: Mapping[str, str], results: Path) -> NotebookNode:
-        """A copy in which a new cell, after the `parameters` one, sets those that it declares.
+        """Return a copy with a new cell that overrides what the `parameters` cell declares.
 
         papermill's own injection would turn a tuple into text.
         """
@@ -54,7 +54,7 @@ def has_tag(cell: NotebookNode, tag: str) -> bool:
 
 
 def read_notebooks(requests: Iterable[str]) -> list[Notebook]:
-    """Each requested notebook once, under a name that no other page of the report has."""
+    """Read each requested notebook once, and give it a name that no other page has."""
     notebooks: dict[Path, Notebook] = {}
     taken = {"index"}
     for path, working_folder in map(_find, requests):
@@ -83,7 +83,7 @@ def check_parameters(given: Mapping[str, str], notebooks: Sequence[Notebook]) ->
 
 
 def as_source(text: str, default: ast.expr | None) -> str:
-    """Python source for a value from the command line: a literal where it is one, else text.
+    """Turn a value from the command line into a Python literal, or else into quoted text.
 
     The default settles what is unclear: a text parameter stays text, and a list stays a list.
     """
@@ -111,7 +111,7 @@ class _WordsAsValues(ast.NodeTransformer):
 
 
 def _find(request: str) -> tuple[Path, Path]:
-    """The notebook's path and the folder to run it in: a user's own runs beside its files."""
+    """Return a notebook's path and the folder to run it in, which for a user's is its own."""
     ours, path = shipped.notebooks(), Path(request)
     if request not in ours and path.is_file():
         return path.resolve(), path.resolve().parent
@@ -123,7 +123,7 @@ def _find(request: str) -> tuple[Path, Path]:
 
 
 def _read(path: Path) -> NotebookNode:
-    """The notebook as if it had never been run."""
+    """Read a notebook, and drop its outputs."""
     try:
         # Old notebooks lack cell ids, which the upgrade adds.
         with warnings.catch_warnings(action="ignore"):
@@ -142,7 +142,7 @@ def _read(path: Path) -> NotebookNode:
 
 
 def _defaults(document: NotebookNode) -> dict[str, ast.expr | None]:
-    """Each name that a `parameters` cell assigns, with the value written there."""
+    """Return each name that a `parameters` cell assigns, with the value written there."""
     defaults: dict[str, ast.expr | None] = {}
     for cell in document.cells:
         if cell.cell_type != "code" or not has_tag(cell, "parameters"):

@@ -61,7 +61,7 @@ def markdown(source: str, folder: Path, attachments: dict[str, Any] | None = Non
 
 
 def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
-    """What a code cell showed, without progress bars, widgets and the reprs of plots."""
+    """Return what a code cell showed, without progress bars, widgets and the reprs of plots."""
     pieces: list[Piece] = []
     for output in _joined_streams(cell.outputs):
         if output.output_type == "error":
@@ -73,7 +73,9 @@ def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
         # A figure that a cell both draws and returns arrives twice.
         if piece and not (piece.kind == "chart" and piece in pieces):
             pieces.append(piece)
-        if piece and piece.kind == "chart" and _WIDGET in output.data:  # Its words, if it has any.
+        if (
+            piece and piece.kind == "chart" and _WIDGET in output.data
+        ):  # A widget may also carry a caption.
             caption = {kind: x for kind, x in output.data.items() if kind == "text/markdown"}
             pieces += filter(None, [_display(caption, {}, folder)])
     return pieces

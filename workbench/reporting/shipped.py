@@ -22,7 +22,7 @@ def default_report() -> list[str]:
 
 
 def checkout() -> Path | None:
-    """The root of the checkout that we run from; None when installed from a wheel."""
+    """Return the root of the checkout that we run from, or None if installed from a wheel."""
     return None if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 
 

@@ -20,7 +20,7 @@ from workbench.experiment.definition import (
     checked_cases,
 )
 from workbench.experiment.records import RESERVED
-from workbench.experiment.runners.driver import Logistics, carry_out, say_why_it_stopped
+from workbench.experiment.runners.driver import Logistics, run_tasks, say_why_it_stopped
 from workbench.experiment.storage.store import Folder
 from workbench.machine import Ceilings
 from workbench.tuning import summary
@@ -114,7 +114,7 @@ def tune(
 
     agenda = Contests(name or _name_of(variant.function), contests)
     measurer = StepMeasurer(definition, options, autotuned, triton_configs)
-    header, stop = carry_out(agenda, measurer, logistics)
+    header, stop = run_tasks(agenda, measurer, logistics)
     tuning = Tuning(header, contests, triton_configs)
     summary.tell_the_report(agenda.name, contests)
     if stop is not None:

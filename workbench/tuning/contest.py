@@ -9,11 +9,12 @@ from collections.abc import Generator, Mapping
 from workbench.experiment.cases import Case, decode, encode
 from workbench.experiment.definition import Options
 from workbench.experiment.measure import Task
-from workbench.experiment.records import FAILURES, Row, SetUp
+from workbench.experiment.records import Row
 from workbench.tuning.search import search
 from workbench.tuning.space import Point, Region
 from workbench.tuning.standings import Standings
 from workbench.tuning.steps import Step
+from workbench.verdict import Cause
 
 STEP_KEY = "tuning_step"
 _SEARCH_ROUNDS, _RUNOFF_ROUNDS = 6, 16
@@ -79,7 +80,7 @@ class Contest:
         label = {STEP_KEY: f"{self._count} {stage} {mark}"}
         rows = yield Step(self.case, configs, label, race_rounds)
         self.standings.record({names[row.variant]: row for row in rows})
-        if all(row.status == "skipped" or row.message.startswith(tuple(SetUp)) for row in rows):
+        if all(row.status == "skipped" or row.verdict.cause is Cause.SET_UP for row in rows):
             raise _HaltedError(rows[0].outcome)
 
 
@@ -118,4 +119,4 @@ class Contests:
 
 def _tally(contest: Contest) -> tuple[int, int]:
     rows = contest.standings.rows.values()
-    return len(rows), sum(row.status in FAILURES for row in rows)
+    return len(rows), sum(row.status.failed for row in rows)

@@ -5,9 +5,10 @@ import statistics
 from dataclasses import replace
 
 from workbench.experiment.analysis import verdicts
-from workbench.experiment.records import FlagKind, Row
+from workbench.experiment.records import Row
 from workbench.tuning import racing
 from workbench.tuning.space import Point
+from workbench.verdict import FlagKind
 
 PASSED = ("ok", "untimed")
 _OUT_OF_REACH = 1.5  # Of a ratio that is linked through several steps, and has the noise of each.

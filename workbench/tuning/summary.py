@@ -1,16 +1,16 @@
 """Say in words how each case's contest has ended."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from workbench.experiment.analysis.tables import duration
 from workbench.experiment.analysis.verdicts import median_interval
 from workbench.experiment.cases import describe
-from workbench.experiment.records import Flag, FlagKind, Row
+from workbench.experiment.records import Row
 from workbench.notebook_host import tell_report
 from workbench.tuning.contest import Contest
 from workbench.tuning.standings import PASSED
+from workbench.verdict import Cause, Flag, FlagKind
 
 CANNOT_LAUNCH = "cannot_launch"
 _MIXED_DTYPES = "the configurations return different dtypes, and a narrower one has an easier gate"
@@ -25,10 +25,7 @@ _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 400
 
 def status(row: Row) -> str:
     """A configuration that is too large for its GPU is no bug, so it is told from those."""
-    is_too_large = (row.status == "wrong" and f": {CANNOT_LAUNCH} in " in row.message) or (
-        row.status == "error" and row.message.startswith("OutOfResources")
-    )
-    return CANNOT_LAUNCH if is_too_large else row.status
+    return CANNOT_LAUNCH if row.verdict.cause is Cause.CANNOT_LAUNCH else row.status.value
 
 
 def tally(rows: Iterable[Row]) -> str:
@@ -81,7 +78,7 @@ def why_no_winner(contest: Contest) -> str:
     ]
     opening = f"No configuration is right{place}: {tally(rows)}."
     advice = "Mend the function or the reference, or change the space."
-    if all(re.match("TypeError: .*(multiple values|positional argument)", x.message) for x in rows):
+    if all(row.verdict.cause is Cause.BAD_CALL for row in rows):
         advice = _HOW_IT_IS_CALLED
     return "\n".join([f"{opening} {advice}", *lines])
 

@@ -12,10 +12,10 @@ import workbench as wb
 from workbench.benchmarks import gpu as command
 from workbench.benchmarks.gpu import experiments as gpu
 from workbench.cli.main import main
-from workbench.experiment.records import FlagKind
 from workbench.experiment.storage import store
 from workbench.machine import Machine
 from workbench.studies import gpu_results
+from workbench.verdict import FlagKind, Verdict
 
 pytest.importorskip("triton")
 
@@ -213,7 +213,8 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
         for place, row in enumerate(results._rows):
             row.status, row.message, row.machine, row.cache = "ok", "", card.id, "cold"
             row.samples, row.timer, row.host_seconds = [(2 + place % 3) * 1e-6] * 10, "graph", 2e-5
-            row.target, row.counts, row.flags = None, {}, []
+            row.target, row.counts = None, {}
+            row.verdict = Verdict(row.status, row.message, error=row.verdict.error)
             row.flag(FlagKind.LAUNCH_BOUND, "launch-bound: the host needs as long as the device")
         if name == "gemm":
             results._rows[0].status, results._rows[0].samples = "wrong", []

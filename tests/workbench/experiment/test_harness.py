@@ -1,13 +1,19 @@
 """The seam that a search would use, and the flags that it leaves on rows."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import workbench as wb
+from tests.experiments import QUICK, doubling
+from workbench.emulator.findings import Finding
 from workbench.experiment.definition import Definition, Options
 from workbench.experiment.harness import Harness, SetUpError
-from workbench.experiment.records import Flag, FlagKind
-from workbench.experiment.storage import flags
+from workbench.experiment.records import Row
+from workbench.experiment.storage import columns
+from workbench.observation import current_observation
+from workbench.verdict import Cause, Flag, FlagKind, Verdict, wrong
 
 
 def harness(inputs, reference):
@@ -59,8 +65,38 @@ def test_flags_keep_their_kinds_in_a_store_whatever_their_text(tmp_path):
 
 def test_flags_from_a_store_without_kinds_and_from_a_later_release():
     texts = ["weak gate: zeros would pass too", "same code as 'a'"]
-    assert [flag.kind for flag in flags.from_columns(texts, None)] == ["weak_gate", "same_code"]
-    assert flags.from_columns(["new"], ["unheard_of"]) == [Flag(FlagKind.OTHER, "new")]
+    stored = columns.to_columns(Row("{}", "a"))
+    old = columns.from_columns(stored | {"flags": texts, "flag_kinds": None})
+    assert [flag.kind for flag in old.flags] == ["weak_gate", "same_code"]
+    new = columns.from_columns(stored | {"flags": ["new"], "flag_kinds": ["?"], "cause": "?"})
+    assert new.verdict.flags == (Flag(FlagKind.OTHER, "new"),)
+    assert new.verdict.cause is None
+
+
+def test_a_cause_and_the_findings_reach_the_row_and_the_store(tmp_path):
+    found = [Finding(kind, "k", "k.py", 3, None, "so it goes") for kind in ("tf32", "race")]
+
+    def racy(x):
+        current_observation().findings.extend(found)
+        return 2 * x
+
+    variants = {"racy": racy, "two arguments": lambda x, y: x, "inside": lambda x: len(x, x)}
+    doubling(variants).run(store=tmp_path, **QUICK)
+    racy_row, *others = wb.load(tmp_path)._rows
+    assert (racy_row.status, racy_row.verdict.findings) == ("wrong", tuple(found))
+    assert [flag.kind for flag in racy_row.flags] == [FlagKind.FINDING]
+    assert [row.verdict.cause for row in others] == [Cause.BAD_CALL, None]
+    broken = doubling(inputs=lambda n: n / 0).run(**QUICK)
+    assert {row.verdict.cause for row in broken._rows} == {Cause.SET_UP}
+
+
+def test_a_check_hands_over_its_verdict_with_its_doubts():
+    def check(y, x):
+        verdict = Verdict() if y.equal(2 * x) else wrong("not twice")
+        return SimpleNamespace(verdict=verdict.flagged(FlagKind.CHECK_REMARK, "only just"))
+
+    results = doubling({"a": lambda x: x + x, "b": torch.neg}, check=check).run(**QUICK)
+    assert list(results.frame.message) == ["only just", "not twice; only just"]
 
 
 def test_a_variants_name_in_a_note_marks_no_chart():
@@ -73,7 +109,7 @@ def test_a_variants_name_in_a_note_marks_no_chart():
         flops=64,
     ).run(rounds=3, ceilings=wb.Ceilings(1000, 1000))
     for row in results._rows:
-        row.flags.clear()  # This machine may really be busy.
+        row.verdict = Verdict()  # This machine may really be busy.
     assert "busy machine" in results.speedup("a").note[0]
     assert not any("⚠" in text.get_text() for text in results.plot_speedup("a").texts)
     results._rows[0].flag(FlagKind.LAUNCH_BOUND, "in any words")

@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests.experiments import QUICK, doubling
 from workbench.cli.main import main
+from workbench.verdict import Status, Verdict
 
 triton = pytest.importorskip("triton")
 
@@ -95,7 +96,11 @@ def changed(results, variant, **fields):
         (lambda r: changed(r, "a", load_bits=32), "codegen", "loads went from 128 to 32 bits"),
         (lambda r: changed(r, "a", spill_bytes=64), "codegen", "spills went from 0 to 64 bytes"),
         (lambda r: changed(r, "a", code_hash=None), "codegen", "no longer seen"),
-        (lambda r: changed(r, "b", status="skipped", samples=[]), "skipped", "1 row no longer run"),
+        (
+            lambda r: changed(r, "b", verdict=Verdict(Status.SKIPPED), samples=[]),
+            "skipped",
+            "1 row no longer run",
+        ),
         (lambda r: r.where(variant="a"), "skipped", "only in the old run"),
         (
             lambda r: wb.Results(r._header, r._rows, [*r._planned, '{"n": 1}']),

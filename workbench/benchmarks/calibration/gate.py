@@ -92,11 +92,13 @@ def judged(names: Iterable[str] = OPERATORS, seed: int = 0) -> pd.DataFrame:
         for variant, function in {RIGHT: operator.function, **bugs}.items():
             candidate = harness.check(variant, Variant(function))
             row = candidate.row
-            if candidate.entrant and candidate.entrant.answer in answers:
+            if candidate.state and candidate.state.answer in answers:
                 continue  # It has changed no bit, as where all the rows are equal.
-            answers += [candidate.entrant.answer] if candidate.entrant else []
+            answers += [candidate.state.answer] if candidate.state else []
             case = {"operator": name, "dtype": dtype, "backward": backward, "variant": variant}
-            records.append(case | {"status": row.status, "error": row.error, "why": row.message})
+            records.append(
+                case | {"status": row.status, "error": row.verdict.error, "why": row.message}
+            )
     return pd.DataFrame(records)
 
 

@@ -1,4 +1,4 @@
-"""The most that a target's datasheet allows an emulated row, from its counts."""
+"""Work out from an emulated row's counts how fast its target's datasheet allows it to be."""
 
 from collections import defaultdict
 from collections.abc import Sequence

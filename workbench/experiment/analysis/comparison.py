@@ -12,8 +12,8 @@ from scipy import special
 
 from workbench.arguments import as_amount, require_choice
 from workbench.experiment.analysis import frames, tables, verdicts
+from workbench.experiment.analysis.regressions import REGRESSIONS, other_regressions, was_inspected
 from workbench.experiment.analysis.results import Results, load
-from workbench.experiment.analysis.setbacks import SETBACKS, has_evidence, setbacks
 from workbench.experiment.analysis.verdicts import Interval
 from workbench.experiment.records import FAILURES, Row
 from workbench.experiment.storage.resuming import SCHEME
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 DRIFT = 0.08
-"""What reruns on a shared host need, beyond the changes of speed that the yardsticks show."""
+"""Reruns on a shared host scatter by this much, beyond what the calibration loop explains."""
 _ROWS_TO_MEASURE_DRIFT = 24
 _MOST_MEASURED_DRIFT = 0.15
 _COLUMNS = (
@@ -45,10 +45,10 @@ def compare(
     `fail_on` names what else counts as a regression: "codegen", "skipped" or "unfinished".
     """
     if not isinstance(fail_on, Iterable):
-        raise TypeError(f"fail_on = {fail_on!r}; pass some of {list(SETBACKS)}.")
+        raise TypeError(f"fail_on = {fail_on!r}; pass some of {list(REGRESSIONS)}.")
     kinds = [x.strip() for x in fail_on.split(",")] if isinstance(fail_on, str) else list(fail_on)
     for kind in kinds:
-        require_choice("fail_on", kind, SETBACKS)
+        require_choice("fail_on", kind, REGRESSIONS)
     return Comparison(_results("old", old), _results("new", new), as_amount("drift", drift), kinds)
 
 
@@ -66,7 +66,7 @@ class Comparison:
     margin: the relative change that drift could explain in any of so many rows.
     differences: what differs between the machines, the libraries and the settings.
     regressions: the rows of `frame` that are slower, that fail and did not before, or that have
-        a setback which `fail_on` names.
+        another regression which `fail_on` names.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Comparison:
                 f"old ({old.name!r}) and new ({new.name!r}) share no case and variant; "
                 "compare two runs of one experiment."
             )
-        if "codegen" in fail_on and not any(map(has_evidence, before.values())):
+        if "codegen" in fail_on and not any(map(was_inspected, before.values())):
             raise ValueError(
                 "fail_on has 'codegen', and the old run holds no load widths; run both experiments "
                 "with inspect=True."
@@ -99,10 +99,10 @@ class Comparison:
             for key, pair in pairs.items()
         ]
         self.frame = frames.keyed_frame(self._keys, [case for case, _ in pairs], records, _COLUMNS)
-        self._setbacks = [setbacks(*pair).keys() for pair in pairs.values()]
+        self._other_regressions = [other_regressions(*pair).keys() for pair in pairs.values()]
         broke = [
             _newly_fails(*pair) or not kinds.isdisjoint(fail_on)
-            for pair, kinds in zip(pairs.values(), self._setbacks, strict=True)
+            for pair, kinds in zip(pairs.values(), self._other_regressions, strict=True)
         ]
         self.regressions = self.frame[(self.frame["verdict"] == "slower") | np.array(broke)]
         self._unfinished, self._must_finish = new._unfinished, "unfinished" in fail_on
@@ -139,10 +139,10 @@ class Comparison:
         return tables.as_html(table, self._headline(), table.index < len(self.regressions))
 
     def _table(self) -> pd.DataFrame:
-        """Regressions and setbacks first, since a long table is cut short."""
+        """Put the regressions first, since a long table is cut short."""
         places = self.frame.index
         order = sorted(
-            places, key=lambda i: (i not in self.regressions.index, not self._setbacks[i])
+            places, key=lambda i: (i not in self.regressions.index, not self._other_regressions[i])
         )
         rows = self.frame.loc[order]
         return tables.for_reading(rows.drop(columns=["old_status", "new_status"]), self._keys)
@@ -150,11 +150,11 @@ class Comparison:
     def _headline(self) -> list[str]:
         tally = ", ".join(f"{n:,} {word}" for word, n in Counter(self.frame["verdict"]).items())
         count = len(self.regressions)
-        kinds = Counter(kind for kinds in self._setbacks for kind in kinds)
+        kinds = Counter(kind for kinds in self._other_regressions for kind in kinds)
         found = [f"{count} regression{'s' * (count != 1)}"] if count else []
-        found += [f"{n:,} row{'s' * (n != 1)} {SETBACKS[kind]}" for kind, n in kinds.items()]
+        found += [f"{n:,} row{'s' * (n != 1)} {REGRESSIONS[kind]}" for kind, n in kinds.items()]
         if n := self._unfinished:
-            found.append(f"{n:,} case{'s' * (n != 1)} {SETBACKS['unfinished']}")
+            found.append(f"{n:,} case{'s' * (n != 1)} {REGRESSIONS['unfinished']}")
         return [
             f"{self._name}: {'; '.join(found) or 'no regressions'} ({tally})",
             f"Drift between two runs could explain a change of {self.margin:.0%}.",
@@ -168,16 +168,16 @@ def _model(results: Results, row: Row) -> str:
 
 class _Change(NamedTuple):
     speedup: Interval
-    """Its interval reaches to what the speedup would be had the CPU kept one speed."""
+    """The interval also covers what the speedup would be if the CPU had kept one speed."""
     unexplained: float
-    """The least of the speedup that is left, once the CPU's own speed is allowed for."""
+    """The part of the speedup that a change in the CPU's own speed does not explain."""
 
 
 def _change(old: Row, new: Row, same_model: bool) -> _Change:
     readings = [verdicts.speedup(old.samples, new.samples, paired=False)]
     for before, after in (
-        (old.yardsticks, new.yardsticks),
-        (old.pool_yardsticks, new.pool_yardsticks),
+        (old.calibration, new.calibration),
+        (old.pool_calibration, new.pool_calibration),
     ):
         if same_model and before and after:
             steadied = (
@@ -191,7 +191,7 @@ def _change(old: Row, new: Row, same_model: bool) -> _Change:
 
 
 def drift_margin(ratios: Sequence[float], drift: float) -> float:
-    """The change that drift alone exceeds, in any of these rows, in 5% of comparisons."""
+    """Return the change that drift alone exceeds, in some row, in 5% of comparisons."""
     if len(ratios) >= _ROWS_TO_MEASURE_DRIFT:
         # Rousseeuw and Croux's Qn, a spread that holds when up to half of the rows really changed.
         logs = np.log(ratios[:: math.ceil(len(ratios) / 500)])
@@ -201,9 +201,9 @@ def drift_margin(ratios: Sequence[float], drift: float) -> float:
 
 
 def _newly_fails(old: Row | None, new: Row | None) -> bool:
-    if new is None or new.status not in FAILURES:
+    if new is None or not new.status.failed:
         return False
-    return old is None or old.status not in FAILURES or new.status == "wrong" != old.status
+    return old is None or not old.status.failed or new.status == "wrong" != old.status
 
 
 def _record(
@@ -211,7 +211,7 @@ def _record(
 ) -> dict[str, Any]:
     record: dict[str, Any] = dict.fromkeys(("speedup", "low", "high"), math.nan)
     for run, row in (("old", old), ("new", new)):
-        record[f"{run}_status"] = row.status if row else ""
+        record[f"{run}_status"] = row.status.value if row else ""
         record[f"{run}_seconds"] = verdicts.median_interval(row.samples if row else ()).middle
     notes, verdict = _remarks(old, new), "unresolved"
     if change is not None:
@@ -239,7 +239,7 @@ def _remarks(old: Row | None, new: Row | None) -> list[str]:
     elif old is not None and (old.status, new.status) != ("ok", "ok"):
         same = old.status == new.status
         notes.append(f"still {new.status}" if same else f"was {old.status}, now {new.status}")
-    if worse := setbacks(old, new).get("codegen"):
+    if worse := other_regressions(old, new).get("codegen"):
         notes.append(worse)
     elif old is not None and old.load_bits and new.load_bits and old.load_bits != new.load_bits:
         notes.append(f"loads went from {old.load_bits} to {new.load_bits} bits")

@@ -8,9 +8,10 @@ import pandas as pd
 
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.cases import decode
-from workbench.experiment.records import FAILURES, FRAME_COLUMNS, Flag, FlagKind, Header, Row
+from workbench.experiment.records import FRAME_COLUMNS, Header, Row
 from workbench.figures import times
 from workbench.machine import Ceilings
+from workbench.verdict import Flag, FlagKind
 
 ABOVE_ROOF = 1.15
 _SHOWN_WHEN_USED = ("host_seconds", "load_bits", "code_hash")
@@ -22,7 +23,7 @@ def keyed_frame(
     records: Iterable[dict[str, Any]],
     columns: Iterable[str],
 ) -> pd.DataFrame:
-    """A row a record, led by the keys of its case."""
+    """Return a frame with one row for each record, whose first columns are its case's keys."""
     decoded = {case: decode(case) for case in set(cases)}
     frame = pd.DataFrame(list(records), columns=list(columns))
     for position, key in enumerate(keys):
@@ -48,9 +49,10 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
     fraction, roof, flags = _against_roof(row, seconds.middle, ceilings)
     return {
         **{name: value for name, value in vars(row).items() if name in FRAME_COLUMNS},
-        "message": "; ".join(
-            filter(None, (row.message, *(flag.text for flag in row.flags + flags)))
-        ),
+        "status": row.status.value,
+        "message": "; ".join(filter(None, (row.verdict.message, *(flag.text for flag in flags)))),
+        "error": row.verdict.error,
+        "abs_error": row.verdict.abs_error,
         "seconds": seconds.middle,
         "seconds_low": seconds.low,
         "seconds_high": seconds.high,
@@ -68,7 +70,7 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
 def _against_roof(
     row: Row, seconds: float, ceilings: Ceilings | None
 ) -> tuple[float, str, list[Flag]]:
-    """The least time that the ceilings allow over the time taken, the roof that sets it, flags."""
+    """Return the share of the limit that a row reached, the roof that sets it, and flags."""
     if ceilings is None or not row.samples:
         return math.nan, "", []
     if row.flops > 0 and row.unit not in ceilings.gflops:
@@ -91,7 +93,7 @@ def _against_roof(
 def speedup_frame(
     header: Header, cases: dict[str, list[Row]], baseline: str, margin: float
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The speedups, and what a chart marks each with: `flagged` and `failure`."""
+    """Return the speedups, and a frame of the `flagged` and `failure` marks for a chart."""
     texts, records = [], []
     for text, rows in cases.items():
         base = next((row for row in rows if row.variant == baseline), None)
@@ -99,8 +101,8 @@ def speedup_frame(
             if row is not base:
                 texts.append(text)
                 record = speedup_record(header, base, row, margin)
-                failure = row.status if row.status in FAILURES else ""
-                if base and base.status in FAILURES:
+                failure = row.status.value if row.status.failed else ""
+                if base and base.status.failed:
                     failure = failure or f"baseline {base.status}"
                 records.append({"variant": row.variant, "failure": failure, **record})
     columns = ("variant", "speedup", "low", "high", "verdict", "note")

@@ -1,4 +1,4 @@
-"""Whether some rows can be trusted: for an assertion, for a chart and for the report."""
+"""Say whether some rows can be trusted, for an assertion, a chart or the report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from workbench.experiment.analysis import frames, tables
-from workbench.experiment.records import FAILURES, FlagKind, Header, Row
+from workbench.experiment.records import Header, Row
 from workbench.notebook_host import in_report, tell_report
+from workbench.verdict import FlagKind
 
 _REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKind.LEFT_A_THREAD}
 
@@ -15,9 +16,9 @@ _REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKin
 def objections(
     header: Header, rows: Sequence[Row], frame: pd.DataFrame, unfinished: int, allow_weak_gate: bool
 ) -> str | None:
-    """With a table of the rows that are to blame."""
+    """Say why these rows do not show that all is right, with a table. None means that they do."""
     refused = _REFUSED if allow_weak_gate else {*_REFUSED, FlagKind.WEAK_GATE}
-    bad = [row.status in FAILURES or any(x.kind in refused for x in row.flags) for row in rows]
+    bad = [row.status.failed or any(x.kind in refused for x in row.flags) for row in rows]
     reasons = [f"{sum(bad):,} of {len(bad):,} rows did not pass"] if any(bad) else []
     if unfinished:
         reasons.append(f"{unfinished:,} of its cases did not finish")
@@ -31,8 +32,8 @@ def objections(
 
 
 def failures(rows: Sequence[Row]) -> dict[str, str]:
-    """For each variant that has any, in a few words."""
-    counts = Counter((row.variant, row.status) for row in rows if row.status in FAILURES)
+    """Sum up the failures of each variant that has any."""
+    counts = Counter((row.variant, row.status) for row in rows if row.status.failed)
     cases = len({row.case for row in rows})
     words: dict[str, list[str]] = {}
     for (variant, status), count in counts.items():
@@ -49,16 +50,16 @@ def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
         for flag in frames.flags_of(header, row)
         if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
     }
-    failed = [[name, "failed", text] for name, text in failures(rows).items()]
+    failed = [{"variant": name, "text": text} for name, text in failures(rows).items()]
     tell_report(
         experiment=header.name,
         rows=sum(row.status != "skipped" for row in rows),
-        failures=failed + [["the run", "failed", "unfinished"]] * bool(unfinished),
-        doubts=[[variant, kind, text] for (variant, kind), text in flags.items()],
+        failures=failed + [{"variant": "the run", "text": "unfinished"}] * bool(unfinished),
+        doubts=[{"variant": name, "kind": kind, "text": x} for (name, kind), x in flags.items()],
     )
 
 
 def tell_unresolved(header: Header, variant: str, baseline: str, count: int, cases: int) -> None:
-    if count and header.digests:  # Else they were timed elsewhere, perhaps once.
+    if count and header.digests:  # Imported timings have no digests, and may be single samples.
         text = f"unresolved against {baseline} in {count:,} of {cases:,}"
-        tell_report(experiment=header.name, doubts=[[variant, "unresolved", text]])
+        tell_report(experiment=header.name, doubts=[{"variant": variant, "text": text}])

@@ -12,8 +12,9 @@ import pandas as pd
 from workbench.arguments import as_amount
 from workbench.experiment.cases import decode, describe, encode, for_case, require_keys
 from workbench.experiment.definition import PerCase
-from workbench.experiment.records import RESERVED, STATUSES, Row
+from workbench.experiment.records import RESERVED, Row
 from workbench.machine import Machine
+from workbench.verdict import Status, Verdict
 
 _READ = ("variant", "seconds", "status", "bytes", "flops")
 _BY_SAMPLE = ("seconds", "timed_round", "status", "gb_per_s", "gflops")
@@ -27,7 +28,7 @@ Line = dict[str, Any]
 def read(
     frame: pd.DataFrame, machine: Machine, amounts: Mapping[str, PerCase], units: Mapping[str, str]
 ) -> tuple[list[str], list[Row]]:
-    """The keys of the cases, and the rows."""
+    """Return the keys of the cases, and the rows."""
     frame = _tidied(frame)
     lines = [(label, line) for label, line in _lines(frame) if line]
     if not lines:
@@ -64,7 +65,7 @@ def read(
 
 
 def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
-    """With the index's keys as columns, and without what `to_csv` and spreadsheets add."""
+    """Make columns of the index's keys, and drop what `to_csv` and spreadsheets add."""
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"frame is of type {type(frame).__name__}; pass a pandas DataFrame.")
     for level, name in enumerate(frame.index.names):
@@ -96,7 +97,7 @@ def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _counts_rows(values: "pd.Series[float]") -> bool:
-    """As an index does, also one of a frame that was filtered, sorted or concatenated."""
+    """Return True for row numbers, even of a frame that was filtered, sorted or concatenated."""
     starts_again = set(values) == set(range(values.nunique()))
     return bool((values % 1 == 0).all() and (values.is_unique or starts_again))
 
@@ -124,7 +125,7 @@ def _number(name: str, label: object, value: Any) -> float:
         number = float(value) if isinstance(value, str) else value
     except ValueError:
         raise ValueError(
-            f"{where} = {value!r} is not a number. Mend it, give read_csv decimal= or thousands=, "
+            f"{where} = {value!r} is not a number. Fix it, give read_csv decimal= or thousands=, "
             "or for a failure leave it blank and add a column status."
         ) from None
     return as_amount(where, number)
@@ -172,7 +173,7 @@ def _grouped(
 def _first_merge(
     keys: list[str], lines: list[tuple[object, Line]], name: str
 ) -> tuple[object, object] | None:
-    """Two rows that would be samples of one case, and that differ in this column."""
+    """Find two rows that would be samples of one case, but that differ in this column."""
     if len({str(line[name]) for _, line in lines if name in line}) < 2:
         return None
     for group in _grouped(keys, lines).values():
@@ -188,21 +189,21 @@ def _row(case: str, variant: str, machine: str, group: list[tuple[object, Line]]
     is_blank = all("seconds" not in line for _, line in group)
     status = first.get("status", "skipped" if is_blank else "ok")
     blank = f"row {label} of the frame has no seconds" if "status" not in first and is_blank else ""
-    row = Row(case, variant, status, machine, str(first.get("message", blank)))
     if isinstance(error := first.get("error", math.nan), str):
         raise ValueError(f"error, in row {label} of frame, is {error!r}; rename that column.")
-    row.error = float(error)
+    samples, statuses = [], tuple(status.value for status in Status)
     for label, line in group:
-        if (own := line.get("status", status)) not in STATUSES:
-            raise ValueError(f"Row {label} of frame has status {own!r}; use one of {STATUSES}.")
+        if (own := line.get("status", status)) not in statuses:
+            raise ValueError(f"Row {label} of frame has status {own!r}; use one of {statuses}.")
         if own != status:
             raise ValueError(
                 f"{variant!r} at {describe(decode(case))} is both {status} and {own}; "
-                f"drop row {label} of frame, or mend it."
+                f"drop row {label} of frame, or fix it."
             )
         if status == "ok":
             if not line.get("seconds"):
                 reason = "0; every call takes time" if "seconds" in line else "blank; drop the row"
                 raise ValueError(f"seconds, in row {label} of frame, is {reason}.")
-            row.samples.append(line["seconds"])
-    return row
+            samples.append(line["seconds"])
+    verdict = Verdict(Status(status), str(first.get("message", blank)), error=float(error))
+    return Row(case, variant, verdict, machine, samples)

@@ -1,4 +1,4 @@
-"""The results of an experiment: tables, charts and files."""
+"""Show the results of an experiment as tables and charts, and save them."""
 
 import dataclasses
 import functools
@@ -80,7 +80,7 @@ class Results:
     @property
     def ok(self) -> bool:
         """Whether every case finished, and no variant was wrong, raised, crashed or hung."""
-        failed = any(row.status in FAILURES for row in self._rows)
+        failed = any(row.status.failed for row in self._rows)
         return not failed and not self._unfinished
 
     def assert_ok(self, *, allow_weak_gate: bool = False) -> None:
@@ -159,9 +159,6 @@ class Results:
         Several baselines mean the fastest of them in each case. A notebook shows the sentence in
         bold only if nothing casts doubt on it.
         """
-        return self._speedups(variant, baseline).statement(self._unfinished)
-
-    def _speedups(self, variant: str, baseline: str | Sequence[str]) -> Speedups:
         baselines: list[Any] = list(baseline) if isinstance(baseline, list | tuple) else []
         baselines = baselines or [baseline]
         self._require_variant("variant", variant)
@@ -171,7 +168,7 @@ class Results:
             raise ValueError(f"variant = {variant!r} is the baseline too; name another.")
         found = Speedups.of(self._header, self._cases, variant, baselines)
         health.tell_unresolved(self._header, variant, found.baseline, found.unresolved, found.cases)
-        return found
+        return found.statement(self._unfinished)
 
     def _require_variant(self, argument: str, name: object) -> None:
         if name not in (variants := self._header.variants):

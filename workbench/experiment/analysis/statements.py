@@ -1,4 +1,4 @@
-"""The one way to state a speedup in words: with its verdict, its flags and any failed rows."""
+"""State a speedup in words, with its verdict, its flags and any failed rows."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,16 @@ from typing import Any
 
 from workbench.experiment.analysis import frames
 from workbench.experiment.analysis.tables import markdown_text
-from workbench.experiment.records import FAILURES, Flag, Header, Row
+from workbench.experiment.records import Header, Row
 from workbench.figures import times
+from workbench.verdict import Flag
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crashed": "crashes", "timeout": "times out"}
 _QUOTED_CHARACTERS = 160
 
 
 class Statement(str):
-    """Text. A notebook shows it in bold if it is settled, and otherwise with a warning sign."""
+    """A notebook shows this text in bold if it is settled, and otherwise with a warning sign."""
 
     is_settled = False
 
@@ -27,7 +28,7 @@ class Statement(str):
 
 @dataclass
 class Speedups:
-    """Of one variant over a baseline, or in each case over the fastest of several."""
+    """The speedups of one variant over a baseline, or over the fastest of several baselines."""
 
     variant: str
     baseline: str
@@ -47,12 +48,12 @@ class Speedups:
             bases = [row for row in rows if row.variant in baselines]
             for own in (row for row in rows if row.variant == variant):
                 found.cases += 1
-                found.failed += [row for row in (own, *bases) if row.status in FAILURES]
+                found.failed += [row for row in (own, *bases) if row.status.failed]
                 pairs = [frames.speedup_record(header, base, own, header.margin) for base in bases]
                 if timed := [pair for pair in pairs if "speedup" in pair]:
                     found.ratios.append(min(timed, key=lambda pair: pair["speedup"]))
                     found.flags.append(found.ratios[-1]["flags"])
-                elif not any(row.status in FAILURES for row in (own, *bases)):
+                elif not any(row.status.failed for row in (own, *bases)):
                     found.untimed += [row for row in (own, *bases) if not row.samples][:1]
         return found
 
@@ -79,14 +80,6 @@ class Speedups:
         is_doubted = self.failed or self.unresolved or any(self.flags) or unfinished
         statement.is_settled = bool(self.ratios) and not is_doubted
         return statement
-
-    def phrase(self) -> str:
-        """For the middle of a sentence."""
-        doubts = [*self._failures(), *(f"flagged in {doubt}" for doubt in self._doubts())]
-        if not self.ratios:
-            return f"({'; '.join(doubts) or 'not measured'})"
-        mean, detail = self._figures()
-        return f"{mean} ({'; '.join([detail, *doubts])})"
 
     def _figures(self) -> tuple[str, str]:
         speedups, first = [ratio["speedup"] for ratio in self.ratios], self.ratios[0]

@@ -39,7 +39,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 
 
 def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
-    """Every cell as text, numbers rounded and with units, and empty columns left out."""
+    """Turn every cell into text, round the numbers, add units, and drop empty columns."""
 
     def cell(column: str, value: Any) -> str:
         if column in keys:
@@ -57,7 +57,7 @@ def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
 def as_text(
     table: pd.DataFrame, lines: Iterable[str], *, rows: int | None = _ROWS_SHOWN, total: int = 0
 ) -> str:
-    """`total` counts the rows of the frame, where `table` is a choice of them."""
+    """If `table` holds only some rows of a frame, `total` is the number of all of them."""
     shown = table if rows is None else table.head(rows)
     columns = []
     for name in shown:
@@ -125,7 +125,7 @@ def markdown_text(text: str) -> str:
 
 
 def as_csv(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> str:
-    """The table as CSV, also written to `path` if there is one."""
+    """Return the table as CSV, and write it to `path` if there is one."""
     safe = frame.rename(columns=_spreadsheet_text)
     for name in safe.select_dtypes(exclude=["number", "bool"]):
         safe[name] = safe[name].map(_spreadsheet_text)

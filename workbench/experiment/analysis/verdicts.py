@@ -1,4 +1,4 @@
-"""From samples to an interval, and from an interval to a verdict."""
+"""Make an interval of some timings, and say whether it shows a change in speed."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 TAIL = 0.025
-"""On each side of a 95% interval."""
+"""The probability that lies on each side of a 95% interval."""
 _BOOTSTRAP_FROM = 10
 _WIDEST_MARGIN_PERCENT = 25
 
@@ -31,7 +31,7 @@ def median_interval(values: Sequence[float]) -> Interval:
 
 @functools.cache
 def _bootstrap_rank(count: int) -> int:
-    """Where the interval starts among `count` sorted values.
+    """Return the rank at which the interval starts, among `count` sorted values.
 
     No resampling is needed: a resample's median is among the k smallest values when half of its
     draws are, which is a binomial tail.
@@ -41,12 +41,14 @@ def _bootstrap_rank(count: int) -> int:
 
 
 def log_interval(logs: Sequence[float]) -> Interval:
-    """As `median_interval`, but Student's for a few values, where a bootstrap is too sure."""
+    """Like `median_interval`, but use Student's t for a few values, which bootstrap badly."""
     if not 2 <= len(logs) < _BOOTSTRAP_FROM:
         return median_interval(logs)
-    reach = special.stdtrit(len(logs) - 1, 1 - TAIL) * np.std(logs, ddof=1) / math.sqrt(len(logs))
+    half_width = (
+        special.stdtrit(len(logs) - 1, 1 - TAIL) * np.std(logs, ddof=1) / math.sqrt(len(logs))
+    )
     middle, mean = statistics.median(logs), statistics.fmean(logs)
-    return Interval(middle, min(middle, mean - reach), max(middle, mean + reach))
+    return Interval(middle, min(middle, mean - half_width), max(middle, mean + half_width))
 
 
 def speedup(baseline: Sequence[float], variant: Sequence[float], *, paired: bool) -> Interval:
@@ -78,12 +80,12 @@ def what_would_settle(ratio: Interval, margin: float, rounds: int) -> str:
     """An interval narrows with the root of the rounds, until it clears the margin's edge."""
     if math.isnan(ratio.low):
         return "one timing gives no interval; repeated timings would settle it"
-    reach = math.log(ratio.high / ratio.low) / 2
+    half_width = math.log(ratio.high / ratio.low) / 2
     room = abs(abs(math.log(ratio.middle)) - math.log1p(margin))
-    if reach > 10 * room:
+    if half_width > 10 * room:
         wider = math.ceil(100 * (max(ratio.high, 1 / ratio.low) - 1))
         if wider > _WIDEST_MARGIN_PERCENT:
             return f"too noisy in {rounds} rounds; raise rounds= and budget=, or quiet the machine"
         return f"too near the margin for more rounds to settle it; margin={wider / 100} would"
-    needed = max(2 * rounds, 10 * math.ceil(rounds * (reach / room) ** 2 / 10))
+    needed = max(2 * rounds, 10 * math.ceil(rounds * (half_width / room) ** 2 / 10))
     return f"about {needed} rounds would settle it; it had {rounds} (see rounds= and budget=)"

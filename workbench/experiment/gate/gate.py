@@ -12,11 +12,11 @@ from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition
 from workbench.experiment.gate.custom import CustomGate
 from workbench.experiment.gate.expected import Precision
-from workbench.experiment.gate.judgement import Judgement
 from workbench.experiment.gate.outputs import WithGradients
 from workbench.experiment.gate.sensitivity import Noise
 from workbench.experiment.gate.tolerance import ByOutput, ToleranceGate
 from workbench.experiment.operands import Arguments, arrays, as_tensor
+from workbench.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -62,28 +62,28 @@ class Gate:
         """They widen the tolerance."""
         return self._default.probes if self._default else 0
 
-    def judge(self, output: object, precision: Precision = None) -> Judgement:
+    def judge(self, output: object, precision: Precision = None) -> Verdict:
         self.rules.beat()
-        judgement = Judgement(True)
+        verdict = Verdict()
         if self._custom:
             with torch_settings.restored(), self.rules.definition.running():
-                judgement = self._custom.judge(_forward(output))
-        if self._default and judgement.ok:
-            judgement = self._default.judge(_for_default(self.rules, output), precision)
-        return judgement
+                verdict = self._custom.judge(_forward(output))
+        if self._default and verdict.ok:
+            verdict = self._default.judge(_for_default(self.rules, output), precision).then(verdict)
+        return verdict
 
-    def blind_spots(self, output: object, precision: Precision) -> list[str]:
+    def passing_controls(self, output: object, precision: Precision) -> list[str]:
         """The plainly wrong outputs that would have passed in place of `output`, a right one."""
-        spots = []
+        controls = []
         if self._custom:
             with torch_settings.restored(), self.rules.definition.running():
-                spots += self._custom.blind_spots(_forward(output))
+                controls += self._custom.passing_controls(_forward(output))
         if self._default:
-            spots += self._default.blind_spots(_for_default(self.rules, output), precision)
+            controls += self._default.passing_controls(_for_default(self.rules, output), precision)
         taken = (i for i, _ in enumerate(arrays(self.inputs)) if self._takes(i, output, precision))
-        if not spots and any(not self._is_a_copy(i, output, precision) for i in taken):
-            spots.append("an input")
-        return spots
+        if not controls and any(not self._is_a_copy(i, output, precision) for i in taken):
+            controls.append("an input")
+        return controls
 
     def ignores(self, index: int) -> bool:
         """Whether the reference gives the same result with this one of the input arrays wiped."""

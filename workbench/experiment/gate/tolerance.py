@@ -10,10 +10,10 @@ import torch
 
 from workbench.experiment.gate import diagnosis
 from workbench.experiment.gate.expected import Expected, Precision, Stated, Tolerance, widened
-from workbench.experiment.gate.judgement import Judgement, mismatch
 from workbench.experiment.gate.outputs import WithGradients, aliases, parts
 from workbench.experiment.gate.sensitivity import Noise, Probe
 from workbench.experiment.operands import Arguments
+from workbench.verdict import Status, Verdict, wrong
 
 ByOutput = float | Mapping[str | int, float] | None
 
@@ -52,26 +52,24 @@ class ToleranceGate:
         self._gradients = set(expected.gradients if isinstance(expected, WithGradients) else ())
         self._noise = Noise((inputs, expected))
 
-    def judge(self, output: object, precision: Precision = None) -> Judgement:
+    def judge(self, output: object, precision: Precision = None) -> Verdict:
         found = parts(output, self._scalar_dtype)
         if list(found) != list(self._parts):
-            return mismatch(
-                f"returned {', '.join(found)}; the reference has {', '.join(self._parts)}"
-            )
-        judgements = {name: self._judge_part(name, x, precision) for name, x in found.items()}
-        name = max(judgements, key=lambda name: judgements[name].error)
-        worst = replace(judgements[name], abs_error=max(x.abs_error for x in judgements.values()))
+            return wrong(f"returned {', '.join(found)}; the reference has {', '.join(self._parts)}")
+        verdicts = {name: self._judge_part(name, x, precision) for name, x in found.items()}
+        name = max(verdicts, key=lambda name: verdicts[name].error)
+        worst = replace(verdicts[name], abs_error=max(x.abs_error for x in verdicts.values()))
         if worst.ok:
             return worst
-        if not worst.message:
+        if not worst.reason:
             worst = self._explained(worst, name, found[name], precision)
-        others = [other for other, each in judgements.items() if other != name and not each.ok]
+        others = [other for other, each in verdicts.items() if other != name and not each.ok]
         also = f"; also wrong: {', '.join(others)}" if others else ""
-        return replace(worst, message=worst.message + also)
+        return replace(worst, reason=worst.reason + also)
 
-    def blind_spots(self, output: object, precision: Precision = None) -> list[str]:
+    def passing_controls(self, output: object, precision: Precision = None) -> list[str]:
         """The plainly wrong outputs that would have passed in place of `output`, a right one."""
-        spots = []
+        controls = []
         for name, found in parts(output, self._scalar_dtype).items():
             expected = self._arrays.get(name)
             is_gradient = name in self._gradients  # That of a sum is constant, whatever the inputs.
@@ -79,13 +77,13 @@ class ToleranceGate:
                 continue
             can_shuffle = len(expected.flat) > 1 and not is_gradient
             tolerance = expected.tolerance(found.dtype, precision)
-            for impostor, make in IMPOSTORS.items():
+            for control, make in NEGATIVE_CONTROLS.items():
                 fakes = ((make(expected.flat[part]), part) for part in expected.chunks())
-                if (can_shuffle or impostor == "zeros") and all(
+                if (can_shuffle or control == "zeros") and all(
                     _errors(fake, expected, part, tolerance)[0].max() <= 1 for fake, part in fakes
                 ):
-                    spots.append(impostor if name == "output" else f"{impostor} in {name}")
-        return spots
+                    controls.append(control if name == "output" else f"{control} in {name}")
+        return controls
 
     def would_take(self, fake: torch.Tensor, output: object, precision: Precision) -> bool:
         """Whether `fake` would pass in place of each part of `output` that has its shape."""
@@ -103,15 +101,15 @@ class ToleranceGate:
         scores = _scores(found, expected, expected.tolerance(dtype, precision))
         return all(errors.max() <= 1 for errors, _ in scores)
 
-    def _judge_part(self, name: str, found: Any, precision: Precision) -> Judgement:
+    def _judge_part(self, name: str, found: Any, precision: Precision) -> Verdict:
         wanted = self._parts[name]
         if not (isinstance(found, torch.Tensor) and isinstance(wanted, torch.Tensor)):
             if type(found) is type(wanted) and found == wanted:
-                return Judgement(True, 0.0, 0.0)
-            return mismatch(f"{name} is {found!r:.60}; the reference has {wanted!r:.60}")
+                return Verdict(error=0.0, abs_error=0.0)
+            return wrong(f"{name} is {found!r:.60}; the reference has {wanted!r:.60}")
         if found.shape != wanted.shape:
             shapes = tuple(found.shape), tuple(wanted.shape)
-            return mismatch(f"{name} has shape {shapes[0]}; the reference has {shapes[1]}")
+            return wrong(f"{name} has shape {shapes[0]}; the reference has {shapes[1]}")
 
         expected = self._arrays[name]
         while True:
@@ -122,7 +120,8 @@ class ToleranceGate:
                 if worst > 1 and in_doubt and self.probes < 2:
                     break
             if worst <= 1 or not in_doubt or (worst > _HOPELESS and self.probes >= 2):
-                return Judgement(worst <= 1, worst, distance)
+                status = Status.OK if worst <= 1 else Status.WRONG
+                return Verdict(status, error=worst, abs_error=distance)
             self._probe_more()
 
     def _probe_more(self) -> None:
@@ -141,13 +140,13 @@ class ToleranceGate:
             expected.assume_sensitivity()
 
     def _explained(
-        self, failure: Judgement, name: str, found: torch.Tensor, precision: Precision
-    ) -> Judgement:
+        self, failure: Verdict, name: str, found: torch.Tensor, precision: Precision
+    ) -> Verdict:
         expected, found = self._arrays[name], found.clone()  # A thread may still be writing it.
         scores = _scores(found, expected, expected.tolerance(found.dtype, precision))
         errors = torch.cat([each.float() for each, _ in scores]).reshape(found.shape).cpu()
         if not (errors > 1).any():
-            return replace(failure, message=f"{name} is just past its tolerance")
+            return replace(failure, reason=f"{name} is just past its tolerance")
         at = int(errors.argmax())
         index = [int(i) for i in np.unravel_index(at, found.shape)]
         values = (_number(x.reshape(-1)[at].item()) for x in (found, expected.flat))
@@ -161,7 +160,7 @@ class ToleranceGate:
             return max(float(each.max()) for each, _ in _scores(values, expected, tolerance))
 
         kind = diagnosis.kind_of_failure(found.to(expected.flat.device), expected, errors, score)
-        return replace(failure, message="; ".join(filter(None, (message, kind))), errors=errors)
+        return replace(failure, reason="; ".join(filter(None, (message, kind))), errors=errors)
 
 
 def _shuffled(values: torch.Tensor) -> torch.Tensor:
@@ -169,7 +168,10 @@ def _shuffled(values: torch.Tensor) -> torch.Tensor:
     return values.reshape(-1).roll(1).reshape(values.shape)
 
 
-IMPOSTORS = {"zeros": lambda values: torch.zeros_like(values), "a shuffled reference": _shuffled}
+NEGATIVE_CONTROLS = {
+    "zeros": lambda values: torch.zeros_like(values),
+    "a shuffled reference": _shuffled,
+}
 
 
 def _number(value: complex) -> str:

@@ -19,12 +19,13 @@ from workbench.experiment.records import Finished
 from workbench.experiment.runners.isolation import IsolatedRunner, Job, all_lost, pack_task
 from workbench.machine import Machine, local_machines
 from workbench.machine.fingerprint import usable_cores
+from workbench.verdict import Status, Verdict
 
 if TYPE_CHECKING:
     from distributed import Client
 
 _ATTEMPTS = 3
-_ROLL_CALL_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 class ClusterClosedError(RuntimeError):
@@ -33,14 +34,14 @@ class ClusterClosedError(RuntimeError):
 
 
 @dataclass
-class _Seat:
-    """A worker. Two whose `devices` meet would disturb each other, so they take turns."""
+class _Worker:
+    """Two workers that share a device would disturb each other, so they take turns."""
 
     machines: list[Machine]
     devices: frozenset[tuple[str, object]]
     last_used: float = 0.0
     case: str | None = None
-    """That of its latest task."""
+    """The case of the worker's latest task."""
 
 
 class ClusterRunner:
@@ -50,23 +51,23 @@ class ClusterRunner:
         self._client: Any = client
         self._job, self._isolate, self._timeout = job, isolate, timeout
         self._token = uuid.uuid4().hex
-        self._seats: dict[str, _Seat] = {}
+        self._workers: dict[str, _Worker] = {}
 
     def machines(self) -> list[Machine]:
-        while not self._roll_call():
-            time.sleep(_ROLL_CALL_SECONDS)
-        return [machine for seat in self._seats.values() for machine in seat.machines]
+        while not self._refresh_workers():
+            time.sleep(_POLL_SECONDS)
+        return [machine for worker in self._workers.values() for machine in worker.machines]
 
     def run(self, queue: deque[Task]) -> Generator[Finished, None, None]:
         losses = Counter[str]()
-        running: dict[str, tuple[Any, Task, _Seat]] = {}
-        news = threading.Event()
+        running: dict[str, tuple[Any, Task, _Worker]] = {}
+        woken = threading.Event()
         try:
             while queue or running:
-                news.clear()
-                self._roll_call()
-                for address, (future, task, seat) in list(running.items()):
-                    if not future.done() and address in self._seats:
+                woken.clear()
+                self._refresh_workers()
+                for address, (future, task, worker) in list(running.items()):
+                    if not future.done() and address in self._workers:
                         continue
                     del running[address]
                     finished = self._outcome(future)
@@ -76,17 +77,19 @@ class ClusterRunner:
                             queue.appendleft(task)
                             continue
                         message = f"the case lost its worker {_ATTEMPTS} times"
-                        finished = all_lost(task, "crashed", message, seat.machines[0])
+                        finished = all_lost(
+                            task, Verdict(Status.CRASHED, message), worker.machines[0]
+                        )
                     yield finished
-                for address, seat in sorted(self._seats.items(), key=lambda s: s[1].last_used):
-                    taken = any(seat.devices & other.devices for _, _, other in running.values())
-                    if not taken and (next_task := self._take(queue, seat)):
-                        task, seat.last_used = next_task, time.monotonic()
+                for address, worker in sorted(self._workers.items(), key=lambda s: s[1].last_used):
+                    taken = any(worker.devices & other.devices for _, _, other in running.values())
+                    if not taken and (next_task := self._take(queue, worker)):
+                        task, worker.last_used = next_task, time.monotonic()
                         future = self._submit(address, task, task.key in losses)
-                        future.add_done_callback(lambda _: news.set())
-                        running[address] = (future, task, seat)
+                        future.add_done_callback(lambda _: woken.set())
+                        running[address] = (future, task, worker)
                 if queue or running:
-                    news.wait(_ROLL_CALL_SECONDS)
+                    woken.wait(_POLL_SECONDS)
         except Exception as error:
             if self._is_open and not isinstance(error, OSError):
                 raise
@@ -95,19 +98,19 @@ class ClusterRunner:
             with suppress(Exception):  # The cluster may be what has gone.
                 if self._is_open:
                     self._client.cancel([future for future, _, _ in running.values()])
-                    self._client.run(_dismiss, self._token, on_error="ignore")
+                    self._client.run(_release, self._token, on_error="ignore")
 
-    def _take(self, queue: deque[Task], seat: _Seat) -> Task | None:
-        """The next task of the seat's own case, or else of one that no other worker has begun.
+    def _take(self, queue: deque[Task], worker: _Worker) -> Task | None:
+        """Take the next task of this worker's case, or of a case that no other has begun.
 
         The tasks of cases that have begun are at the front.
         """
-        begun = {other.case for other in self._seats.values() if other is not seat}
-        cases = [encode(task.case) for task in islice(queue, len(self._seats) + 1)]
+        begun = {other.case for other in self._workers.values() if other is not worker}
+        cases = [encode(task.case) for task in islice(queue, len(self._workers) + 1)]
         if not (free := [case for case in cases if case not in begun]):
             return None
-        seat.case = seat.case if seat.case in free else free[0]
-        task = queue[place := cases.index(seat.case)]
+        worker.case = worker.case if worker.case in free else free[0]
+        task = queue[place := cases.index(worker.case)]
         del queue[place]
         return task
 
@@ -115,17 +118,17 @@ class ClusterRunner:
     def _is_open(self) -> bool:
         return getattr(self._client, "status", "running") == "running"
 
-    def _roll_call(self) -> bool:
-        """Seat the workers that have come, and forget those that have gone. Is there any?"""
+    def _refresh_workers(self) -> bool:
+        """Add new workers and forget lost ones. Return True if there is any."""
         if not self._is_open:
             raise ClusterClosedError
         present = self._client.nthreads()
-        self._seats = {address: s for address, s in self._seats.items() if address in present}
-        for address in present.keys() - self._seats.keys():
-            with suppress(OSError):  # Gone again already.
-                answers = self._client.run(_enrol, self._token, self._job, workers=[address])
-                self._seats |= answers
-        return bool(self._seats)
+        self._workers = {address: s for address, s in self._workers.items() if address in present}
+        for address in present.keys() - self._workers.keys():
+            with suppress(OSError):  # The worker has already left.
+                answers = self._client.run(_register, self._token, self._job, workers=[address])
+                self._workers |= answers
+        return bool(self._workers)
 
     def _submit(self, address: str, task: Task, lost_before: bool) -> Any:
         # If it was a variant that killed the worker, isolation will tell which.
@@ -134,7 +137,7 @@ class ClusterRunner:
         return self._client.submit(_measure, *arguments, workers=[address], pure=False)
 
     def _outcome(self, future: Any) -> Finished | None:
-        """The case's rows, or None if its worker was lost before they arrived."""
+        """Return the case's rows, or None if its worker was lost before they arrived."""
         from distributed import KilledWorker
 
         if future.done() and not future.cancelled():
@@ -152,12 +155,12 @@ _measurers: dict[str, tuple[Measurer, dict[str, Any]]] = {}
 _runners: dict[str, IsolatedRunner] = {}
 
 
-def _enrol(token: str, job: Job) -> _Seat:
+def _register(token: str, job: Job) -> _Worker:
     _jobs[token] = job
     machines = local_machines(job.threads)
     host, gpus = machines[0].host, machines[1:]
     devices = [gpus[0].serial] if gpus else usable_cores()
-    return _Seat(machines, frozenset((host, device) for device in devices))
+    return _Worker(machines, frozenset((host, device) for device in devices))
 
 
 def _measure(token: str, packed_task: bytes, isolate: bool, timeout: float | None) -> Finished:
@@ -173,7 +176,7 @@ def _measure(token: str, packed_task: bytes, isolate: bool, timeout: float | Non
     return _runners.setdefault(token, IsolatedRunner(_jobs[token], timeout)).measure(task)
 
 
-def _dismiss(token: str) -> None:
+def _release(token: str) -> None:
     _jobs.pop(token, None)
     _measurers.pop(token, None)
     if (runner := _runners.pop(token, None)) is not None:

@@ -1,4 +1,4 @@
-"""Carry out a run's tasks, here or elsewhere, and lose none that has finished."""
+"""Run the tasks of an experiment or a tuning, here or elsewhere, and store each as it ends."""
 
 import dataclasses
 import sys
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
     from distributed import Client
 
 
-class Agenda(Protocol):
-    """What a run measures. An experiment knows it beforehand, and a search learns it on the way."""
+class TaskSource(Protocol):
+    """A source of tasks. An experiment knows them all at first, and a search makes them up."""
 
     name: str
     keys: list[str]
-    """Of its tasks."""
+    """The names of the keys of its cases."""
     values: list[Case]
-    """All that its tasks may hold, so that a store can tell when an object among them changes."""
+    """Every value that its tasks may hold, so that a store can tell when one has changed."""
     planned: list[str]
     """The keys of the tasks that it knows beforehand."""
     unit: str
@@ -47,15 +47,15 @@ class Agenda(Protocol):
     def failures(self) -> int: ...
 
     def begin(self, stored: Mapping[str, list[Row]]) -> list[Task]:
-        """The first tasks, given the rows of those that a store holds."""
+        """Return the first tasks, given the rows of those that a store holds."""
 
     def take(self, rows: list[Row]) -> list[Task]:
-        """The tasks that follow from a finished one. They go before all others."""
+        """Return the tasks that follow from a finished one. They run before all others."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Logistics:
-    """Where a run is made and kept. `Experiment.run` explains them."""
+    """These options say where a run happens and is stored. `Experiment.run` explains them."""
 
     store: storage.Folder | None
     isolate: bool
@@ -71,10 +71,10 @@ class Logistics:
         require_bool("overwrite", self.overwrite)
 
 
-def carry_out(
-    agenda: Agenda, measurer: Measurer, logistics: Logistics
+def run_tasks(
+    tasks: TaskSource, measurer: Measurer, logistics: Logistics
 ) -> tuple[Header, BaseException | None]:
-    """The header of the rows that `agenda` has taken, and what stopped the run early, if any."""
+    """Run every task. Return the rows' header, and the exception that ended the run early."""
     folder = None if logistics.store is None else storage.as_folder("store", logistics.store)
     if measurer.definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
         definition = dataclasses.replace(measurer.definition, target=current_target())
@@ -82,9 +82,9 @@ def carry_out(
 
     def digests() -> dict[str, str]:
         definition, options = measurer.definition, measurer.options
-        return resuming.digests(definition, agenda.values, options, logistics.timeout)
+        return resuming.digests(definition, tasks.values, options, logistics.timeout)
 
-    header = _header(agenda, measurer, digests())
+    header = _header(tasks, measurer, digests())
     with ExitStack() as stack:
         stack.enter_context(suspended())
         raise_if_stopped = stack.enter_context(interrupts_remembered())
@@ -94,14 +94,14 @@ def carry_out(
             stack.enter_context(storage.locked(folder))
             if not logistics.overwrite:
                 old = resuming.continued(folder, header, runner.machines)
-            writer = storage.Writer(folder, header, agenda.planned, old)
+            writer = storage.Writer(folder, header, tasks.planned, old)
 
-        queue = deque(agenda.begin(old.cases))
+        queue = deque(tasks.begin(old.cases))
         if writer is not None:
             writer.plan(task.key for task in queue)
         finishes = stack.enter_context(closing(runner.run(queue)))
-        counts = {"total": agenda.total, "initial": agenda.done, "unit": agenda.unit}
-        bar = stack.enter_context(progress_bar(logistics.progress, desc=agenda.name, **counts))
+        counts = {"total": tasks.total, "initial": tasks.done, "unit": tasks.unit}
+        bar = stack.enter_context(progress_bar(logistics.progress, desc=tasks.name, **counts))
         loaded = len(sys.modules)
         try:
             for finished in finishes:
@@ -109,17 +109,17 @@ def carry_out(
                 header.machines.update(finished.machines)
                 if loaded != (loaded := len(sys.modules)):  # A variant may import by name.
                     header.digests.update(resuming.modules() | header.digests)
-                before = agenda.done
+                before = tasks.done
                 try:
                     if writer is not None:
                         writer.add(finished.rows)
                 finally:  # Ctrl-C during the write must not cost the caller these rows.
-                    queue.extendleft(following := agenda.take(finished.rows))
+                    queue.extendleft(following := tasks.take(finished.rows))
                 if writer is not None and following:
                     writer.plan(task.key for task in following)
-                if agenda.failures:
-                    bar.set_postfix_str(f"{agenda.failures} failed", refresh=False)
-                bar.update(agenda.done - before)
+                if tasks.failures:
+                    bar.set_postfix_str(f"{tasks.failures} failed", refresh=False)
+                bar.update(tasks.done - before)
         except (KeyboardInterrupt, DeviceLostError, ClusterClosedError) as stop:
             return header, stop
         finally:
@@ -138,11 +138,11 @@ def say_why_it_stopped(stop: BaseException, results: object, finished: str) -> N
         warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
 
 
-def _header(agenda: Agenda, measurer: Measurer, digests: dict[str, str]) -> Header:
+def _header(tasks: TaskSource, measurer: Measurer, digests: dict[str, str]) -> Header:
     variants = measurer.definition.variants
     return Header(
-        name=agenda.name,
-        keys=agenda.keys,
+        name=tasks.name,
+        keys=tasks.keys,
         variants=list(variants),
         margin=float(measurer.options.margin),
         digests=digests,

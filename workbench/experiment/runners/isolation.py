@@ -24,10 +24,11 @@ import torch
 from workbench.codegen import pickle_with_kernels
 from workbench.experiment import torch_settings
 from workbench.experiment.measure import HARNESS, SET_UP, Measurer, Task
-from workbench.experiment.records import Finished, Row, SetUp
+from workbench.experiment.records import Finished, Row
 from workbench.experiment.runners.worker import Heartbeat
 from workbench.experiment.storage.sources import is_users
 from workbench.machine import Machine, local_machines, this_machine
+from workbench.verdict import Cause, Status, Verdict
 
 _POLL_SECONDS = 0.1
 _STDERR_BYTES, _QUOTED_CHARACTERS = 2**16, 1500
@@ -46,7 +47,7 @@ class Job:
 
 
 def pack_job(measurer: Measurer, *, here: bool = False) -> Job:
-    """`here` gives the worker this process's thread count, where it would have had its own."""
+    """Pickle a job. With `here`, the worker uses this process's thread count and not its own."""
     definition, options = measurer.definition, measurer.options
     if here:
         options = dataclasses.replace(options, threads=options.threads or torch.get_num_threads())
@@ -100,13 +101,13 @@ def _is_stray(name: str, module: object) -> bool:
     return not any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
 
 
-def all_lost(task: Task, status: str, message: str, machine: Machine) -> Finished:
-    rows = [Row(task.key, name, status, machine.id, message) for name in task.variants]
+def all_lost(task: Task, verdict: Verdict, machine: Machine) -> Finished:
+    rows = [Row(task.key, name, verdict, machine.id) for name in task.variants]
     return Finished(rows, {machine.id: machine})
 
 
 class IsolatedRunner:
-    """Keeps one worker until it dies, and then starts another."""
+    """This runner keeps one worker until it dies, and then starts another."""
 
     def __init__(self, job: Job, timeout: float | None) -> None:
         self._job, self._timeout = job, timeout
@@ -124,28 +125,29 @@ class IsolatedRunner:
             self.close()
 
     def measure(self, task: Task) -> Finished:
-        """Measure the task, again without each variant that takes the worker down."""
-        losses: dict[str, tuple[str, str]] = {}
+        """Measure the task. If a variant takes the worker down, start again without it."""
+        losses: dict[str, Verdict] = {}
         variants = list(task.variants)
         while not self._closed:
             used = self._worker is not None
             self._worker = self._worker or _Worker(self._job.payload)
             try:
                 finished: Finished = self._worker.ask((pack_task(task), losses), self._timeout)
-                if finished.ran_out_of_memory:  # What a variant has leaked goes with its worker.
+                if finished.ran_out_of_memory:  # A new worker frees what a variant has leaked.
                     self._stop_worker()
                 if not (finished.ran_out_of_memory and used):
                     return finished
             except _WorkerLostError as loss:
                 self._stop_worker()
-                if used and loss.status == "crashed" and (loss.phase < 0 or loss.was_killed):
+                if used and loss.status is Status.CRASHED and (loss.phase < 0 or loss.was_killed):
                     continue  # An earlier case may be to blame.
                 if loss.phase >= 0 and variants[loss.phase] not in losses:
-                    losses[variants[loss.phase]] = (loss.status, loss.message)
+                    losses[variants[loss.phase]] = Verdict(loss.status, loss.message)
                 else:
-                    place = SetUp.WORKER if loss.phase == SET_UP else "outside any variant:"
-                    machine = this_machine(threads=self._job.threads)
-                    return all_lost(task, loss.status, f"{place} {loss.message}", machine)
+                    cause = Cause.SET_UP if loss.phase == SET_UP else None
+                    place = "in inputs or reference" if cause else "outside any variant"
+                    verdict = Verdict(loss.status, f"{place}: {loss.message}", cause)
+                    return all_lost(task, verdict, this_machine(threads=self._job.threads))
         raise RuntimeError("The run was called off.")
 
     def close(self) -> None:
@@ -161,7 +163,7 @@ class IsolatedRunner:
 
 @dataclasses.dataclass
 class _WorkerLostError(Exception):
-    status: str
+    status: Status
     message: str
     phase: int
     was_killed: bool = False
@@ -205,13 +207,13 @@ class _Worker:
                     raise EOFError  # A child of the worker may be holding the pipe open.
                 if timeout is not None and phase != HARNESS and time.monotonic() - since > timeout:
                     message = f"no answer in {timeout:g} s"
-                    raise _WorkerLostError("timeout", self._with_stderr(message), phase)
+                    raise _WorkerLostError(Status.TIMEOUT, self._with_stderr(message), phase)
             answer, cautions = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             message = self._with_stderr(self._cause_of_death())
             was_killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGABRT)
             phase = self._heartbeat.read()[0]
-            raise _WorkerLostError("crashed", message, phase, was_killed) from None
+            raise _WorkerLostError(Status.CRASHED, message, phase, was_killed) from None
         sys.stderr.write(self._stderr_tail())
         for caution in cautions:
             warnings.warn(caution, stacklevel=2)
@@ -242,7 +244,7 @@ class _Worker:
 
     def _with_stderr(self, cause: str) -> str:
         said, fault, dump = self._stderr_tail().partition("Fatal Python error")
-        # Of faulthandler's dump, the innermost frames say where; the rest is our own stack.
+        # The first frames of faulthandler's dump are the user's, and the rest are our own.
         where = "\n".join(line for line in (fault + dump).splitlines()[:5] if line)
         text = f"{said[-_QUOTED_CHARACTERS:]}{where}".strip()
         return f"{cause}; its stderr ends:\n{text}" if text else cause

@@ -1,4 +1,4 @@
-"""The other side of `isolation`: the process that runs the kernels."""
+"""This is the worker process that `isolation` starts to run the kernels."""
 
 import ctypes
 import faulthandler
@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Heartbeat:
-    """What the worker is running and since when, in memory that its parent can read.
+    """Shared memory that tells the parent what the worker is running, and since when.
 
     A message for each phase would wake the parent in the middle of the timing.
     """

@@ -210,7 +210,7 @@ def _is_a_compilers_wrapper(value: object) -> bool:
 
 
 def _numba_extras(dispatcher: Any) -> Iterable[object]:
-    """Its declared signatures, and the user's overloads, which a registry holds."""
+    """Yield a Numba function's declared signatures, and the user's overloads."""
     from numba.core.typing.templates import builtin_registry
 
     if not getattr(dispatcher, "_can_compile", True):
@@ -221,7 +221,7 @@ def _numba_extras(dispatcher: Any) -> Iterable[object]:
 
 
 def _state(value: Any) -> Iterable[object]:
-    """What pickle would keep of it, or else what it shows."""
+    """Return what pickle would keep of an object, or else its text."""
     try:
         recipe = copyreg.dispatch_table.get(type(value), lambda x: x.__reduce_ex__(4))(value)
     except Exception:
@@ -242,7 +242,7 @@ def _operator(name: str) -> Iterable[object]:
 
 
 def _whole_script() -> str:
-    """Its file, or a notebook's cells in the order in which each last ran."""
+    """Digest the script's file, or a notebook's cells in the order in which each last ran."""
     if script := sources.file_of(sys.modules.get("__main__")):
         return sources.file_digest(script)
     if shell():

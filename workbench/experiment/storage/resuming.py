@@ -23,7 +23,7 @@ _EARLIER_RELEASE = (
     "changed (wb.load still opens them)"
 )
 _origins: dict[tuple[str, str], str] = {}
-"""For a part and its digest after a run, its digest before. What a run changes is no edit."""
+"""This maps a part's digest after a run to its digest before, since a run is not an edit."""
 
 
 def digests(
@@ -77,7 +77,7 @@ def _variant(name: str) -> str:
 def continued(
     folder: Path, header: Header, machines: Callable[[], Sequence[Machine]]
 ) -> store.Contents:
-    """What `folder` already holds of this run. `header` takes over its machines and digests."""
+    """Return what `folder` holds of this run, and copy its machines and digests to `header`."""
     old = store.read(folder)
     if old.header is None and old.damaged:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Digests of the files that code comes from."""
+"""Make digests of the files that code comes from."""
 
 import dis
 import functools
@@ -50,7 +50,7 @@ def file_digest(file: str) -> str:
 
 
 def users_modules(also: Iterable[str] = ()) -> dict[str, str]:
-    """A digest of each that is loaded, of those named in `also`, and of all that they import.
+    """Digest the user's loaded modules, those named in `also`, and all that they import.
 
     The script is left out, since it also holds the cases, which may change.
     """
@@ -68,7 +68,7 @@ def users_modules(also: Iterable[str] = ()) -> dict[str, str]:
 
 @functools.cache
 def package_digest(name: str) -> str:
-    """Of an installed package, or of ours: a new build need not have a new version."""
+    """Digest an installed package's files, since a new build need not have a new version."""
     hasher = hashlib.sha256()
     file = "" if name in _KNOWN_BY_VERSION else file_of(sys.modules.get(name))
     if Path(file).name != "__init__.py":
@@ -89,7 +89,7 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def imports(code: CodeType, package: str) -> list[str]:
-    """The modules that its import statements may mean, whether or not they have run."""
+    """Name the modules that the code's import statements may mean, even if they have not run."""
     names = []
     for inner in codes(code):
         steps = [x for x in dis.get_instructions(inner) if x.opname != "EXTENDED_ARG"]
@@ -115,7 +115,7 @@ def _imports_of_file(file: str, name: str, _digest: str) -> list[str]:
 
 
 def _find(name: str) -> str:
-    """A module's file, without importing it or its parents."""
+    """Find a module's file without importing the module or its parents."""
     top, *rest = name.split(".")
     with suppress(ImportError, ValueError, KeyError):
         spec = importlib.util.find_spec(top)

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from workbench.experiment.records import Header, Row
-from workbench.experiment.storage import flags
+from workbench.experiment.storage import columns
 from workbench.machine import Machine
 from workbench.machine.files import LEFTOVERS, write_atomically
 from workbench.machine.fingerprint import known_fields
@@ -35,17 +35,6 @@ CASES_A_PACK = 32
 Folder = str | os.PathLike[str]
 _SAVING, _SAVED = ".saving", ".saved"
 _CASE_FILE = re.compile(r"[0-9a-f]{16}\.parquet")
-_SCHEMA = pa.schema(
-    dict.fromkeys(("case", "variant", "status", "machine", "message"), pa.string())
-    | dict.fromkeys(("cache", "unit", "code_hash", "target", "limited_by", "timer"), pa.string())
-    | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
-    | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
-    | dict.fromkeys(("calls_per_sample", "load_bits", "spill_bytes"), pa.int64())
-    | dict.fromkeys(("samples", "yardsticks", "pool_yardsticks"), pa.list_(pa.float64()))
-    | dict.fromkeys(("flags", "flag_kinds"), pa.list_(pa.string()))
-    | {"counts": pa.map_(pa.string(), pa.float64())}
-    | {"error_map": pa.list_(pa.list_(pa.float32())), "error_shape": pa.list_(pa.int64())}
-)
 
 
 class _NewerFormatError(ValueError):
@@ -72,12 +61,12 @@ def as_folder(argument: str, folder: Folder) -> Path:
 
 
 def read(folder: Path) -> Contents:
-    """All that can be read in `folder`, with a warning for each damaged file."""
+    """Return all that can be read in `folder`, and warn of each damaged file."""
     while True:
         home = _home(folder)
         files = case_files(home)
         contents = _read_files(home, files)
-        # Else a writer has merged or replaced some under our feet.
+        # Read again if a writer merged or replaced files while they were being read.
         has_grown = bool(contents.cases) and all(path.exists() for path in files)
         if home == _home(folder) and (files == case_files(home) or has_grown):
             break
@@ -121,11 +110,12 @@ def _read_cases(path: Path, contents: Contents) -> None:
         raise ValueError("the bytes do not match the name")
     file = pq.ParquetFile(pa.BufferReader(data))
     header = _parse_header(json.loads(file.schema_arrow.metadata[b"workbench"]), path)
-    table = file.read([n for n in file.schema_arrow.names if n in _SCHEMA.names], use_threads=False)
+    table = file.read(
+        [n for n in file.schema_arrow.names if n in columns.SCHEMA.names], use_threads=False
+    )
     cases: dict[str, list[Row]] = {}
     for stored in table.to_pylist():
-        stored["flags"] = flags.from_columns(stored["flags"], stored.pop("flag_kinds", None))
-        row = Row(**stored | {"counts": dict(stored["counts"])})
+        row = columns.from_columns(stored)
         cases.setdefault(row.case, []).append(row)
     contents.header = contents.header or header
     contents.header.machines |= header.machines
@@ -169,9 +159,9 @@ def _write_manifest(folder: Path, header: Header, order: Iterable[str]) -> None:
 def _write_rows(cases_folder: Path, header: Header, rows: Sequence[Row]) -> Path:
     machines = {row.machine: header.machines[row.machine] for row in rows}
     own_header = _stored_header(dataclasses.replace(header, machines=machines))
-    schema = _SCHEMA.with_metadata({"workbench": json.dumps(own_header)})
+    schema = columns.SCHEMA.with_metadata({"workbench": json.dumps(own_header)})
     sink = pa.BufferOutputStream()
-    records = [vars(row) | flags.to_columns(row.flags) for row in rows]
+    records = [columns.to_columns(row) for row in rows]
     pq.write_table(pa.Table.from_pylist(records, schema), sink)
     data = sink.getvalue().to_pybytes()
     cases_folder.mkdir(exist_ok=True)
@@ -237,7 +227,7 @@ def _replace(folder: Path, header: Header, groups: list[list[Row]], order: Itera
 
 
 def _finish_replacing(folder: Path) -> None:
-    """Copy them into place, beside the user's own files. It can be cut off and run again."""
+    """Copy saved results into place, beside the user's own files. This is safe to interrupt."""
     shutil.rmtree(folder / _SAVING, ignore_errors=True)
     if (saved := folder / _SAVED).is_dir():
         _clear(folder)
@@ -265,7 +255,7 @@ class Writer:
             _replace(folder, self._header, [], self._order)
 
     def plan(self, cases: Iterable[str]) -> None:
-        """List more cases, for a run that learns on its way what to measure next."""
+        """Add cases to the plan. A search only learns what to measure next as it goes."""
         if len(order := list(dict.fromkeys([*self._order, *cases]))) > len(self._order):
             self._order = order
             _write_manifest(self._folder, self._header, self._order)

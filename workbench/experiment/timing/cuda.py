@@ -25,7 +25,7 @@ _UNSEEN_SHARE, _SYNC_SECONDS = 1.1, 100e-6
 
 
 def copies_to_rotate(device: str, footprint_bytes: float) -> tuple[int, bool]:
-    """How many copies of the operands to take in turn, and whether they do outgrow the cache."""
+    """Return how many copies of the operands to rotate, and whether they outgrow the cache."""
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     if torch.version.hip:
         cache_bytes = max(cache_bytes, _HIP_CACHE_BYTES)
@@ -34,7 +34,7 @@ def copies_to_rotate(device: str, footprint_bytes: float) -> tuple[int, bool]:
 
 
 class _Timing(NamedTuple):
-    """Seconds a call: between two events, on the host, and until the whole device is idle."""
+    """The seconds per call between two events, on the host, and until the device is idle."""
 
     events: float
     host: float
@@ -75,7 +75,7 @@ class CudaTimer:
         )
 
     def capture(self) -> bool:
-        """Whether a graph holds all of the calls' work."""
+        """Try to capture the calls in a graph. Return True if it holds all of their work."""
         with torch.cuda.device(self._device):
             if not self._synchronizes() and self._replays_whole():
                 self._graph = self._captured(self._launch)[0]
@@ -101,7 +101,7 @@ class CudaTimer:
             self._function(*arguments)
 
     def _synchronizes(self) -> bool:
-        """That would fail a capture, which is best not tried."""
+        """Return True if a call waits for the device, which would make a capture fail."""
         try:
             with _syncs_refused():
                 self._function(*self._argument_sets[0])
@@ -110,8 +110,11 @@ class CudaTimer:
         return False
 
     def _replays_whole(self) -> bool:
-        """A kernel on another stream runs during the capture, and not in a replay. It then finds
-        its inputs wiped, and so is its output."""
+        """Return True if replaying a captured call gives the right output.
+
+        A kernel on another stream runs during the capture and not in a replay. The inputs are wiped
+        for the capture, so such a kernel cannot leave a right output behind.
+        """
         arguments, output = self._fresh(), self._function(*self._argument_sets[0])
         if any(operands.is_foreign_gpu_array(x) for _, x in leaves((arguments, output))):
             return False  # Their libraries keep streams of their own.
@@ -137,7 +140,7 @@ class CudaTimer:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # torch's own capture stream belongs to the first device that was captured on.
         stream = torch.cuda.Stream(self._device)
-        with warnings.catch_warnings(action="ignore"):  # Of an empty graph.
+        with warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph.
             try:
                 with torch.cuda.graph(graph, stream=stream):
                     return graph, run()
@@ -169,7 +172,7 @@ class CudaTimer:
 
 
 def agree_on_a_method(timers: Mapping[str, CudaTimer], guard: Guard) -> list[str]:
-    """Give all the best method that suits each. Returns the names of those that did not raise."""
+    """Choose the best method that suits every timer. Return the names that did not raise."""
     surveyed = {}
     for name, timer in timers.items():
         with guard(name):
@@ -194,7 +197,7 @@ def agree_on_a_method(timers: Mapping[str, CudaTimer], guard: Guard) -> list[str
 @contextmanager
 def _syncs_refused() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

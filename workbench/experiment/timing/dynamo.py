@@ -8,7 +8,7 @@ import torch
 
 
 def functions_left_eager(call: Callable[[], object]) -> list[str]:
-    """`call` is made only if some function has reached the limit of its recompilations."""
+    """Name the compiled functions that `call` runs eagerly. It is only called if any may."""
     if not (full := _at_their_limit()):
         return []
     names: dict[str, None] = {}

@@ -1,4 +1,4 @@
-"""Thread pools: give all the same size, and let one go quiet before its rival is timed.
+"""Give all thread pools the same size, and let one go quiet before another is timed.
 
 OpenMP, OpenBLAS and ONNX Runtime spin for 5 to 100 ms after a call, on the cores that the next
 variant needs.
@@ -63,7 +63,7 @@ def running_threads() -> set[str]:
 
 
 class Pools:
-    """Learns which threads each variant leaves spinning, so that it waits only for a rival's."""
+    """This learns which threads each variant leaves spinning, to wait only for the others'."""
 
     def __init__(self) -> None:
         self._own: dict[str, set[str]] = {}
@@ -75,7 +75,7 @@ class Pools:
         self._own[variant] = running_threads() - {_SOME_THREAD}
 
     def settle(self, variant: str) -> bool:
-        """Wait for every other pool to go quiet. Has the variant's own gone to sleep?"""
+        """Wait for every other pool to go quiet. Return True if the variant's own is asleep."""
         own, deadline = self._own.get(variant, set()), time.monotonic() + _PATIENCE_SECONDS
         # Polling keeps this core awake, where sleeping would lower its clock before the timing.
         while rivals := (running := running_threads()) - own - self.restless:

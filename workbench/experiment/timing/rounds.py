@@ -14,16 +14,16 @@ import torch
 
 from workbench.experiment.operands import Arguments
 from workbench.experiment.timing import settling
+from workbench.experiment.timing.calibration_loop import CalibrationLoop
 from workbench.experiment.timing.pools import Pools
-from workbench.experiment.timing.yardsticks import Yardsticks
 from workbench.kernels.cpu.caches import cache_bytes
 
 SAMPLE_SECONDS = 1e-3
-"""Calls are batched up to this: long next to the clock, short next to a neighbour's bursts."""
+"""Calls are batched to last this long: far above the clock's tick, and below a burst of noise."""
 WAKE_SECONDS = 6e-3
 """A pool that has slept runs up to twice as slowly for its first 5 ms."""
 LONG_CALL_SECONDS = 0.1
-"""Waking a pool and refilling the cache are lost in a call this long."""
+"""In a call this long, the time to wake a pool and refill the cache does not matter."""
 LEAST_ROUNDS = 3
 _STEADY = 1.05
 _WARM_UP_SHARE = 0.2
@@ -31,25 +31,25 @@ _WARM_UP_SHARE = 0.2
 
 class Timer(Protocol):
     calls: int
-    """Calls a sample."""
+    """The number of calls in one sample."""
 
     def warm_up(self, seconds: float) -> None: ...
 
     def sample(self, settle: Callable[[], bool]) -> float:
-        """Seconds a call. `settle` is `Pools.settle` for this variant."""
+        """Return the seconds per call. `settle` is `Pools.settle` for this variant."""
 
 
 Guard = Callable[[str], AbstractContextManager[object]]
-"""Surrounds each use of a variant, and swallows what it raises."""
+"""A guard surrounds each use of a variant, and catches what it raises."""
 
 
 class Race(NamedTuple):
     """Rounds that seek the fastest variant alone, and end when one is left."""
 
     rounds: int
-    """At most."""
+    """The most rounds that it may take."""
     survivors: Callable[[Mapping[str, Sequence[float]]], list[str]]
-    """Those that go on, from the samples of all that are still in."""
+    """Given the samples of the variants that are still in, this names those that go on."""
 
 
 class HostTimer:
@@ -68,7 +68,7 @@ class HostTimer:
         self._call_seconds = math.inf
         self._long_call: float | None = None
         self.calls = 1
-        self.yardsticks = Yardsticks()
+        self.calibration = CalibrationLoop()
 
     def warm_up(self, seconds: float) -> None:
         """Run until three batches in a row set no record, or for `seconds`."""
@@ -84,12 +84,12 @@ class HostTimer:
 
     def sample(self, settle: Callable[[], bool]) -> float:
         seconds = self._sample(settle)
-        self.yardsticks.measure()
+        self.calibration.measure()
         return seconds
 
     def _sample(self, settle: Callable[[], bool]) -> float:
         if self._long_call is not None:
-            # The gate's call was warm-up enough for a call this dear, so this one counts.
+            # The gate's call has warmed up so slow a variant, so its warm-up call is a sample.
             seconds, self._long_call = self._long_call, None
             return seconds
         asleep = settle()
@@ -149,7 +149,7 @@ def paired_rounds(
     margin: float,
     race: Race | None = None,
 ) -> dict[str, list[float]]:
-    """Each variant's seconds a call, by round. One that raised is left out.
+    """Return each variant's seconds per call in each round, unless the variant raised.
 
     A variant that would overrun its share of `budget` seconds sits out the later rounds. Without
     `rounds`, so does one whose verdicts at `margin` are all settled.

@@ -1,7 +1,8 @@
-"""When to stop timing. Looking at a 95% interval after every round would multiply its errors.
+"""Decide when to stop timing.
 
-So the looks are few, at counts of rounds that grow by half, and each must pass a sign test at one
-in a thousand. Together they add under 2% to the error of the one interval that is reported.
+Looking at a 95% interval after every round would multiply its errors. So the looks are few, at
+counts of rounds that grow by half, and each must pass a sign test at one in a thousand. Together
+they add under 2% to the error of the one interval that is reported.
 """
 
 import functools
@@ -15,14 +16,14 @@ from scipy import special
 FIRST_LOOK = 10
 LOOKS = frozenset(round(FIRST_LOOK * 1.5**look) for look in range(16))
 LONE_ROUNDS = 30
-"""For a variant without a rival, which has no verdict to settle."""
+"""A variant that is timed alone has no verdict to settle, and gets this many rounds."""
 _CHANCE = 1e-3
 
 
 def unsettled(
     samples: Mapping[str, Sequence[float]], playing: Collection[str], margin: float
 ) -> set[str]:
-    """Those of `playing` whose verdict against another of them is still open."""
+    """Return the variants in `playing` whose verdict against another is still open."""
     pairs = itertools.combinations(playing, 2)
     return {
         name for a, b in pairs if not is_settled(samples[a], samples[b], margin) for name in (a, b)
@@ -40,5 +41,5 @@ def is_settled(one: Sequence[float], other: Sequence[float], margin: float) -> b
 
 @functools.cache
 def _rank(count: int) -> int:
-    """The last of `count` sorted values that lies above their true median only by `_CHANCE`."""
+    """Return the highest rank whose value exceeds the true median with at most `_CHANCE`."""
     return int((special.bdtr(np.arange(count), count, 0.5) <= _CHANCE).sum()) - 1

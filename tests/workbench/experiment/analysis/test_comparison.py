@@ -35,11 +35,11 @@ def test_false_alarms_do_not_grow_with_the_rows(rows, drift):
 
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(1.9, "unresolved"), (3.8, "slower")])
-@pytest.mark.parametrize("yardstick", ["yardsticks", "pool_yardsticks"])
-def test_a_slower_cpu_is_not_blamed_on_the_code(yardstick, seconds, verdict):
+@pytest.mark.parametrize("loop", ["calibration", "pool_calibration"])
+def test_a_slower_cpu_is_not_blamed_on_the_code(loop, seconds, verdict):
     old, new = made_up({"a": [1.0]}), made_up({"a": [seconds]})
-    setattr(old._rows[0], yardstick, [1.0] * 30)
-    setattr(new._rows[0], yardstick, [1.9] * 30)
+    setattr(old._rows[0], loop, [1.0] * 30)
+    setattr(new._rows[0], loop, [1.9] * 30)
     row = wb.compare(old, new).frame.iloc[0]
     assert row["verdict"] == verdict
     assert "the CPU itself ran at 0.53×" in row["note"]

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.experiments import QUICK, doubling, made_up
-from workbench.experiment.records import FlagKind
 from workbench.figures import times
+from workbench.verdict import FlagKind
 
 
 def test_a_settled_speedup_is_bold():

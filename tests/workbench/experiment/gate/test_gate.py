@@ -46,7 +46,7 @@ def test_torch_passes(operation, dtype):
         OPERATIONS[operation](x),
     )
     assert gate.judge(output).error <= 1
-    assert gate.blind_spots(output) == []
+    assert gate.passing_controls(output) == []
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -56,16 +56,16 @@ def test_a_planted_fault_fails(fault, cols, dtype):
     x = torch.randn(4, cols).to(dtype)
     gate = ToleranceGate(x.double().softmax(-1))
     assert gate.judge(x.softmax(-1)).ok
-    judgement = gate.judge(PLANTED[fault](x.softmax(-1)))
-    assert not judgement.ok
-    assert judgement.error > 1
+    verdict = gate.judge(PLANTED[fault](x.softmax(-1)))
+    assert not verdict.ok
+    assert verdict.error > 1
 
 
 def test_the_message_points_at_the_worst_element_of_any_chunk():
     expected = torch.ones(3, 100_000)
-    judgement = ToleranceGate(expected, 0, 0.5).judge(changed(expected, (2, 77), 3))
-    assert (judgement.error, judgement.abs_error) == (4, 2)
-    assert judgement.message == "1 of 300,000 values of output are off: at [2, 77] it is 3, not 1"
+    verdict = ToleranceGate(expected, 0, 0.5).judge(changed(expected, (2, 77), 3))
+    assert (verdict.error, verdict.abs_error) == (4, 2)
+    assert verdict.message == "1 of 300,000 values of output are off: at [2, 77] it is 3, not 1"
 
 
 def test_special_values_must_be_in_the_same_places():

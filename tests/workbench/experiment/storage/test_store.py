@@ -26,7 +26,7 @@ def ran():
 @pytest.fixture
 def logged(ran):
     def inputs(n):
-        if torch.initial_seed() == 0:  # Not the second judgement's.
+        if torch.initial_seed() == 0:  # Not the recheck's.
             ran.append(n)
         return (torch.randn(n),)
 

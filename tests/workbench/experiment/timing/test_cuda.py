@@ -10,7 +10,7 @@ import torch
 import workbench as wb
 from tests.experiments import doubling
 from workbench.experiment import harness, operands, torch_settings
-from workbench.experiment.gate import entrant
+from workbench.experiment.gate import variant_state
 from workbench.experiment.timing import cuda
 
 LAUNCH = 20e-6
@@ -219,7 +219,7 @@ def test_free_blocks_of_any_size_are_poisoned_on_a_gpu(monkeypatch):
     sizes = defaultdict(set)
     monkeypatch.setattr(torch, "full", lambda shape, _, dtype, device: sizes[device].update(shape))
     for device in ("cpu", "cuda:0"):
-        entrant.poison_free_blocks(device, 2**22)
+        variant_state.poison_free_blocks(device, 2**22)
     assert sizes == {"cpu": {2**23}, "cuda:0": {2**23, 2**24, 2**25}}
 
 
@@ -253,7 +253,7 @@ def test_another_librarys_device_array_is_on_the_gpu(monkeypatch):
     ],
 )
 def test_the_unit_follows_the_dtype(dtype, precision, unit):
-    variant = entrant.Entrant(wb.Variant(abs, precision=precision), None)
+    variant = variant_state.VariantState(wb.Variant(abs, precision=precision), None)
     variant.copies = (torch.zeros(1, dtype=dtype), torch.zeros(1, dtype=torch.int64))
     assert harness._unit(variant, "cuda:0") == unit
     assert harness._unit(variant, "cpu") == ("f64" if unit == "f64" else "f32")

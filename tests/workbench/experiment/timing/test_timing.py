@@ -16,10 +16,10 @@ import workbench as wb
 from tests.experiments import by_variant, doubling, time_by
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.definition import Options
-from workbench.experiment.gate import entrant
+from workbench.experiment.gate import variant_state
 from workbench.experiment.measure import Measurer, Task
 from workbench.experiment.timing import pools, settling
-from workbench.experiment.timing.yardsticks import Yardsticks
+from workbench.experiment.timing.calibration_loop import CalibrationLoop
 
 
 class Clock:
@@ -47,7 +47,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     time_by(clock, monkeypatch)
-    monkeypatch.setattr(entrant, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(variant_state, "perf_counter", lambda: clock.now)
     return clock
 
 
@@ -183,17 +183,17 @@ def test_only_a_rivals_threads_are_waited_for(monkeypatch):
 @pytest.mark.parametrize(
     ("running", "count"), [([set()], 0), ([{"omp"}, {"omp"}], 3), ([{"blas"}, {"blas", "omp"}], 0)]
 )
-def test_the_pools_yardstick_is_kept_for_variants_on_torchs_pool(monkeypatch, running, count):
+def test_the_pools_calibration_is_kept_for_variants_on_torchs_pool(monkeypatch, running, count):
     monkeypatch.setattr(pools, "running_threads", iter(running).__next__)
-    yardsticks = Yardsticks()
+    calibration = CalibrationLoop()
     for _ in range(3):
-        yardsticks.measure()
-    assert (len(yardsticks.core), len(yardsticks.pool)) == (3, count)
+        calibration.measure()
+    assert (len(calibration.core), len(calibration.pool)) == (3, count)
 
 
 def test_threads_that_wait_for_cores_are_flagged(clock, monkeypatch):
     monkeypatch.setattr(pools, "running_threads", lambda: {"a"} & set(clock.calls))
-    monkeypatch.setattr("workbench.experiment.timing.yardsticks._pool_seconds", lambda: 1.0)
+    monkeypatch.setattr("workbench.experiment.timing.calibration_loop._pool_seconds", lambda: 1.0)
     assert "busy machine" in clock.run({"a": 1e-3}).frame["message"][0]
 
 

@@ -1,26 +1,26 @@
-"""What can get worse between two runs without being slower or wrong."""
+"""Find the regressions between two runs that are neither a slowdown nor a wrong result."""
 
-from workbench.experiment.records import FlagKind, Row
+from workbench.experiment.records import Row
+from workbench.verdict import FlagKind
 
-SETBACKS = {
+REGRESSIONS = {
     "codegen": "with worse compiled code",
     "skipped": "no longer run",
     "unfinished": "unfinished",
 }
-_PASSED = ("ok", "untimed")
 
 
-def has_evidence(row: Row) -> bool:
+def was_inspected(row: Row) -> bool:
     return row.code_hash is not None
 
 
-def setbacks(old: Row | None, new: Row | None) -> dict[str, str]:
-    """Of one row, by kind."""
-    if old is None or old.status not in _PASSED:
+def other_regressions(old: Row | None, new: Row | None) -> dict[str, str]:
+    """Describe how one row has got worse, under the names that `fail_on` takes."""
+    if old is None or not old.status.passed:
         return {}
     if new is None or new.status == "skipped":
         return {"skipped": "no longer runs"}
-    if new.status not in _PASSED:
+    if not new.status.passed:
         return {}
     notes = []
     if old.load_bits and new.load_bits and new.load_bits < old.load_bits:
@@ -29,7 +29,7 @@ def setbacks(old: Row | None, new: Row | None) -> dict[str, str]:
         notes.append(f"spills went from {old.spill_bytes} to {new.spill_bytes} bytes")
     if _breaks_an_expectation(new) and not _breaks_an_expectation(old):
         notes.append("its expect= no longer holds")
-    if has_evidence(old) and not has_evidence(new):
+    if was_inspected(old) and not was_inspected(new):
         notes.append("its compiled code is no longer seen")
     return {"codegen": "; ".join(notes)} if notes else {}
 

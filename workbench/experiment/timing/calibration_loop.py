@@ -1,4 +1,4 @@
-"""Fixed pieces of work, timed beside each sample to show how fast the CPU is at that moment.
+"""The calibration loop is fixed work, timed beside each sample to show the CPU's speed then.
 
 A shared host's core can run at half speed for seconds, while a neighbour is on its other hardware
 thread. Stored runs are compared by these times, so the work must never change.
@@ -11,11 +11,11 @@ import torch
 
 from workbench.experiment.timing import pools
 
-_STARVED = 20  # The pool's yardstick usually takes less than the core's.
+_STARVED = 20  # The pool's loop usually takes less time than the core's.
 
 
-class Yardsticks:
-    """Of one variant: on the calling core, and on torch's pool if that is where it runs."""
+class CalibrationLoop:
+    """The loop's times beside one variant, on its core and, if it uses it, on torch's pool."""
 
     def __init__(self) -> None:
         self.core: list[float] = []
@@ -33,7 +33,7 @@ class Yardsticks:
             self.pool.append(_pool_seconds())
         elif not self.core and (own := pools.running_threads()):
             seconds = _pool_seconds()
-            if pools.running_threads() <= own:  # Else it woke a pool that the variant does not use.
+            if pools.running_threads() <= own:  # The variant itself runs on torch's pool.
                 self.pool.append(seconds)
         self.core.append(
             min(timeit.repeat(lambda: sorted(map(str, range(300))), number=1, repeat=3))

@@ -44,7 +44,7 @@ class Attempt:
         return outputs.peek(self.output) != self.on_return
 
 
-class Entrant:
+class VariantState:
     """A variant in one case, with its buffers and the settings of torch's that it has chosen."""
 
     def __init__(self, variant: Variant, rules: Rules) -> None:

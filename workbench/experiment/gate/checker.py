@@ -14,11 +14,11 @@ from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
 from workbench.experiment.gate import buffers, outputs
 from workbench.experiment.gate.backward import Backward
-from workbench.experiment.gate.entrant import RECYCLED_BYTES, Attempt, Entrant
 from workbench.experiment.gate.gate import Gate, Rules
-from workbench.experiment.gate.judgement import Judgement, mismatch
 from workbench.experiment.gate.tolerance import ByOutput
+from workbench.experiment.gate.variant_state import RECYCLED_BYTES, Attempt, VariantState
 from workbench.experiment.operands import Arguments, Array, arrays, overlap
+from workbench.verdict import Verdict, wrong
 
 _LATE = (
     "its output changed after it had returned, so that work would go untimed; wait for the thread "
@@ -35,7 +35,7 @@ _ONLY_FIRST = (
 )
 
 
-class Admission:
+class CaseChecker:
     """The inputs of one case, their gate, and what the variants have shown of them.
 
     `beat` is called before each call of the user's code, so that a timeout holds for one call.
@@ -61,79 +61,80 @@ class Admission:
         self._fingerprint = outputs.fingerprint(inputs)
         self._second: Gate | None = None
 
-    def enter(self, variant: Variant) -> Entrant:
-        return Entrant(self._backward.of(variant) if self._backward else variant, self._rules)
+    def enter(self, variant: Variant) -> VariantState:
+        return VariantState(self._backward.of(variant) if self._backward else variant, self._rules)
 
-    def first_call(self, entrant: Entrant) -> Attempt:
-        entrant.start(self.gate.inputs, self.gate.expected)
-        given = arrays(entrant.arguments)
+    def first_call(self, state: VariantState) -> Attempt:
+        state.start(self.gate.inputs, self.gate.expected)
+        given = arrays(state.arguments)
         samples, fills = list(map(operands.sampled_bytes, given)), list(map(buffers.fill_of, given))
-        attempt = entrant.call()
+        attempt = state.call()
         written = [
             i for i, array in enumerate(given) if operands.sampled_bytes(array) != samples[i]
         ]
         is_untargeted = self._rules.definition.target is None
-        entrant.is_emulated = bool(attempt.observation.launches) and is_untargeted
-        if self._poison_borrowed_buffers(entrant, attempt) or entrant.is_emulated:
-            entrant.start(self.gate.inputs, self.gate.expected)
-            attempt = replace(entrant.call(), seconds=attempt.seconds)
-        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, entrant)]
-        entrant.answer = outputs.fingerprint(attempt.output)
-        entrant.workspaces = {
+        state.is_emulated = bool(attempt.observation.launches) and is_untargeted
+        if self._poison_borrowed_buffers(state, attempt) or state.is_emulated:
+            state.start(self.gate.inputs, self.gate.expected)
+            attempt = replace(state.call(), seconds=attempt.seconds)
+        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, state)]
+        state.answer = outputs.fingerprint(attempt.output)
+        state.workspaces = {
             place: fill
             for place in written
-            if (fill := fills[place]) and self._is_scratch(entrant, place, given[place], fill)
+            if (fill := fills[place]) and self._is_scratch(state, place, given[place], fill)
         }
-        entrant.written = [place for place in written if place not in entrant.workspaces]
+        state.written = [place for place in written if place not in state.workspaces]
         return attempt
 
-    def overwritten(self, entrant: Entrant) -> list[str]:
+    def overwritten(self, state: VariantState) -> list[str]:
         """What it reads and also changes. Ask after its output has been used."""
         given = arrays(self.gate.inputs)
         unread = {id(given[index]) for index, is_unread in self._write_only.items() if is_unread}
         names = [
             f"inputs[{place}]"
-            for place, (own, original) in enumerate(self._pairs(entrant))
+            for place, (own, original) in enumerate(self._pairs(state))
             if _has_changed(own, original) and not unread.intersection(map(id, arrays(original)))
         ]
-        if entrant.variant.prepare is not None:  # That may have changed the inputs itself.
-            reads = entrant.written and self._reads_what_it_writes(entrant)
+        if state.variant.prepare is not None:  # That may have changed the inputs itself.
+            reads = state.written and self._reads_what_it_writes(state)
             names = (names or ["inputs that prepare= has made"]) if reads else []
-        entrant.overwrites = bool(names)
+        state.overwrites = bool(names)
         return names
 
-    def judge(self, entrant: Entrant, attempt: Attempt) -> Judgement:
+    def judge(self, state: VariantState, attempt: Attempt) -> Verdict:
         start = time.monotonic()
         if laziness := outputs.laziness(attempt.output):
-            return mismatch(laziness)
-        judgement = self.gate.judge(attempt.output, entrant.variant.precision)
-        if errors := attempt.findings.errors:
-            return replace(judgement, ok=False, message=repr(errors))
+            return wrong(laziness)
+        verdict = self.gate.judge(attempt.output, state.variant.precision)
+        verdict = verdict.with_findings(attempt.observation.findings)
+        if attempt.findings.errors:
+            return verdict
         if attempt.has_changed and self._rules.definition.check:  # That may have done it.
-            attempt = entrant.call()
+            attempt = state.call()
             time.sleep(2 * (time.monotonic() - start))
-        return mismatch(_LATE) if attempt.has_changed else judgement
+        return wrong(_LATE).then(verdict) if attempt.has_changed else verdict
 
-    def share_inputs(self, entrant: Entrant) -> None:
+    def share_inputs(self, state: VariantState) -> None:
         """Give it the case's one copy of each input that it has only read.
 
         That frees its own, and keeps the luck of their addresses out of the comparison.
         """
-        if entrant.variant.prepare is None:
-            entrant.copies = entrant.arguments = tuple(
+        if state.variant.prepare is None:
+            state.copies = state.arguments = tuple(
                 self._shared.setdefault(place, own) if _same_bits(own, given) else own
-                for place, (own, given) in enumerate(self._pairs(entrant))
+                for place, (own, given) in enumerate(self._pairs(state))
             )
 
     def release_outputs(self) -> None:
         self._outputs = []
 
-    def judge_as_timed(self, entrant: Entrant) -> Judgement:
+    def judge_as_timed(self, state: VariantState) -> Verdict:
         """Where new values cannot go into its buffers, a later call on the old ones must do."""
-        if not entrant.has_hidden_state or entrant.overwrites:
-            return Judgement(True)
-        judgement = self.judge(entrant, entrant.call())
-        return judgement if judgement.ok else _prefixed(_ONLY_FIRST, judgement)
+        if not state.has_hidden_state or state.overwrites:
+            return Verdict()
+        verdict = self.judge(state, state.call())
+        return verdict if verdict.ok else _prefixed(_ONLY_FIRST, verdict)
 
     @contextmanager
     def on_other_inputs(self, make: Callable[[], Arguments], rewind: bool) -> Iterator[None]:
@@ -153,19 +154,19 @@ class Admission:
         is_same = is_like and _has_changed(old, inputs) is False
         return self.gate if is_same else Gate(self._rules, inputs)
 
-    def judge_again(self, entrant: Entrant) -> tuple[Attempt, Judgement]:
+    def recheck(self, state: VariantState) -> tuple[Attempt, Verdict]:
         """On the present inputs, in the buffers in which it has run."""
-        attempt = entrant.call_on(self.gate.inputs)
-        repeats = outputs.fingerprint(attempt.output) == entrant.answer
-        judgement = self.judge(entrant, attempt)
-        if judgement.ok:
-            return attempt, mismatch(_STALE) if repeats and self._is_stale(entrant) else judgement
+        attempt = state.call_on(self.gate.inputs)
+        repeats = outputs.fingerprint(attempt.output) == state.answer
+        verdict = self.judge(state, attempt)
+        if verdict.ok:
+            return attempt, wrong(_STALE) if repeats and self._is_stale(state) else verdict
         if attempt.has_changed or attempt.findings.errors:
-            return attempt, judgement
+            return attempt, verdict
         if repeats:
-            return attempt, replace(judgement, message=_STALE)
-        opening = "on other inputs, " if self._fails_afresh(entrant) else _ONLY_FIRST
-        return attempt, _prefixed(opening, judgement)
+            return attempt, replace(verdict, reason=_STALE)
+        opening = "on other inputs, " if self._fails_afresh(state) else _ONLY_FIRST
+        return attempt, _prefixed(opening, verdict)
 
     def read_bytes(self) -> int:
         """Of the inputs, less those that have proved to be output buffers."""
@@ -173,8 +174,8 @@ class Admission:
         unread = [x for i, x in enumerate(arrays(inputs)) if self._write_only.get(i)]
         return operands.count_bytes(inputs) - operands.count_bytes(unread)
 
-    def works_in_place(self, entrant: Entrant, attempt: Attempt) -> bool:
-        return any(not self._write_only.get(i) for i in _returned_inputs(entrant, attempt))
+    def works_in_place(self, state: VariantState, attempt: Attempt) -> bool:
+        return any(not self._write_only.get(i) for i in _returned_inputs(state, attempt))
 
     @cached_property
     def _made_up(self) -> Gate:
@@ -182,57 +183,57 @@ class Admission:
         buffers.shrink_floats(copies)
         return Gate(self._rules, copies)
 
-    def _is_stale(self, entrant: Entrant) -> bool:
+    def _is_stale(self, state: VariantState) -> bool:
         """Where `inputs` gives the same values each time, we make up others. They may break what a
         variant relies on, so it is blamed only for an answer that has not moved, or that would be
         right in new buffers."""
         with suppress(Exception):
-            gate, precision = self._made_up, entrant.variant.precision
-            output, _held = entrant.call_on(gate.inputs).output, entrant.arguments
+            gate, precision = self._made_up, state.variant.precision
+            output, _held = state.call_on(gate.inputs).output, state.arguments
             if gate.judge(output, precision).ok:
                 return False
-            if outputs.fingerprint(output) == entrant.answer:
+            if outputs.fingerprint(output) == state.answer:
                 return True
-            entrant.start(gate.inputs, gate.expected)
-            return gate.judge(entrant.call().output, precision).ok
+            state.start(gate.inputs, gate.expected)
+            return gate.judge(state.call().output, precision).ok
         return False
 
-    def _fails_afresh(self, entrant: Entrant) -> bool:
+    def _fails_afresh(self, state: VariantState) -> bool:
         """Whether the new values are to blame, and not the earlier calls."""
         with suppress(Exception):
             outcomes = []
             for _ in range(2):
-                entrant.start(self.gate.inputs, self.gate.expected)
-                output = entrant.call().output
+                state.start(self.gate.inputs, self.gate.expected)
+                output = state.call().output
                 outcomes.append(outputs.fingerprint(output))
-            precision = entrant.variant.precision
+            precision = state.variant.precision
             return outcomes[0] == outcomes[1] and not self.gate.judge(output, precision).ok
         return False
 
-    def _is_scratch(self, entrant: Entrant, place: int, array: Array, fill: bytes) -> bool:
+    def _is_scratch(self, state: VariantState, place: int, array: Array, fill: bytes) -> bool:
         """Whether a cleared array that it writes is no state which the reference reads too."""
         given = list(enumerate(arrays(self.gate.inputs)))
-        if entrant.variant.prepare is None:
+        if state.variant.prepare is None:
             return place not in self._write_only and self.gate.ignores(place)
         twins = [i for i, x in given if x.shape == array.shape and buffers.fill_of(x) == fill]
         return all(self._write_only.get(index) or self.gate.ignores(index) for index in twins)
 
-    def _reads_what_it_writes(self, entrant: Entrant) -> bool:
+    def _reads_what_it_writes(self, state: VariantState) -> bool:
         """A buffer for its output may hold anything beforehand."""
         try:
-            entrant.start(self.gate.inputs, self.gate.expected)
-            for place in entrant.written:
-                operands.wipe(arrays(entrant.arguments)[place])
-            return not self.gate.judge(entrant.call().output, entrant.variant.precision).ok
+            state.start(self.gate.inputs, self.gate.expected)
+            for place in state.written:
+                operands.wipe(arrays(state.arguments)[place])
+            return not self.gate.judge(state.call().output, state.variant.precision).ok
         except Exception:
             return True
         finally:
-            entrant.start(self.gate.inputs, self.gate.expected)
+            state.start(self.gate.inputs, self.gate.expected)
 
-    def _pairs(self, entrant: Entrant) -> list[tuple[object, object]]:
-        return list(zip(entrant.copies, self.gate.inputs, strict=True))
+    def _pairs(self, state: VariantState) -> list[tuple[object, object]]:
+        return list(zip(state.copies, self.gate.inputs, strict=True))
 
-    def _poison_borrowed_buffers(self, entrant: Entrant, attempt: Attempt) -> bool:
+    def _poison_borrowed_buffers(self, state: VariantState, attempt: Attempt) -> bool:
         """Wipe any buffer that may have held the answer before the call. Was there one?"""
         borrowed = [
             output
@@ -240,7 +241,7 @@ class Admission:
             if any(overlap(output, earlier) for earlier in self._outputs)
         ]
         given, has_reference = arrays(self.gate.inputs), self.gate.expected is not None
-        for index in _returned_inputs(entrant, attempt):
+        for index in _returned_inputs(state, attempt):
             if index not in self._write_only:
                 is_unread = len(given) > 1 and (not has_reference or self.gate.ignores(index))
                 self._write_only[index] = is_unread
@@ -251,19 +252,19 @@ class Admission:
         return bool(borrowed)
 
 
-def _prefixed(opening: str, judgement: Judgement) -> Judgement:
-    return replace(judgement, message=opening + judgement.message)
+def _prefixed(opening: str, verdict: Verdict) -> Verdict:
+    return replace(verdict, reason=opening + verdict.explanation)
 
 
-def _returned_inputs(entrant: Entrant, attempt: Attempt) -> list[int]:
+def _returned_inputs(state: VariantState, attempt: Attempt) -> list[int]:
     returned = arrays(attempt.output)
-    copies = enumerate(arrays(entrant.copies))
+    copies = enumerate(arrays(state.copies))
     return [index for index, copy in copies if any(overlap(copy, output) for output in returned)]
 
 
-def _may_be_recycled(output: Array, entrant: Entrant) -> bool:
+def _may_be_recycled(output: Array, state: VariantState) -> bool:
     on_cpu = operands.device_of(output) == "cpu"
-    return entrant.variant.prepare is not None or not on_cpu or output.nbytes <= RECYCLED_BYTES
+    return state.variant.prepare is not None or not on_cpu or output.nbytes <= RECYCLED_BYTES
 
 
 def _same_bits(own: object, given: object) -> bool:

@@ -9,7 +9,8 @@ import torch
 
 from workbench import codegen
 from workbench.experiment.operands import Arguments
-from workbench.experiment.records import FlagKind, Row
+from workbench.experiment.records import Row
+from workbench.verdict import FlagKind
 
 _FIELDS = (
     *("load_bits", "store_bits", "vector_bits", "registers", "spill_bytes"),
@@ -31,7 +32,7 @@ def require_target(inspect: object) -> None:
 
 
 def target(named: str | None, device: str, emulated: bool) -> str:
-    """The code that ran, where there is any; else what the named GPU would run."""
+    """Return the target to compile for: the device that ran, or the GPU that was emulated."""
     if device != "cpu":
         return codegen.device_target(torch.device(device))
     if not emulated:
@@ -57,7 +58,7 @@ def record(
         broken = [_broken(kernel, *item) for kernel in kernels for item in (expect or {}).items()]
         for text in filter(None, broken):
             row.flag(FlagKind.BROKEN_EXPECTATION, text)
-    except Exception as error:  # The variant is right, and stays in with or without evidence.
+    except Exception as error:  # The variant is right, whether or not its code can be read.
         if expect:
             row.flag(FlagKind.UNCHECKED_EXPECTATION, f"expectation unchecked: {str(error)[:200]}")
         elif not isinstance(error, codegen.NoLaunchError):
