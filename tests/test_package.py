@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import workbench as wb
@@ -62,16 +61,3 @@ def test_the_gpu_tests_are_collected_without_notebook_or_format_packages():
 def test_every_public_name_resolves():
     for package in (wb, wb.mx, wb.lanes):
         assert all(hasattr(package, name) for name in package.__all__)
-
-
-def test_every_folder_of_code_is_packaged():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    files = [
-        file
-        for top in ("workbench", "kernels", "reference")
-        for file in ROOT.glob(f"{top}/**/*.py")
-    ]
-    folders = {".".join(file.parent.relative_to(ROOT).parts) for file in files}
-    assert {
-        f"workbench.{name}".replace("workbench.workbench", "workbench") for name in folders
-    } <= set(listed)

@@ -25,9 +25,9 @@ from workbench.emulator.executor.values import Array
 from workbench.emulator.operations.tensor_cores import Factor, product
 from workbench.experiment import Experiment
 from workbench.experiment.analysis.tables import as_text
-from workbench.formats.tensor_cores import ADDERS
 from workbench.machine import this_machine
 from workbench.triton_support import require_triton
+from workbench.triton_support.targets import DEFAULT_TARGET
 
 _ROUNDS = 3
 _LARGER = 10
@@ -178,7 +178,7 @@ def tensor_cores(size: int) -> Experiment:
 
     def modelled(a: Array, b: Array) -> Array:
         left, right = (Factor.of(x[None], "bf16") for x in (a, b))
-        total: Array = product(left, right, np.zeros((1, 1, 1)), ADDERS["sm_90"]["16-bit"])[0]
+        total: Array = product(left, right, np.zeros((1, 1, 1)), DEFAULT_TARGET.adders["f16"])[0]
         return total
 
     return Experiment(

@@ -1,26 +1,36 @@
-"""The small floats that a block holds (OCP Microscaling 1.0)."""
+"""The one table of floats narrower than f32. `ml_dtypes` defines their bits."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 
 @dataclass(frozen=True)
 class ElementFormat:
-    """A float of at most eight bits, with a sign and subnormals."""
+    """A small float with a sign and subnormals."""
 
     name: str
-    exponent_bits: int
-    mantissa_bits: int
-    specials: Literal["none", "nan", "ieee"] = "none"
-    """With "nan" the last magnitude is NaN. With "ieee" the last binade is inf, and then NaNs."""
+    numpy_name: str
     dtype_name: str = "uint8"
     """torch's name for its bytes."""
+    ir_name: str | None = None
+    """Its type in Triton's IR."""
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.numpy_name)
+
+    @cached_property
     def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+        return int(ml_dtypes.finfo(self.dtype).bits)
+
+    @cached_property
+    def mantissa_bits(self) -> int:
+        return int(ml_dtypes.finfo(self.dtype).nmant)
 
     @property
     def per_byte(self) -> int:
@@ -31,10 +41,10 @@ class ElementFormat:
     def magnitude_mask(self) -> int:
         return (1 << self.bits - 1) - 1
 
-    @property
+    @cached_property
     def min_exponent(self) -> int:
-        """Of the smallest normal number."""
-        return 2 - (1 << self.exponent_bits - 1)
+        """The exponent of the smallest normal number."""
+        return int(ml_dtypes.finfo(self.dtype).minexp)
 
     @property
     def max_exponent(self) -> int:
@@ -42,24 +52,23 @@ class ElementFormat:
 
     @cached_property
     def largest(self) -> float:
-        return max(filter(math.isfinite, self.values))
+        return float(ml_dtypes.finfo(self.dtype).max)
 
     @cached_property
     def values(self) -> tuple[float, ...]:
         """What each code is worth."""
-        steps = 2**self.mantissa_bits
-        sizes = [
-            (bool(field) + mantissa / steps) * 2.0 ** (self.min_exponent + max(field - 1, 0))
-            for field in range(2**self.exponent_bits)
-            for mantissa in range(steps)
-        ]
-        last = {"none": [], "nan": [math.nan], "ieee": [math.inf] + [math.nan] * (steps - 1)}
-        sizes[len(sizes) - len(last[self.specials]) :] = last[self.specials]
-        return (*sizes, *(-size for size in sizes))
+        codes = np.arange(1 << self.bits, dtype=f"u{self.dtype.itemsize}")
+        return tuple(codes.view(self.dtype).astype(np.float32).tolist())
 
 
-E2M1 = ElementFormat("E2M1", 2, 1, dtype_name="float4_e2m1fn_x2")
-E2M3 = ElementFormat("E2M3", 2, 3)
-E3M2 = ElementFormat("E3M2", 3, 2)
-E4M3 = ElementFormat("E4M3", 4, 3, "nan", "float8_e4m3fn")
-E5M2 = ElementFormat("E5M2", 5, 2, "ieee", "float8_e5m2")
+E2M1 = ElementFormat("E2M1", "float4_e2m1fn", "float4_e2m1fn_x2")
+E2M3 = ElementFormat("E2M3", "float6_e2m3fn")
+E3M2 = ElementFormat("E3M2", "float6_e3m2fn")
+E4M3 = ElementFormat("E4M3", "float8_e4m3fn", "float8_e4m3fn", "f8E4M3FN")
+E5M2 = ElementFormat("E5M2", "float8_e5m2", "float8_e5m2", "f8E5M2")
+E4M3FNUZ = ElementFormat("E4M3FNUZ", "float8_e4m3fnuz", "float8_e4m3fnuz", "f8E4M3FNUZ")
+E5M2FNUZ = ElementFormat("E5M2FNUZ", "float8_e5m2fnuz", "float8_e5m2fnuz", "f8E5M2FNUZ")
+F16 = ElementFormat("F16", "float16", "float16", "f16")
+BF16 = ElementFormat("BF16", "bfloat16", "bfloat16", "bf16")
+
+SMALL_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, F16, BF16)

@@ -21,15 +21,7 @@ class Adder:
 
 TF32_FRACTION_BITS = 10
 
-_AMPERE = {"16-bit": Adder(8, 24), "tf32": Adder(4, 24)}
-_HOPPER = {"16-bit": Adder(16, 25), "tf32": Adder(8, 25)}
-_BLACKWELL = _HOPPER | {"fp8": Adder(32, 25), "fp4": Adder(64, 35, exact_run=16)}
-
-ADDERS: dict[str, dict[str, Adder]] = {
-    "sm_80": _AMPERE,
-    "sm_86": _AMPERE,
-    "sm_89": _AMPERE | {"fp8": Adder(16, 13, result_bits=13)},
-    "sm_90": _HOPPER | {"fp8": Adder(32, 13, result_bits=13)},
-    "sm_100": _BLACKWELL,
-    "sm_120": _BLACKWELL,
-}
+AMPERE = {"f16": Adder(8, 24), "tf32": Adder(4, 24)}
+LOVELACE = AMPERE | {"fp8": Adder(16, 13, result_bits=13)}
+HOPPER = {"f16": Adder(16, 25), "tf32": Adder(8, 25), "fp8": Adder(32, 13, result_bits=13)}
+BLACKWELL = HOPPER | {"fp8": Adder(32, 25), "fp4": Adder(64, 35, exact_run=16)}

@@ -1,10 +1,11 @@
-"""Arithmetic in a tile's dtype. NumPy has no bf16, so that one is rounded in float32."""
+"""Arithmetic in a tile's dtype. A bf16 is held as the float32 that equals it."""
 
 import re
 import sys
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -78,7 +79,7 @@ class Precision:
     def lowest(self) -> float:
         """The most negative finite value."""
         if self.name == "bf16":
-            return -(2 - 2**-7) * 2.0**127
+            return float(ml_dtypes.finfo(ml_dtypes.bfloat16).min)
         return float(np.finfo(self.storage).min) if self.is_float else np.iinfo(self.storage).min
 
     def take(self, name: str, values: Any) -> Array:
@@ -93,13 +94,11 @@ class Precision:
         return stored
 
     def round(self, values: Any) -> Array:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             stored = np.asarray(values, dtype=self.storage)
-        if self.name != "bf16":
-            return stored
-        bits = stored.view(np.uint32).astype(np.int64)
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-        return np.where(np.isnan(stored), stored, nearest_even.astype(np.uint32).view(np.float32))
+            if self.name == "bf16":
+                return stored.astype(ml_dtypes.bfloat16).astype(np.float32)
+        return stored
 
     def apply(self, operation: np.ufunc, *operands: Any) -> Array:
         """One instruction: its result is rounded, and overflow or NaN raises no warning."""

@@ -4,85 +4,118 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from workbench.arguments import require_choice
+from workbench.formats.tensor_cores import AMPERE, BLACKWELL, HOPPER, LOVELACE, Adder
+
+UNITS = ("f64", "f32", "tf32", "f16", "int8", "fp8", "fp4")
+"""The arithmetic units. "tf32", and "f16" and narrower, are the matrix units."""
 
 
 class CompileError(Exception):
     """A Triton kernel does not compile for the target."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
-    """An architecture, with the sizes of one well-known card of it."""
+    """An architecture's facts, with the sizes of one well-known card of it."""
 
     name: str
-    arch: int | str
     card: str
     capability: tuple[int, int]
     multiprocessors: int
     threads_per_multiprocessor: int
+    programs_per_multiprocessor: int
     shared_kib: int
-    """The most that one program can have."""
+    """The most shared memory that one program can have."""
     l2_mib: int
     memory_gib: int
-    programs_per_multiprocessor: int
     gb_per_s: float
-    tflops: Mapping[str, float] = field(hash=False)
-    """The vendor's dense peaks by unit. "f16" and narrower, and "tf32", are the matrix units'."""
+    tflops: Mapping[str, float]
+    """The vendor's dense peak for each unit that it has."""
+    adders: Mapping[str, Adder] = field(default_factory=dict)
+    """How each matrix unit adds. A unit without a model adds as IEEE says."""
+    has_tma: bool = False
+    """Whether the Tensor Memory Accelerator moves the tiles of tensor descriptors."""
+    has_warpgroup_mma: bool = False
+    """Whether four warps multiply a tile together. Only that instruction takes fp8 there."""
+    tensor_memory_columns: int = 0
+    scaled_dot_rows: int = 1
+    """The fewest rows for which `tl.dot_scaled` uses the native instructions."""
+    mixes_fp4: bool = True
+    """Whether it uses them for an FP4 operand beside an fp8 one."""
 
     max_threads = 1024
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.name.startswith("sm_")
+
+    @property
     def backend(self) -> str:
-        return "cuda" if isinstance(self.arch, int) else "hip"
+        return "cuda" if self.is_nvidia else "hip"
+
+    @property
+    def arch(self) -> int | str:
+        """The architecture as Triton names it."""
+        return int(self.name.removeprefix("sm_")) if self.is_nvidia else self.name
 
     @property
     def warp_size(self) -> int:
-        return 32 if self.backend == "cuda" else 64
+        return 32 if self.is_nvidia else 64
 
     @property
     def shared_bytes(self) -> int:
         return self.shared_kib << 10
 
     @property
+    def reserved_shared_bytes(self) -> int:
+        """The shared memory that the driver takes for each program."""
+        return 1024 if self.is_nvidia else 0
+
+    @property
     def registers_per_multiprocessor(self) -> int:
-        return 65536 if self.backend == "cuda" else 131072
+        return 65536 if self.is_nvidia else 131072
+
+    @property
+    def has_native_fp4(self) -> bool:
+        return "fp4" in self.tflops
 
 
 def _peaks(*tflops: float) -> dict[str, float]:
-    units = ("f64", "f32", "tf32", "f16", "int8", "fp8", "fp4")
-    return {unit: peak for unit, peak in zip(units, tflops, strict=False) if peak}
+    return {unit: peak for unit, peak in zip(UNITS, tflops, strict=False) if peak}
 
 
 # fmt: off
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", 80, "NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 163, 40, 80, 32,
-               2039, _peaks(19.5, 19.5, 156, 312, 624)),
-        Target("sm_86", 86, "NVIDIA A10", (8, 6), 72, 1536, 99, 6, 24, 16,
-               600, _peaks(1, 31.2, 62.5, 125, 250)),
-        Target("sm_89", 89, "NVIDIA L4", (8, 9), 58, 1536, 99, 48, 24, 24,
-               300, _peaks(0.5, 30.3, 60, 121, 242, 242)),
-        Target("sm_90", 90, "NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 227, 50, 80, 32,
-               3350, _peaks(67, 67, 495, 989, 1979, 1979)),
-        Target("sm_100", 100, "NVIDIA B200", (10, 0), 148, 2048, 227, 126, 180, 32,
-               8000, _peaks(40, 80, 1125, 2250, 4500, 4500, 9000)),
-        Target("sm_120", 120, "NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 99, 96, 32, 24,
-               1792, _peaks(1.6, 104.8, 104.8, 209.5, 838, 419, 1676)),
-        Target("gfx90a", "gfx90a", "AMD Instinct MI210", (9, 0), 104, 2048, 64, 8, 64, 32,
+        Target("sm_80", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 32, 163, 40, 80,
+               2039, _peaks(19.5, 19.5, 156, 312, 624), AMPERE),
+        Target("sm_86", "NVIDIA A10", (8, 6), 72, 1536, 16, 99, 6, 24,
+               600, _peaks(1, 31.2, 62.5, 125, 250), AMPERE),
+        Target("sm_89", "NVIDIA L4", (8, 9), 58, 1536, 24, 99, 48, 24,
+               300, _peaks(0.5, 30.3, 60, 121, 242, 242), LOVELACE),
+        Target("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 32, 227, 50, 80,
+               3350, _peaks(67, 67, 495, 989, 1979, 1979), HOPPER,
+               has_tma=True, has_warpgroup_mma=True),
+        Target("sm_100", "NVIDIA B200", (10, 0), 148, 2048, 32, 227, 126, 180,
+               8000, _peaks(40, 80, 1125, 2250, 4500, 4500, 9000), BLACKWELL,
+               has_tma=True, has_warpgroup_mma=True, tensor_memory_columns=512,
+               scaled_dot_rows=128),
+        Target("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 24, 99, 96, 32,
+               1792, _peaks(1.6, 104.8, 104.8, 209.5, 838, 419, 1676), BLACKWELL,
+               has_tma=True, mixes_fp4=False),
+        Target("gfx90a", "AMD Instinct MI210", (9, 0), 104, 2048, 32, 64, 8, 64,
                1638, _peaks(45.3, 45.3, 0, 181, 181)),
-        Target("gfx942", "gfx942", "AMD Instinct MI300X", (9, 4), 304, 2048, 64, 4, 192, 32,
+        Target("gfx942", "AMD Instinct MI300X", (9, 4), 304, 2048, 32, 64, 4, 192,
                5300, _peaks(163.4, 163.4, 653.7, 1307, 2615, 2615)),
-        Target("gfx950", "gfx950", "AMD Instinct MI350X", (9, 5), 256, 2048, 160, 4, 288, 32,
+        Target("gfx950", "AMD Instinct MI350X", (9, 5), 256, 2048, 32, 160, 4, 288,
                8000, _peaks(72.1, 144.2, 0, 2310, 4614, 4614, 9228)),
     )
 }
 # fmt: on
 
 DEFAULT_TARGET = TARGETS["sm_90"]
-
-FP4_TARGETS = ("sm_100", "gfx950")
-"""Those on which `tl.dot_scaled` is known to become native FP4 instructions."""
+FP4_TARGETS = tuple(name for name, target in TARGETS.items() if target.has_native_fp4)
 
 
 def find_target(name: str) -> Target:

@@ -9,7 +9,7 @@ too. Only the bias differs, and a *gain* makes up for that:
 
 from typing import NamedTuple
 
-from workbench.formats.elements import ElementFormat
+from workbench.formats.elements import E4M3, ElementFormat
 
 from ..simd import Access, InstructionSet, Pointer, Scalar, Vector, load, where, widen
 
@@ -28,7 +28,7 @@ class Fields(NamedTuple):
     @classmethod
     def of(cls, element: ElementFormat) -> "Fields":
         mask = element.magnitude_mask
-        nan = mask if element.specials == "nan" else mask + 1
+        nan = mask if element == E4M3 else mask + 1
         return cls(10 - element.mantissa_bits, 16 - element.bits, mask, nan)
 
 

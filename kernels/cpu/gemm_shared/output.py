@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from workbench.formats.elements import BF16, F16
+
 from ..simd import (
     BEST_ISA,
     Pointer,
@@ -22,17 +24,16 @@ from ..simd import (
 from .epilogue import apply_epilogue
 
 OUTPUTS = ("float64", "float32", "float16", "bfloat16")
-_MANTISSA_BITS_AND_MIN_EXPONENT = {"float16": (10, -14), "bfloat16": (7, -126)}
+_HALVES = {half.dtype_name: half for half in (F16, BF16)}
 
 
 @inline
 def _store_rounded(out: Pointer, dtype: str, values: Vector, spare: Pointer) -> None:
-    if dtype in _MANTISSA_BITS_AND_MIN_EXPONENT:
+    if half := _HALVES.get(dtype):
         # The way to 16 bits leads through float32, so round first, or it would round twice.
-        mantissa_bits, min_exponent = _MANTISSA_BITS_AND_MIN_EXPONENT[dtype]
         binade = (abs(values).view("int64") >> 52 << 52).view("float64")
-        binade = minimum(maximum(binade, 2.0**min_exponent), 2.0**128)  # or inf - inf gives NaN
-        magic = binade * (1.5 * 2.0 ** (52 - mantissa_bits))
+        binade = minimum(maximum(binade, 2.0**half.min_exponent), 2.0**128)  # inf - inf is NaN
+        magic = binade * (1.5 * 2.0 ** (52 - half.mantissa_bits))
         values = copysign(values + magic - magic, values)
         values = where(values == values, values, math.nan)
     like = spare.access

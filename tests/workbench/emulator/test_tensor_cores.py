@@ -9,13 +9,13 @@ import torch
 
 import workbench as wb
 from tests.tiles import apply
-from workbench.formats.tensor_cores import ADDERS
 from workbench.reference import tensor_core as model
+from workbench.triton_support.targets import TARGETS
 
 RECORDINGS = Path(__file__).parents[4] / "shared" / "data" / "tensor_cores.npz"
 TYPES = {
-    "f16": (torch.float16, -14, "16-bit"),
-    "bf16": (torch.bfloat16, -126, "16-bit"),
+    "f16": (torch.float16, -14, "f16"),
+    "bf16": (torch.bfloat16, -126, "f16"),
     "tf32": (torch.float32, -126, "tf32"),
     "e4m3": (torch.float8_e4m3fn, -6, "fp8"),
     "e5m2": (torch.float8_e5m2, -14, "fp8"),
@@ -59,7 +59,7 @@ def test_recorded_results_bit_for_bit(target, name):
     assert torch.equal(found.view(torch.int32), d.view(torch.int32))
     if name == "tf32":
         a, b = ((x.view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
-    assert [plain(a[i], b[i], c[i], least, ADDERS[target][unit]) for i in range(100)] == d[
+    assert [plain(a[i], b[i], c[i], least, TARGETS[target].adders[unit]) for i in range(100)] == d[
         :100
     ].tolist()
 
@@ -82,7 +82,9 @@ def test_the_compiled_model_is_the_plain_one(target, name):
     if name == "tf32":
         a, b = ((x.view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
     for i in range(64):
-        assert found[1, i, -i] == plain(a[1, i], b[1, -i], c[1, i, -i], least, ADDERS[target][unit])
+        assert found[1, i, -i] == plain(
+            a[1, i], b[1, -i], c[1, i, -i], least, TARGETS[target].adders[unit]
+        )
 
 
 def test_an_f16_accumulator_rounds_to_nearest():
@@ -90,7 +92,7 @@ def test_an_f16_accumulator_rounds_to_nearest():
     found = dot("sm_90", a, b.mT, c)
     for i in range(32):
         assert found[0, i, i] == plain(
-            a[0, i], b[0, i], c[0, i, i], -14, ADDERS["sm_90"]["16-bit"], in_f16=True
+            a[0, i], b[0, i], c[0, i, i], -14, TARGETS["sm_90"].adders["f16"], in_f16=True
         )
 
 
@@ -147,10 +149,10 @@ def test_blackwells_scaled_products(element):
     scales = torch.randint(100, 140, (2, 1, 128, 4), dtype=torch.uint8)
     if element == "e2m1":
         codes = torch.randint(0, 256, (2, 1, 128, 64), dtype=torch.uint8)
-        values, adder = wb.mx.MXTensor(codes, None).dequantize(), ADDERS["sm_100"]["fp4"]
+        values, adder = wb.mx.MXTensor(codes, None).dequantize(), TARGETS["sm_100"].adders["fp4"]
     else:
         codes = values = spread_out(2, 1, 128, 128, dtype=torch.float8_e4m3fn, span=9)
-        adder = ADDERS["sm_100"]["fp8"]
+        adder = TARGETS["sm_100"].adders["fp8"]
     with wb.emulate("sm_100"):
         expression = f"tl.dot_scaled(x, y, '{element}', z, u, '{element}')"
         found = apply(

@@ -9,7 +9,7 @@ from workbench.emulator.executor.values import Array, as_unsigned, whole_tile
 from workbench.emulator.operations import tensor_cores
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 from workbench.emulator.operations.tensor_cores import Factor
-from workbench.formats.tensor_cores import ADDERS, TF32_FRACTION_BITS
+from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.triton_support.targets import Target
 
 _SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
@@ -83,7 +83,7 @@ def _dot(op: Operation) -> Run:
 
 def _modelled(group: Group) -> Target | None:
     target = group.launch.target
-    return target if target and target.name in ADDERS and not group.launch.memory.is_blank else None
+    return target if target and target.adders and not group.launch.memory.is_blank else None
 
 
 def _on_tensor_cores(
@@ -96,7 +96,7 @@ def _on_tensor_cores(
         a, b = ((x.view(np.int32) & kept).view(np.float32) for x in (a, b))
     elif unit == "f16" and left.startswith("f8"):
         left = right = "f16"
-    adder = ADDERS[target.name]["16-bit" if unit == "f16" else unit]
+    adder = target.adders[unit]
     depth, promoted_after = a.shape[-1], op.integer("maxNumImpreciseAcc")
     if target.name != "sm_90" or unit != "fp8" or in_f16 or promoted_after > depth:
         return tensor_cores.product(Factor.of(a, left), Factor.of(b, right), c, adder, in_f16)
@@ -134,7 +134,7 @@ def _dot_scaled(op: Operation) -> Run:
         c = decode(tiles[2], types[2].element)
         if target := _modelled(group):
             unit = unit_of(op, target, group.launch.warps)
-            total = tensor_cores.scaled_product(sides, formats, c, ADDERS[target.name], unit)
+            total = tensor_cores.scaled_product(sides, formats, c, target.adders, unit)
         else:
             total = np.multiply(*sides[0]) @ np.multiply(*sides[1]).mT + c
         return encode(total, types[2].element)

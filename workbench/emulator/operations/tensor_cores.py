@@ -77,7 +77,7 @@ def scaled_product(
         else:
             exponents = Factor.of(values, element).exponents + _scale_exponents(scales)
             factors.append(Factor(values * scales, exponents))
-    adder = adders["16-bit" if unit == "f16" else unit]
+    adder = adders[unit]
     return product(factors[0], Factor(*(x.mT for x in factors[1])), c, adder)
 
 

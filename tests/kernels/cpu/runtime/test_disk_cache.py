@@ -127,7 +127,7 @@ def test_a_file_that_is_edited_between_import_and_call(checkout):
 
 def test_whatever_is_compiled_in_is_in_the_key(checkout):
     assert checkout.call() == ["116 compiled", "126 compiled"]
-    checkout.edit("formats/elements.py", "max(filter(math.isfinite, self.values))", "7.0")
+    checkout.edit("formats/elements.py", "float(ml_dtypes.finfo(self.dtype).max)", "7.0")
     assert checkout.call() == ["117 compiled", "127 compiled"]
     checkout.edit("helper.py", "100", "200")
     assert checkout.call() == ["217 compiled", "227 compiled"]
