@@ -20,7 +20,7 @@ from workbench.arguments import UsageError
 from workbench.benchmarks.scorecard import Scorecard, add_options
 from workbench.experiment import Experiment, grid
 from workbench.tuning import tune
-from workbench.tuning.search import search
+from workbench.tuning.search import batches
 from workbench.tuning.space import Point, Region, Space, name_of
 
 _SEARCHES, _TRIALS, _RUNS = 50, 200, 10
@@ -113,7 +113,7 @@ def replay(table: pd.DataFrame, searches: int, trials: int) -> Replay:
     def searched(seed: int) -> float:
         region = Region(space, lambda **config: tuple(config.values()) in times, {}, trials, seed)
         costs: dict[Point, float] = {}
-        for point in chain.from_iterable(search(region, costs, trials, seed)):
+        for point in chain.from_iterable(batches(region, costs, trials, seed)):
             costs[point] = times[tuple(space.config(point).values())]
         return min(costs.values())
 

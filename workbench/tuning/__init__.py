@@ -1,4 +1,4 @@
-"""Find the fastest configuration that is right. All is measured through `experiment`."""
+"""Find the fastest configuration that is right. `experiment` does all the measuring."""
 
 from workbench.tuning.api import tune
 

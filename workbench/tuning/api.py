@@ -1,4 +1,4 @@
-"""`wb.tune`: check the arguments, run the contests, and hand back what they found."""
+"""`wb.tune`: check the arguments, run the searches, and hand back what they found."""
 
 import sys
 import warnings
@@ -24,9 +24,10 @@ from workbench.experiment.runners.driver import Logistics, run_tasks, say_why_it
 from workbench.experiment.storage.store import Folder
 from workbench.machine import Ceilings
 from workbench.tuning import summary
-from workbench.tuning.contest import STEP_KEY, Contest, Contests
+from workbench.tuning.keywords import unread_keys
 from workbench.tuning.result import Tuning
 from workbench.tuning.space import MOST_VALUES, Space, name_of, regions
+from workbench.tuning.stages import STEP_KEY, CaseSearch, TuningTasks
 from workbench.tuning.steps import FUNCTION, StepMeasurer
 
 if TYPE_CHECKING:
@@ -109,24 +110,26 @@ def tune(
     if autotuned is None:
         _require_taken(whole, variant)
     allowed = regions(whole, where, all_cases, trials, int(seed))
+    # An autotuned kernel gets its keys whether or not the function reads them.
+    unread = unread_keys(_takers(variant), whole.axes) if autotuned is None else []
     pairs = zip(all_cases, allowed, strict=True)
-    contests = [Contest(*pair, trials, options, kernel_name) for pair in pairs]
+    searches = [CaseSearch(*pair, trials, options, kernel_name, unread) for pair in pairs]
 
-    agenda = Contests(name or _name_of(variant.function), contests)
+    tasks = TuningTasks(name or _name_of(variant.function), searches)
     measurer = StepMeasurer(definition, options, autotuned, triton_configs)
-    header, stop = run_tasks(agenda, measurer, logistics)
-    tuning = Tuning(header, contests, triton_configs)
-    summary.tell_the_report(agenda.name, contests)
+    header, stop = run_tasks(tasks, measurer, logistics)
+    tuning = Tuning(header, searches, triton_configs)
+    summary.tell_the_report(tasks.name, searches)
     if stop is not None:
-        say_why_it_stopped(stop, tuning, f"{agenda.done} of {agenda.total} configurations")
-    elif not any(map(summary.has_a_right_one, contests)):
+        say_why_it_stopped(stop, tuning, f"{tasks.done} of {tasks.total} configurations")
+    elif not any(map(summary.has_a_right_one, searches)):
         error = NothingRightError(
-            f"{summary.why_no_winner(contests[0])}\nThis error's .tuning has every row."
+            f"{summary.why_no_winner(searches[0])}\nThis error's .tuning has every row."
         )
         error.tuning = tuning
         raise error
-    elif lost := [contest for contest in contests if summary.has_failed(contest)]:
-        more = f"\nSo it is in {len(lost) - 1:,} more cases." * (len(lost) > 1)
+    elif lost := [search for search in searches if summary.has_failed(search)]:
+        more = f"\nThe same holds in {len(lost) - 1:,} more cases." * (len(lost) > 1)
         warnings.warn(summary.why_no_winner(lost[0]) + more, stacklevel=2)
     return tuning
 
@@ -141,6 +144,11 @@ def _checked_function(function: Function | Variant) -> Variant:
     return function if isinstance(function, Variant) else Variant(function)
 
 
+def _takers(variant: Variant) -> list[Function]:
+    """Return the functions that are given a configuration's keys."""
+    return [taker for taker in (variant.function, variant.prepare) if taker]
+
+
 def _name_of(function: Function) -> str:
     name = str(getattr(getattr(function, "func", function), "__name__", ""))
     return name if name.isidentifier() else "tuning"
@@ -151,7 +159,6 @@ class _ReadSpace(NamedTuple):
     autotuned: Any = None
     kernel_name: str = ""
     triton_configs: Mapping[str, Any] = {}
-    """By name."""
 
 
 def _read_triton(space: Any, variant: Variant) -> _ReadSpace:
@@ -179,7 +186,7 @@ def _read_triton(space: Any, variant: Variant) -> _ReadSpace:
             "pass a kernel that is autotuned over the list as the space=.",
             stacklevel=3,
         )
-    takers = [taker for taker in (variant.function, variant.prepare) if taker]
+    takers = _takers(variant)
     wanted = {key for taker in takers if (x := signature_of(taker)) for key in x.parameters}
     if kernel is not None or any(keys_taken(taker, {"": None}) for taker in takers):
         wanted |= {"num_warps", "num_stages"}
@@ -205,8 +212,7 @@ def _require_free_keys(space: Space, cases: list[Case]) -> None:
 
 
 def _require_taken(space: Space, variant: Variant) -> None:
-    takers = filter(None, (variant.function, variant.prepare))
-    taken = {key for taker in takers for key in keys_taken(taker, space.axes)}
+    taken = {key for taker in _takers(variant) for key in keys_taken(taker, space.axes)}
     if unused := [key for key in space.axes if key not in taken]:
         raise TypeError(
             f"space has the key {unused[0]!r}, which function does not take; add a parameter of "

@@ -1,4 +1,4 @@
-"""What `wb.tune` returns."""
+"""`wb.tune` returns a `Tuning`."""
 
 import dataclasses
 import functools
@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.emulator.emulation import UNTIMED
 from workbench.experiment.analysis import tables
 from workbench.experiment.analysis.results import Results
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.records import Header, Row
 from workbench.triton_support import require_triton
 from workbench.tuning import summary
-from workbench.tuning.contest import STEP_KEY, Contest
 from workbench.tuning.space import Config, Point
-from workbench.tuning.standings import PASSED
+from workbench.tuning.stages import STEP_KEY, CaseSearch
+from workbench.verdict import Cause, Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,19 +27,18 @@ _TIMED = ("slowdown", "verdict", "seconds", "gb_per_s", "gflops", "roof_fraction
 _EMULATED = ("occupancy", "limited_by", "registers", "spill_bytes", "bytes_read", "bytes_written")
 _CASES_SHOWN, _FASTEST_SHOWN, _UNTIMED_SHOWN, _FAILURES_SHOWN = 10, 5, 30, 2
 _MOST_PANELS = 6
-_UNTIMED_NOTE = f"^{UNTIMED}(?:; )?"
 
 
 class Tuning:
     """The configurations that were tried in each case, and which of them won."""
 
     def __init__(
-        self, header: Header, contests: list[Contest], triton_configs: Mapping[str, Any]
+        self, header: Header, searches: list[CaseSearch], triton_configs: Mapping[str, Any]
     ) -> None:
         self._header = dataclasses.replace(header, keys=[x for x in header.keys if x != STEP_KEY])
-        self._contests, self._triton_configs = contests, triton_configs
-        self._space = contests[0].region.space
-        self._tried = [(each, point) for each in contests for point in sorted(each.standings.rows)]
+        self._searches, self._triton_configs = searches, triton_configs
+        self._space = searches[0].region.space
+        self._tried = [(each, point) for each in searches for point in sorted(each.ranking.rows)]
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -51,9 +49,9 @@ class Tuning:
     def _frame(self) -> pd.DataFrame:
         keys = [*self._header.keys, *self._space.axes]
         frame = self._all._frame.drop(columns="variant")
-        frame["status"] = [summary.status(each.standings.rows[x]) for each, x in self._tried]
-        slowdowns = [each.standings.slowdown(point) for each, point in self._tried]
-        verdicts = [each.standings.verdict(point) for each, point in self._tried]
+        frame["status"] = [summary.status(each.ranking.rows[x]) for each, x in self._tried]
+        slowdowns = [each.ranking.slowdown(point) for each, point in self._tried]
+        verdicts = [each.ranking.verdict(point) for each, point in self._tried]
         frame.insert(len(keys) + 1, "slowdown", pd.Series(slowdowns, dtype=float))
         frame.insert(len(keys) + 2, "verdict", pd.Series(verdicts, dtype=str))
         return frame
@@ -61,56 +59,62 @@ class Tuning:
     @functools.cached_property
     def _all(self) -> Results:
         keys, rows = [*self._header.keys, *self._space.axes], []
-        for contest, point in self._tried:
-            row, case = contest.standings.rows[point], {**contest.case, **self._space.config(point)}
+        for search, point in self._tried:
+            row, case = search.ranking.rows[point], {**search.case, **self._space.config(point)}
             counts = {x: n for x, n in row.counts.items() if x not in (*keys, "slowdown")}
             rows.append(dataclasses.replace(row, case=encode(case), counts=counts))
         return Results(dataclasses.replace(self._header, keys=keys), rows)
 
     @property
     def results(self) -> Results:
-        """Each case's final as an experiment's results; without one, the right, untimed rows."""
-        return self._results((each, x) for each in self._contests for x in _front_runners(each))
+        """The finals as an experiment's results. A case with no final gives its untimed rows."""
+        return self._results((each, x) for each in self._searches for x in _front_runners(each))
 
     def best(self, /, **case: Any) -> Config:
-        """The winner, as keywords for the function. Give enough keys to name one case."""
-        contest = self._decided(case)
-        for doubt in summary.doubts(contest):
+        """Return the winner, as keywords for the function. Give enough keys to name one case."""
+        search = self._decided(case)
+        for doubt in summary.doubts(search):
             warnings.warn(f"The winner is in doubt: {doubt}.", stacklevel=2)
-        return self._space.config(contest.standings.finalists[0])
+        return self._space.config(search.ranking.finalists[0])
 
     def ties(self, /, **case: Any) -> list[Config]:
-        """The configurations that cannot be told from the winner, the fastest first."""
-        return [self._space.config(point) for point in self._decided(case).standings.ties()]
+        """Return the finalists that cannot be told from the winner, the fastest first."""
+        return [self._space.config(point) for point in self._decided(case).ranking.ties()]
 
     def triton_configs(self, /, **case: Any) -> list[Any]:
-        """For `triton.autotune`: each winner and its ties, or where none is timed, all that pass.
+        """Return each winner and its ties for `triton.autotune`, or all that pass if none is timed.
 
         One that failed in any of the cases is left out, since an autotuner might pick it there.
         """
         require_triton()
         from workbench.triton_support.autotune import as_config
 
-        contests = [each for each in self._matching(case) if not summary.is_skipped(each)]
-        if unfinished := [each for each in contests if not each.is_over or each.halt]:
-            raise ValueError(summary.why_no_winner(unfinished[0]))
-        points = _survivors(contests)
+        searches = [each for each in self._matching(case) if not summary.is_skipped(each)]
+        for each in searches:
+            if not each.is_over or each.stop_reason or each.ignores_configuration:
+                raise ValueError(summary.why_no_winner(each))
+        points = _survivors(searches)
         if not points:
             raise ValueError(
                 "No configuration is right and allowed in all of these cases; name one, as in "
-                f"triton_configs({describe(self._contests[0].case)}), or see .frame for why."
+                f"triton_configs({describe(self._searches[0].case)}), or see .frame for why."
             )
-        if unseen := [x for x in points if any(x not in each.standings.rows for each in contests)]:
+        if unseen := [x for x in points if any(x not in each.ranking.rows for each in searches)]:
             warnings.warn(
                 f"{len(unseen)} of these {len(points)} configurations were not tried in every "
                 "case. To check them there, tune again with this list as the space=.",
                 stacklevel=2,
             )
-        if all(map(summary.ran_alike, contests)):
+        if all(map(summary.ran_alike, searches)):
             warnings.warn(
                 "Every configuration gave the same launches, registers and traffic. If the "
                 "function ignores its keywords, none has been checked: pass its autotuned kernel "
                 "as the space=.",
+                stacklevel=2,
+            )
+        if unread := next((each.unread for each in searches if each.unread), None):
+            warnings.warn(
+                f"The function never reads {unread[0]!r}, so its values were not checked.",
                 stacklevel=2,
             )
         known, space = self._triton_configs, self._space
@@ -119,10 +123,10 @@ class Tuning:
     def plot(
         self, x: str, y: str | None = None, /, *, ax: "Axes | None" = None, **case: Any
     ) -> "Axes | Figure":
-        """A heat map over two keys, with the winner marked and failures hatched.
+        """Draw a heat map over two keys, with the winner marked and failures hatched.
 
-        A cell shows its best configuration over the other keys: by slowdown, or untimed, by
-        occupancy. Several cases give a Figure of panels.
+        A cell shows its best configuration over the other keys: by slowdown, or by occupancy if
+        nothing was timed. Several cases give a Figure of panels.
         """
         from workbench.charts.heat_map import Panel, plot_heat_maps
 
@@ -132,35 +136,35 @@ class Tuning:
                 raise ValueError(f"{key!r} is not a key; choose from {list(self._space.axes)}.")
         if x == y:
             raise ValueError(f"Both axes are {x!r}; name two keys, or just one.")
-        if len(contests := self._matching(case)) > _MOST_PANELS:
+        if len(searches := self._matching(case)) > _MOST_PANELS:
             raise ValueError(
-                f"{len(contests):,} cases are too many to draw; name some, as in "
-                f"plot({x!r}, {y!r}, {describe(contests[0].case)})."
+                f"{len(searches):,} cases are too many to draw; name some, as in "
+                f"plot({x!r}, {y!r}, {describe(searches[0].case)})."
             )
         axes = {key: [_text(value) for value in self._space.axes[key]] for key in keys}
         others = [key for key, axis in self._space.axes.items() if key not in keys and axis[1:]]
         panels = []
-        for contest in contests:
-            places = [i for i, (each, _) in enumerate(self._tried) if each is contest]
+        for search in searches:
+            places = [i for i, (each, _) in enumerate(self._tried) if each is search]
             configs = [self._space.config(self._tried[i][1]) for i in places]
             rows = self._frame.iloc[places]
-            is_timed = bool(contest.standings.ranking())
+            is_timed = bool(search.ranking.timed())
             points = pd.DataFrame(
                 {
                     "cell": [tuple(_text(config.get(key)) for key in keys) for config in configs],
-                    "failed": ~rows["status"].isin([*PASSED, "skipped"]),
+                    "failed": [row.status.failed for row in self._rows(places)],
                     "verdict": rows["verdict"],
                     "value": rows.get("slowdown" if is_timed else "occupancy", float("nan")),
                 }
             )
-            title = ": ".join([self._header.name, *[describe(contest.case)] * bool(contest.case)])
+            title = ": ".join([self._header.name, *[describe(search.case)] * bool(search.case)])
             panels.append(Panel(title, self._conditions(), points, is_timed))
         return plot_heat_maps(panels, axes, others, ax)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
-        """Each case's winner on the roofline. Untimed, the survivors at their datasheet's bound."""
-        won = [(each, point) for each in self._contests for point in each.standings.finalists[:1]]
-        if won and not any(each.standings.rows[point].flops > 0 for each, point in won):
+        """Draw each case's winner on the roofline, or untimed rows at their datasheet's bound."""
+        won = [(each, point) for each in self._searches for point in each.ranking.finalists[:1]]
+        if won and not any(each.ranking.rows[point].flops > 0 for each, point in won):
             raise ValueError("The roofline needs flops=, which wb.tune was not given.")
         return (self._results(won) if won else self.results).plot_roofline(ax=ax)
 
@@ -172,102 +176,111 @@ class Tuning:
         table, failed, lines = self._shown()
         return tables.as_html(table, lines, failed, total=len(self._tried))
 
-    def _results(self, chosen: Iterable[tuple[Contest, Point]]) -> Results:
+    def _rows(self, places: Iterable[int]) -> list[Row]:
+        return [self._tried[i][0].ranking.rows[self._tried[i][1]] for i in places]
+
+    def _results(self, chosen: Iterable[tuple[CaseSearch, Point]]) -> Results:
         rows = [
-            dataclasses.replace(contest.standings.rows[point], case=encode(contest.case))
-            for contest, point in chosen
+            dataclasses.replace(search.ranking.rows[point], case=encode(search.case))
+            for search, point in chosen
         ]
         variants = list(dict.fromkeys(row.variant for row in rows))
         return Results(dataclasses.replace(self._header, variants=variants), rows)
 
-    def _matching(self, case: Mapping[str, Any]) -> list[Contest]:
+    def _matching(self, case: Mapping[str, Any]) -> list[CaseSearch]:
         for key in case:
             if key not in (keys := self._header.keys):
                 raise ValueError(f"{key!r} is not a key of the cases; choose from {keys}.")
         wanted = decode(encode(case)).items()
-        found = [each for each in self._contests if wanted <= decode(encode(each.case)).items()]
+        found = [each for each in self._searches if wanted <= decode(encode(each.case)).items()]
         if not found:
             raise ValueError(
                 f"No case has {describe(case)}; name one that was tuned, such as "
-                f"{describe(self._contests[0].case)}."
+                f"{describe(self._searches[0].case)}."
             )
         return found
 
-    def _decided(self, case: Mapping[str, Any]) -> Contest:
+    def _decided(self, case: Mapping[str, Any]) -> CaseSearch:
         found = self._matching(case)
         found = [each for each in found if len(each.case) == len(case)] or found
-        if len(found) > 1 and any(each.standings.finalists for each in found):
+        if len(found) > 1 and any(each.ranking.finalists for each in found):
             raise ValueError(
                 f"Each of {len(found):,} cases has a winner of its own; name one, as in "
                 f"best({describe(found[0].case)})."
             )
-        if not found[0].standings.finalists:
+        if not found[0].ranking.finalists:
             raise ValueError(summary.why_no_winner(found[0]))
         return found[0]
 
     def _conditions(self) -> str:
-        rows = [contest.standings.rows[point] for contest, point in self._tried]
+        rows = [search.ranking.rows[point] for search, point in self._tried]
         if not any(row.samples for row in rows) and (targets := {x.target for x in rows} - {None}):
             return f"emulated {', '.join(sorted(map(str, targets)))}"
         return self._all._conditions()
 
     def _shown(self) -> tuple[pd.DataFrame, list[bool], list[str]]:
-        """The best few rows of each case and some of each kind of failure, under the verdicts."""
-        contests, space = self._contests[:_CASES_SHOWN], self._space
-        places = {(id(contest), point): i for i, (contest, point) in enumerate(self._tried)}
-        shown = [places[id(each), point] for each in contests for point in _worth_showing(each)]
+        """Return the best few rows and some failures, which of them failed, and the headings."""
+        searches, space = self._searches[:_CASES_SHOWN], self._space
+        places = {(id(search), point): i for i, (search, point) in enumerate(self._tried)}
+        shown = [places[id(each), point] for each in searches for point in _worth_showing(each)]
         keys, frame = [*self._header.keys, *space.axes], self._frame.iloc[shown]
         columns = dict.fromkeys([*keys, "status", *_TIMED, *_EMULATED, "message"])
         frame = frame[[name for name in columns if name in frame]]
-        # That the emulator ran it goes without saying here.
-        frame = frame.assign(message=frame["message"].str.replace(_UNTIMED_NOTE, "", regex=True))
+        rows = self._rows(shown)
+        frame = frame.assign(message=list(map(_message, rows, frame["message"])))
+        failed = [row.status.failed for row in rows]
 
-        cases = f" in {len(self._contests):,} cases" if len(self._contests) > 1 else ""
-        is_whole = all(each.region.is_listed and each.is_over for each in self._contests)
+        cases = f" in {len(self._searches):,} cases" if len(self._searches) > 1 else ""
+        is_whole = all(each.region.is_listed and each.is_over for each in self._searches)
         extent = "all that are allowed" if is_whole else f"from a space of {space.size:,}"
-        tally = summary.tally(contest.standings.rows[point] for contest, point in self._tried)
+        tally = summary.tally(search.ranking.rows[point] for search, point in self._tried)
         counted = f"{self._header.name}: {len(self._tried):,} tried{cases}, {extent}"
         lines = ["; ".join(filter(None, (counted, tally))), self._conditions()]
-        lines += map(summary.outcome, contests)
-        failed = ~frame["status"].isin([*PASSED, "skipped"])
-        return tables.for_reading(frame, keys), failed.tolist(), list(filter(None, lines))
+        lines += map(summary.outcome, searches)
+        return tables.for_reading(frame, keys), failed, list(filter(None, lines))
+
+
+def _message(row: Row, shown: str) -> str:
+    """The heading already says that the rows were emulated, so those show only their doubts."""
+    is_emulated = row.verdict.cause is Cause.EMULATED
+    return "; ".join(flag.text for flag in row.flags) if is_emulated else shown
 
 
 def _text(value: object) -> str:
     return str(decode(encode({"": value}))[""])
 
 
-def _untimed(contest: Contest) -> list[Point]:
-    rows = contest.standings.rows
-    return [point for point in sorted(rows) if rows[point].status == "untimed"]
+def _untimed(search: CaseSearch) -> list[Point]:
+    rows = search.ranking.rows
+    return [point for point in sorted(rows) if rows[point].status is Status.UNTIMED]
 
 
-def _front_runners(contest: Contest) -> list[Point]:
-    return contest.standings.finalists or _untimed(contest)
+def _front_runners(search: CaseSearch) -> list[Point]:
+    return search.ranking.finalists or _untimed(search)
 
 
-def _worth_showing(contest: Contest) -> list[Point]:
-    standings, seen = contest.standings, Counter[str]()
-    points = list(dict.fromkeys([*standings.finalists, *standings.ranking()]))[:_FASTEST_SHOWN]
-    points[1:] = sorted(points[1:], key=standings.slowdown)
-    points += _untimed(contest)[:_UNTIMED_SHOWN]
-    for point, row in sorted(standings.rows.items()):
+def _worth_showing(search: CaseSearch) -> list[Point]:
+    ranking, seen = search.ranking, Counter[str]()
+    points = list(dict.fromkeys([*ranking.finalists, *ranking.timed()]))[:_FASTEST_SHOWN]
+    points[1:] = sorted(points[1:], key=ranking.slowdown)
+    points += _untimed(search)[:_UNTIMED_SHOWN]
+    for point, row in sorted(ranking.rows.items()):
         seen[status := summary.status(row)] += 1
-        if status not in PASSED and seen[status] <= _FAILURES_SHOWN:
+        if not row.status.passed and seen[status] <= _FAILURES_SHOWN:
             points.append(point)
     return points
 
 
-def _survivors(contests: list[Contest]) -> list[Point]:
-    """Where all of a case's best fail in another, its next best that does not stands in."""
+def _survivors(searches: list[CaseSearch]) -> list[Point]:
+    """Return each case's best that fail in no other case, or else its fastest that does not."""
 
     def is_safe(point: Point) -> bool:
-        rows: list[Row | None] = [contest.standings.rows.get(point) for contest in contests]
-        is_allowed = all(contest.region.allows(point) for contest in contests)
-        return is_allowed and all(row is None or row.status in PASSED for row in rows)
+        rows: list[Row | None] = [search.ranking.rows.get(point) for search in searches]
+        is_allowed = all(search.region.allows(point) for search in searches)
+        return is_allowed and all(row is None or row.status.passed for row in rows)
 
     found = []
-    for standings, untimed in ((each.standings, _untimed(each)) for each in contests):
-        best = list(filter(is_safe, [*standings.finalists[:1], *standings.ties(), *untimed]))
-        found += best or list(filter(is_safe, standings.ranking()))[:1]
+    for ranking, untimed in ((each.ranking, _untimed(each)) for each in searches):
+        best = list(filter(is_safe, [*ranking.finalists[:1], *ranking.ties(), *untimed]))
+        found += best or list(filter(is_safe, ranking.timed()))[:1]
     return list(dict.fromkeys(found))

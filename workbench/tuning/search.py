@@ -1,4 +1,7 @@
-"""Which configurations to try next. It sees only costs, so a recorded space can be replayed."""
+"""Choose the configurations to try next.
+
+The search sees only costs, so it can be replayed on a recorded space.
+"""
 
 import math
 import random
@@ -8,16 +11,16 @@ from itertools import islice
 from workbench.tuning.space import Point, Region
 
 BATCH = 8
-"""Configurations that are timed side by side."""
+"""This many new configurations are timed side by side."""
 _FIRST_DRAWS = 2 * BATCH
 _BASIN_KEYS = 2  # A start that differs from a known optimum in so few keys would climb back to it.
 _SHORT_AXIS = 32
 
 
-def search(
+def batches(
     region: Region, costs: Mapping[Point, float], trials: int, seed: int
 ) -> Iterator[list[Point]]:
-    """Batches of new points. Before asking for the next, put the last one's into `costs`.
+    """Yield batches of new points. Enter each one's costs in `costs` before asking for the next.
 
     Lower is better, and a point that failed or has no time costs infinity.
     """
@@ -59,8 +62,8 @@ def _climb(
     optima: list[Point],
     chooser: random.Random,
 ) -> Generator[list[Point], None, Point]:
-    """Move as soon as a batch of neighbours holds a better one. Returns where it ends."""
-    left = set(optima)  # Timings are revised on the way, which must not send it in circles.
+    """Move as soon as a batch of neighbours holds a better one, and return the last point."""
+    left = set(optima)  # Costs change on the way, which must not send the climb in circles.
     while True:
         neighbours = _neighbours(region, here, chooser)
         if batch := [point for point in neighbours if point not in costs][:BATCH]:
@@ -75,7 +78,10 @@ def _climb(
 
 
 def _neighbours(region: Region, point: Point, chooser: random.Random) -> list[Point]:
-    """Those that differ in one key, the nearest values first. A long axis is taken in strides."""
+    """Return the points that differ in one key, the nearest values first.
+
+    Along a long axis, only the values at distances of 1, 2, 4 and so on are taken.
+    """
     found = []
     for index, (place, axis) in enumerate(zip(point, region.space.axes.values(), strict=True)):
         steps = range(1, len(axis) + 1)

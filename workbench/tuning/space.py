@@ -1,4 +1,4 @@
-"""The configurations to choose from. A large space is never listed."""
+"""A space holds the configurations to choose from. A large one is never listed."""
 
 import itertools
 import math
@@ -12,17 +12,17 @@ from workbench.experiment.cases import Case, describe, keys_taken, require_keys,
 
 Config = dict[str, Any]
 Point = tuple[int, ...]
-"""A configuration, as the place of each of its values on that key's axis."""
+"""A point stands for a configuration by the index of each value on its key's axis."""
 
 MOST_VALUES = 100_000
-"""Of one key, and in a list of configurations."""
+"""A key has at most this many values, and a list at most this many configurations."""
 _MOST_DRAWS = 300_000
 _ABSENT = -1  # In a list, a configuration may lack a key that others have.
 _EXAMPLE = "{'BLOCK': [64, 128]}"
 
 
 class Space:
-    """Every combination of some axes' values, or just those that are `listed`."""
+    """A space is every combination of its axes' values, or just those that are `listed`."""
 
     def __init__(self, axes: dict[str, list[Any]], listed: Iterable[Point] | None = None) -> None:
         self.axes = axes
@@ -32,7 +32,7 @@ class Space:
 
     @classmethod
     def of(cls, space: object) -> "Space":
-        """From a dict of lists, or a list of dicts."""
+        """Make a space from a dict of lists, or from a list of dicts."""
         if isinstance(space, str) or not isinstance(space, Iterable):
             raise TypeError(
                 f"space = {reprlib.repr(space)} holds no configurations; pass a dict like "
@@ -78,7 +78,7 @@ class Space:
         return self._listed is None or point in self._members
 
     def shuffled(self, seed: int) -> Iterator[Point]:
-        """Each point once: a Fisher-Yates shuffle that keeps only the places it has moved."""
+        """Yield each point once, by a Fisher-Yates shuffle that stores only what it has moved."""
         chooser, moved = random.Random(seed), dict[int, int]()
         for left in range(self.size, 0, -1):
             pick = chooser.randrange(left)
@@ -96,7 +96,7 @@ class Space:
 
 
 class Region:
-    """The part of a space that `where` allows."""
+    """A region is the part of a space that `where` allows in one case."""
 
     def __init__(
         self, space: Space, where: Callable[..., object] | None, case: Case, trials: int, seed: int
@@ -107,9 +107,11 @@ class Region:
         most = _MOST_DRAWS + trials
         drawn = itertools.islice(space.shuffled(seed), most)
         self.sample = list(itertools.islice(filter(self.allows, drawn), trials + 1))
-        """Allowed points in a random order, as many as a search can need."""
+        """These are allowed points in a random order, as many as a search can need."""
         self.is_listed = len(self.sample) <= trials and space.size <= most
-        """Whether the sample is all of them."""
+        """True if the sample holds every allowed point."""
+        columns = zip(space.axes, zip(*self.sample, strict=True), strict=False)
+        self.varied_keys = [key for key, places in columns if len(set(places)) > 1]
         if not self.sample:
             extent = "all" if self.is_listed else f"all {most:,} that were drawn from the"
             raise ValueError(
@@ -132,7 +134,7 @@ class Region:
 def regions(
     space: Space, where: Callable[..., object] | None, cases: Iterable[Case], trials: int, seed: int
 ) -> list[Region]:
-    """One for each case. Cases that `where` cannot tell apart share theirs."""
+    """Return a region for each case. Cases that `where` cannot tell apart share one."""
     if not (where is None or callable(where)):
         raise TypeError(f"where = {where!r} is not a function; pass one of the space's keys.")
     signature = signature_of(where) if where else None
@@ -153,7 +155,7 @@ def name_of(config: Mapping[str, Any]) -> str:
 
 
 def _axis(key: object, values: object) -> dict[str, Any]:
-    """Each value once, by its text."""
+    """Check one key's values, and return each of them once, under its text."""
     if not isinstance(key, str):
         raise TypeError(f"space has the key {key!r}; name each key with text.")
     argument = f"space[{key!r}]"

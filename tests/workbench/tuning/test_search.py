@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workbench.benchmarks.tune import RECORDED, recorded_spaces, replay
-from workbench.tuning.search import search
+from workbench.tuning.search import batches
 from workbench.tuning.space import Region, Space
 
 
 def searched(space, cost, trials, where=None, seed=0):
     space, costs, tried = Space.of(space), {}, []
-    for batch in search(Region(space, where, {}, trials, seed), costs, trials, seed):
+    for batch in batches(Region(space, where, {}, trials, seed), costs, trials, seed):
         tried += map(space.config, batch)
         costs |= {point: cost(**space.config(point)) for point in batch}
     return tried

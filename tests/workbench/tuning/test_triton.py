@@ -62,8 +62,15 @@ def test_a_target_prunes_and_names_no_winner():
     gpu.assert_ok()
 
 
-def test_a_launcher_that_ignores_its_keywords():
-    tuning = tune(lambda x, **_: launch(x, BLOCK=64), {"num_warps": [4, 64]})
+def test_a_launcher_that_ignores_its_keywords_leaves_no_survivor():
+    with pytest.warns(UserWarning, match="never reads 'num_warps'"):
+        tuning = tune(lambda x, **_: launch(x, BLOCK=64), {"num_warps": [4, 64]})
+    with pytest.raises(ValueError, match="never reads 'num_warps'"):
+        tuning.triton_configs()
+
+
+def test_a_launcher_that_reads_its_keywords_and_drops_them():
+    tuning = tune(lambda x, **config: launch(x, BLOCK=64 * len(config)), {"num_warps": [4, 64]})
     with pytest.warns(UserWarning, match="ignores its keywords"):
         tuning.triton_configs()
 

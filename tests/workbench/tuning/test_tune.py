@@ -25,7 +25,7 @@ def test_a_small_space_is_swept_and_clear_losers_get_few_calls(clock):
     frame = tuning.frame
     assert tuning.best() == {"a": 3, "b": 1}
     assert (len(frame), tuning.ties()) == (20, [])
-    assert Counter(frame.verdict) == {"best": 1, "slower": 19}
+    assert Counter(frame.verdict) == {"best": 1, "slower": 2, "": 17}
     expected = [bowl(a, b) for a, b in zip(frame.a, frame.b, strict=True)]
     assert list(frame.seconds * 1e3) == pytest.approx(expected, rel=0.03)
     assert list(frame.slowdown * 2) == pytest.approx(expected, rel=0.03)
@@ -41,17 +41,18 @@ def test_a_large_space_gets_its_trials_and_no_more(clock):
     assert "70 tried, from a space of 400" in repr(tuning)
 
 
-def test_equals_are_ties_even_past_the_size_of_the_final(clock):
+def test_only_finalists_get_verdicts_and_can_tie(clock):
     tuning = clock.tune(lambda a: 2 if a < 15 else 3, {"a": range(20)})
-    assert {each["a"] for each in [tuning.best(), *tuning.ties()]} == set(range(15))
-    assert "14 others cannot be told from it" in repr(tuning)
+    finalists = {each["a"] for each in [tuning.best(), *tuning.ties()]}
+    assert len(finalists) == 5
+    assert finalists == set(tuning.frame.a[tuning.frame.verdict != ""]) < set(range(15))
+    assert "4 other finalists cannot be told from it" in repr(tuning)
 
 
 def test_luck_does_not_add_up_from_step_to_step(clock):
     """Were each step linked by the luckiest of the last, the early ones would seem ever slower."""
     frame = clock.tune(lambda a: 2, {"a": range(96)}, noise=0.05).frame
     assert frame.slowdown.median() < 1.15
-    assert (frame.verdict == "slower").mean() < 0.05
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -241,6 +242,28 @@ def test_a_factory_that_compiles_in_every_call_is_doubted():
     assert best(functools.cache(make)) == {"factor": 2}
     with pytest.warns(UserWarning, match="in doubt: Numba compiles anew"):
         best(make)
+
+
+def test_a_launcher_that_ignores_its_configuration_has_no_winner():
+    task = {"inputs": lambda: torch.randn(8), "reference": lambda x: 2 * x.double()}
+    with pytest.warns(UserWarning, match="No configuration can win: .* never reads 'BLOCK'"):
+        tuning = wb.tune(lambda x, **config: 2 * x, {"BLOCK": [-1, 0]}, ceilings=False, **task)
+    assert set(tuning.frame.verdict) == {""}
+    assert "no winner" in repr(tuning)
+    for ask in (tuning.best, tuning.ties):
+        with pytest.raises(ValueError, match="never reads 'BLOCK'"):
+            ask()
+
+
+def test_a_winner_is_doubted_if_one_of_its_keys_is_never_read(clock):
+    def function(x, a, **ignored):
+        clock.spend(2 + a)
+        return x + x
+
+    task = {"inputs": lambda: torch.randn(8), "reference": lambda x: 2 * x.double()}
+    tuning = wb.tune(function, {"a": [0, 1], "b": [0, 1], "c": [0]}, ceilings=False, **task)
+    with pytest.warns(UserWarning, match=r"in doubt: the function never reads 'b'\.$"):
+        assert tuning.best()["a"] == 0
 
 
 def test_a_bare_factory_is_told_how_it_is_called():
