@@ -1,14 +1,17 @@
 """What running code and whoever watches it tell each other, without importing each other."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
-gpu_target: ContextVar[str | None] = ContextVar("gpu_target", default=None)
-"""Set while `wb.inspect` compiles for a GPU: our operations then take their Triton path."""
+if TYPE_CHECKING:
+    from workbench.emulator.counts.record import Record
+    from workbench.emulator.findings import Finding
 
 
 class InterruptedWarning(UserWarning):
@@ -21,8 +24,8 @@ class Observation:
 
     untimed: str | None = None
     counts: dict[str, float] = field(default_factory=dict)
-    findings: list[Any] = field(default_factory=list)
-    launches: list[Any] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    launches: list[Record] = field(default_factory=list)
     """The emulator's findings, and its record of each launch."""
 
 

@@ -21,7 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from workbench.benchmarks.peak_memory import peak_bytes, restart_peak
 from workbench.benchmarks.scorecard import Scorecard, add_options
 from workbench.emulator import emulate
-from workbench.emulator.executor.values import Array
+from workbench.emulator.ir.values import Array
 from workbench.emulator.operations.tensor_cores import Factor, product
 from workbench.experiment import Experiment
 from workbench.experiment.analysis.tables import as_text

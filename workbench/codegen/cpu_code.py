@@ -12,11 +12,10 @@ from numba.core.dispatcher import Dispatcher
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction
-from workbench.kernels.cpu import emulation
 from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 
-_PLUMBING = ("numba.", emulation.__name__)  # Typed lists, say, and the emulator's loops.
+_PLUMBING = ("numba.", "workbench.emulator.native")  # Typed lists, say, and the emulator's loops.
 _one_at_a_time = threading.RLock()
 
 

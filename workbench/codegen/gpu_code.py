@@ -3,16 +3,19 @@
 import re
 from functools import cached_property
 
-from workbench.codegen import triton_ir
 from workbench.codegen.code import Code, Inspection
 from workbench.codegen.scalar_accesses import scalar_access_warning
-from workbench.emulator.checks.offsets import overflows
+from workbench.emulator.ir import Type
+from workbench.emulator.ir.layouts import fields_of, layout_of
+from workbench.emulator.ir.stages import read
+from workbench.emulator.operations.dot import scaled_formats
+from workbench.emulator.overflow import overflows
 from workbench.instructions import Instruction
 from workbench.lanes import Layout
 from workbench.triton_support.assembly import binary_hash, read_instructions
 from workbench.triton_support.launch import Launch
-from workbench.triton_support.targets import FP4_TARGETS
 
+_LOADING = re.compile(r"^tt\.load|buffer_load|async_copy_global")
 _FP4_INSTRUCTION = re.compile(r"mxf4|f8f6f4")
 
 
@@ -20,7 +23,7 @@ class GpuCode(Code):
     def __init__(self, launch: Launch) -> None:
         self.name, self.target = launch.compiled.name, launch.target.name
         self._launch, self._stages = launch, launch.compiled.asm
-        self._is_nvidia = launch.target.backend == "cuda"
+        self._is_nvidia = launch.target.is_nvidia
 
     @property
     def assembly(self) -> str:
@@ -52,11 +55,11 @@ class GpuCode(Code):
 
     @property
     def occupancy(self) -> float | None:
-        return self._launch.occupancy.share
+        return self._launch.kernel.occupancy.share
 
     @property
     def limited_by(self) -> str | None:
-        return self._launch.occupancy.limited_by
+        return self._launch.kernel.occupancy.limited_by
 
     @property
     def obstacles(self) -> tuple[str, ...]:
@@ -70,7 +73,15 @@ class GpuCode(Code):
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
-        return triton_ir.layouts(self._stages["ttgir"])
+        """Each register layout on the largest tile that has it, those of loads first."""
+        operations = read(self._launch.kernel, "ttgir").operations
+        largest: dict[str | None, Type] = {}
+        for op in sorted(operations, key=lambda op: not _LOADING.search(op.name)):
+            for tile in (*op.operand_types, *op.result_types):
+                known = largest.get(tile.layout, tile)
+                largest[tile.layout] = max(known, tile, key=lambda x: (len(x.shape), x.size))
+        whole = [tile for tile in largest.values() if "parent" not in fields_of(tile)]
+        return tuple(layout for layout in map(layout_of, whole) if layout is not None)
 
     @property
     def config(self) -> str | None:
@@ -90,8 +101,8 @@ class GpuCode(Code):
             )
         found += [f"Cannot launch: {reason}." for reason in self._launch.obstacles()]
         found += [f"Overflow: {finding!r}" for finding in overflows(self._launch)]
-        if self.fp4 == "emulated" and self.target in FP4_TARGETS:
-            wide = sorted(self._fp4_formats & {"bf16", "fp16"})
+        if self.fp4 == "emulated" and self._launch.target.has_native_fp4:
+            wide = sorted(self._fp4_formats & {"bf16", "f16"})
             need = (
                 f"both operands in FP4 or FP8, and one is {wide[0]}"
                 if wide
@@ -104,7 +115,11 @@ class GpuCode(Code):
 
     @cached_property
     def _fp4_formats(self) -> set[str]:
-        return triton_ir.scaled_dot_formats(self._stages.get("ttir", ""))
+        """The operands' formats, of each `tl.dot_scaled` that has an FP4 one."""
+        if self._launch.kernel.is_gluon:
+            return set()
+        pairs = map(scaled_formats, read(self._launch.kernel, "ttir").named("tt.dot_scaled"))
+        return {name for pair in pairs if "e2m1" in pair for name in pair}
 
     @cached_property
     def _instructions(self) -> list[Instruction]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.arguments import require_choice
 from workbench.codegen.code import Inspection
 from workbench.emulator import emulating_cpu_launches
-from workbench.observation import gpu_target, observe
+from workbench.observation import observe
 from workbench.triton_support import require_triton, targets
 
 if TYPE_CHECKING:
@@ -75,13 +75,10 @@ def _on_cpu(call: Callable[[], object]) -> Inspection:
 def _on_gpu(call: partial[object], target: str) -> Inspection:
     require_triton()
     from workbench.codegen.gpu_code import GpuCode
-    from workbench.emulator.rehearsal import rehearse
+    from workbench.emulator.tracing import trace_launches
 
-    token = gpu_target.set(target)
-    try:
-        launches = rehearse(call, (*call.args, *call.keywords.values()), targets.TARGETS[target])
-    finally:
-        gpu_target.reset(token)
+    given = (*call.args, *call.keywords.values())
+    launches = trace_launches(call, given, targets.TARGETS[target])
     found = Inspection(map(GpuCode, launches))
     found._for_target = partial(_on_gpu, call)
     return found

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from workbench.emulator import emulating_cpu_launches
-from workbench.observation import gpu_target
 from workbench.triton_support import require_triton
-from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS, Target
+from workbench.triton_support.device import current_device
+from workbench.triton_support.targets import DEFAULT_TARGET, Target
 
 
 class Gpu(NamedTuple):
-    """What a kernel is about to be compiled for. With no target, `arch` is None."""
+    """What a kernel is about to be compiled for."""
 
-    arch: int | str | None
+    arch: int | str
     warp_size: int
     multiprocessors: int
     l2_bytes: int
@@ -31,15 +31,15 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
     require_triton()
     from workbench.triton_support.driver import current_architecture
 
-    if (name := gpu_target.get()) is not None:
-        yield Gpu.of(TARGETS[name])
+    if (gpu := current_device.get()) and (gpu.traces or device.type == "cpu"):
+        yield Gpu.of(gpu.target)
     elif device.type == "cuda":
         with torch.cuda.device(device):
             card = torch.cuda.get_device_properties(device)
             yield Gpu(*current_architecture(), card.multi_processor_count, card.L2_cache_size)
     elif device.type == "cpu":
         with emulating_cpu_launches():
-            yield Gpu.of(DEFAULT_TARGET)._replace(arch=None)
+            yield Gpu.of(DEFAULT_TARGET)
     elif device.type == "meta":
         yield None
     else:

@@ -1,11 +1,12 @@
 """Find scalar accesses, and their cause, by compiling again as if the arguments were otherwise."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from workbench.codegen.triton_ir import Tile, accessed_tiles
+from workbench.emulator.ir.stages import read
+from workbench.emulator.ir.values import DTYPES
 from workbench.instructions import Role, by_width
 from workbench.triton_support.assembly import ATOMIC, read_instructions
 from workbench.triton_support.launch import Launch
@@ -15,13 +16,21 @@ _SHARE_WORTH_A_WARNING = 0.25
 _MOST_SUSPECTS = 16  # Each costs a compilation.
 
 
+class Tile(NamedTuple):
+    elements: int
+    element_bits: int
+
+
 def scalar_access_warning(launch: Launch) -> str | None:
-    """Of the loads; or, where those are vectors, of the stores. They mostly share a cause."""
+    """Warn of the loads or, where those are vectors, of the stores. They mostly share a cause."""
+    if launch.kernel.is_gluon:
+        return None
     return _warning_of(launch, "load") or _warning_of(launch, "store")
 
 
 def _warning_of(launch: Launch, role: Role) -> str | None:
-    tiles = accessed_tiles(launch.compiled.asm.get("ttir", ""), role)
+    pointers = [op.operand_types[0] for op in read(launch.kernel, "ttir").named(f"tt.{role}")]
+    tiles = [Tile(x.size, 8 * DTYPES[x.pointee].itemsize) for x in pointers if x.pointee in DTYPES]
     # A reduction's few results are rightly stored one a thread.
     blocks = [tile for tile in tiles if tile.elements > (1 if role == "load" else launch.threads)]
     if not blocks:

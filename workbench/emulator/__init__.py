@@ -1,6 +1,25 @@
 """A GPU that isn't there. Importing this imports neither Triton nor Numba."""
 
-from workbench.emulator.emulation import Emulation, emulate, emulating_cpu_launches
-from workbench.emulator.findings import EmulationError, Finding
+from workbench.emulator.emulation import (
+    Emulation,
+    current_options,
+    current_target,
+    emulate,
+    emulating_cpu_launches,
+    move_to_gpu,
+    suspended,
+)
+from workbench.emulator.findings import EmulationError, Finding, Findings
 
-__all__ = ["Emulation", "EmulationError", "Finding", "emulate", "emulating_cpu_launches"]
+__all__ = [
+    "Emulation",
+    "EmulationError",
+    "Finding",
+    "Findings",
+    "current_options",
+    "current_target",
+    "emulate",
+    "emulating_cpu_launches",
+    "move_to_gpu",
+    "suspended",
+]

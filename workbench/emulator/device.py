@@ -1,49 +1,147 @@
-"""Take one launch through every check: before it, while it runs, and after it."""
+"""The virtual GPU, which takes every launch that the emulator runs."""
 
 import warnings
-from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
 
-from workbench.emulator.checks import poison
+from workbench.emulator.checks.autotuning import Trials
 from workbench.emulator.checks.resources import obstacles
-from workbench.emulator.checks.tuning import Trials
+from workbench.emulator.checks.unwritten import Poisoning
 from workbench.emulator.counts.record import Record
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.executor.run import run
-from workbench.emulator.findings import Finding, Findings
+from workbench.emulator.fake_cuda import FakeCuda, admit, faking, note_query
+from workbench.emulator.findings import EmulationError, Finding, Findings
+from workbench.emulator.memory import unwritten
+from workbench.emulator.memory.regions import Memory
+from workbench.emulator.options import UNTIMED, Options
+from workbench.observation import current_observation, mark_untimed
+from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.launch import CannotLaunchError, Launch
+from workbench.triton_support.routing import attached
 
 
-def submit(
-    launch: Launch,
-    report: Callable[[Finding], None],
-    sample: int | None = None,
-    all_configs: bool = False,
-) -> Record:
-    name = launch.kernel.name
-    for reason in obstacles(launch) if launch.kernel.target else ():
-        if launch.tuning and launch.tuning.others:
-            raise CannotLaunchError
-        message = f"on {launch.target.name}, {reason}"
-        report(Finding("cannot_launch", name, *prepared(launch.kernel).place, None, message))
+class VirtualGpu(Device):
+    """In a `with` block it takes this thread's launches. It keeps a record of each."""
 
-    trials = Trials(launch, all_configs, sample)
-    found = Findings()
-    try:
-        state = run(launch, sample, trials.memory, found)
-        found += trials.findings()
-    finally:  # They may be why it could not go on.
-        for finding in found:
-            report(finding)
-    record = Record(launch, state)
-    for region in state.memory.regions:
-        if region.storage is not None and region.storage in state.memory.written:
-            poison.note_writer(region.storage, name, region.name)
-            if record.programs_run < record.programs:
-                poison.forgive(region.storage)
-    if state.stopped_at:
-        warnings.warn(
-            f"{state.stopped_at}: in {name}, programs of the sample wait for ever, perhaps for "
-            "those that were left out. What follows is unchecked; leave out programs= to tell.",
-            stacklevel=2,
-        )
-    return record
+    def __init__(self, options: Options) -> None:
+        super().__init__(options.target, is_visible=options.fakes_cuda)
+        self.options = options
+        self.findings = Findings()
+        self.records: list[Record] = []
+        self._blocks: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        poisoning = Poisoning(self.report, lambda: current_device.get() is self)
+        with ExitStack() as stack:
+            if self.options.fakes_cuda:
+                stack.callback(setattr, self, "cuda", self.cuda)
+                self.cuda = self.new_cuda(poisoning if self.options.poisons else None)
+                stack.enter_context(faking(self.cuda))
+            elif self.options.poisons:
+                stack.enter_context(poisoning)
+            stack.enter_context(attached(self))
+            self._blocks.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._blocks.pop().close()
+
+    def new_cuda(self, poisoning: Poisoning | None) -> FakeCuda:
+        return FakeCuda(self.target, poisoning)
+
+    def note_query(self) -> None:
+        note_query()
+
+    def submit(self, launch: Launch) -> None:
+        """Take one launch through every check: before it, while it runs, and after it."""
+        if self.cuda:
+            admit(self.cuda, launch)
+        name, location = launch.kernel.name, prepared(launch.kernel).location
+        for reason in obstacles(launch):
+            if launch.tuning and launch.tuning.others:
+                raise CannotLaunchError
+            message = f"on {self.target.name}, {reason}"
+            self.report(Finding("cannot_launch", name, *location, None, message))
+
+        trials = Trials(launch, self.options, Apart(self.options).trial)
+        self.records.append(record := self.execute(launch, trials.memory))
+        for finding in trials.findings():
+            self.report(finding)
+        _note_writes(trials.memory, record)
+        mark_untimed(UNTIMED)
+        if observation := current_observation():
+            observation.launches.append(record)
+
+    def execute(self, launch: Launch, memory: Memory) -> Record:
+        """Run a launch's programs once, with the checks that run beside them."""
+        found = Findings()
+        try:
+            state = run(launch, self.options.programs, memory, found)
+        finally:  # The findings may be why it could not go on.
+            for finding in found:
+                self.report(finding)
+        if state.stopped_at and not memory.is_blank:
+            warnings.warn(
+                f"{state.stopped_at}: in {state.kernel}, programs of the sample wait for ever, "
+                "perhaps for those that were left out. What follows is unchecked; leave out "
+                "programs= to tell.",
+                stacklevel=2,
+            )
+        return Record.of(launch, state)
+
+    def report(self, finding: Finding) -> None:
+        """Keep a finding, and tell the experiment that is judging this call, if there is one."""
+        if finding.kind not in self.options.waive:
+            self.findings.add(finding)
+            if observation := current_observation():
+                observation.findings.append(finding)
+
+
+class Apart(VirtualGpu):
+    """A GPU for trials and probes. No experiment hears of what it finds."""
+
+    def report(self, finding: Finding) -> None:
+        self.findings.add(finding)
+
+    def trial(self, launch: Launch) -> Findings:
+        self.findings = Findings()
+        self.execute(launch, Memory())
+        return self.findings
+
+
+class ForCpuTensors(VirtualGpu):
+    """Nobody asks this GPU what it has found. So unless an experiment is listening, it raises an
+    error after its launch, and makes each other finding a Python warning."""
+
+    _is_launching = False
+
+    def submit(self, launch: Launch) -> None:
+        self._is_launching = True
+        try:
+            super().submit(launch)
+        finally:
+            self._is_launching = False
+        self._tell()
+
+    def report(self, finding: Finding) -> None:
+        super().report(finding)
+        if not self._is_launching:
+            self._tell()
+
+    def _tell(self) -> None:
+        found, self.findings, self.records = self.findings, Findings(), []
+        if current_observation() is None:
+            for finding in found.warnings:
+                warnings.warn(repr(finding), stacklevel=2)
+            if found.errors:
+                raise EmulationError(repr(found.errors))
+
+
+def _note_writes(memory: Memory, record: Record) -> None:
+    for region in memory.regions:
+        if (storage := region.storage) in memory.written and unwritten.is_poisoned(storage):
+            assert storage is not None
+            unwritten.mark(storage, (record.kernel.name, region.name))
+            if not record.is_whole:
+                unwritten.unpoison(storage)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from workbench.arguments import as_integer, require_choice
-from workbench.emulator.findings import EmulationError, Finding, Findings, as_html, checked_kinds
-from workbench.observation import current_observation, mark_untimed
+from workbench.emulator.findings import Finding, Findings, as_html, checked_kinds
+from workbench.emulator.options import CONFIGS, UNTIMED, Options
+from workbench.observation import mark_untimed
 from workbench.triton_support import require_triton
-from workbench.triton_support.targets import Target, find_target
+from workbench.triton_support.device import current_device
+from workbench.triton_support.targets import find_target
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
 
-    from workbench.emulator.counts.record import Record
-    from workbench.triton_support.launch import Launch
-
-UNTIMED = "ran in the emulator"
 _COLUMNS = (
     *("kernel", "programs", "bytes_read", "bytes_written", "unique_bytes", "sectors"),
     *("load_instructions", "flops", "occupancy", "limited_by", "registers", "spill_bytes"),
@@ -43,7 +41,7 @@ def emulate(
         checks then cover those, and the values are not whole.
     waive: the kinds of finding to leave out, for kernels that mean it.
     """
-    require_choice("configs", configs, ("first", "all"))
+    require_choice("configs", configs, CONFIGS)
     if programs is not None:
         programs = as_integer("programs", programs, "pass an int, or None for all")
         if programs < 2:
@@ -52,35 +50,29 @@ def emulate(
             )
         if configs == "all":
             raise ValueError("configs = 'all' compares whole outputs; leave out programs=.")
-    return Emulation(find_target(target), programs, configs == "all", checked_kinds(waive))
+    return Emulation(Options(find_target(target), configs, programs, checked_kinds(waive)))
 
 
 class Emulation:
     """What ran under `wb.emulate`, and what was found."""
 
-    def __init__(
-        self, target: Target, sample: int | None, all_configs: bool, waived: tuple[str, ...]
-    ) -> None:
-        self.findings = Findings()
-        self._target, self._sample, self._all_configs, self._waived = (
-            target,
-            sample,
-            all_configs,
-            waived,
-        )
-        self._records: list[Record] = []
-        self._blocks: list[ExitStack] = []
+    def __init__(self, options: Options) -> None:
+        require_triton()
+        from workbench.emulator.device import VirtualGpu
+
+        self._gpu = VirtualGpu(options)
+        self.findings: Findings = self._gpu.findings
 
     @property
     def target(self) -> str:
-        return self._target.name
+        return self._gpu.target.name
 
     @property
     def launches(self) -> pd.DataFrame:
-        """A row a launch. The first look at it compiles the kernels to the end."""
+        """A table with a row for each launch. It needs the kernels' machine code."""
         import pandas as pd
 
-        frame = pd.DataFrame([record.columns for record in self._records])
+        frame = pd.DataFrame([record.columns for record in self._gpu.records])
         by_unit = [name for name in frame.columns if name not in _COLUMNS]
         frame[by_unit] = frame[by_unit].fillna(0).astype("int64")
         return frame.reindex(columns=[*_COLUMNS, *by_unit])
@@ -88,7 +80,7 @@ class Emulation:
     @property
     def whole(self) -> bool:
         """False if `programs=` has left some program out, so that outputs are partly unwritten."""
-        return all(record.programs_run == record.programs for record in self._records)
+        return all(record.is_whole for record in self._gpu.records)
 
     def assert_ok(self) -> None:
         """Raise an AssertionError if any finding is an error."""
@@ -97,43 +89,23 @@ class Emulation:
             raise AssertionError(repr(errors))
 
     def __enter__(self) -> Emulation:
-        require_triton()
-        from workbench.emulator.stand_in import StandIn, standing_in
-        from workbench.triton_support.routing import Route, routed
-
-        with ExitStack() as stack:
-            stack.enter_context(routed(Route(self._target, self._run)))
-            stack.enter_context(standing_in(StandIn(self._target, self._report)))
-            self._blocks.append(stack.pop_all())
+        self._gpu.__enter__()
         mark_untimed(UNTIMED)
         return self
 
-    def __exit__(self, *_error: object) -> None:
-        self._blocks.pop().close()
-
-    def _report(self, finding: Finding) -> None:
-        if finding.kind not in self._waived:
-            self.findings.add(finding)
-            _observe(finding)
-
-    def _run(self, launch: Launch) -> None:
-        from workbench.emulator.device import submit
-        from workbench.emulator.stand_in.launches import admit
-
-        admit(launch)
-        self._records.append(submit(launch, self._report, self._sample, self._all_configs))
-        _observe_launch(self._records[-1])
+    def __exit__(self, *error: object) -> None:
+        self._gpu.__exit__(*error)
 
     def _lines(self) -> list[str]:
-        launches, findings = len(self._records), len(self.findings)
+        launches, findings = len(self._gpu.records), len(self.findings)
         lines = [
             f"Emulated {self.target}: {launches:,} launch{'es' * (launches != 1)}, "
             f"{findings or 'no'} finding{'s' * (findings != 1)}."
         ]
         if not self.whole:
             lines.append(
-                f"Only {self._sample:,} programs of each larger launch ran: the checks cover "
-                "those, and the values are not whole."
+                f"Only {self._gpu.options.programs:,} programs of each larger launch ran: the "
+                "checks cover those, and the values are not whole."
             )
         return [*lines, *map(Finding.with_source, self.findings)]
 
@@ -144,74 +116,49 @@ class Emulation:
         return as_html(self._lines())
 
 
-def _observe(finding: Finding) -> bool:
-    """Tell the experiment that is judging this call, if there is one."""
-    if observation := current_observation():
-        observation.findings.append(finding)
-    return observation is not None
-
-
-def _observe_launch(record: Record) -> None:
-    mark_untimed(UNTIMED)
-    if observation := current_observation():
-        observation.launches.append(record)
-
-
 @contextmanager
 def emulating_cpu_launches(
     waive: str | Iterable[str] = (), *, poisoning: bool = False
 ) -> Iterator[None]:
-    """Run the Triton launches whose tensors are all on the CPU, without a target or a stand-in.
+    """Run the Triton launches whose tensors are all on the CPU, on the default target.
 
-    Outside an experiment's variant, an error is raised after its launch, and a warning warned.
+    Outside an experiment's variant, an error is raised after its launch, and a warning is warned.
+    Inside `wb.emulate` or `wb.inspect`, their GPU goes on taking the launches.
     """
     waived = checked_kinds(waive)
-    if sys.modules.get("triton") is None:
+    if sys.modules.get("triton") is None or current_options():
         yield
         return
-    from workbench.triton_support.routing import Route, is_routed, routed
+    from workbench.emulator.device import ForCpuTensors
 
-    def tell(findings: Iterable[Finding]) -> None:
-        unheard = Findings(x for x in findings if x.kind not in waived and not _observe(x))
-        for finding in unheard.warnings:
-            warnings.warn(repr(finding), stacklevel=2)
-        if unheard.errors:
-            raise EmulationError(repr(unheard.errors))
-
-    def run(launch: Launch) -> None:
-        from workbench.emulator.device import submit
-
-        found = Findings()
-        _observe_launch(submit(launch, found.add))
-        tell(found)
-
-    with ExitStack() as stack:
-        if not is_routed():
-            stack.enter_context(routed(Route(None, run)))
-        if poisoning:
-            from workbench.emulator.checks.poison import Poisoning
-
-            stack.enter_context(Poisoning(lambda finding: tell([finding])))
+    if isinstance(outer := current_device.get(), ForCpuTensors):
+        waived, poisoning = waived + outer.options.waive, poisoning or outer.options.poisons
+    with ForCpuTensors(Options(waive=waived, fakes_cuda=False, poisons=poisoning)):
         yield
+
+
+def current_options() -> Options | None:
+    """The options of the `wb.emulate` block that this thread is in."""
+    options: Options | None = getattr(current_device.get(), "options", None)
+    return options if options and options.fakes_cuda else None
 
 
 def current_target() -> str | None:
-    """That of the `wb.emulate` block that this thread is in."""
-    module = sys.modules.get("workbench.emulator.stand_in")
-    stand_in = module and module.active.get()
-    return stand_in.target.name if stand_in else None
+    return options.target.name if (options := current_options()) else None
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Show torch as it is, for code of ours that must not mistake the stand-in for a GPU."""
-    if current_target() is None:
-        yield
-        return
-    from workbench.emulator.stand_in import active
-
-    token = active.set(None)
+    """Show torch as it is, for code of ours that must not mistake the fake CUDA for a GPU."""
+    token = current_device.set(None if current_options() else current_device.get())
     try:
         yield
     finally:
-        active.reset(token)
+        current_device.reset(token)
+
+
+def move_to_gpu(tensor: torch.Tensor) -> None:
+    """Make a tensor count as being on the emulated GPU, without a copy."""
+    from workbench.emulator.fake_cuda.placement import mark
+
+    mark(tensor, "device")

@@ -38,8 +38,8 @@ class Finding:
 
     def __repr__(self) -> str:
         more = f" ({self.count:,} times)" if self.count > 1 else ""
-        place = f"{_cell_name(self.file) or self.file}:{self.line}"
-        return f"{place}: {self.kind} in {self.kernel}: {self.message}{more}."
+        location = f"{_cell_name(self.file) or self.file}:{self.line}"
+        return f"{location}: {self.kind} in {self.kernel}: {self.message}{more}."
 
     def with_source(self) -> str:
         source = linecache.getline(self.file, self.line).strip()

@@ -58,7 +58,7 @@ def assert_matches(
         with definition.running():
             copies = operands.private_copy(inputs)
         if target is not None:
-            from workbench.emulator.stand_in.placement import mark
+            from workbench.emulator.fake_cuda.placement import mark
 
             for array in operands.arrays(copies):
                 if isinstance(array, torch.Tensor):

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from workbench.arguments import as_integer, require_choice
-from workbench.observation import gpu_target
 from workbench.ops.numba_softmax import contiguous_plan, numba_softmax
 from workbench.ops.overlap import check_arrays_apart, check_no_overlap
 from workbench.ops.softmax_gradient import softmax_gradient
 from workbench.reference.softmax import softmax as reference_softmax
 from workbench.tensors import as_tensor, float_name, new_like
 from workbench.tracing import is_traced
+from workbench.triton_support.device import is_tracing
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray)
 Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
@@ -74,7 +74,7 @@ def launch_softmax(
 
 def _plain_softmax(x: torch.Tensor, dim: int, out: Any) -> torch.Tensor | None:
     """The usual call, with no more checks than it needs. None for any other, and for a bad one."""
-    if is_traced() or gpu_target.get() or type(dim) is not int or not _is_plain(x):
+    if is_traced() or is_tracing() or type(dim) is not int or not _is_plain(x):
         return None
     shape, dtype = x.shape, x.dtype
     if (launch := contiguous_plan(dtype, shape, dim, torch.get_num_threads())) is None:
@@ -125,7 +125,7 @@ _CHOICES = ("auto", *_BACKENDS)
 def _backend(name: str, x: torch.Tensor) -> str:
     require_choice("backend", name, _CHOICES)
     if name == "auto":
-        return "triton" if gpu_target.get() or not x.is_cpu else "numba"
+        return "triton" if is_tracing() or not x.is_cpu else "numba"
     if name == "numba" and not x.is_cpu:
         raise ValueError(f"backend = 'numba' cannot read x on {x.device}; pass x.cpu().")
     return name

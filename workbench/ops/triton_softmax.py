@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from workbench.codegen.launching import launching
-from workbench.observation import gpu_target
+from workbench.triton_support.device import is_tracing
 
 if TYPE_CHECKING:
     from workbench.kernels.gpu.softmax.plan import Loads
@@ -40,7 +40,7 @@ def triton_softmax(
             loads = Loads(vector_bits // (8 * x.itemsize), peel=False)
         if gpu is not None:
             launch(source, destination, loads, zero_masked_rows, gpu)
-    if staged and gpu_target.get() is None:  # Under `inspect` no kernel has written anything.
+    if staged and not is_tracing():  # Under `inspect` no kernel has written anything.
         out.copy_(destination.view(out.shape))
 
 

@@ -1,10 +1,9 @@
-"""Triton's driver and timers, answering for a target in the thread that asks for it."""
+"""Triton's driver and timers, which answer for the device that is current in this thread."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import DriverConfig
 
 from workbench.patches import SharedPatches, replace
+from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.targets import Target
-
-_driver: ContextVar["_Driver | None"] = ContextVar("driver", default=None)
 
 
 def gpu_target(target: Target) -> Any:
@@ -32,24 +30,35 @@ def current_architecture() -> tuple[int | str, int]:
 
 
 @contextmanager
-def stand_in_driver(target: Target, on_query: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """`on_query` is called whenever code asks what GPU this is."""
+def made_current(device: Device) -> Iterator[None]:
     with _patches.applied():
-        token = _driver.set(_Driver(target, on_query))
+        token = current_device.set(device)
         try:
             yield
         finally:
-            _driver.reset(token)
+            current_device.reset(token)
+
+
+def describing(target: Target) -> AbstractContextManager[None]:
+    """Make the driver describe `target`, as it must while a kernel is compiled for it."""
+    device = current_device.get()
+    is_so = device is not None and device.is_visible and device.target is target
+    return nullcontext() if is_so else made_current(Device(target))
+
+
+def _driver() -> "_Driver | None":
+    device = current_device.get()
+    return _Driver(device) if device and device.is_visible else None
 
 
 class _Driver:
-    def __init__(self, target: Target, on_query: Callable[[], None]) -> None:
-        self._target, self._on_query, self.utils = target, on_query, self
+    def __init__(self, device: Device) -> None:
+        self._target, self._on_query, self.utils = device.target, device.note_query, self
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Inductor builds the vendor's driver unless this passes for it."""
-        return backends["nvidia" if self._target.backend == "cuda" else "amd"].driver
+        return backends["nvidia" if self._target.is_nvidia else "amd"].driver
 
     def get_current_target(self) -> Any:
         self._on_query()
@@ -65,7 +74,7 @@ class _Driver:
             "warpSize": target.warp_size,
             **dict.fromkeys(("sm_clock_rate", "mem_clock_rate", "mem_bus_width"), math.nan),
         }
-        if target.backend == "hip":
+        if not target.is_nvidia:
             properties["arch"] = target.arch
             properties["max_threads_per_sm"] = target.threads_per_multiprocessor
         return properties
@@ -90,7 +99,7 @@ class _Driver:
         return _call_untimed
 
     def get_device_interface(self) -> Any:
-        """For a `do_bench` that was imported earlier: NaN would stop it, and inf cuts it short."""
+        """A `do_bench` that was imported earlier uses this. NaN would stop it, and inf is brief."""
         event = SimpleNamespace(record=lambda: None, elapsed_time=lambda _end: math.inf)
         return SimpleNamespace(synchronize=lambda: None, Event=lambda **_: event)
 
@@ -98,7 +107,7 @@ class _Driver:
         """There is no cache to flush."""
 
     def clear_cache(self, _cache: object) -> None:
-        """Likewise."""
+        """There is no cache to clear."""
 
 
 def _call_untimed(fn: Callable[[], object], *_args: Any, **options: Any) -> Any:
@@ -112,14 +121,14 @@ def _call_untimed(fn: Callable[[], object], *_args: Any, **options: Any) -> Any:
 def _untimed(usual: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(usual)
     def bench(*args: Any, **kwargs: Any) -> Any:
-        return (_call_untimed if _driver.get() else usual)(*args, **kwargs)
+        return (_call_untimed if _driver() else usual)(*args, **kwargs)
 
     return bench
 
 
 def _patch(undo: ExitStack) -> None:
     usual = DriverConfig.active.fget
-    replace(undo, DriverConfig, "active", property(lambda config: _driver.get() or usual(config)))
+    replace(undo, DriverConfig, "active", property(lambda config: _driver() or usual(config)))
     for name in ("do_bench", "do_bench_cudagraph"):
         replace(undo, triton.testing, name, _untimed(getattr(triton.testing, name)))
 

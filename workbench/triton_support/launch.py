@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import _allocation
+from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from workbench.triton_support.occupancy import Occupancy, occupancy, why_it_cannot_launch
+from workbench.triton_support.occupancy import why_it_cannot_launch
 from workbench.triton_support.specialization import Specialization
-from workbench.triton_support.targets import DEFAULT_TARGET, CompileError, Target
+from workbench.triton_support.targets import CompileError, Target
 
 _DESCRIPTOR_BYTES = 128
 
@@ -24,13 +26,29 @@ class CannotLaunchError(Exception):
 class Tuning:
     """What an autotuner would do around a launch."""
 
+    config: Any
     others: list[Any]
     """The configurations that it has left to try."""
-    launch: Callable[[Any, Callable[["Launch"], object]], object]
-    """Launches one through the hooks and heuristics, and hands it to a function."""
-    config: Any
+    prepare: Callable[[Any], "Launch"]
+    """Takes a configuration through the hooks and heuristics, and returns its launch."""
     protected: list[str] | None
     """The arguments that it puts back between trials. None if no trial can harm any."""
+
+    def prepare_if_valid(self, config: Any) -> "Launch | None":
+        """None for a configuration that the tuner would rule out, since it does not compile."""
+        try:
+            launch = self.prepare(config)
+            launch.kernel.ir("pointers")
+        except CompileError as error:
+            if rules_out(error):
+                return None
+            raise
+        return launch
+
+
+def rules_out(error: CompileError) -> bool:
+    """Whether an autotuner would take it for a configuration that does not suit, and go on."""
+    return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
 
 
 @dataclass
@@ -45,16 +63,12 @@ class Launch:
         return None if self.tuning is None else str(self.tuning.config)
 
     def other_configs(self) -> list["Launch"]:
-        """Those that compile."""
+        """The launches of the autotuner's other configurations, where they compile."""
         launches: list[Launch] = []
-
-        def keep(launch: Launch) -> None:
-            _ = launch.compiled
-            launches.append(launch)
-
         for config in self.tuning.others if self.tuning else ():
             with suppress(CompileError):
-                self.tuning.launch(config, keep)  # type: ignore[union-attr]
+                _ = (launch := self.tuning.prepare(config)).compiled  # type: ignore[union-attr]
+                launches.append(launch)
         return launches
 
     def obstacles(self, *, compiling: bool = True) -> list[str]:
@@ -69,14 +83,8 @@ class Launch:
         )
 
     @property
-    def occupancy(self) -> Occupancy:
-        return occupancy(
-            self.target, self.threads, self.kernel.usage[0], self.compiled.metadata.shared
-        )
-
-    @property
     def target(self) -> Target:
-        return self.kernel.target or DEFAULT_TARGET
+        return self.kernel.target
 
     @property
     def compiled(self) -> Any:
@@ -84,8 +92,7 @@ class Launch:
 
     @property
     def threads(self) -> int:
-        """Of one program."""
-        return int(self.kernel.options.num_warps) * self.target.warp_size
+        return self.kernel.threads
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -99,7 +106,7 @@ class Launch:
 
     @property
     def parameters(self) -> list[tuple[str, Any]]:
-        """A name and a value for each parameter of the kernel's `ttir`."""
+        """A name and a value for each parameter of the kernel's IR, without descriptors."""
         return [(name, part) for name, value in self.variables.items() for part in _parts(value)]
 
     @property

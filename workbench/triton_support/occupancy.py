@@ -6,15 +6,13 @@ from typing import NamedTuple
 from workbench.triton_support.targets import Target
 
 _SCHEDULERS = 4  # Each has its own quarter of the registers, on both vendors' GPUs.
-_NVIDIA_RESERVED_SHARED = 1024  # The driver's, for each program.
-TENSOR_MEMORY_COLUMNS = 512
 _NVIDIA_GRID_SIDE = 65535  # Of its second and third axes.
 
 
 class Occupancy(NamedTuple):
     programs: int
     share: float
-    """Of the threads that a multiprocessor can hold."""
+    """Their share of the threads that a multiprocessor can hold."""
     limited_by: str
 
 
@@ -23,8 +21,8 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
     warps = math.ceil(threads / target.warp_size)
     per_warp = _rounded_up(max(registers, 1), 8) * target.warp_size
     by_registers = target.registers_per_multiprocessor // _SCHEDULERS // per_warp * _SCHEDULERS
-    reserved = _NVIDIA_RESERVED_SHARED if target.backend == "cuda" else 0
-    shared = _rounded_up(shared_bytes + reserved, 128 if target.backend == "cuda" else 512)
+    reserved = target.reserved_shared_bytes
+    shared = _rounded_up(shared_bytes + reserved, 128 if target.is_nvidia else 512)
     limits = {
         "threads": target.threads_per_multiprocessor // threads * (threads <= target.max_threads),
         "programs": target.programs_per_multiprocessor,
@@ -54,12 +52,12 @@ def why_it_cannot_launch(
             f"{shared_bytes} bytes of shared memory are past the limit of {target.shared_bytes}; "
             "use smaller blocks or lower num_stages"
         )
-    if tensor_memory > TENSOR_MEMORY_COLUMNS:
+    if tensor_memory > target.tensor_memory_columns:
         reasons.append(
             f"{tensor_memory} columns of tensor memory are past the limit of "
-            f"{TENSOR_MEMORY_COLUMNS}; use smaller blocks"
+            f"{target.tensor_memory_columns}; use smaller blocks"
         )
-    if target.backend == "cuda" and max(grid[1:]) > _NVIDIA_GRID_SIDE:
+    if target.is_nvidia and max(grid[1:]) > _NVIDIA_GRID_SIDE:
         reasons.append(
             f"the grid {grid} is past {_NVIDIA_GRID_SIDE} on its second or third axis; put the "
             "long one first"

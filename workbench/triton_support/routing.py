@@ -1,30 +1,35 @@
-"""Send Triton's launches to a function of ours, in place of a GPU.
+"""Send Triton's launches to the current device, in place of a GPU.
 
-Triton is patched only while a route is open, and a route holds only for the thread that opened it.
+Triton is patched only while a device is attached, and a device holds only for its own thread.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from dataclasses import replace as changed
 from types import SimpleNamespace
 from typing import Any
 
 import triton
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import PTXASError
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from workbench.observation import mark_untimed
 from workbench.patches import SharedPatches, replace
 from workbench.tensors import tensor_behind
-from workbench.triton_support.launch import CannotLaunchError, Launch, Tuning, checked_grid
+from workbench.triton_support.device import Device, current_device
+from workbench.triton_support.driver import made_current
+from workbench.triton_support.launch import (
+    CannotLaunchError,
+    Launch,
+    Tuning,
+    checked_grid,
+    rules_out,
+)
 from workbench.triton_support.specialization import specialize
-from workbench.triton_support.targets import CompileError, Target
+from workbench.triton_support.targets import CompileError
 
 _tune_and_launch = Autotuner.run
 _UNSET_IT = (
@@ -33,34 +38,12 @@ _UNSET_IT = (
 )
 
 
-@dataclass(frozen=True)
-class Route:
-    """Without a target, only launches whose tensors are all on the CPU take it."""
-
-    target: Target | None
-    submit: Callable[[Launch], object]
-
-    def takes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-        return self.target is not None or _devices((*args, *kwargs.values())) == {"cpu"}
-
-
-_route: ContextVar[Route | None] = ContextVar("route", default=None)
-
-
-def is_routed() -> bool:
-    return _route.get() is not None
-
-
 @contextmanager
-def routed(route: Route) -> Iterator[None]:
-    if route.target is not None and triton.knobs.runtime.interpret:
+def attached(device: Device) -> Iterator[None]:
+    if device.is_visible and triton.knobs.runtime.interpret:
         raise RuntimeError(_UNSET_IT)
-    with _patches.applied():
-        token = _route.set(route)
-        try:
-            yield
-        finally:
-            _route.reset(token)
+    with _patches.applied(), made_current(device):
+        yield
 
 
 def _devices(value: Any) -> set[str]:
@@ -74,9 +57,9 @@ def _patch(undo: ExitStack) -> None:
         usual = kind.run
 
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-            route = _route.get()
-            if route is not None and route.takes(args, kwargs):
-                return diverted(route, kernel, *args, **kwargs)
+            device = current_device.get()
+            if device and (device.is_visible or _devices((*args, *kwargs.values())) == {"cpu"}):
+                return diverted(device, kernel, *args, **kwargs)
             return usual(kernel, *args, **kwargs)
 
         replace(undo, kind, "run", run)
@@ -90,23 +73,23 @@ _patches = SharedPatches(_patch)
 _interpret_as_usual = InterpretedFunction.run
 
 
-def _interpret(route: Route, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _interpret(device: Device, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A kernel that was defined under TRITON_INTERPRET=1 has no other way to run."""
-    if route.target is not None:
+    if device.is_visible:
         raise RuntimeError(_UNSET_IT)
     mark_untimed("ran in Triton's interpreter")
     return _interpret_as_usual(kernel, *args, **kwargs)
 
 
-def _launch(route: Route, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kw: Any) -> Any:
-    handle = _Handle(Launch(*specialize(kernel, route.target, args, kw)), route)
+def _launch(device: Device, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kw: Any) -> Any:
+    handle = _Handle(Launch(*specialize(kernel, device.target, args, kw)), device)
     if not warmup:
         handle.launch.grid = checked_grid(grid, handle.launch.arguments)
-        route.submit(handle.launch)
+        device.submit(handle.launch)
     return handle
 
 
-def _choose(route: Route, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Launch an autotuned kernel untimed: its tuned configuration, or else the first that works.
 
     Copies of the tuner do the work, so that it still tunes at its first real launch.
@@ -124,20 +107,23 @@ def _choose(route: Route, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
     protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
 
-    def launch(config: Any, submit: Callable[[Launch], object], others: Sequence[Any] = ()) -> Any:
-        def submit_labelled(taken: Launch) -> None:
-            taken.tuning = Tuning(list(others), launch, config, protected)
-            submit(taken)
-
+    def prepare(config: Any, others: Sequence[Any] = ()) -> Launch:
         single = copy.copy(tuner)
         single.configs = [config]
-        with routed(Route(route.target, submit_labelled)):
-            return _tune_and_launch(single, *args, **kwargs)
+        with attached(device):  # `wb.inspect` asks for the others after its block has ended.
+            launch: Launch = _tune_and_launch(single, *args, **kwargs | {"warmup": True}).launch
+        launch.tuning = Tuning(config, list(others), prepare, protected)
+        if not kwargs["warmup"]:
+            launch.grid = checked_grid(kwargs["grid"], launch.arguments)
+        return launch
 
     while True:
         tuner.best_config = remaining.pop(0)
         try:
-            return launch(tuner.best_config, route.submit, remaining)
+            launch = prepare(tuner.best_config, remaining)
+            if not kwargs["warmup"]:
+                device.submit(launch)
+            return _Handle(launch, device)
         except CannotLaunchError:
             continue
         except CompileError as error:
@@ -145,17 +131,12 @@ def _choose(route: Route, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
                 raise
 
 
-def rules_out(error: CompileError) -> bool:
-    """Whether an autotuner would take it for a configuration that does not suit, and go on."""
-    return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
-
-
 @dataclass
 class _Handle:
-    """Stands in for a loaded kernel, for launchers that warm up, ask about it and then launch."""
+    """It acts as a loaded kernel, for launchers that warm up, ask about it and then launch."""
 
     launch: Launch
-    route: Route
+    device: Device
 
     @property
     def n_regs(self) -> int:
@@ -180,7 +161,7 @@ class _Handle:
                 )
             arguments = dict(zip(names, args, strict=True))
             launch = changed(self.launch, arguments=arguments, grid=checked_grid(grid, arguments))
-            (_route.get() or self.route).submit(launch)
+            (current_device.get() or self.device).submit(launch)
 
         return run
 

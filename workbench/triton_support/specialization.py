@@ -1,12 +1,13 @@
 """A kernel as Triton specializes it for some arguments, compiled as far as it is needed."""
 
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from dataclasses import replace as changed
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import triton
 from triton._C.libtriton import ir, passes
@@ -14,23 +15,25 @@ from triton.compiler import ASTSource, make_backend
 from triton.language import constexpr
 from triton.runtime.jit import JITCallable, compute_cache_key, create_function_from_signature
 
-from workbench.triton_support.driver import gpu_target, stand_in_driver
-from workbench.triton_support.targets import DEFAULT_TARGET, CompileError, Target
+from workbench.triton_support.driver import describing, gpu_target
+from workbench.triton_support.occupancy import Occupancy, occupancy
+from workbench.triton_support.targets import CompileError, Target
 from workbench.triton_support.usage import read_usage
 
 TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
-_EVERY_FP8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
 _KEPT_KERNELS = 256
 _DESCRIPTOR = "tt.tensordesc"
+
+Stage = Literal["ttir", "pointers", "coalesced", "ttgir"]
+"""The first is the front end's output, and the last is what goes to LLVM. "pointers" is TTIR with
+its tensor descriptors turned into pointers, and "coalesced" is that with each access's layout."""
 
 
 @dataclass(eq=False)
 class Specialization:
-    """Without a target it is compiled as for the default one, less that one's restrictions."""
-
     source: Any
     options: Any
-    target: Target | None
+    target: Target
 
     @property
     def name(self) -> str:
@@ -51,25 +54,39 @@ class Specialization:
     @cached_property
     def compiled(self) -> Any:
         """Triton's `CompiledKernel`, down to the binary."""
-        with self._compiling() as target:
-            return triton.compile(self.source, gpu_target(target), vars(self.options))
+        with self._compiling():
+            return triton.compile(self.source, gpu_target(self.target), vars(self.options))
 
     @property
-    def ttir(self) -> str:
-        """The front end's output in MLIR's generic form, with descriptors turned into pointers."""
-        return self._front_end[0]
+    def threads(self) -> int:
+        """The threads of one program."""
+        return int(self.options.num_warps) * self.target.warp_size
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return occupancy(self.target, self.threads, self.usage[0], self.compiled.metadata.shared)
+
+    @property
+    def uses_descriptors(self) -> bool:
+        return _DESCRIPTOR in self._front_end[1]
 
     @property
     def makes_descriptors(self) -> bool:
         """Whether the GPU would build tensor descriptors, for which it needs scratch memory."""
-        return self.target is not None and "tt.make_tensor_descriptor" in self._front_end[1]
+        return "tt.make_tensor_descriptor" in self._front_end[1]
 
-    def ttir_with_descriptors(self) -> str | None:
-        """`ttir` before they were turned into pointers, if it had any."""
-        if _DESCRIPTOR not in self._front_end[1]:
-            return None
-        with self._compiling() as target:
-            return _generic_form(*self._module(target))
+    def ir(self, stage: Stage) -> str:
+        """The kernel's IR in MLIR's generic form."""
+        if stage == "pointers":
+            return self._front_end[0]
+        with self._compiling():
+            if stage == "ttgir":
+                return _generic_form(*self._parsed(self.compiled.asm["ttgir"]))
+            module, context = self._module()
+            if stage == "coalesced":
+                _rewrite_descriptors(module, context)
+                self._coalesce(module, context)
+            return _generic_form(module, context)
 
     def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
         """The same, if some arguments were multiples of 16 and others were 1."""
@@ -83,56 +100,60 @@ class Specialization:
         return changed(self, source=type(source)(source.fn, signature, constants, facts))
 
     @cached_property
-    def coalesced_ir(self) -> str:
-        """`ttir` with the register layout that Triton chooses for each of its accesses."""
-        with self._compiling() as target:
-            (module, context), options = self._module(target), self.options
-            _rewrite_descriptors(module, context)
-            manager = ir.pass_manager(context)
-            name = f"{target.backend}:{target.arch}"
-            passes.ttir.add_convert_to_ttgpuir(
-                manager, name, options.num_warps, target.warp_size, 1
-            )
-            passes.ttgpuir.add_coalesce(manager)
-            manager.run(module, "coalesce")
-            return str(module.str())
-
-    @cached_property
     def usage(self) -> tuple[int, int]:
         """Registers a thread, and spilled bytes."""
         return read_usage(self.compiled)
 
     @cached_property
     def _front_end(self) -> tuple[str, str]:
-        """`ttir`, and the plain text from before its descriptors were turned into pointers."""
-        with self._compiling() as target:
-            module, context = self._module(target)
+        """The stage "pointers", and the plain text of the stage before it."""
+        with self._compiling():
+            module, context = self._module()
             before = _rewrite_descriptors(module, context)
             return _generic_form(module, context), before
 
-    def _module(self, target: Target) -> tuple[Any, Any]:
-        backend, context = _backend(target), ir.context()
+    def _context(self) -> Any:
+        context = ir.context()
         ir.load_dialects(context)
-        backend.load_dialects(context)
+        _backend(self.target).load_dialects(context)
+        return context
+
+    def _module(self) -> tuple[Any, Any]:
+        backend, context = _backend(self.target), self._context()
         hooks = backend.get_codegen_implementation(self.options)
-        if self.target is None:
-            hooks["min_dot_size"] = lambda *_: (1, 1, 1)
         module = self.source.make_ir(
-            gpu_target(target), self.options, hooks, backend.get_module_map(), context
+            gpu_target(self.target), self.options, hooks, backend.get_module_map(), context
         )
         stages: dict[str, Any] = {}
         backend.add_stages(stages, self.options, self.source.language)
         return stages["ttir"](module, {}), context
 
+    def _parsed(self, text: str) -> tuple[Any, Any]:
+        context = self._context()
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            return ir.parse_mlir_module(file.name, context), context
+
+    def _coalesce(self, module: Any, context: Any) -> None:
+        manager, target = ir.pass_manager(context), self.target
+        name = f"{target.backend}:{target.arch}"
+        passes.ttir.add_convert_to_ttgpuir(
+            manager, name, self.options.num_warps, target.warp_size, 1
+        )
+        passes.ttgpuir.add_coalesce(manager)
+        manager.run(module, "coalesce")
+
     @contextmanager
-    def _compiling(self) -> Iterator[Target]:
-        target = self.target or DEFAULT_TARGET
+    def _compiling(self) -> Iterator[None]:
         try:
-            with stand_in_driver(target):  # `tl.target_info` asks the driver.
-                yield target
+            with describing(self.target):  # `tl.target_info` asks the driver.
+                yield
+        except CompileError:
+            raise
         except Exception as error:
-            where = f" for {self.target.name}" if self.target else ""
-            raise CompileError(f"{self.name} does not compile{where}: {_reasons(error)}") from error
+            message = f"{self.name} does not compile for {self.target.name}: {_reasons(error)}"
+            raise CompileError(message) from error
 
 
 def _rewrite_descriptors(module: Any, context: Any) -> str:
@@ -154,17 +175,15 @@ def _generic_form(module: Any, context: Any) -> str:
 
 
 def specialize(
-    kernel: Any, target: Target | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    kernel: Any, target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Specialization, dict[str, Any]]:
     """What a launch with these arguments would run, and the arguments by name."""
     debug = kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug
     kwargs = {**kwargs, "debug": debug}
-    if target is None:
-        kwargs["supported_fp8_dtypes"] = _EVERY_FP8
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
 
-    backend, known = _backend(target or DEFAULT_TARGET), _known(kernel, target)
+    backend, known = _backend(target), _known(kernel, target)
     arguments, traits, options = known.binder(*args, **kwargs)
     language = triton.knobs.language
     key = compute_cache_key(known.keys, traits, options), language.fp32_default
@@ -187,14 +206,14 @@ class _Known:
     specializations: dict[object, Specialization] = field(default_factory=dict)
 
 
-_kernels: dict[tuple[int, Target | None], _Known] = {}
+_kernels: dict[tuple[int, Target], _Known] = {}
 
 
-def _known(kernel: Any, target: Target | None) -> _Known:
+def _known(kernel: Any, target: Target) -> _Known:
     dependencies = list(_dependencies(kernel, {}).values())
     known = _kernels.pop((id(kernel), target), None)
     if known is None or list(map(id, known.dependencies)) != list(map(id, dependencies)):
-        backend = _backend(target or DEFAULT_TARGET)
+        backend = _backend(target)
         binder = create_function_from_signature(kernel.signature, kernel.params, backend)
         known = _Known(binder, dependencies)
     _kernels[id(kernel), target] = known

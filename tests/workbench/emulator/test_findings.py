@@ -454,17 +454,15 @@ def experiment(variants, **options):
     ).run(ceilings=False, rounds=3)
 
 
-def test_tf32_is_a_flag_without_a_target_and_shows_in_the_values_with_one():
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_tf32_shows_in_the_values(target):
     def multiply(a, precision):
         product[(1,)](a, out := torch.empty(16, 16), 64, 16, 32, precision)
         return out
 
     variants = {name: lambda a, name=name: multiply(a, name) for name in ("tf32", "ieee")}
     reference = lambda a: a[:16].double() @ a[16:].double().T  # noqa: E731
-    frame = experiment(variants, reference=reference).frame
-    assert frame.status.tolist() == ["untimed", "untimed"]
-    assert ["tf32 in product" in message for message in frame.message] == [True, False]
-    frame = experiment(variants, reference=reference, target="sm_90").frame
+    frame = experiment(variants, reference=reference, target=target).frame
     assert frame.status.tolist() == ["wrong", "untimed"]
     assert "TF32" in frame.message[0]
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+import workbench as wb
 from tests.tiles import jit
 from workbench.benchmarks import emulator as study
 from workbench.cli.main import main
-from workbench.codegen import interpret_cpu_launches
 from workbench.kernels.gpu import textbook
 
 SIZES = {"add": 300, "softmax": 300, "matmul": 1, "attention": 1}
@@ -22,7 +22,7 @@ def interpreter():
 def test_against_tritons_interpreter(interpreter, name):
     operands = study.inputs(name, SIZES[name])
     theirs = interpreter.submit(study.call, name, operands).result()
-    with interpret_cpu_launches():  # Without a target, products are IEEE, as the interpreter's.
+    with wb.emulate("gfx950"):  # Its products are IEEE, as the interpreter's are.
         ours = getattr(textbook, name)(*operands)
     torch.testing.assert_close(ours, theirs)
     assert study.is_right(name, ours, operands)

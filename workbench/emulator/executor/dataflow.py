@@ -4,12 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from workbench.emulator.executor.flow import Function
-from workbench.emulator.executor.ttir import Operation
-
-WRITES = ("tt.store", "tt.atomic_store", "tt.atomic_rmw", "tt.atomic_cas")
-
-Roots = frozenset[int] | None
-"""The places of some parameters. None for a pointer that is made up, and may lead anywhere."""
+from workbench.emulator.ir import Operation
+from workbench.emulator.memory.sites import Roots
 
 
 def reachable(starts: Iterable[int], neighbours: Mapping[int, Iterable[int]]) -> set[int]:
@@ -22,7 +18,7 @@ def reachable(starts: Iterable[int], neighbours: Mapping[int, Iterable[int]]) ->
 
 
 def base_pointers(operations: Iterable[Operation]) -> Callable[[int], int]:
-    """From a pointer to the one that it is an offset of, within one loop or branch."""
+    """Map a pointer to the one that it is an offset of, within one loop or branch."""
     parents = {
         op.results[0]: op.operands[0]
         for op in operations
@@ -38,15 +34,18 @@ def base_pointers(operations: Iterable[Operation]) -> Callable[[int], int]:
 
 
 def handovers(function: Function) -> Iterator[tuple[int, int]]:
-    """Each parameter of a block, with each value that is passed for it."""
+    """Yield each parameter of a block, with each value that is passed for it."""
     for block in function.blocks:
         for edge in block.edges:
             yield from zip(edge.target.parameters, edge.arguments, strict=True)
 
 
 def pointer_roots(function: Function, operations: list[Operation]) -> Callable[[int], Roots]:
-    """From a pointer to the parameters that it may have come from."""
-    sources, places = defaultdict(list), {x: i for i, x in enumerate(function.blocks[0].parameters)}
+    """Map a pointer to the parameters that it may have come from."""
+    sources, positions = (
+        defaultdict(list),
+        {x: i for i, x in enumerate(function.blocks[0].parameters)},
+    )
     for parameter, argument in handovers(function):
         sources[parameter].append(argument)
     for op in operations:
@@ -59,6 +58,6 @@ def pointer_roots(function: Function, operations: list[Operation]) -> Callable[[
 
     def roots(pointer: int) -> Roots:
         ends = {x for x in reachable([pointer], sources) - undefined if not sources.get(x)}
-        return frozenset(map(places.__getitem__, ends)) if ends <= places.keys() else None
+        return frozenset(map(positions.__getitem__, ends)) if ends <= positions.keys() else None
 
     return roots

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.emulator.executor.ttir import Operation, Place
+from workbench.emulator.ir import Location, Operation
 
 
 @dataclass(slots=True)
 class Step:
-    """One operation. A step with `effect` gets the running group before its operands."""
+    """One operation. A step with `effect` gets the running batch before its operands."""
 
     function: Callable[..., Any]
     operands: list[int]
@@ -19,9 +19,9 @@ class Step:
     op: Operation | None = None
     last_uses: list[int] = field(default_factory=list)
     passes_taint: Callable[..., Any] | None = None
-    """From the group, the operands and their taints, to the result's taint."""
+    """It takes the batch, the operands and their taints, and returns the result's taint."""
     makes_taint: Callable[..., Any] | None = None
-    """From the group and the operands."""
+    """It takes the batch and the operands, and returns a new taint or None."""
 
 
 class Watch(NamedTuple):
@@ -30,14 +30,14 @@ class Watch(NamedTuple):
     values: list[int]
     polls: bool
     """Whether it reads by atomics or volatile loads, and so expects another program to write."""
-    place: Place
+    location: Location
 
 
 class Edge(NamedTuple):
     target: "BasicBlock"
     arguments: list[int]
     watch: Watch | None = None
-    """On the way back to the top of a `while` loop."""
+    """Only an edge back to the top of a `while` loop has one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -50,8 +50,8 @@ class BasicBlock:
     edges: list[Edge] = field(default_factory=list)
     follows_loops: bool = False
     """Whether a `while` loop ends here that lies in no other."""
-    place: Place | None = None
-    """Of its branch."""
+    location: Location | None = None
+    """Where its branch is in the source."""
     order: int = 0
     live: list[int] = field(default_factory=list)
     """The values that it or a later block needs on entry, besides its parameters."""

@@ -4,33 +4,34 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.emulator.checks import taint
-from workbench.emulator.executor import ttir
+from workbench.emulator.executor import tainting
 from workbench.emulator.executor.dataflow import pointer_roots
 from workbench.emulator.executor.flow import Function
 from workbench.emulator.executor.lowering import lower
-from workbench.emulator.executor.sites import Site, find_sites, mark_descriptors
-from workbench.emulator.executor.values import DTYPES
 from workbench.emulator.findings import EmulationError
-from workbench.triton_support.specialization import TRITON_FOLDER, Specialization
+from workbench.emulator.ir import Location, Module, Operation
+from workbench.emulator.ir.stages import read
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.native.regions import UPDATE
+from workbench.emulator.operations import role_of
+from workbench.triton_support.specialization import Specialization
 
 _BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
 _BATCH_BYTES = 64 << 20  # Of all the values that a batch holds at once.
-_COPY_ENGINES = ("sm_90", "sm_100", "sm_120")
+_ACQUIRE, _RELEASE, _BOTH = "2", "3", "4"
+_ONE_PROGRAM = "2"  # The scope "cta".
 
 
 @dataclass(eq=False)
 class Kernel:
+    module: Module
     function: Function
-    parameter_types: list[ttir.Type]
-    operations: list[ttir.Operation]
-    """All of them, in the order of the text."""
-    sites: dict[int, Site]
-    """Its accesses to memory, by the `id` of their operation."""
+    sites: dict[Operation, Site]
     batch: int
-    place: ttir.Place
+    """How many programs run in lockstep."""
+    location: Location
     memo: dict[str, Any] = field(default_factory=dict)
-    """For what the counts and checks work out once."""
+    """The counts and checks keep here what they work out once."""
 
 
 _kernels: weakref.WeakKeyDictionary[Specialization, Kernel] = weakref.WeakKeyDictionary()
@@ -38,36 +39,55 @@ _kernels: weakref.WeakKeyDictionary[Specialization, Kernel] = weakref.WeakKeyDic
 
 def prepared(source: Specialization) -> Kernel:
     if source not in _kernels:
-        place = ttir.Place(*source.defined_at)
+        location = Location(*source.defined_at)
         if source.is_gluon:
-            raise EmulationError(f"{place}: {source.name} is a Gluon kernel, which has no TTIR.")
-        functions = ttir.parse(source.ttir, TRITON_FOLDER, place)
-        region = ttir.entry(functions).regions[0]
-        function = lower(region, functions)
-        operations = [operation for each in functions.values() for operation in each.walk()]
-        taint.instrument(function)
-        sites = find_sites(operations, pointer_roots(function, operations))
-        has_engine = source.target is not None and source.target.name in _COPY_ENGINES
-        if has_engine and (text := source.ttir_with_descriptors()):
-            before = ttir.parse(text, TRITON_FOLDER, place).values()
-            mark_descriptors(sites.values(), [op for each in before for op in each.walk()])
-        batch = _batch_size(function, operations)
-        _kernels[source] = Kernel(function, region[0].types, operations, sites, batch, place)
+            raise EmulationError(f"{location}: {source.name} is a Gluon kernel, which has no TTIR.")
+        module = read(source, "pointers")
+        function = lower(module)
+        tainting.instrument(function)
+        sites = _find_sites(module, function)
+        if source.target.has_tma and source.uses_descriptors:
+            _mark_descriptors(sites, read(source, "ttir"))
+        _kernels[source] = Kernel(module, function, sites, _batch_size(module, function), location)
     return _kernels[source]
 
 
-def _batch_size(function: Function, operations: list[ttir.Operation]) -> int:
+def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
+    roots = pointer_roots(function, module.operations)
+    accesses = [op for op in module.operations if any(role_of(op))]
+    sites = [Site(op, role_of(op), roots(op.operands[0])) for op in accesses]
+    # An atomic orders programs only if some program looks at what is in its cell.
+    used = {operand for op in module.operations for operand in op.operands}
+    atomics = [site for site in sites if site.kind == UPDATE]
+    watched = [x for x in atomics if used.intersection(x.op.results) or "poll" in x.op.name]
+    for site in atomics:
+        if site.op.attributes.get("scope") != _ONE_PROGRAM and any(_meet(site, x) for x in watched):
+            order = site.op.attributes.get("sem", _ACQUIRE)
+            site.acquires, site.releases = order in (_ACQUIRE, _BOTH), order in (_RELEASE, _BOTH)
+    return {site.op: site for site in sites}
+
+
+def _meet(one: Site, other: Site) -> bool:
+    """Two arguments of one type may be parts of one buffer."""
+    return one.element == other.element or one.roots == other.roots
+
+
+def _mark_descriptors(sites: dict[Operation, Site], before: Module) -> None:
+    """`before` is the module as it was until its descriptors were turned into pointers."""
+    marked = {op.inlined_at for op in before.operations if op.name.startswith("tt.descriptor_")}
+    for site in sites.values():
+        site.by_tma = site.op.inlined_at in marked
+
+
+def _batch_size(module: Module, function: Function) -> int:
     types = {
         value: kind
-        for op in operations
+        for op in module.operations
         for value, kind in zip(
             op.operands + op.results, op.operand_types + op.result_types, strict=True
         )
     }
-    sizes = {
-        value: kind.size * DTYPES.get(kind.element, DTYPES["i64"]).itemsize
-        for value, kind in types.items()
-    }
+    sizes = {value: kind.bytes for value, kind in types.items()}
     peak = 1
     for block in function.blocks:
         held = sum(sizes.get(value, 0) for value in (*block.live, *block.parameters))

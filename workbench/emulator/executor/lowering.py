@@ -6,18 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator import operations
-from workbench.emulator.executor.dataflow import WRITES, base_pointers, reachable
+from workbench.emulator.executor.dataflow import base_pointers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
-from workbench.emulator.executor.scheduler import DeadlockError, Group
-from workbench.emulator.executor.ttir import Block, Operation, Place
-from workbench.emulator.executor.values import Array, as_unsigned
+from workbench.emulator.executor.scheduler import Combiner, DeadlockError, Group
+from workbench.emulator.ir import Block, Location, Module, Operation
+from workbench.emulator.ir.values import DTYPES, Array, as_unsigned
+from workbench.emulator.operations import DEFINITIONS, UnsupportedError, role_of
 
 _POLLS_BEFORE_A_TIMEOUT = 1000
 
 
-def lower(region: list[Block], functions: Mapping[str, Operation]) -> Function:
-    return _Lowering(functions, count(-1, -1)).function(region)
+def lower(module: Module) -> Function:
+    return _Lowering(module.functions, count(-1, -1)).function(module.entry.regions[0])
+
+
+def _step(op: Operation, bodies: list[Combiner]) -> Step:
+    if op.name not in DEFINITIONS:
+        return _refusal(op, op.name)
+    for kind in (*op.operand_types, *op.result_types):
+        if kind.element not in DTYPES:
+            return _refusal(op, f"{op.name} on the type {kind.element}")
+    definition = DEFINITIONS[op.name]
+    try:
+        run = definition.build(op, *bodies)
+    except UnsupportedError as what:
+        return _refusal(op, str(what))
+    captured = [value for body in bodies for value in body.captured]
+    return Step(run, op.operands + captured, op.results, definition.effect, op)
+
+
+def _refusal(op: Operation, what: str) -> Step:
+    """Make a step that fails if a program reaches it."""
+
+    def refuse(group: Group) -> None:
+        raise group.launch.error(op.location, f"the emulator cannot run {what}.")
+
+    return Step(refuse, [], op.results, effect=True)
 
 
 class _Lowering:
@@ -46,9 +70,9 @@ class _Lowering:
         self._jump(block, arguments)
         self._start(block)
 
-    def _branch(self, place: Place, condition: int, taken: Edge, other: Edge) -> None:
+    def _branch(self, location: Location, condition: int, taken: Edge, other: Edge) -> None:
         block = self._blocks[-1]
-        block.condition, block.edges, block.place = condition, [taken, other], place
+        block.condition, block.edges, block.location = condition, [taken, other], location
 
     def _emit(self, function: Callable[..., Any], *operands: int, effect: bool = False) -> int:
         result = next(self._fresh)
@@ -67,10 +91,10 @@ class _Lowering:
                 split = 1 + end.integers("operandSegmentSizes")[1]
                 taken, other = end.operands[1:split], end.operands[split:]
                 self._branch(
-                    end.place, end.operands[0], Edge(targets[0], taken), Edge(targets[1], other)
+                    end.location, end.operands[0], Edge(targets[0], taken), Edge(targets[1], other)
                 )
             elif end.successors and end.name != "cf.br":
-                self._blocks[-1].steps.append(operations.refusal(end))
+                self._blocks[-1].steps.append(_refusal(end, end.name))
                 self._jump(self._blocks[-1], self._blocks[-1].parameters)
             else:
                 self._jump(targets[0] if targets else after, end.operands)
@@ -88,9 +112,9 @@ class _Lowering:
             if operation.name in control:
                 control[operation.name](operation)
                 continue
-            regions = operation.regions if operations.is_known(operation) else []
+            regions = operation.regions if operation.name in DEFINITIONS else []
             bodies = [_Lowering(self._functions, self._fresh).function(each) for each in regions]
-            self._blocks[-1].steps.append(operations.step(operation, *bodies))
+            self._blocks[-1].steps.append(_step(operation, list(map(Combiner, bodies))))
         return block.operations[-1]
 
     def _if(self, operation: Operation) -> None:
@@ -98,7 +122,10 @@ class _Lowering:
         regions = [region for region in operation.regions if region[0].operations]
         arms = [BasicBlock([]) for _ in regions]
         self._branch(
-            operation.place, operation.operands[0], Edge(arms[0], []), Edge([*arms, after][1], [])
+            operation.location,
+            operation.operands[0],
+            Edge(arms[0], []),
+            Edge([*arms, after][1], []),
         )
         for arm, region in zip(arms, regions, strict=True):
             self._start(arm)
@@ -116,14 +143,17 @@ class _Lowering:
         def checked_step(group: Group, start: Array, stop: Array, step: Array) -> Array:
             if not step.all() and (endless := (step == 0) & is_below(start, stop)).any():
                 chosen = np.broadcast_to(endless, group.programs.shape)
-                raise DeadlockError(operation.place, group.programs[chosen])
-            return _leap(start, stop, step) if group.launch.memory.skips_turns else step
+                raise DeadlockError(operation.location, group.programs[chosen])
+            return _leap(start, stop, step) if group.launch.memory.skips_iterations else step
 
         step = self._emit(checked_step, start, stop, step, effect=True)
         top, body, after = map(BasicBlock, (block.parameters, [], operation.results))
         self._enter(top, [start, *initial])
         self._branch(
-            operation.place, self._emit(is_below, index, stop), Edge(body, []), Edge(after, carried)
+            operation.location,
+            self._emit(is_below, index, stop),
+            Edge(body, []),
+            Edge(after, carried),
         )
         self._start(body)
         yielded = self._body(block).operands
@@ -131,15 +161,17 @@ class _Lowering:
         self._start(after)
 
     def _while(self, operation: Operation) -> None:
-        (test,), (turn,) = operation.regions
-        top, body, after = map(BasicBlock, (test.parameters, turn.parameters, operation.results))
+        (test,), (repeated,) = operation.regions
+        top, body, after = map(
+            BasicBlock, (test.parameters, repeated.parameters, operation.results)
+        )
         after.follows_loops = not self._open_whiles
         self._open_whiles += 1
         self._enter(top, operation.operands)
         condition, *passed = self._body(test).operands
-        self._branch(operation.place, condition, Edge(body, passed), Edge(after, passed))
+        self._branch(operation.location, condition, Edge(body, passed), Edge(after, passed))
         self._start(body)
-        self._jump(top, self._body(turn).operands, _watch(operation, self._functions))
+        self._jump(top, self._body(repeated).operands, _watch(operation, self._functions))
         self._open_whiles -= 1
         self._start(after)
 
@@ -162,39 +194,40 @@ class _Lowering:
 
         nothing = self._emit(lambda value: np.zeros(value.shape, bool), expected)
         self._enter(top, [nothing, self._emit(lambda: np.zeros(1, int))])
-        top.steps.append(Step(operations.poll(operation), [pointers], [shown], effect=True))
+        look = DEFINITIONS[operation.name].build(operation)
+        top.steps.append(Step(look, [pointers], [shown], effect=True))
         matched = self._emit(lambda old, x, y: old | (x == y), matched, shown, expected)
         self._branch(
-            operation.place,
+            operation.location,
             self._emit(goes_on, matched, tries),
             Edge(again, []),
             Edge(after, [matched]),
         )
         self._start(again)
         counted = self._emit(lambda tries: tries + bool(timeout), tries)
-        self._jump(top, [matched, counted], Watch([shown, tries], True, operation.place))
+        self._jump(top, [matched, counted], Watch([shown, tries], True, operation.location))
         after.follows_loops = not self._open_whiles
         self._start(after)
 
 
 def _leap(start: Array, stop: Array, step: Array) -> Array:
-    """From a loop's first turn to its last, unless a second such step would wrap round."""
+    """Step from a loop's first iteration to its last, unless a second such step would wrap."""
     leap = (stop - start - 1) // np.maximum(step, 1) * step
     return np.where((step > 0) & (leap > 0) & (stop + leap > stop), leap, step)
 
 
 def _watch(loop: Operation, functions: Mapping[str, Operation]) -> Watch:
-    """Trace a `while` loop's condition back to what can change between its turns."""
-    (test,), (turn,) = loop.regions
+    """Trace a `while` loop's condition back to what can change between its iterations."""
+    (test,), (repeated,) = loop.regions
     condition, *passed = test.operations[-1].operands
-    inside = [*test.operations, *turn.operations]
+    inside = [*test.operations, *repeated.operations]
     sources = {
         result: [operand for each in operation.walk() for operand in each.operands]
         for operation in inside
         for result in operation.results
     }
-    handed_on = (*turn.operations[-1].operands, *passed)
-    for parameter, source in zip((*test.parameters, *turn.parameters), handed_on, strict=True):
+    handed_on = (*repeated.operations[-1].operands, *passed)
+    for parameter, source in zip((*test.parameters, *repeated.parameters), handed_on, strict=True):
         sources[parameter] = [source]
     deciding = reachable([condition], sources)
 
@@ -202,12 +235,12 @@ def _watch(loop: Operation, functions: Mapping[str, Operation]) -> Watch:
         operation
         for operation in inside
         if deciding.intersection(operation.results)
-        and any(_polls(each) or each.name == "tt.load" for each in operation.walk())
+        and any(_polls(each) or role_of(each).reads for each in operation.walk())
     ]
     # A loop may end itself through memory: then what it stores there decides too.
     bases = base_pointers(each for function in functions.values() for each in function.walk())
-    read = {bases(op.operands[0]) for x in readers for op in x.walk() if _reads(op)}
-    stores = [op for op in loop.walk() if op.name in WRITES and bases(op.operands[0]) in read]
+    read = {bases(op.operands[0]) for x in readers for op in x.walk() if role_of(op).reads}
+    stores = [op for op in loop.walk() if role_of(op).writes and bases(op.operands[0]) in read]
     deciding |= reachable((operand for op in stores for operand in op.operands), sources)
 
     nested = [op for each in inside for op in each.walk() if op.name == "scf.while"]
@@ -215,13 +248,11 @@ def _watch(loop: Operation, functions: Mapping[str, Operation]) -> Watch:
         [value for op in readers for value in op.results if value in deciding]
         + [parameter for parameter in test.parameters if parameter in deciding],
         any(_polls(op) for each in (*readers, *nested) for op in each.walk()),
-        loop.place,
+        loop.location,
     )
 
 
-def _reads(operation: Operation) -> bool:
-    return operation.name == "tt.load" or operation.name.startswith("tt.atomic")
-
-
 def _polls(operation: Operation) -> bool:
-    return operation.name.startswith(("tt.atomic", "tt.call")) or operation.flag("isVolatile")
+    return (
+        role_of(operation).is_atomic or operation.name == "tt.call" or operation.flag("isVolatile")
+    )

@@ -2,43 +2,39 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from workbench.emulator.checks.races import Ordering
-from workbench.emulator.executor import ttir
-from workbench.emulator.executor.floats import encode, is_float
 from workbench.emulator.executor.kernel import prepared
-from workbench.emulator.executor.memory import Memory
 from workbench.emulator.executor.scheduler import PATIENCE, DeadlockError, Group, Scheduler
-from workbench.emulator.executor.state import LaunchState
-from workbench.emulator.executor.values import DTYPES, Array
 from workbench.emulator.findings import Findings
+from workbench.emulator.ir import Type
+from workbench.emulator.ir.floats import encode, is_float
+from workbench.emulator.ir.values import DTYPES, Array
+from workbench.emulator.memory.ordering import Ordering
+from workbench.emulator.memory.regions import Memory
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.memory.state import LaunchState
 from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
 
 
-def run(
-    launch: Launch,
-    sample: int | None = None,
-    memory: Memory | None = None,
-    findings: Findings | None = None,
-) -> LaunchState:
+def run(launch: Launch, sample: int | None, memory: Memory, findings: Findings) -> LaunchState:
     """Run all the programs, or `sample` of them from the first to the last."""
     kernel, total, target = prepared(launch.kernel), math.prod(launch.grid), launch.target
     count, first = min(total, sample or total), kernel.function.blocks[0]
     state = LaunchState(
         launch.kernel.name,
         launch.grid,
-        launch.kernel.target,
+        target,
         launch.threads // target.warp_size,
         kernel.sites,
-        memory or Memory(),
+        memory,
         Ordering(total),
-        Findings() if findings is None else findings,
+        findings,
     )
     # Programs that wait for each other must not outnumber those that the GPU holds at once.
     batch = min(kernel.batch, target.multiprocessors) if kernel.function.polls else kernel.batch
@@ -49,58 +45,65 @@ def run(
             programs = np.arange(start, min(start + batch, count))
             if count < total:
                 programs = np.array([i * (total - 1) // (count - 1) for i in programs.tolist()])
-            yield Group(state, first, programs, dict(arguments))
+            yield Group(state, programs, {}, first, dict(arguments))
 
     def finish(group: Group) -> None:
         state.programs_run += len(group.programs)
 
     with torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
-        named = enumerate(zip(launch.parameters, kernel.parameter_types, strict=True))
-        arguments = [_argument(*pair, kind, place, state.memory) for place, (pair, kind) in named]
+        types = kernel.module.entry.regions[0][0].types
+        named = enumerate(zip(launch.parameters, types, strict=True))
+        arguments = [
+            _argument(*pair, kind, position, state.memory) for position, (pair, kind) in named
+        ]
         state.memory.prepare(kernel.sites.values())
         pending = batches(dict(zip(first.parameters, arguments, strict=True)))
         try:
             Scheduler(finish).run(pending, resident)
         except DeadlockError as stuck:
             if count == total:  # In a sample, they may be waiting for programs that were left out.
-                raise state.error(stuck.place, _never_ends(stuck, state, pending)) from None
-            state.stopped_at = stuck.place
+                raise state.error(stuck.location, _never_ends(stuck, state, pending)) from None
+            state.stopped_at = stuck.location
     return state
 
 
-def written_arguments(launch: Launch) -> set[str]:
-    """The names of those that the kernel may write to."""
+def arguments_that(launch: Launch, touch: Callable[[Site], bool]) -> set[str]:
+    """The names of the arguments that the chosen sites may reach."""
     names = [name for name, _ in launch.parameters]
     if launch.kernel.is_gluon:
         return set(names)
-    roots = [site.roots for site in prepared(launch.kernel).sites.values() if site.writes]
-    return {name for i, name in enumerate(names) if any(x is None or i in x for x in roots)}
+    sites = list(filter(touch, prepared(launch.kernel).sites.values()))
+    return {name for i, name in enumerate(names) if any(site.may_reach(i) for site in sites)}
+
+
+def written_arguments(launch: Launch) -> set[str]:
+    return arguments_that(launch, lambda site: site.writes)
 
 
 def _never_ends(stuck: DeadlockError, state: LaunchState, pending: Iterator[Group]) -> str:
     message = (
         f"program {state.coordinates(stuck.programs.min())} waits for ever: nothing that could "
-        f"end this loop changes, in {PATIENCE:,} turns of every program that is running."
+        f"end this loop changes, in {PATIENCE:,} iterations of every program that is running."
     )
     if next(pending, None):
         message += " The other programs cannot start, since these fill the GPU."
     return "\n".join([message, *map(repr, state.findings.errors)])
 
 
-def _argument(name: str, value: Any, kind: ttir.Type, place: int, memory: Memory) -> Array:
+def _argument(name: str, value: Any, kind: Type, position: int, memory: Memory) -> Array:
     if kind.element == "ptr":
-        return np.array([_pointer(name, value, place, memory)], np.int64)
+        return np.array([_pointer(name, value, position, memory)], np.int64)
     if is_float(kind.element):
         return encode(np.array([float(value)]), kind.element)
     return np.array([operator.index(value) % 2**64], np.uint64).astype(DTYPES[kind.element])
 
 
-def _pointer(name: str, value: Any, place: int, memory: Memory) -> int:
+def _pointer(name: str, value: Any, position: int, memory: Memory) -> int:
     if memory.is_blank:
         return memory.add(name, 0)
     if (tensor := tensor_behind(value)) is None:
         address = value.data_ptr() if hasattr(value, "data_ptr") else value or 0
-        return memory.add(name, operator.index(address), place=place)
+        return memory.add(name, operator.index(address), position=position)
     if tensor.is_meta:
         raise ValueError(f"{name} is a meta tensor, which holds no values; pass a real one.")
     if not tensor.is_cpu:
@@ -108,4 +111,4 @@ def _pointer(name: str, value: Any, place: int, memory: Memory) -> int:
     storage = tensor.untyped_storage()
     if storage.device.type != "cpu" or (storage.nbytes() and not storage.data_ptr()):
         raise ValueError(f"{name} is a {type(tensor).__name__} without memory; pass a real tensor.")
-    return memory.add(name, value.data_ptr() or storage.data_ptr(), tensor, place)
+    return memory.add(name, value.data_ptr() or storage.data_ptr(), tensor, position)

@@ -3,45 +3,40 @@
 A group of programs shares a place in the code. It splits at a branch on which they differ. The
 group that is furthest behind runs next, so the parts meet again where the branches do, and merge.
 
-A group in a `while` loop may be waiting for another, so it steps aside: at every turn if the loop
-polls, and now and then otherwise. When all have, a round ends. Rounds that repeat mean a deadlock.
+A group in a `while` loop may be waiting for another, so it steps aside: at every iteration if
+the loop polls, and now and then otherwise. When all have, a round ends. Rounds that repeat mean a
+deadlock.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
-from workbench.emulator.executor.ttir import Place
-from workbench.emulator.executor.values import Array, common_shape
-
-if TYPE_CHECKING:
-    from workbench.emulator.executor.state import LaunchState
+from workbench.emulator.ir import Location
+from workbench.emulator.ir.values import Array, common_shape
+from workbench.emulator.memory.state import Batch
 
 PATIENCE = 10_000
-"""Turns of waiting loops in which nothing changes, after which they count as endless."""
-_TURNS_BEFORE_YIELDING = 256
+"""Waiting loops count as endless after this many iterations in which nothing changes."""
+_ITERATIONS_BEFORE_YIELDING = 256
 _ROUNDS_BEFORE_MORE_PROGRAMS = 16
 
 
 @dataclass(slots=True)
-class Group:
-    launch: "LaunchState"
+class Group(Batch):
+    """A batch, with its place in the code and its values."""
+
     block: BasicBlock
-    programs: Array
-    """Their numbers, counted through the grid with its first axis fastest."""
     values: dict[int, Array]
-    lanes: Array | None = None
+    elements: Array | None = None
     """In a combiner, where each of its results belongs."""
-    taints: dict[int, Array] = field(default_factory=dict)
-    """For the values that have lanes which must not be used; see checks/taint.py."""
 
 
 class DeadlockError(Exception):
-    def __init__(self, place: Place, programs: Array) -> None:
-        self.place, self.programs = place, programs
+    def __init__(self, location: Location, programs: Array) -> None:
+        self.location, self.programs = location, programs
 
 
 class Scheduler:
@@ -50,10 +45,10 @@ class Scheduler:
         self._ready: list[Group] = []
         self._waiting: list[tuple[Group, Watch]] = []
         self._watched: list[bytes] = []  # In this round.
-        self._turns = 0  # Since a group last stepped aside.
+        self._iterations = 0  # Since a group last stepped aside.
         # These three are since a group last left its loops.
         self._states: set[int] = set()
-        self._rounds = self._idle_turns = 0
+        self._rounds = self._idle_iterations = 0
 
     def run(self, batches: Iterator[Group], resident: int) -> None:
         """Run all of `batches`. No more are started while `resident` programs are waiting."""
@@ -67,9 +62,9 @@ class Scheduler:
                 self._note_progress()
             elif not self._waiting:
                 return
-            elif self._idle_turns > PATIENCE:
+            elif self._idle_iterations > PATIENCE:
                 group, watch = self._waiting[0]
-                raise DeadlockError(watch.place, group.programs)
+                raise DeadlockError(watch.location, group.programs)
             self._ready += [group for group, _ in self._waiting]
             self._waiting = []
 
@@ -81,7 +76,7 @@ class Scheduler:
             return True
         self._states = {state} if len(self._states) > PATIENCE else self._states
         self._states.add(state)
-        self._idle_turns = 0
+        self._idle_iterations = 0
         polls = any(watch.polls for _, watch in self._waiting)
         return polls and self._rounds > _ROUNDS_BEFORE_MORE_PROGRAMS
 
@@ -104,7 +99,7 @@ class Scheduler:
                 taken = group.values[block.condition]
                 if block.condition in group.taints:
                     group.launch.taints.report(
-                        group, group.taints[block.condition], "a branch", block.place
+                        group, group.taints[block.condition], "a branch", block.location
                     )
                 if not (count := np.count_nonzero(taken)):
                     edge = block.edges[1]
@@ -124,11 +119,11 @@ class Scheduler:
         self._finish(group)
 
     def _steps_aside(self, group: Group, watch: Watch) -> bool:
-        self._turns += 1
-        self._idle_turns += 1
-        if not watch.polls and self._turns < _TURNS_BEFORE_YIELDING:
+        self._iterations += 1
+        self._idle_iterations += 1
+        if not watch.polls and self._iterations < _ITERATIONS_BEFORE_YIELDING:
             return False
-        self._turns = 0
+        self._iterations = 0
         self._watched.append(group.programs.tobytes())
         self._watched += [group.values[value].tobytes() for value in watch.values]
         self._waiting.append((group, watch))
@@ -136,7 +131,7 @@ class Scheduler:
 
     def _note_progress(self) -> None:
         self._states.clear()
-        self._rounds = self._idle_turns = 0
+        self._rounds = self._idle_iterations = 0
 
 
 def run_steps(block: BasicBlock, group: Group) -> None:
@@ -167,32 +162,38 @@ def _track_taint(step: Step, group: Group, operands: list[Array]) -> None:
         group.taints.update((x, t) for x, t in zip(step.results, each, strict=True) if t.any())
 
 
-def call(
-    function: Function, group: Group, arguments: Sequence[Array], captured: Mapping[int, Array]
-) -> list[Array]:
-    """Apply a function of scalars, such as a combiner, to each element of `arguments`."""
-    first, shape = function.blocks[0], common_shape(arguments)
-    to_tile = (slice(None), *[None] * (len(shape) - 1))
-    values = {name: value[to_tile] for name, value in captured.items()}
-    values.update(zip(first.parameters, arguments, strict=True))
-    if function.is_plain:
-        run_steps(first, Group(group.launch, first, group.programs, values))
-        results = [values[result] for result in first.edges[0].arguments]
-        shape = np.broadcast_shapes(shape, *(result.shape for result in results))
-        return [np.broadcast_to(result, shape) for result in results]
+class Combiner:
+    """A function of scalars that an operation applies to its elements, as a reduction does."""
 
-    # With branches, each element runs as if it were a program.
-    shape = (len(group.programs), *shape[1:])
-    values = {name: np.broadcast_to(value, shape).ravel() for name, value in values.items()}
-    programs = np.broadcast_to(group.programs[to_tile], shape).ravel()
-    finished: list[Group] = []
-    start = Group(group.launch, first, programs, values, np.arange(len(programs)))
-    Scheduler(finished.append).run(iter([start]), len(programs))
-    end = _merged(finished)
-    assert end.lanes is not None
-    order = np.argsort(end.lanes)
-    results = [np.broadcast_to(end.values[name], order.shape) for name in end.block.parameters]
-    return [result[order].reshape(shape) for result in results]
+    def __init__(self, function: Function) -> None:
+        self._first = function.blocks[0]
+        self.captured, self.is_plain = function.captured, function.is_plain
+
+    def __call__(
+        self, batch: Batch, arguments: Sequence[Array], captured: Sequence[Array]
+    ) -> list[Array]:
+        first, shape = self._first, common_shape(arguments)
+        to_tile = (slice(None), *[None] * (len(shape) - 1))
+        values = {name: x[to_tile] for name, x in zip(self.captured, captured, strict=True)}
+        values.update(zip(first.parameters, arguments, strict=True))
+        if self.is_plain:
+            run_steps(first, Group(batch.launch, batch.programs, {}, first, values))
+            results = [values[result] for result in first.edges[0].arguments]
+            shape = np.broadcast_shapes(shape, *(result.shape for result in results))
+            return [np.broadcast_to(result, shape) for result in results]
+
+        # With branches, each element runs as if it were a program.
+        shape = (len(batch.programs), *shape[1:])
+        values = {name: np.broadcast_to(value, shape).ravel() for name, value in values.items()}
+        programs = np.broadcast_to(batch.programs[to_tile], shape).ravel()
+        finished: list[Group] = []
+        start = Group(batch.launch, programs, {}, first, values, np.arange(len(programs)))
+        Scheduler(finished.append).run(iter([start]), len(programs))
+        end = _merged(finished)
+        assert end.elements is not None
+        order = np.argsort(end.elements)
+        results = [np.broadcast_to(end.values[name], order.shape) for name in end.block.parameters]
+        return [result[order].reshape(shape) for result in results]
 
 
 def _passed(values: dict[int, Array], edge: Edge) -> dict[int, Array]:
@@ -216,8 +217,8 @@ def _part(group: Group, edge: Edge, chosen: Array) -> Group:
         {name: x[index] if len(x) > 1 else x for name, x in arrays.items()}
         for arrays in (_passed(group.values, edge), _passed_taints(group.taints, edge))
     )
-    lanes = None if group.lanes is None else group.lanes[index]
-    return Group(group.launch, edge.target, group.programs[index], values, lanes, taints)
+    elements = None if group.elements is None else group.elements[index]
+    return Group(group.launch, group.programs[index], taints, edge.target, values, elements)
 
 
 def _merged(groups: list[Group]) -> Group:
@@ -228,8 +229,8 @@ def _merged(groups: list[Group]) -> Group:
         clean = np.zeros((1,) * taint.ndim, taint.dtype)
         taints[name] = _joined([group.taints.get(name, clean) for group in groups], sizes)
     programs = np.concatenate([group.programs for group in groups])
-    lanes = None if first.lanes is None else np.hstack([group.lanes for group in groups])  # type: ignore[misc]
-    return Group(first.launch, first.block, programs, values, lanes, taints)
+    elements = None if first.elements is None else np.hstack([group.elements for group in groups])  # type: ignore[misc]
+    return Group(first.launch, programs, taints, first.block, values, elements)
 
 
 def _joined(parts: list[Array], sizes: list[int]) -> Array:

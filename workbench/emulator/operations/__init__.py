@@ -1,6 +1,9 @@
-"""What each operation of TTIR computes. Control flow is the executor's."""
+"""Each operation of TTIR: its value, its taint, its flops and its role in memory.
 
-from workbench.emulator.operations import (  # noqa: F401 (each registers its operations)
+Loops, branches and calls are the executor's.
+"""
+
+from workbench.emulator.operations import (  # noqa: F401 (each defines its operations)
     accesses,
     arithmetic,
     casts,
@@ -10,7 +13,6 @@ from workbench.emulator.operations import (  # noqa: F401 (each registers its op
     reductions,
     tiles,
 )
-from workbench.emulator.operations.accesses import poll
-from workbench.emulator.operations.registry import is_known, refusal, step
+from workbench.emulator.operations.registry import DEFINITIONS, UnsupportedError, flops_of, role_of
 
-__all__ = ["is_known", "poll", "refusal", "step"]
+__all__ = ["DEFINITIONS", "UnsupportedError", "flops_of", "role_of"]

@@ -1,136 +1,150 @@
-"""Loads, stores and atomics. A lane that would leave its allocation is reported, and left out."""
+"""Loads, stores and atomics. An element that would leave its allocation is reported and skipped."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from workbench.emulator.checks.lanes import ALL_LANES, Lanes
-from workbench.emulator.executor.floats import NARROW, decode, encode, is_float
-from workbench.emulator.executor.scheduler import Group
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import DTYPES, Array, as_bits, as_unsigned
-from workbench.emulator.operations.registry import Run, UnsupportedError, operation
-from workbench.kernels.cpu.emulation import access
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.floats import decode, encode, is_float
+from workbench.emulator.ir.values import DTYPES, NARROW, Array, as_bits, as_unsigned
+from workbench.emulator.memory.access import UNMASKED, Access
+from workbench.emulator.memory.sites import Role
+from workbench.emulator.memory.state import Batch
+from workbench.emulator.native import access as loops
+from workbench.emulator.operations.registry import Builder, Run, UnsupportedError, operation
 
-_UNDEFINED_LANES = "a masked lane of a load without other= is undefined"
+_UNDEFINED_ELEMENTS = "a masked element of a load without other= is undefined"
 
 
-@operation("tt.load", "tt.atomic_load", effect=True)
+def _access(name: str, **role: bool) -> Callable[[Builder], Builder]:
+    return operation(name, effect=True, taint=None, role=Role(**role))
+
+
+@_access("tt.load", reads=True)
+@_access("tt.atomic_load", reads=True, is_atomic=True)
 def _load(op: Operation) -> Run:
     element = op.result_types[0].element
 
     def run(
-        group: Group, pointers: Array, mask: Array | None = None, other: Array | None = None
+        batch: Batch, pointers: Array, mask: Array | None = None, other: Array | None = None
     ) -> Array:
-        lanes = Lanes(op, group, pointers, mask, other)
-        lanes.check_uses(1)
-        out, taints = np.empty(lanes.shape, DTYPES[element]), [lanes.unwritten()]
-        if mask is not None and lanes.is_masked:
+        access = Access(op, batch, pointers, mask, other)
+        access.check_uses(1)
+        out, taints = np.empty(access.shape, DTYPES[element]), [access.unwritten()]
+        if mask is not None and access.is_masked:
             out[...] = 0 if other is None else other
             if other is None:
-                causes = group.launch.taints
+                causes = batch.launch.taints
                 taints.append(
-                    causes.mark(~mask, "masked_value", op.place, _UNDEFINED_LANES, lanes.argument)
+                    causes.mark(
+                        ~mask, "masked_value", op.location, _UNDEFINED_ELEMENTS, access.argument
+                    )
                 )
-            elif op.operands[2] in group.taints:
-                taints.append(group.taints[op.operands[2]] * ~mask)
+            elif op.operands[2] in batch.taints:
+                taints.append(batch.taints[op.operands[2]] * ~mask)
         for taint in taints:
             if taint is not None:
-                group.taints[op.results[0]] = np.maximum(taint, group.taints.get(op.results[0], 0))
-        lanes.run(access.load, as_bits(out).ravel())
-        return group.launch.memory.pointers(out) if element == "ptr" else out
+                batch.taints[op.results[0]] = np.maximum(taint, batch.taints.get(op.results[0], 0))
+        access.run(loops.load, as_bits(out).ravel())
+        return batch.launch.memory.pointers(out) if element == "ptr" else out
 
     return run
 
 
-def poll(op: Operation) -> Run:
-    """One look by `tt.atomic_poll`, whose loop is the executor's."""
+@_access("tt.atomic_poll", reads=True, is_atomic=True)
+def _poll(op: Operation) -> Run:
+    """This is one look. The executor makes the loop around it."""
 
-    def run(group: Group, pointers: Array) -> Array:
-        lanes = Lanes(op, group, pointers, None)
-        out = np.empty(lanes.shape, DTYPES[op.operand_types[1].element])
-        _check_atomic(op, group, lanes, None)
-        lanes.run(access.load, out.ravel())
+    def run(batch: Batch, pointers: Array) -> Array:
+        access = Access(op, batch, pointers, None)
+        out = np.empty(access.shape, DTYPES[op.operand_types[1].element])
+        _check_atomic(op, batch, access, None)
+        access.run(loops.load, out.ravel())
         return out
 
     return run
 
 
-@operation("tt.store", "tt.atomic_store", effect=True)
+@_access("tt.store", writes=True)
+@_access("tt.atomic_store", writes=True, is_atomic=True)
 def _store(op: Operation) -> Run:
     stores_pointers = op.operand_types[1].element == "ptr"
 
-    def run(group: Group, pointers: Array, values: Array, mask: Array | None = None) -> None:
+    def run(batch: Batch, pointers: Array, values: Array, mask: Array | None = None) -> None:
         if stores_pointers:
-            values = group.launch.memory.addresses(values)
-        lanes = Lanes(op, group, pointers, mask, values)
-        lanes.check_uses(2, 1)
-        lanes.run(access.store, lanes.flat(as_bits(values)))
+            values = batch.launch.memory.addresses(values)
+        access = Access(op, batch, pointers, mask, values)
+        access.check_uses(2, 1)
+        access.run(loops.store, access.flat(as_bits(values)))
 
     return run
 
 
 def _check_atomic(
-    op: Operation, group: Group, lanes: Lanes, mask: int | None, *values: int
+    op: Operation, batch: Batch, access: Access, mask: int | None, *values: int
 ) -> None:
-    lanes.check_uses(mask, *values)
-    if (taint := lanes.unwritten()) is not None:
-        group.launch.taints.report(group, taint, "an atomic", op.place)
+    access.check_uses(mask, *values)
+    if (taint := access.unwritten()) is not None:
+        batch.launch.taints.report(batch, taint, "an atomic", op.location)
 
 
-@operation("tt.atomic_rmw", effect=True)
+@_access("tt.atomic_rmw", reads=True, writes=True, is_atomic=True)
 def _read_modify_write(op: Operation) -> Run:
     kind, element = op.integer("atomic_rmw_op"), op.result_types[0].element
-    if not access.AND <= kind <= access.EXCHANGE:
+    if not loops.AND <= kind <= loops.EXCHANGE:
         raise UnsupportedError(f"the atomic operation numbered {kind}")
-    view = as_unsigned if kind in (access.UMAX, access.UMIN) else as_bits
-    if is_float(element) and kind not in (access.FADD, access.EXCHANGE):
+    view = as_unsigned if kind in (loops.UMAX, loops.UMIN) else as_bits
+    if is_float(element) and kind not in (loops.FADD, loops.EXCHANGE):
         raise UnsupportedError(f"an atomic other than a sum or an exchange on {element}")
 
-    def run(group: Group, pointers: Array, values: Array, mask: Array | None = None) -> Array:
-        lanes = Lanes(op, group, pointers, mask)
-        if kind == access.EXCHANGE:  # It may be what first writes a cell.
-            lanes.check_uses(2, 1)
-            if (taint := lanes.unwritten()) is not None:
-                group.taints[op.results[0]] = taint
+    def run(batch: Batch, pointers: Array, values: Array, mask: Array | None = None) -> Array:
+        access = Access(op, batch, pointers, mask)
+        if kind == loops.EXCHANGE:  # It may be what first writes a cell.
+            access.check_uses(2, 1)
+            if (taint := access.unwritten()) is not None:
+                batch.taints[op.results[0]] = taint
         else:
-            _check_atomic(op, group, lanes, 2, 1)
-        values = lanes.flat(values)
+            _check_atomic(op, batch, access, 2, 1)
+        values = access.flat(values)
         old = np.zeros_like(values)
-        if kind != access.FADD:
-            lanes.run(access.update_integers, view(values), view(old), kind)
+        if kind != loops.FADD:
+            access.run(loops.update_integers, view(values), view(old), kind)
         elif element in NARROW:
-            lanes.run(access.load, old)
-            _add_narrow_floats(group, lanes, values, old, element)
+            access.run(loops.load, old)
+            _add_narrow_floats(batch, access, values, old, element)
         else:
-            lanes.run(access.add_floats, values, old)
-        return old.reshape(lanes.shape)
+            access.run(loops.add_floats, values, old)
+        return old.reshape(access.shape)
 
     return run
 
 
-def _add_narrow_floats(group: Group, lanes: Lanes, values: Array, old: Array, element: str) -> None:
-    """In turns, each of which touches no element twice."""
-    memory = group.launch.memory
-    active = np.flatnonzero(lanes.mask) if lanes.is_masked else np.arange(len(values))
-    addresses = memory.addresses(lanes.pointers[active])
+def _add_narrow_floats(
+    batch: Batch, access: Access, values: Array, old: Array, element: str
+) -> None:
+    """Add in rounds, each of which touches no element twice."""
+    memory = batch.launch.memory
+    active = np.flatnonzero(access.mask) if access.is_masked else np.arange(len(values))
+    addresses = memory.addresses(access.pointers[active])
     order = np.argsort(addresses, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(addresses[order], addresses[order])
     by_rank = active[order][np.argsort(ranks, kind="stable")]
-    for turn in np.split(by_rank, np.cumsum(np.bincount(ranks))[:-1]):
-        pointers, before = lanes.pointers[turn], old[turn]
-        access.load(pointers, ALL_LANES, lanes.regions, before)
-        total = encode(decode(before, element) + decode(values[turn], element), element)
-        access.store(pointers, ALL_LANES, lanes.regions, total)
-        old[turn] = before
+    for chosen in np.split(by_rank, np.cumsum(np.bincount(ranks))[:-1]):
+        pointers, before = access.pointers[chosen], old[chosen]
+        loops.load(pointers, UNMASKED, access.regions, before)
+        total = encode(decode(before, element) + decode(values[chosen], element), element)
+        loops.store(pointers, UNMASKED, access.regions, total)
+        old[chosen] = before
 
 
-@operation("tt.atomic_cas", effect=True)
+@_access("tt.atomic_cas", reads=True, writes=True, is_atomic=True)
 def _compare_and_swap(op: Operation) -> Run:
-    def run(group: Group, pointers: Array, expected: Array, values: Array) -> Array:
-        lanes = Lanes(op, group, pointers, None)
-        _check_atomic(op, group, lanes, None, 1, 2)
-        old = np.zeros(lanes.shape, values.dtype)
-        lanes.run(
-            access.compare_and_swap, *(lanes.flat(as_bits(x)) for x in (expected, values, old))
+    def run(batch: Batch, pointers: Array, expected: Array, values: Array) -> Array:
+        access = Access(op, batch, pointers, None)
+        _check_atomic(op, batch, access, None, 1, 2)
+        old = np.zeros(access.shape, values.dtype)
+        access.run(
+            loops.compare_and_swap, *(access.flat(as_bits(x)) for x in (expected, values, old))
         )
         return old
 

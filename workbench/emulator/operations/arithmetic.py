@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from workbench.emulator.executor.floats import NARROW, decode, encode, is_float
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import (
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.floats import decode, encode, is_float
+from workbench.emulator.ir.values import (
     DTYPES,
+    NARROW,
     Array,
     as_bits,
     as_signed,
     as_unsigned,
     spread,
 )
-from workbench.emulator.operations.registry import Run, operation
-from workbench.kernels.cpu.emulation.arithmetic import fused_multiply_add
+from workbench.emulator.native.arithmetic import fused_multiply_add
+from workbench.emulator.operations.registry import Flops, Run, operation
+from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
+from workbench.triton_support.targets import Target
 
 
 def fma(*operands: Array) -> Any:
@@ -44,54 +48,119 @@ def _divide_toward_zero(x: Array, y: Array) -> Any:
     return x // y if x.min() >= 0 and y.min() > 0 else (x - np.fmod(x, y)) // y
 
 
-FLOAT: dict[str, Callable[..., Any]] = {
-    "arith.addf": np.add,
-    "arith.subf": np.subtract,
-    "arith.mulf": np.multiply,
-    "arith.divf": np.divide,
-    "arith.remf": np.fmod,
-    "arith.negf": np.negative,
-    "arith.maximumf": np.maximum,
-    "arith.minimumf": np.minimum,
-    "arith.maxnumf": np.fmax,
-    "arith.minnumf": np.fmin,
-    "math.ceil": np.ceil,
-    "math.cos": np.cos,
-    "math.erf": erf,
-    "math.exp": np.exp,
-    "math.exp2": np.exp2,
-    "math.floor": np.floor,
-    "math.fma": fma,
-    "math.log": np.log,
-    "math.log2": np.log2,
-    "math.rsqrt": lambda x: 1 / np.sqrt(x),
-    "math.sin": np.sin,
-    "math.sqrt": np.sqrt,
-    "tt.approx_divf": np.divide,
-    "tt.precise_divf": np.divide,
-    "tt.precise_sqrt": np.sqrt,
-}
-BITWISE = {"arith.andi": np.bitwise_and, "arith.ori": np.bitwise_or, "arith.xori": np.bitwise_xor}
-SIGNED: dict[str, Callable[..., Any]] = {
-    "arith.addi": np.add,
-    "arith.subi": np.subtract,
-    "arith.muli": np.multiply,
-    "arith.divsi": _divide_toward_zero,
-    "arith.remsi": np.fmod,
-    "arith.maxsi": np.maximum,
-    "arith.minsi": np.minimum,
-    "arith.shli": np.left_shift,
-    "arith.shrsi": np.right_shift,
-    "math.absi": np.abs,
-}
-_UNSIGNED: dict[str, Callable[..., Any]] = {
-    "arith.divui": np.floor_divide,
-    "arith.remui": np.remainder,
-    "arith.maxui": np.maximum,
-    "arith.minui": np.minimum,
-    "arith.shrui": np.right_shift,
-    "tt.mulhiui": multiply_high,
-}
+def on_floats(function: Callable[..., Any], element: str) -> Run:
+    """A narrow float computes in f32, which has enough bits for the second rounding to be right."""
+    if element not in NARROW:
+        return function
+    return lambda *operands: encode(function(*[decode(x, element) for x in operands]), element)
+
+
+def each_element(count: int) -> Flops:
+    """The flops of an operation that spends `count` on each float that it gives."""
+
+    def flops(op: Operation, _target: Target, _warps: int) -> dict[str, int]:
+        kind = op.result_types[0]
+        unit = "f64" if kind.element == "f64" else "f32"
+        return {unit: count * kind.size} if is_float(kind.element) else {}
+
+    return flops
+
+
+def _float(name: str, function: Function, flops: int = 1, *, commutes: bool = False) -> None:
+    @operation(name, flops=each_element(flops), ufunc=function if commutes else None)
+    def build(op: Operation) -> Run:
+        return on_floats(function, op.result_types[0].element)
+
+
+def _signed(name: str, function: Function, *, commutes: bool = False, **facts: Any) -> None:
+    @operation(name, ufunc=function if commutes else None, **facts)
+    def build(op: Operation) -> Run:
+        if op.result_types[0].element != "i1":
+            return function
+        return lambda *operands: function(*map(as_signed, operands)) & 1 != 0
+
+
+def _unsigned(name: str, function: Function, **facts: Any) -> None:
+    @operation(name, **facts)
+    def build(op: Operation) -> Run:
+        dtype = DTYPES[op.result_types[0].element]
+        return lambda x, y: function(as_unsigned(x), as_unsigned(y)).view(dtype)
+
+
+def _bitwise(name: str, function: np.ufunc, **facts: Any) -> None:
+    operation(name, ufunc=function, **facts)(lambda _op: function)
+
+
+def _by_zero(_op: Operation, _x: Array, y: Array) -> tuple[Array, str]:
+    return y == 0, "an integer is divided by zero"
+
+
+def _too_far(_op: Operation, _x: Array, y: Array) -> tuple[Array, str]:
+    bits = 8 * y.itemsize
+    return as_unsigned(y) >= bits, f"an integer of {bits} bits is shifted by {bits} or more"
+
+
+def _exact_shift(x: Any, y: Any) -> Any:
+    return x * 2 ** np.clip(y, 0, 32)
+
+
+def _zero_absorbs(_op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
+    """A clean 0 settles a product or an `and`, whatever the other side is."""
+    (x, y), (of_x, of_y) = values, map(or_clean, taints, values)
+    return np.maximum(of_x * ((y != 0) | (of_y > 0)), of_y * ((x != 0) | (of_x > 0)))
+
+
+def _ones_absorb(op: Operation, function: Function, values: Values, taints: Taints) -> Any:
+    return _zero_absorbs(op, function, [~value for value in values], taints)
+
+
+_float("arith.addf", np.add, commutes=True)
+_float("arith.subf", np.subtract)
+_float("arith.mulf", np.multiply, commutes=True)
+_float("arith.divf", np.divide)
+_float("arith.remf", np.fmod)
+_float("arith.negf", np.negative, flops=0)  # A GPU folds it into the instruction that follows.
+_float("arith.maximumf", np.maximum, commutes=True)
+_float("arith.minimumf", np.minimum, commutes=True)
+_float("arith.maxnumf", np.fmax, commutes=True)
+_float("arith.minnumf", np.fmin, commutes=True)
+_float("math.ceil", np.ceil)
+_float("math.cos", np.cos)
+_float("math.erf", erf)
+_float("math.exp", np.exp)
+_float("math.exp2", np.exp2)
+_float("math.floor", np.floor)
+_float("math.fma", fma, flops=2)
+_float("math.log", np.log)
+_float("math.log2", np.log2)
+_float("math.rsqrt", lambda x: 1 / np.sqrt(x))
+_float("math.sin", np.sin)
+_float("math.sqrt", np.sqrt)
+_float("tt.approx_divf", np.divide)
+_float("tt.precise_divf", np.divide)
+_float("tt.precise_sqrt", np.sqrt)
+
+_offset = partial(_signed, keeps_overflow=True)  # Offsets are made with these.
+_offset("arith.addi", np.add, commutes=True, exact=np.add)
+_offset("arith.subi", np.subtract, exact=np.subtract)
+_offset("arith.muli", np.multiply, commutes=True, exact=np.multiply, taint=_zero_absorbs)
+_offset("arith.divsi", _divide_toward_zero, undefined=_by_zero)
+_offset("arith.shli", np.left_shift, exact=_exact_shift, undefined=_too_far)
+_offset("arith.maxsi", np.maximum, commutes=True)
+_offset("arith.minsi", np.minimum, commutes=True)
+_signed("arith.remsi", np.fmod, undefined=_by_zero)
+_signed("arith.shrsi", np.right_shift, undefined=_too_far)
+_signed("math.absi", np.abs)
+_unsigned("arith.divui", np.floor_divide, undefined=_by_zero)
+_unsigned("arith.remui", np.remainder, undefined=_by_zero)
+_unsigned("arith.maxui", np.maximum)
+_unsigned("arith.minui", np.minimum)
+_unsigned("arith.shrui", np.right_shift, undefined=_too_far)
+_unsigned("tt.mulhiui", multiply_high)
+_bitwise("arith.andi", np.bitwise_and, taint=_zero_absorbs)
+_bitwise("arith.ori", np.bitwise_or, taint=_ones_absorb)
+_bitwise("arith.xori", np.bitwise_xor)
+
 _ORDER = [np.less, np.less_equal, np.greater, np.greater_equal]
 _INTEGER_PREDICATES = [np.equal, np.not_equal, *_ORDER, *_ORDER]  # The last four are unsigned.
 _FLOAT_PREDICATES: list[Callable[..., Any]] = [  # The ordered ones, which NaN fails.
@@ -107,48 +176,17 @@ _FLOAT_PREDICATES: list[Callable[..., Any]] = [  # The ordered ones, which NaN f
 _OPPOSITES = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}  # Of the unordered ones.
 
 
-def on_floats(function: Callable[..., Any], element: str) -> Run:
-    """A narrow float computes in f32, which has enough bits for the second rounding to be right."""
-    if element not in NARROW:
-        return function
-    return lambda *operands: encode(function(*[decode(x, element) for x in operands]), element)
-
-
-@operation(*FLOAT)
-def _float(op: Operation) -> Run:
-    return on_floats(FLOAT[op.name], op.result_types[0].element)
-
-
 @operation("math.absf")
 def _magnitude(op: Operation) -> Run:
     if (narrow := NARROW.get(op.result_types[0].element)) is None:
         return np.abs
-    return lambda x: x & narrow.sign_bit - 1
+    return lambda x: x & narrow.magnitude_mask
 
 
-@operation("tt.clampf")
+@operation("tt.clampf", flops=each_element(2))
 def _clamp(op: Operation) -> Run:
     lower, upper = (np.minimum, np.maximum) if op.integer("propagateNan") else (np.fmin, np.fmax)
     return on_floats(lambda x, low, high: lower(upper(x, low), high), op.result_types[0].element)
-
-
-@operation(*BITWISE)
-def _bitwise(op: Operation) -> Run:
-    return BITWISE[op.name]
-
-
-@operation(*SIGNED)
-def _signed(op: Operation) -> Run:
-    function = SIGNED[op.name]
-    if op.result_types[0].element != "i1":
-        return function
-    return lambda *operands: function(*map(as_signed, operands)) & 1 != 0
-
-
-@operation(*_UNSIGNED)
-def _unsigned(op: Operation) -> Run:
-    function, dtype = _UNSIGNED[op.name], DTYPES[op.result_types[0].element]
-    return lambda x, y: function(as_unsigned(x), as_unsigned(y)).view(dtype)
 
 
 @operation("arith.cmpi")
@@ -167,7 +205,14 @@ def _compare_floats(op: Operation) -> Run:
     return lambda x, y: compare(decode(x, element), decode(y, element))
 
 
-@operation("arith.select")
+def _selected(_op: Operation, select: Function, values: Values, taints: Taints) -> Any:
+    chosen = select(values[0], *map(or_clean, taints[1:], values[1:]))
+    if (condition := taints[0]) is None:
+        return chosen
+    return np.maximum(chosen, condition[..., *[None] * (chosen.ndim - condition.ndim)])
+
+
+@operation("arith.select", taint=_selected, keeps_overflow=True)
 def _select(op: Operation) -> Run:
     # One condition may choose between two whole tiles.
     axes = len(op.result_types[0].shape) - len(op.operand_types[0].shape)

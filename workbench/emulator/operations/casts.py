@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator.executor.floats import NARROW, decode, encode
-from workbench.emulator.executor.scheduler import Group
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import DTYPES, Array, as_signed, as_unsigned
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.floats import decode, encode
+from workbench.emulator.ir.values import DTYPES, NARROW, Array, as_signed, as_unsigned
+from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 
 _TOWARD_ZERO = "0"
@@ -22,7 +22,9 @@ def saturated(x: Array, dtype: np.dtype[Any]) -> Array:
     return inside
 
 
-@operation("arith.extsi", "arith.extui", "arith.trunci")
+@operation("arith.extui")
+@operation("arith.extsi", keeps_overflow=True)
+@operation("arith.trunci", keeps_overflow=True, exact=lambda x: x)
 def _resize(op: Operation) -> Run:
     view = as_unsigned if op.name == "arith.extui" else as_signed
     if (element := op.result_types[0].element) == "i1":
@@ -54,13 +56,14 @@ def _to_integer(op: Operation) -> Run:
     return lambda x: saturated(decode(x, source), through).astype(dtype)
 
 
-@operation("tt.bitcast", "arith.bitcast")
+@operation("arith.bitcast")
+@operation("tt.bitcast", keeps_overflow=True)
 def _bitcast(op: Operation) -> Run:
     dtype = DTYPES[op.result_types[0].element]
     return lambda x: x.view(dtype)
 
 
-@operation("tt.addptr")
+@operation("tt.addptr", keeps_overflow=True, makes_address=True)
 def _add_to_pointer(op: Operation) -> Run:
     if (pointee := op.result_types[0].pointee) not in DTYPES:
         raise UnsupportedError(f"arithmetic on pointers to {pointee}")
@@ -70,15 +73,15 @@ def _add_to_pointer(op: Operation) -> Run:
 
 @operation("tt.ptr_to_int", effect=True)
 def _to_address(_op: Operation) -> Run:
-    def run(group: Group, pointers: Array) -> Array:
-        return group.launch.memory.addresses(pointers)
+    def run(batch: Batch, pointers: Array) -> Array:
+        return batch.launch.memory.addresses(pointers)
 
     return run
 
 
-@operation("tt.int_to_ptr", effect=True)
+@operation("tt.int_to_ptr", effect=True, keeps_overflow=True, makes_address=True)
 def _to_pointer(_op: Operation) -> Run:
-    def run(group: Group, addresses: Array) -> Array:
-        return group.launch.memory.pointers(addresses)
+    def run(batch: Batch, addresses: Array) -> Array:
+        return batch.launch.memory.pointers(addresses)
 
     return run

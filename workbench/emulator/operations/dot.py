@@ -1,14 +1,18 @@
 """Matrix products: as the target's tensor cores compute them, or else in IEEE arithmetic."""
 
+from typing import Any
+
 import numpy as np
 
-from workbench.emulator.executor.floats import E2M1, NARROW, decode, encode, is_float
-from workbench.emulator.executor.scheduler import Group
-from workbench.emulator.executor.ttir import Operation, Type
-from workbench.emulator.executor.values import Array, as_unsigned, whole_tile
+from workbench.emulator.ir import Operation, Type
+from workbench.emulator.ir.floats import decode, encode, is_float, values_of
+from workbench.emulator.ir.values import NARROW, Array, as_unsigned, whole_tile
+from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations import tensor_cores
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean, worst
 from workbench.emulator.operations.tensor_cores import Factor
+from workbench.formats.elements import E2M1
 from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.triton_support.targets import Target
 
@@ -30,13 +34,11 @@ def unit_of(op: Operation, target: Target, warps: int) -> str:
     """The arithmetic unit that Triton gives a product to."""
     element = op.operand_types[0].element
     if op.name == "tt.dot_scaled":
-        formats = set(_formats(op))
+        formats = set(scaled_formats(op))
         rows = op.result_types[0].shape[-2]
-        is_native = not formats & {"bf16", "f16"} and (
-            target.name == "gfx950"
-            or (target.name == "sm_100" and rows >= 128)
-            or (target.name == "sm_120" and (formats == {"e2m1"} or "e2m1" not in formats))
-        )
+        is_mixed = "e2m1" in formats and len(formats) > 1
+        is_native = target.has_native_fp4 and rows >= target.scaled_dot_rows
+        is_native &= not formats & {"bf16", "f16"} and (target.mixes_fp4 or not is_mixed)
         return "f16" if not is_native else "fp4" if formats == {"e2m1"} else "fp8"
     if element.startswith("f8"):
         return "fp8" if _has_fp8_instruction(op, target, warps) else "f16"
@@ -48,32 +50,59 @@ def unit_of(op: Operation, target: Target, warps: int) -> str:
 
 def _has_fp8_instruction(op: Operation, target: Target, warps: int) -> bool:
     """Hopper and Blackwell have one only for the tiles that four warps take together."""
-    if target.name not in ("sm_90", "sm_100"):
+    if not target.has_warpgroup_mma:
         return "fp8" in target.tflops
     shape = op.result_types[0].shape
     fits = len(shape) == 2 and shape[0] % 64 == 0 and shape[1] % 8 == 0 and warps % 4 == 0
     is_exact = op.integer("maxNumImpreciseAcc") < 32 and op.result_types[0].element == "f32"
-    return fits and not (target.name == "sm_90" and is_exact)
+    return fits and not (_promotes(target) and is_exact)
 
 
-@operation("tt.dot", effect=True)
+def _promotes(target: Target) -> bool:
+    """Whether Triton heeds `max_num_imprecise_acc`: only for Hopper's short fp8 accumulator."""
+    return target.has_warpgroup_mma and target.adders["fp8"].result_bits < 23
+
+
+def _flops(op: Operation, target: Target, warps: int) -> dict[str, int]:
+    rows = op.result_types[0].shape[-2]
+    depth = op.operand_types[0].shape[-1] * op.operand_types[0].shape[-2] // rows
+    depth *= 2 if op.attributes.get("a_elem_type") == "4" else 1  # A byte holds two E2M1.
+    return {unit_of(op, target, warps): 2 * op.result_types[0].size * depth}
+
+
+def _taint(op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
+    """An element taints its whole row or column, since even zero times NaN is NaN."""
+
+    def unpacked(taint: Array, side: str, axis: int) -> Array:
+        is_packed = op.attributes.get(f"{side}_k_pack") == "false" and taint.shape[axis] > 1
+        return taint.repeat(2, axis) if is_packed else taint
+
+    a, b, c, *scales = map(or_clean, taints, values)
+    rows = unpacked(a.max(-1, keepdims=True), "lhs", -2)
+    columns = unpacked(b.max(-2, keepdims=True), "rhs", -1)
+    has_left = op.integers("operandSegmentSizes")[3] if scales else 0
+    by_row = [scale.max(-1, keepdims=True) for scale in scales]
+    return worst([rows, columns, c, *by_row[:has_left], *(x.mT for x in by_row[has_left:])])
+
+
+@operation("tt.dot", effect=True, taint=_taint, flops=_flops)
 def _dot(op: Operation) -> Run:
     left, right, total = op.operand_types
     in_tf32 = is_tf32(op)
     if not is_float(left.element) and left.element != "i8":
         raise UnsupportedError(f"tl.dot on {left.element}")
 
-    def floats(group: Group, a: Array, b: Array, c: Array) -> Array:
+    def floats(batch: Batch, a: Array, b: Array, c: Array) -> Array:
         a = whole_tile(decode(a, left.element), left.shape)
         b = whole_tile(decode(b, right.element), right.shape)
-        c, launch = decode(c, total.element), group.launch
+        c, launch = decode(c, total.element), batch.launch
         if in_tf32:
-            launch.report("tf32", op.place, None, _TF32_WARNING, len(group.programs))
-        if (target := _modelled(group)) and (in_tf32 or left.element in NARROW):
+            launch.report("tf32", op.location, None, _TF32_WARNING, len(batch.programs))
+        if (target := _modelled(batch)) and (in_tf32 or left.element in NARROW):
             return encode(_on_tensor_cores(op, target, launch.warps, a, b, c), total.element)
         return encode(_plus(a @ b, c), total.element)
 
-    def integers(_group: Group, a: Array, b: Array, c: Array) -> Array:
+    def integers(_batch: Batch, a: Array, b: Array, c: Array) -> Array:
         a = whole_tile(a.astype(np.float64), left.shape)  # Sums of products of bytes are exact.
         b = whole_tile(b.astype(np.float64), right.shape)
         return _plus((a @ b).astype(np.int64).astype(c.dtype), c)
@@ -81,9 +110,9 @@ def _dot(op: Operation) -> Run:
     return floats if is_float(left.element) else integers
 
 
-def _modelled(group: Group) -> Target | None:
-    target = group.launch.target
-    return target if target and target.adders and not group.launch.memory.is_blank else None
+def _modelled(batch: Batch) -> Target | None:
+    target = batch.launch.target
+    return target if target.adders and not batch.launch.memory.is_blank else None
 
 
 def _on_tensor_cores(
@@ -98,7 +127,7 @@ def _on_tensor_cores(
         left = right = "f16"
     adder = target.adders[unit]
     depth, promoted_after = a.shape[-1], op.integer("maxNumImpreciseAcc")
-    if target.name != "sm_90" or unit != "fp8" or in_f16 or promoted_after > depth:
+    if not _promotes(target) or unit != "fp8" or in_f16 or promoted_after > depth:
         return tensor_cores.product(Factor.of(a, left), Factor.of(b, right), c, adder, in_f16)
     # Triton starts the short accumulator afresh, and adds it to a true f32 one.
     length = promoted_after + -promoted_after % _FP8_INSTRUCTION_DEPTH
@@ -113,18 +142,18 @@ def _plus(product: Array, c: Array) -> Array:
     return np.add(product, c, out=product if len(c) <= len(product) else None)
 
 
-def _formats(op: Operation) -> list[str]:
+def scaled_formats(op: Operation) -> list[str]:
     return [_SCALED_ELEMENTS.get(op.integer(f"{side}_elem_type"), "six-bit") for side in "ab"]
 
 
-@operation("tt.dot_scaled", effect=True)
+@operation("tt.dot_scaled", effect=True, taint=_taint, flops=_flops)
 def _dot_scaled(op: Operation) -> Run:
-    if "six-bit" in (formats := _formats(op)):
+    if "six-bit" in (formats := scaled_formats(op)):
         raise UnsupportedError("tl.dot_scaled on six-bit floats")
     along_k = [op.attributes.get(f"{side}_k_pack") != "false" for side in ("lhs", "rhs")]
     has_scale, types = op.integers("operandSegmentSizes")[3:], op.operand_types
 
-    def run(group: Group, *operands: Array) -> Array:
+    def run(batch: Batch, *operands: Array) -> Array:
         tiles = [whole_tile(x, kind.shape) for x, kind in zip(operands, types, strict=True)]
         given, sides = zip(tiles[3:], types[3:], strict=True), []
         for side, codes in enumerate((tiles[0], tiles[1].mT)):  # Both are now [rows, K].
@@ -132,8 +161,8 @@ def _dot_scaled(op: Operation) -> Run:
             ones = np.ones((1,) * values.ndim)
             sides.append((values, _scales(values, *next(given)) if has_scale[side] else ones))
         c = decode(tiles[2], types[2].element)
-        if target := _modelled(group):
-            unit = unit_of(op, target, group.launch.warps)
+        if target := _modelled(batch):
+            unit = unit_of(op, target, batch.launch.warps)
             total = tensor_cores.scaled_product(sides, formats, c, target.adders, unit)
         else:
             total = np.multiply(*sides[0]) @ np.multiply(*sides[1]).mT + c
@@ -148,7 +177,7 @@ def _elements(codes: Array, element: str, packed_axis: int) -> Array:
     shape = list(codes.shape)
     shape[packed_axis] *= 2
     nibbles = np.stack([codes & 15, as_unsigned(codes) >> 4], packed_axis).reshape(shape)
-    return E2M1.values.astype(np.float64)[nibbles]
+    return values_of(E2M1).astype(np.float64)[nibbles]
 
 
 def _scales(values: Array, scales: Array, kind: Type) -> Array:

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.emulator.executor.floats import decode, encode, is_float
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import DTYPES, Array, as_bits, as_unsigned
-from workbench.emulator.operations.arithmetic import fma, multiply_high
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.floats import decode, encode, is_float
+from workbench.emulator.ir.values import DTYPES, Array, as_bits, as_unsigned
+from workbench.emulator.operations.arithmetic import each_element, fma, multiply_high
 from workbench.emulator.operations.casts import saturated
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 
@@ -148,7 +148,7 @@ _ROUNDED: dict[str, tuple[Function, Function]] = {
 _TO_INTEGER = {"n": np.rint, "z": np.trunc, "u": np.ceil, "d": np.floor}
 
 
-@operation("tt.extern_elementwise")
+@operation("tt.extern_elementwise", flops=each_element(1))
 def _extern(op: Operation) -> Run:
     symbol, element = op.attributes["symbol"], op.result_types[0].element
     known = re.fullmatch(r"__(?:nv|ocml|ockl|triton_hip)_(?:fast_)?(\w+?)(?:_[fu]\d\d)?", symbol)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from workbench.emulator.executor.floats import decode, is_float
-from workbench.emulator.executor.scheduler import Group
-from workbench.emulator.executor.ttir import Operation, Type
-from workbench.emulator.executor.values import Array, as_unsigned, spread
+from workbench.emulator.ir import Operation, Type
+from workbench.emulator.ir.floats import decode, is_float
+from workbench.emulator.ir.values import Array, as_unsigned, spread
+from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 
 # `gdc_wait` and `gdc_launch_dependents` before Triton 3.9. Launches never overlap here.
@@ -19,8 +19,8 @@ _ORDERS_LAUNCHES = (
 def _program_id(op: Operation) -> Run:
     axis = op.integer("axis")
 
-    def run(group: Group) -> Array:
-        ids = group.launch.program_ids(group.programs, axis).astype(np.int32)
+    def run(batch: Batch) -> Array:
+        ids = batch.launch.program_ids(batch.programs, axis).astype(np.int32)
         return ids[:1] if (ids == ids[0]).all() else ids
 
     return run
@@ -29,7 +29,7 @@ def _program_id(op: Operation) -> Run:
 @operation("tt.get_num_programs", effect=True)
 def _num_programs(op: Operation) -> Run:
     axis = op.integer("axis")
-    return lambda group: np.array([group.launch.grid[axis]], np.int32)
+    return lambda batch: np.array([batch.launch.grid[axis]], np.int32)
 
 
 @operation(
@@ -51,13 +51,13 @@ def _inline_assembly(op: Operation) -> Run:
 
 @operation("tt.assert", effect=True)
 def _assert(op: Operation) -> Run:
-    def run(group: Group, condition: Array) -> None:
+    def run(batch: Batch, condition: Array) -> None:
         if not condition.all():
             row, *element = map(int, np.argwhere(~condition)[0])
-            where = f"program {group.launch.coordinates(group.programs[row])}"
+            where = f"program {batch.launch.coordinates(batch.programs[row])}"
             where += f", element {element}" if element else ""
             message = op.attributes["message"] or "no message"
-            raise group.launch.error(op.place, f"an assertion fails in {where}: {message}")
+            raise batch.launch.error(op.location, f"an assertion fails in {where}: {message}")
 
     return run
 
@@ -67,10 +67,10 @@ def _print(op: Operation) -> Run:
     prefix, in_hex = op.attributes["prefix"], op.flag("hex")
     signed = op.integers("isSigned") if op.operands else []
 
-    def spelled(group: Group, value: Array, kind: Type, is_signed: int) -> list[list[str]]:
-        value = spread(value, (len(group.programs), *kind.shape)).reshape(len(group.programs), -1)
+    def spelled(batch: Batch, value: Array, kind: Type, is_signed: int) -> list[list[str]]:
+        value = spread(value, (len(batch.programs), *kind.shape)).reshape(len(batch.programs), -1)
         if kind.element == "ptr":
-            value, form = group.launch.memory.addresses(value), "#x"
+            value, form = batch.launch.memory.addresses(value), "#x"
         elif in_hex:
             value, form = as_unsigned(value), f"#0{2 + 2 * value.itemsize}x"
         elif is_float(kind.element):
@@ -79,12 +79,12 @@ def _print(op: Operation) -> Run:
             value, form = value if is_signed else as_unsigned(value), "d"
         return [[format(item, form) for item in row] for row in value.tolist()]
 
-    def run(group: Group, *values: Array) -> None:
-        if group.launch.memory.is_blank:
+    def run(batch: Batch, *values: Array) -> None:
+        if batch.launch.memory.is_blank:
             return
-        texts = [spelled(group, *x) for x in zip(values, op.operand_types, signed, strict=True)]
-        for row, program in enumerate(group.programs):
-            head = f"pid {group.launch.coordinates(program)}"
+        texts = [spelled(batch, *x) for x in zip(values, op.operand_types, signed, strict=True)]
+        for row, program in enumerate(batch.programs):
+            head = f"pid {batch.launch.coordinates(program)}"
             if not values:
                 print(f"{head}{prefix}")
             for number, (kind, text) in enumerate(zip(op.operand_types, texts, strict=True)):

@@ -4,25 +4,20 @@ Sums are trees, as on a GPU, so their rounding errors are of a GPU's size. They 
 its order follows the layout, which TTIR does not have.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from workbench.emulator.executor.floats import NARROW
-from workbench.emulator.executor.flow import Function
-from workbench.emulator.executor.scheduler import Group, call
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import Array, common_shape, whole_tile
-from workbench.emulator.operations.arithmetic import BITWISE, FLOAT, SIGNED
-from workbench.emulator.operations.registry import Run, operation
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.values import NARROW, Array, common_shape, whole_tile
+from workbench.emulator.memory.state import Batch
+from workbench.emulator.operations.registry import DEFINITIONS, Body, Run, flops_of, operation
+from workbench.emulator.operations.taint_rules import Function, Taints, Values, worst
+from workbench.triton_support.targets import Target
 
-_COMMUTATIVE = {
-    name: (FLOAT | SIGNED | BITWISE)[name]
-    for name in (
-        *("arith.addf", "arith.mulf", "arith.maxnumf", "arith.minnumf", "arith.maximumf"),
-        *("arith.minimumf", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi", *BITWISE),
-    )
-}
 _SHORT_ROW = 32  # NumPy's reduction of a row costs a call, which shorter ones do not repay.
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
@@ -35,22 +30,48 @@ def _ufunc(op: Operation) -> np.ufunc | None:
     plain = len(block.operations) == 2 and sorted(first.operands) == sorted(block.parameters)
     if not plain or block.operations[1].operands != first.results or element in NARROW:
         return None
-    function = _COMMUTATIVE.get(first.name) if element != "i1" or first.name in BITWISE else None
-    return function if isinstance(function, np.ufunc) else None
+    ufunc = DEFINITIONS[first.name].ufunc if first.name in DEFINITIONS else None
+    # On bools, NumPy's arithmetic is not that of one-bit integers.
+    return ufunc if ufunc and (element != "i1" or ufunc.__name__.startswith("bitwise")) else None
+
+
+def _flops(op: Operation, target: Target, warps: int) -> dict[str, int]:
+    """The flops of the body, times the number of its calls."""
+    size, shape = op.operand_types[0].size, op.operand_types[0].shape
+    is_map = "pack" in op.attributes
+    calls = size // op.integer("pack") if is_map else size - size // shape[op.integer("axis")]
+    inner = [flops_of(each, target, warps) for each in op.walk() if not each.regions]
+    return {unit: calls * count for unit, count in sum(inner, Counter[str]()).items()}
+
+
+def _any_operand(_op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
+    """A captured scalar taints the whole tile."""
+    rank = values[0].ndim
+    return worst([None if t is None else t[..., *[None] * (rank - t.ndim)] for t in taints])
+
+
+def _reduced(op: Operation, function: Function, values: Values, taints: Taints) -> Any:
+    return _any_operand(op, function, values, taints).max(op.integer("axis") + 1)
+
+
+def _scanned(op: Operation, function: Function, values: Values, taints: Taints) -> Any:
+    taint, axis = _any_operand(op, function, values, taints), op.integer("axis") + 1
+    flip = partial(np.flip, axis=axis) if op.flag("reverse") else np.asarray
+    return flip(np.maximum.accumulate(flip(taint), axis))
 
 
 def _prepared(
-    op: Operation, body: Function, group: Group, operands: Sequence[Array]
+    op: Operation, body: Body, batch: Batch, operands: Sequence[Array]
 ) -> tuple[list[Array], Combine]:
     """The operands, alike in shape and with the combined axis last, and the combiner."""
     count, axis = len(op.operands), op.integer("axis") + 1
-    captured = dict(zip(body.captured, operands[count:], strict=True))
+    captured = operands[count:]
     shape = list(common_shape(operands[:count]))
     shape[axis] = op.operand_types[0].shape[axis - 1]
-    if not body.is_plain or any(len(value) > 1 for value in captured.values()):
-        shape[0] = len(group.programs)
+    if not body.is_plain or any(len(value) > 1 for value in captured):
+        shape[0] = len(batch.programs)
     rows = [np.moveaxis(np.broadcast_to(x, shape), axis, -1) for x in operands[:count]]
-    return rows, lambda left, right: call(body, group, [*left, *right], captured)
+    return rows, lambda left, right: body(batch, [*left, *right], captured)
 
 
 def _results(values: Sequence[Array]) -> Array | Sequence[Array]:
@@ -59,13 +80,13 @@ def _results(values: Sequence[Array]) -> Array | Sequence[Array]:
     return values[0] if len(values) == 1 else values
 
 
-@operation("tt.reduce", effect=True)
-def _reduce(op: Operation, body: Function) -> Run:
+@operation("tt.reduce", effect=True, taint=_reduced, flops=_flops)
+def _reduce(op: Operation, body: Body) -> Run:
     ufunc, axis = _ufunc(op), op.integer("axis") + 1
     length = op.operand_types[0].shape[axis - 1]
     before = (slice(None),) * axis
 
-    def with_numpy(_group: Group, x: Array) -> Array:
+    def with_numpy(_batch: Batch, x: Array) -> Array:
         assert ufunc is not None
         if x.shape[axis] != length:
             x = np.repeat(x, length, axis)
@@ -75,9 +96,9 @@ def _reduce(op: Operation, body: Function) -> Run:
             x = ufunc(x[*before, :half], x[*before, half:])
         return x.squeeze(axis)
 
-    def with_combiner(group: Group, *operands: Array) -> Array | Sequence[Array]:
+    def with_combiner(batch: Batch, *operands: Array) -> Array | Sequence[Array]:
         rows: Sequence[Array]
-        rows, combine = _prepared(op, body, group, operands)
+        rows, combine = _prepared(op, body, batch, operands)
         while rows[0].shape[-1] > 1:
             rows = combine([x[..., ::2] for x in rows], [x[..., 1::2] for x in rows])
         return _results([x[..., 0] for x in rows])
@@ -85,13 +106,13 @@ def _reduce(op: Operation, body: Function) -> Run:
     return with_numpy if ufunc else with_combiner
 
 
-@operation("tt.scan", effect=True)
-def _scan(op: Operation, body: Function) -> Run:
+@operation("tt.scan", effect=True, taint=_scanned, flops=_flops)
+def _scan(op: Operation, body: Body) -> Run:
     ufunc, axis = _ufunc(op), op.integer("axis") + 1
     direction = -1 if op.flag("reverse") else 1
 
-    def run(group: Group, *operands: Array) -> Array | Sequence[Array]:
-        rows, combine = _prepared(op, body, group, operands)
+    def run(batch: Batch, *operands: Array) -> Array | Sequence[Array]:
+        rows, combine = _prepared(op, body, batch, operands)
         rows = [x[..., ::direction] for x in rows]
         if ufunc and rows[0].dtype.kind != "f":
             rows = [ufunc.accumulate(rows[0], -1, rows[0].dtype)]
@@ -117,14 +138,13 @@ def _prefixes(rows: list[Array], combine: Combine) -> list[Array]:
     return scanned
 
 
-@operation("tt.map_elementwise", effect=True)
-def _map(op: Operation, body: Function) -> Run:
+@operation("tt.map_elementwise", effect=True, taint=_any_operand, flops=_flops)
+def _map(op: Operation, body: Body) -> Run:
     count, pack, tile = len(op.operands), op.integer("pack"), op.operand_types[0].shape
 
-    def run(group: Group, *operands: Array) -> Array | Sequence[Array]:
+    def run(batch: Batch, *operands: Array) -> Array | Sequence[Array]:
         packs = [whole_tile(x, tile).reshape(len(x), -1, pack) for x in operands[:count]]
-        captured = dict(zip(body.captured, operands[count:], strict=True))
-        results = call(body, group, [x[..., i] for x in packs for i in range(pack)], captured)
+        results = body(batch, [x[..., i] for x in packs for i in range(pack)], operands[count:])
         packs = [np.stack(results[i : i + pack], -1) for i in range(0, len(results), pack)]
         return _results([x.reshape(-1, *tile) for x in packs])
 

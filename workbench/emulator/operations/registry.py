@@ -1,57 +1,88 @@
-"""The table of operations. A builder reads one operation, and returns the function that runs it."""
+"""The table of operations. One entry says all that the emulator knows of an operation."""
 
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from workbench.emulator.executor.flow import Function, Step
-from workbench.emulator.executor.scheduler import Group
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import DTYPES
+import numpy as np
+
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.sites import Role
+from workbench.emulator.memory.state import Batch
+from workbench.emulator.operations import taint_rules
+from workbench.triton_support.targets import Target
 
 Run = Callable[..., Any]
 Builder = Callable[..., Run]
-
-_builders: dict[str, tuple[Builder, bool]] = {}
+Flops = Callable[[Operation, Target, int], Mapping[str, int]]
 
 
 class UnsupportedError(Exception):
     """Raised by a builder. Its text completes "the emulator cannot run"."""
 
 
-def operation(*names: str, effect: bool = False) -> Callable[[Builder], Builder]:
-    """With `effect`, the function gets the running group before its operands."""
+class Body(Protocol):
+    """A region of an operation, such as a reduction's combiner, ready to run."""
+
+    @property
+    def captured(self) -> list[int]:
+        """The values that it takes from outside. They follow the operation's own operands."""
+
+    @property
+    def is_plain(self) -> bool:
+        """True if it has no branches or effects, and so applies to arrays of any shape."""
+
+    def __call__(
+        self, batch: Batch, arguments: Sequence[Array], captured: Sequence[Array]
+    ) -> list[Array]:
+        """Apply it to each element of `arguments`."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    build: Builder
+    """Reads one operation and its bodies, and returns the function that computes its value."""
+    effect: bool = False
+    """Whether that function takes the running batch before its operands."""
+    taint: taint_rules.Rule | None = taint_rules.elementwise
+    """How tainted operands taint the result. An access has None, and checks its own operands."""
+    undefined: Callable[..., tuple[Array, str]] | None = None
+    """From the operation and its operands, to the elements with no defined result and why."""
+    exact: Callable[..., Any] | None = None
+    """For an integer operation that can wrap round, its result on wider integers."""
+    keeps_overflow: bool = False
+    """Whether a wrapped offset stays wrong through it. Other operations may mean to wrap."""
+    makes_address: bool = False
+    """Whether its last operand becomes part of an address."""
+    flops: Flops | None = None
+    """From the operation, the target and the number of warps, to one program's work by unit."""
+    role: Role | None = None
+    """What it does to memory."""
+    ufunc: np.ufunc | None = None
+    """NumPy's twin of it, if it is commutative, for a reduction that combines with it alone."""
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def operation(*names: str, **facts: Any) -> Callable[[Builder], Builder]:
+    """Define operations by their builder. `facts` are the other fields of `Definition`."""
 
     def register(builder: Builder) -> Builder:
-        _builders.update(dict.fromkeys(names, (builder, effect)))
+        DEFINITIONS.update(dict.fromkeys(names, Definition(builder, **facts)))
         return builder
 
     return register
 
 
-def is_known(op: Operation) -> bool:
-    return op.name in _builders
+def role_of(op: Operation) -> Role:
+    definition = DEFINITIONS.get(op.name)
+    return (definition and definition.role) or Role()
 
 
-def step(op: Operation, *bodies: Function) -> Step:
-    """The values that its `bodies` capture come after the operation's own operands."""
-    if not is_known(op):
-        return refusal(op)
-    for kind in (*op.operand_types, *op.result_types):
-        if kind.element not in DTYPES:
-            return refusal(op, f"{op.name} on the type {kind.element}")
-    builder, effect = _builders[op.name]
-    try:
-        run = builder(op, *bodies)
-    except UnsupportedError as what:
-        return refusal(op, str(what))
-    captured = [value for body in bodies for value in body.captured]
-    return Step(run, op.operands + captured, op.results, effect, op)
-
-
-def refusal(op: Operation, what: str | None = None) -> Step:
-    """A step that fails if a program reaches it."""
-
-    def refuse(group: Group) -> None:
-        raise group.launch.error(op.place, f"the emulator cannot run {what or op.name}.")
-
-    return Step(refuse, [], op.results, effect=True)
+def flops_of(op: Operation, target: Target, warps: int) -> Counter[str]:
+    """A masked element is computed too, so it counts."""
+    definition = DEFINITIONS.get(op.name)
+    return Counter(definition.flops(op, target, warps) if definition and definition.flops else ())

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.emulator.executor.floats import E2M1, NARROW, decode, encode
-from workbench.emulator.executor.values import Array
+from workbench.emulator.ir.floats import decode, encode
+from workbench.emulator.ir.values import NARROW, Array
+from workbench.emulator.native import tensor_core
+from workbench.formats.elements import E2M1
 from workbench.formats.tensor_cores import Adder
-from workbench.kernels.cpu.emulation import tensor_core
 
-_LEAST_EXPONENTS = {name: 1 - kind.bias for name, kind in (NARROW | {"e2m1": E2M1}).items()} | {
-    "f32": -126
-}
+_FORMATS = NARROW | {"e2m1": E2M1, "f32": NARROW["bf16"]}  # bf16 has the exponents of f32.
 _PRODUCTS_A_THREAD = 1 << 20  # Fewer do not repay its start.
 
 
@@ -27,7 +26,7 @@ class Factor(NamedTuple):
     @classmethod
     def of(cls, values: Array, element: str) -> "Factor":
         values = np.ascontiguousarray(values, np.float64)
-        exponents = tensor_core.exponents(values.ravel(), _LEAST_EXPONENTS[element])
+        exponents = tensor_core.exponents(values.ravel(), _FORMATS[element].min_exponent)
         return cls(values, exponents.reshape(values.shape))
 
 

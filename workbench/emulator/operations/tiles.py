@@ -1,10 +1,23 @@
 """Operations that make tiles or move their elements. Axis 0 of a value is its programs."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
-from workbench.emulator.executor.ttir import Operation
-from workbench.emulator.executor.values import Array, as_unsigned, common_shape, spread, whole_tile
+from workbench.emulator.ir import Operation
+from workbench.emulator.ir.values import Array, as_unsigned, common_shape, spread, whole_tile
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.emulator.operations.taint_rules import (
+    Function,
+    Taints,
+    Values,
+    moved,
+    or_clean,
+    worst,
+)
+
+_move = partial(operation, taint=moved, keeps_overflow=True)
 
 
 @operation("tt.make_range")
@@ -13,30 +26,30 @@ def _range(op: Operation) -> Run:
     return lambda: value
 
 
-@operation("tt.splat", "tt.unsplat")
+@_move("tt.splat", "tt.unsplat")
 def _splat(op: Operation) -> Run:
     shape = (-1, *[1] * len(op.result_types[0].shape))
     return lambda x: x.reshape(shape)
 
 
-@operation("tt.broadcast")
+@_move("tt.broadcast")
 def _broadcast(_op: Operation) -> Run:
     return lambda x: x
 
 
-@operation("tt.expand_dims")
+@_move("tt.expand_dims")
 def _expand_dims(op: Operation) -> Run:
     index = (*[slice(None)] * (op.integer("axis") + 1), None)
     return lambda x: x[index]
 
 
-@operation("tt.reshape")
+@_move("tt.reshape")
 def _reshape(op: Operation) -> Run:
     old, new = op.operand_types[0].shape, op.result_types[0].shape
     return lambda x: whole_tile(x, old).reshape(-1, *new)
 
 
-@operation("builtin.unrealized_conversion_cast")
+@_move("builtin.unrealized_conversion_cast")
 def _drop_leading_axes(op: Operation) -> Run:
     """Triton folds a reshape from [1, M, N] to [M, N] into a descriptor's load.
 
@@ -49,23 +62,23 @@ def _drop_leading_axes(op: Operation) -> Run:
     raise UnsupportedError(op.name)
 
 
-@operation("tt.trans")
+@_move("tt.trans")
 def _transpose(op: Operation) -> Run:
     order = (0, *(axis + 1 for axis in op.integers("order")))
     return lambda x: x.transpose(order)
 
 
-@operation("tt.join")
+@_move("tt.join")
 def _join(_op: Operation) -> Run:
     return lambda x, y: np.stack(np.broadcast_arrays(x, y), -1)
 
 
-@operation("tt.split")
+@_move("tt.split")
 def _split(_op: Operation) -> Run:
     return lambda x: (x[..., 0], x[..., -1])
 
 
-@operation("tt.cat")
+@_move("tt.cat")
 def _concatenate(op: Operation) -> Run:
     def run(x: Array, y: Array) -> Array:
         shape = (max(len(x), len(y)), *op.operand_types[0].shape)
@@ -74,14 +87,28 @@ def _concatenate(op: Operation) -> Run:
     return run
 
 
-@operation("tt.gather")
+def _gathered(_op: Operation, gather: Function, values: Values, taints: Taints) -> Any:
+    return worst([gather(or_clean(taints[0], values[0]), values[1]), taints[1]])
+
+
+def _outside_the_tile(op: Operation, _x: Array, index: Array) -> tuple[Array, str]:
+    length = op.operand_types[0].shape[op.integer("axis")]
+    return as_unsigned(index) >= length, f"tl.gather has an index outside 0 to {length - 1}"
+
+
+@operation("tt.gather", taint=_gathered, undefined=_outside_the_tile)
 def _gather(op: Operation) -> Run:
     axis = op.integer("axis") + 1
     # An index past the tile is undefined. It wraps here, so that nothing else is read.
     return lambda x, index: np.take_along_axis(x, index.astype(np.intp) % x.shape[axis], axis)
 
 
-@operation("tt.histogram")
+def _counted(_op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
+    taint = or_clean(taints[0], values[0]) * (values[1] if len(values) > 1 else True)
+    return worst([taint, *taints[1:]]).max(1, keepdims=True)
+
+
+@operation("tt.histogram", taint=_counted)
 def _histogram(op: Operation) -> Run:
     (bins,), tile = op.result_types[0].shape, op.operand_types[0].shape
 

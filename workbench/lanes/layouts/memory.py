@@ -85,8 +85,8 @@ def memory_access(
     starts = offsets[:, :: bits // element_bits].reshape(layout.warps, layout.lanes, -1)
     instructions = starts.transpose(0, 2, 1).reshape(-1, layout.lanes)
     instructions = instructions[(instructions != PADDING).any(axis=1)]
-    # Floor division keeps padding at -1. An aligned vector never straddles a sector.
-    sectors = int(_distinct(instructions // (SECTOR_BYTES * 8 // element_bits))[1].sum())
+    # An aligned vector never straddles a sector.
+    sectors = count_sectors(instructions * element_bits // 8, instructions != PADDING)
     bytes_asked_for = int(_distinct(instructions)[1].sum()) * bits // 8
     turns = _bank_turns(instructions, element_bits, bits)
     return MemoryAccess(
@@ -117,6 +117,13 @@ def _vectorizes(offsets: Indices, width: int) -> bool:
     vectors = offsets.reshape(-1, width)
     vectors = vectors[(vectors != PADDING).any(axis=1)]
     return bool((vectors == vectors[:, :1] // width * width + np.arange(width)).all())
+
+
+def count_sectors(addresses: Indices, is_active: np.typing.NDArray[np.bool_]) -> int:
+    """Count the sectors that each row of byte addresses touches. A row is a warp's instruction."""
+    sectors = addresses // SECTOR_BYTES
+    from_zero = sectors - sectors.min(initial=0, where=is_active)
+    return int(_distinct(np.where(is_active, from_zero, PADDING))[1].sum())
 
 
 def _distinct(rows: Indices) -> tuple[Indices, np.typing.NDArray[np.bool_]]:

@@ -1,0 +1,47 @@
+"""A fake `torch.cuda`: code that was written for a GPU sees the target, and runs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from workbench.emulator.fake_cuda import autocast, autograd, cuda_api, libraries
+from workbench.emulator.fake_cuda.context import FakeCuda
+from workbench.emulator.fake_cuda.launches import admit
+from workbench.emulator.fake_cuda.libraries import note_query
+from workbench.emulator.fake_cuda.placement import torch_modes
+from workbench.patches import SharedPatches
+
+__all__ = ["FakeCuda", "admit", "faking", "note_query"]
+
+
+def _patch(undo: ExitStack) -> None:
+    cuda_api.patch(undo)
+    autocast.patch(undo)
+    autograd.patch(undo)
+
+
+_patches = SharedPatches(_patch)
+
+
+@contextmanager
+def faking(cuda: FakeCuda) -> Iterator[None]:
+    """Prepare torch for a block. It answers for `cuda` while that is the current device's."""
+    with cuda.undo as undo:
+        undo.enter_context(_patches.applied())
+        undo.enter_context(libraries.noting_imports(cuda.target))
+        undo.callback(_restore_default_device, _default_device())
+        undo.enter_context(torch_modes(cuda))
+        cuda_api.keep_eager(cuda, if_imported=True)
+        yield
+
+
+def _default_device() -> torch.device | None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device
+
+
+def _restore_default_device(device: torch.device | None) -> None:
+    """A default of "cuda" would break every allocation after the block."""
+    if (now := _default_device()) is not None and now.type == "cuda" and now != device:
+        torch.set_default_device(device)

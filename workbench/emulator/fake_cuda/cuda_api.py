@@ -1,0 +1,271 @@
+"""What `torch.cuda` and its relatives answer under the fake CUDA.
+
+Each name becomes a property of its module, so that other threads, and torch itself, still find
+the real thing there. A class is replaced by a class and a function by a function, since libraries
+subclass these names and use them in annotations.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.attention
+import torch.utils._triton
+
+from workbench.emulator.fake_cuda import libraries
+from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda, torch_is_asking
+from workbench.emulator.fake_cuda.placement import GPU, require_device_zero
+from workbench.emulator.findings import EmulationError
+from workbench.triton_support.targets import Target
+
+_CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
+_Generator, _compile, _fork_rng = torch.Generator, torch.compile, torch.random.fork_rng
+
+
+def _target() -> Target:
+    cuda = active_cuda()
+    assert cuda is not None
+    libraries.note_query()
+    return cuda.target
+
+
+def _properties(_device: object = None) -> SimpleNamespace:
+    target = _target()
+    is_nvidia = target.backend == "cuda"
+    return SimpleNamespace(
+        name=target.card,
+        major=target.capability[0],
+        minor=target.capability[1],
+        gcnArchName=target.card if is_nvidia else f"{target.arch}:sramecc+:xnack-",
+        multi_processor_count=target.multiprocessors,
+        max_threads_per_multi_processor=target.threads_per_multiprocessor,
+        max_threads_per_block=target.max_threads,
+        regs_per_multiprocessor=target.registers_per_multiprocessor,
+        warp_size=target.warp_size,
+        shared_memory_per_block=48 << 10 if is_nvidia else target.shared_bytes,
+        shared_memory_per_block_optin=target.shared_bytes,
+        shared_memory_per_multiprocessor=target.shared_bytes + (1024 if is_nvidia else 0),
+        L2_cache_size=target.l2_mib << 20,
+        total_memory=target.memory_gib << 30,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+    )
+
+
+def _nothing(*_args: Any, **_kwargs: Any) -> None:
+    """All work is done by the time that its call returns."""
+
+
+def _set_device(device: Any) -> None:
+    require_device_zero(device if isinstance(device, int) else torch.device(device).index)
+
+
+def _no_graphs(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise EmulationError("The emulator cannot capture a CUDA graph; call the code directly.")
+
+
+class _Graph:
+    __init__ = _no_graphs
+
+
+class _Event:
+    __init__ = record = wait = synchronize = _nothing
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, _end: "_Event") -> float:
+        """It is no measurement. NaN would stop a benchmark that sizes its loop by it."""
+        return math.inf
+
+
+class _Stream:
+    __init__ = __exit__ = synchronize = wait_event = wait_stream = _nothing
+    query = _Event.query
+    device, device_index, cuda_stream, stream_id = GPU, 0, 0, 0
+
+    def __enter__(self) -> "_Stream":
+        return self
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+class _DeviceGuard(nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        if device not in (None, -1):
+            _set_device(device)
+
+
+class _DeviceOf(nullcontext[None]):
+    def __init__(self, _tensor: object) -> None:
+        super().__init__()
+
+
+class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _Generator)
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        on_gpu = active_cuda() is not None and torch.device(device).type == "cuda"
+        return _Generator("cpu" if on_gpu else device)
+
+
+def keep_eager(cuda: FakeCuda, *, if_imported: bool = False) -> None:
+    """`torch.compile` would build CPU code for what are said to be GPU tensors."""
+    waits = if_imported and "torch._dynamo" not in sys.modules  # It takes seconds to import.
+    if cuda.places_tensors and not (cuda.is_eager or waits):
+        cuda.undo.enter_context(torch.compiler.set_stance("force_eager"))
+        cuda.is_eager = True
+
+
+def _compile_later(*args: Any, **kwargs: Any) -> Any:
+    if cuda := active_cuda():
+        keep_eager(cuda)
+    return _compile(*args, **kwargs)
+
+
+def _empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device=GPU)
+
+
+def _has_tma() -> bool:
+    return _target().backend == "cuda" and _target().capability >= (9, 0)
+
+
+@contextmanager
+def _any_attention() -> Iterator[None]:
+    """The CPU has not all of CUDA's backends to choose from."""
+    yield
+
+
+def _always(value: object) -> Callable[..., object]:
+    return lambda *_args, **_kwargs: value
+
+
+_EVERY_ACCELERATOR: dict[str, Any] = {
+    "is_available": _always(True),
+    "device_count": _always(1),
+    "current_stream": _always(_STREAM := _Stream()),
+    **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), _nothing),
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), _nothing),
+    **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _always(0)),
+    **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _always(0)),
+}
+_IDENTITY: dict[str, Any] = {
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: _target().card,
+    "get_device_capability": lambda device=None: _target().capability,
+    "get_arch_list": lambda: [_target().name],
+    "is_tf32_supported": lambda: _target().backend == "cuda",
+}
+_DEVICE: dict[ModuleType, dict[str, Any]] = {
+    torch.cuda: {
+        **_EVERY_ACCELERATOR,
+        **dict.fromkeys(("is_initialized", "is_bf16_supported"), _always(True)),
+        **dict.fromkeys(("init", "ipc_collect", "reset_max_memory_allocated"), _nothing),
+        **dict.fromkeys(("device", "_DeviceGuard"), _DeviceGuard),
+        "device_of": _DeviceOf,
+        "stream": lambda stream: nullcontext(),
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
+        **dict.fromkeys(("CUDAGraph", "graph"), _Graph),
+        "make_graphed_callables": _no_graphs,
+        "current_device": _always(0),
+        "set_device": _set_device,
+        "default_stream": _always(_STREAM),
+        "is_current_stream_capturing": _always(False),
+        "mem_get_info": lambda device=None: (_target().memory_gib << 30,) * 2,
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+        "initial_seed": torch.default_generator.initial_seed,
+        "Stream": _Stream,
+        "Event": _Event,
+    },
+    torch.accelerator: {
+        **_EVERY_ACCELERATOR,
+        "current_accelerator": _always(torch.device("cuda")),
+        "current_device_index": _always(0),
+        "set_device_index": _set_device,
+        "device_index": _DeviceGuard,
+    },
+    torch.cuda.nvtx: {
+        **dict.fromkeys(("range_push", "range_pop", "mark"), _nothing),
+        "range": lambda *_args, **_kwargs: ExitStack(),
+    },
+    torch: {"Generator": _AnyGenerator("Generator", (), {}), "compile": _compile_later},
+    torch.random: {
+        "fork_rng": lambda devices=None, *args, **kwargs: _fork_rng([], *args, **kwargs)
+    },
+    torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
+    torch.utils._triton: {
+        "has_triton": _always(True),
+        **dict.fromkeys(("has_triton_tma", "has_triton_tma_device"), _has_tma),
+        "has_triton_stable_tma_api": _has_tma,
+        "has_triton_tensor_descriptor_host_tma": _has_tma,
+    },
+    # What the launchers that Inductor writes import.
+    torch._C: {"_cuda_getCurrentRawStream": _always(0)},
+    torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
+}
+_VERSIONS: dict[str, Callable[[], object]] = {
+    "cuda": lambda: _CUDA_VERSION if _target().backend == "cuda" else None,
+    "hip": lambda: _HIP_VERSION if _target().backend == "hip" else None,
+}
+
+
+def patch(undo: ExitStack) -> None:
+    properties = {
+        module: {name: _callable(module, name, answer) for name, answer in answers.items()}
+        for module, answers in _DEVICE.items()
+    }
+    for name, answer in _IDENTITY.items():
+        properties[torch.cuda][name] = _callable(torch.cuda, name, answer, beside_a_gpu=True)
+    generators = _always((torch.default_generator,))
+    properties[torch.cuda]["default_generators"] = _property(
+        torch.cuda, "default_generators", generators, False
+    )
+    properties[torch.version] = {
+        name: _property(torch.version, name, read, True) for name, read in _VERSIONS.items()
+    }
+    for module, members in properties.items():
+        undo.callback(setattr, module, "__class__", type(module))
+        module.__class__ = type(type(module).__name__, (type(module),), members)
+
+
+def _callable(module: ModuleType, name: str, answer: Any, beside_a_gpu: bool = False) -> property:
+    usual = vars(module).get(name, answer)
+
+    @functools.wraps(usual)
+    def function(*args: Any, **kwargs: Any) -> Any:  # A library may keep it past the block.
+        return (answer if active_cuda() else usual)(*args, **kwargs)
+
+    return _property(
+        module, name, _always(answer if isinstance(answer, type) else function), beside_a_gpu
+    )
+
+
+def _property(
+    module: ModuleType, name: str, read: Callable[[], object], beside_a_gpu: bool
+) -> property:
+    names = vars(module)
+    usual = names.get(name)
+
+    def get(_module: ModuleType) -> object:
+        cuda = active_cuda()
+        answers = cuda is not None and (beside_a_gpu or cuda.places_tensors)
+        if answers and names.get(name) is usual and not torch_is_asking(1):
+            return read()
+        if name not in names:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return names[name]
+
+    def put(_module: ModuleType, value: object) -> None:  # A test may patch it, and put it back.
+        names[name] = usual if active_cuda() and value is read() else value
+
+    return property(get, put, lambda _module: names.__delitem__(name))

@@ -1,0 +1,43 @@
+"""Read TTGIR's register layouts, which say what each thread holds of a tile."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from workbench import lanes
+from workbench.emulator.ir.nodes import Type
+
+Fields = dict[str, Any]
+
+
+def fields_of(tile: Type) -> Fields:
+    """The layout's attributes, with its name under "kind". A type without a layout has none."""
+    text = re.sub(r"#\w+\.(\w+)<\{", r'{kind = "\1", ', tile.layout or "{}").replace("}>", "}")
+    fields: Fields = json.loads(re.sub(r"(\w+) =", r'"\1":', text))
+    return fields
+
+
+@lru_cache(maxsize=64)
+def layout_of(tile: Type) -> lanes.Layout | None:
+    """None where `wb.lanes` has no model: dot operands, several CTAs and unusual matrix tiles."""
+    return _build(tile.shape, fields_of(tile))
+
+
+def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
+    if fields.keys() & {"CGALayout", "CTAsPerCGA", "tilesPerWarp"} or fields.get("block"):
+        return None
+    kind, warps = fields.get("kind"), fields.get("warpsPerCTA", ())
+    if kind == "linear":
+        return lanes.linear(shape, fields["register"], fields["lane"], fields["warp"])
+    if kind == "blocked":
+        per_thread, per_warp = fields["sizePerThread"], fields["threadsPerWarp"]
+        return lanes.blocked(shape, per_thread, per_warp, warps, fields["order"])
+    if kind not in ("nvidia_mma", "amd_mfma") or len(shape) != 2:
+        return None
+    rows, cols = fields["instrShape"][:2]
+    if kind == "nvidia_mma":
+        return lanes.mma(shape, warps, wgmma_cols=cols if fields["versionMajor"] == 3 else None)
+    if rows != cols or rows < 16 or fields.get("elementBitWidth", 32) != 32:
+        return None
+    return lanes.mfma(shape, warps, size=rows, transposed=fields["isTransposed"])

@@ -1,0 +1,197 @@
+"""The memory that a launch may touch, and pointers into it.
+
+A pointer is no address. It remembers the argument that it came from, so that running off one
+tensor is seen even where another tensor lies there:
+
+    pointer = region * 2**48 + bytes from that argument's first element
+
+Region 0 is empty, and holds the pointers made of integers that lead nowhere.
+"""
+
+import gc
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from workbench.emulator.findings import EmulationError
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Shadow, view_of
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.native.regions import REGION_BITS
+
+_MOST_REGIONS = 1 << (63 - REGION_BITS)
+_ELEMENTS_AN_ACCESS = 4096  # A larger tile takes as long as several.
+_live_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+_live_storages = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Region:
+    """An argument's address, and its allocation as bytes before and after that."""
+
+    name: str | None
+    address: int
+    first: int
+    end: int
+    storage: torch.UntypedStorage | None
+    position: int | None = None
+    """The argument's position among the kernel's parameters."""
+    view: tuple[int, ...] = WHOLE
+
+
+class Memory:
+    """`on_write` is told of each allocation that the launch may write, before it can."""
+
+    is_blank = False
+    """Whether it holds nothing, as for meta tensors: loads give 0, and stores do nothing."""
+    skips_iterations = False
+    """Whether a `for` loop takes only its first and its last iteration."""
+
+    def __init__(self, on_write: Callable[[torch.UntypedStorage], None] = lambda _: None) -> None:
+        self.regions = [Region(None, 0, 0, 0, None)]
+        self.table = np.zeros((1, COLUMNS), np.int64)
+        """The regions as the compiled loops read them."""
+        self.views = np.array([WHOLE])
+        self.written: set[torch.UntypedStorage] = set()
+        self._on_write, self._scanned = on_write, False
+        self._sites: list[Site] = []
+        self._shadows: dict[torch.UntypedStorage | None, Shadow] = {}
+        self._needs: dict[Site, Needs] = {}
+
+    def add(
+        self,
+        name: str,
+        address: int,
+        tensor: torch.Tensor | None = None,
+        position: int | None = None,
+    ) -> int:
+        """Return a pointer to `address`, which may reach all of its allocation."""
+        storage = self._storage_at(address) if tensor is None else tensor.untyped_storage()
+        if len(self.regions) == _MOST_REGIONS:
+            raise ValueError(f"A launch can reach at most {_MOST_REGIONS - 1:,} tensors.")
+        first = 0 if storage is None else storage.data_ptr() - address
+        end = 0 if storage is None else first + storage.nbytes()
+        view = WHOLE if tensor is None else view_of(tensor)
+        self.regions.append(Region(name, address, first, end, storage, position, view))
+        return len(self.regions) - 1 << REGION_BITS
+
+    def prepare(self, sites: Iterable[Site]) -> None:
+        """Once the arguments are added, give their allocations the shadows that `sites` need."""
+        self._sites = list(sites)
+        self.table = self.table[:0]
+        self._extend_table()
+
+    def needs(self, site: Site) -> Needs:
+        if site not in self._needs:
+            regions = [each for each in self.regions if _reaches(site, each)]
+            shadows = [self._shadows[region.storage] for region in regions]
+            reached = np.array([_reaches(site, region) for region in self.regions])
+            self._needs[site] = Needs(
+                self.table * reached[:, None],
+                any(region.view != WHOLE for region in regions),
+                site.roots is None or any(shadow.has_stamps for shadow in shadows),
+                site.reads and any(shadow.is_poisoned for shadow in shadows),
+                max((site.width >> shadow.cell_bits for shadow in shadows), default=1),
+            )
+        return self._needs[site]
+
+    def _extend_table(self) -> None:
+        new, places = self.regions[len(self.table) :], defaultdict(list)
+        for region in new:
+            places[region.storage].append(region)
+        for storage, regions in places.items():
+            if storage not in self._shadows:
+                sites = [x for x in self._sites if any(_reaches(x, region) for region in regions)]
+                self._shadows[storage] = Shadow(storage, sites)
+                if storage is not None and any(site.writes for site in sites):
+                    self.written.add(storage)
+                    self._on_write(storage)
+        rows = [(x.address, x.first, x.end, *self._shadows[x.storage].columns) for x in new]
+        self.table = np.vstack([self.table, rows])
+        longest = max(len(region.view) for region in self.regions)
+        self.views = np.array([(*x.view, *[0] * (longest - len(x.view))) for x in self.regions])
+        self._needs.clear()
+
+    def locate(self, pointers: Array) -> tuple[Array, Array]:
+        """Each pointer's region, and its bytes from that region's address."""
+        regions = pointers + (1 << REGION_BITS - 1) >> REGION_BITS
+        regions = np.where((regions > 0) & (regions < len(self.regions)), regions, 0)
+        return regions, pointers - (regions << REGION_BITS)
+
+    def addresses(self, pointers: Array) -> Array:
+        regions, offsets = self.locate(pointers)
+        return self.table[regions, 0] + offsets  # type: ignore[no-any-return]
+
+    def pointers(self, addresses: Array) -> Array:
+        """Turn addresses into pointers, as a kernel does when it reads a table of them."""
+        wanted = addresses.ravel()
+        # What leads nowhere must not pass for a pointer into some region.
+        found = np.clip(wanted, -(1 << REGION_BITS - 1), (1 << REGION_BITS - 1) - 1)
+        pending = np.flatnonzero(wanted)
+        while len(pending):
+            address = int(wanted[pending[0]])
+            if (index := self._region_at(address)) is None:
+                pending = pending[wanted[pending] != address]
+                continue
+            region = self.regions[index]
+            offsets = wanted[pending] - region.address
+            inside = (offsets >= region.first) & (offsets < region.end)
+            found[pending[inside]] = offsets[inside] + (index << REGION_BITS)
+            pending = pending[~inside]
+        return found.reshape(addresses.shape)
+
+    def _region_at(self, address: int) -> int | None:
+        start, first, end = self.table.T[:3]
+        if len(known := np.flatnonzero((start + first <= address) & (address < start + end))):
+            return int(known[0])
+        if (storage := self._storage_at(address)) is None:
+            return None
+        name = f"the tensor at {storage.data_ptr():#x}"
+        pointer = self.add(name, storage.data_ptr())
+        self._extend_table()
+        return pointer >> REGION_BITS
+
+    def _storage_at(self, address: int) -> torch.UntypedStorage | None:
+        for storage in _live_storages.values():
+            if 0 <= address - storage.data_ptr() < storage.nbytes():
+                return storage
+        if self._scanned or not address:
+            return None
+        self._scanned = True
+        _live_storages.update({id(storage): storage for storage in _scan_for_storages()})
+        return self._storage_at(address)
+
+
+class BlankMemory(Memory):
+    is_blank = True
+
+    def __init__(self, most_accesses: int, skips_iterations: bool) -> None:
+        super().__init__()
+        self._accesses_left, self.skips_iterations = most_accesses, skips_iterations
+
+    def needs(self, site: Site) -> Needs:
+        self._accesses_left -= 1 + math.prod(site.tile) // _ELEMENTS_AN_ACCESS
+        if self._accesses_left < 0:
+            raise EmulationError("Without values, this launch is too long to follow.")
+        return Needs(self.table, view=False, stamps=False, poison=False, cells=1)
+
+
+def _reaches(site: Site, region: Region) -> bool:
+    return region.storage is not None and site.may_reach(region.position)
+
+
+def _scan_for_storages() -> Iterator[torch.UntypedStorage]:
+    """Nothing ties a bare address to its tensor, so look through all that are alive."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.Tensor) and candidate.is_cpu:
+            try:
+                storage = candidate.untyped_storage()
+                if storage.device.type == "cpu" and storage.data_ptr():
+                    yield storage
+            except RuntimeError:  # Sparse, fake and wrapped tensors have no memory of their own.
+                continue

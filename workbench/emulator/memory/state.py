@@ -1,0 +1,63 @@
+"""The state of a running launch, and of the programs that run together."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.emulator.findings import EmulationError, Finding, Findings
+from workbench.emulator.ir import Location, Operation
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.ordering import Ordering
+from workbench.emulator.memory.regions import Memory
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.memory.taints import Causes
+from workbench.emulator.memory.traffic import Traffic
+from workbench.triton_support.targets import Target
+
+
+@dataclass
+class LaunchState:
+    kernel: str
+    grid: tuple[int, int, int]
+    target: Target
+    warps: int
+    sites: dict[Operation, Site]
+    memory: Memory
+    ordering: Ordering
+    findings: Findings
+    taints: Causes = field(default_factory=Causes)
+    traffic: Traffic = field(default_factory=Traffic)
+    racing: set[Site] = field(default_factory=set)
+    visits: Counter[Any] = field(default_factory=Counter)
+    """How many programs have run each of the executor's basic blocks."""
+    programs_run: int = 0
+    stopped_at: Location | None = None
+    """Where programs of a sample waited in vain."""
+
+    def program_ids(self, programs: Array, axis: int) -> Array:
+        x, y, _ = self.grid
+        ids: Array = programs // (1, x, x * y)[axis] % self.grid[axis]
+        return ids
+
+    def coordinates(self, program: Array | int) -> tuple[int, ...]:
+        x, y, _ = self.grid
+        return int(program) % x, int(program) // x % y, int(program) // (x * y)
+
+    def report(
+        self, kind: str, location: Location, argument: str | None, message: str, count: int = 1
+    ) -> None:
+        self.findings.add(Finding(kind, self.kernel, *location, argument, message, count))
+
+    def error(self, location: Location, message: str) -> EmulationError:
+        return EmulationError(f"{location}: in {self.kernel}, {message}")
+
+
+@dataclass(slots=True)
+class Batch:
+    """Programs that run in lockstep. Each value has a leading axis over them."""
+
+    launch: LaunchState
+    programs: Array
+    """Their numbers, counted through the grid with its first axis fastest."""
+    taints: dict[int, Array]
+    """The taint of each value that has elements which must not be used."""

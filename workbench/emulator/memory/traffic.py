@@ -1,0 +1,58 @@
+"""The bytes that a launch asks for, and the patterns of addresses in which it does."""
+
+from collections import Counter, defaultdict
+from functools import cache
+
+import numpy as np
+
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.native import checks
+from workbench.emulator.native.regions import ADDRESS, REGION_BITS
+from workbench.lanes.shapes import SECTOR_BYTES
+
+INACTIVE = np.iinfo(np.int64).min
+
+_READ, _WRITTEN = np.array([1], np.uint8), np.array([2], np.uint8)
+_MOST_PATTERN_ELEMENTS = 1 << 17  # Of one site; but it always keeps a few.
+_FEW_PATTERNS = 8
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.bytes_read = self.bytes_written = self.unique_bytes = 0
+        self.patterns: dict[Site, Counter[int]] = defaultdict(Counter)
+        """How often each site had each of the patterns that it keeps."""
+        self.elements: Counter[Site] = Counter()
+
+    def add(self, site: Site, pointers: Array, mask: Array, regions: Array, sharers: int) -> None:
+        elements = int(np.count_nonzero(mask) if len(mask) else len(pointers)) * sharers
+        self.elements[site] += elements
+        if site.reads:
+            self.bytes_read += elements * site.width
+            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _READ)
+        if site.writes:
+            self.bytes_written += elements * site.width
+            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _WRITTEN)
+
+        size, counts = site.op.operand_types[0].size, self.patterns[site]
+        hashes = checks.fingerprints(pointers, mask, regions, _salts(size)).tolist()
+        for fingerprint, count in Counter(hashes).items():
+            has_room = len(site.patterns) < max(_MOST_PATTERN_ELEMENTS // size, _FEW_PATTERNS)
+            if fingerprint not in site.patterns and (has_room or not counts):
+                tile = slice(start := hashes.index(fingerprint) * size, start + size)
+                site.patterns[fingerprint] = _pattern(pointers[tile], mask[tile], regions)
+            if fingerprint in site.patterns:
+                counts[fingerprint] += count * sharers
+
+
+def _pattern(pointers: Array, mask: Array, regions: Array) -> Array:
+    """One program's addresses, from the sector of its first element."""
+    region = np.clip(pointers[0] + (1 << REGION_BITS - 1) >> REGION_BITS, 0, len(regions) - 1)
+    offsets = pointers - pointers[0] + (pointers[0] + regions[region, ADDRESS]) % SECTOR_BYTES
+    return np.where(mask, offsets, INACTIVE) if len(mask) else offsets
+
+
+@cache
+def _salts(size: int) -> Array:
+    return np.random.default_rng(0).integers(1, 2**62, size) | 1

@@ -1,0 +1,1 @@
+"""The emulator's inner loops, in plain Numba on NumPy arrays."""

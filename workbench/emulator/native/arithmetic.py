@@ -1,0 +1,34 @@
+"""Two operations that NumPy lacks, or is slow at."""
+
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from workbench.emulator.native.regions import (
+    Array,
+    compiled,
+)
+
+
+@intrinsic
+def _fma(_context: Any, x: Any, y: Any, z: Any) -> Any:
+    return x(x, y, z), lambda _context, builder, _signature, arguments: builder.fma(*arguments)
+
+
+@compiled
+def magnitude(values: Array) -> float:
+    """A bound on the size of some integers."""
+    low = high = values[0]
+    for index in range(len(values)):
+        low, high = min(low, values[index]), max(high, values[index])
+    return max(-float(low), float(high))
+
+
+@compiled
+def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+    """NumPy has none."""
+    out = np.empty_like(x)
+    for index in range(len(x)):
+        out[index] = _fma(x[index], y[index], z[index])
+    return out
