@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.formats.elements import E2M1, E4M3, E5M2
+from workbench.formats.elements import E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from workbench.formats.scales import NAN_SCALE, SCALE_BIAS
 from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.mx import MXTensor
@@ -17,12 +17,7 @@ from workbench.mx.matmul import gemm_with
 from workbench.reference.dense_gemm import dense_gemm
 
 _DTYPES = {"f32": torch.float32, "f64": torch.float64, "f16": torch.float16, "bf16": torch.bfloat16}
-# Mantissa bits, the least normal exponent, and the largest value. The fnuz types have a bias
-# that is one higher, and spend only the code of -0 on NaN.
-_SMALL_FLOATS = {
-    name: (element.mantissa_bits, element.min_exponent, element.largest)
-    for name, element in (("f4", E2M1), ("f8", E4M3), ("bf8", E5M2))
-} | {"f8fnuz": (3, -7, 240.0), "bf8fnuz": (2, -15, 57344.0)}
+_SMALL_FLOATS = {"f4": E2M1, "f8": E4M3, "bf8": E5M2, "f8fnuz": E4M3FNUZ, "bf8fnuz": E5M2FNUZ}
 TYPES = (*_DTYPES, "tf32", *_SMALL_FLOATS)
 _SCALE_EXPONENTS = 8
 _SCALE_PADDING_ELEMENTS = 128
@@ -127,13 +122,12 @@ def rounded_to(name: str, values: torch.Tensor) -> torch.Tensor:
     rounded to nearest even. FP4 and FP8 saturate."""
     if name in _DTYPES:
         return round_once(values, _DTYPES[name]).double()
-    exponents = values.frexp().exponent.double() - 1
     if name == "tf32":
-        places = (exponents - TF32_FRACTION_BITS).exp2()
+        places = (values.frexp().exponent.double() - 1 - TF32_FRACTION_BITS).exp2()
         return (values / places).trunc() * places
-    mantissa_bits, min_exponent, largest = _SMALL_FLOATS[name]
-    places = (exponents.clamp(min=min_exponent) - mantissa_bits).exp2()
-    return ((values / places).round() * places).clamp(-largest, largest)
+    element = _SMALL_FLOATS[name]
+    saturated = values.clamp(-element.largest, element.largest).numpy()
+    return torch.from_numpy(saturated.astype(element.dtype).astype(np.float64))
 
 
 def _fp4_operand(random: np.random.Generator, side: Side, batches: int, k: int) -> MXTensor:

@@ -29,8 +29,7 @@ def output_shape(a: Operand, b: Operand, *, is_grouped: bool = False) -> tuple[i
         raise ValueError(
             f"a has K = {a.shape[-1]} and b has K = {b.shape[-1]}; pass [M, K] and [N, K]{hint}."
         )
-    if a.shape[-1] > MAX_K:
-        raise ValueError(f"K = {a.shape[-1]} is past the limit of 2^24; split the sum.")
+    require_summable(a.shape[-1])
     if isinstance(a, MXTensor) and isinstance(b, MXTensor) and _is_unscaled(a) != _is_unscaled(b):
         name, unscaled = ("b", a) if _is_unscaled(a) else ("a", b)
         raise ValueError(
@@ -55,6 +54,11 @@ def output_shape(a: Operand, b: Operand, *, is_grouped: bool = False) -> tuple[i
             f"the batch axes of a, {tuple(a.shape[:-2])}, and of b, {tuple(b.shape[:-2])}, do not "
             "broadcast; make each pair equal, or one of them 1."
         ) from None
+
+
+def require_summable(k: int) -> None:
+    if k > MAX_K:
+        raise ValueError(f"K = {k} is past the limit of 2^24; split the sum.")
 
 
 def group_of_each_row(offsets: Offsets, rows: int, groups: int) -> torch.Tensor:

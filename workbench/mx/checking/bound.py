@@ -1,4 +1,4 @@
-"""How far an honest GEMM may lie from the exact one, by element. docs/checking.md derives it."""
+"""Bound how far each element of a right GEMM may lie from the exact one. See docs/checking.md."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 from workbench.arguments import as_integer
 from workbench.formats.blocks import MXFP4
-from workbench.mx.checking.quanta import magnitudes, quantum_of_each_row
+from workbench.mx.checking.least_bits import least_bit_of_each_row, magnitudes, unscaled_values
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm_with, with_tensor_scales
 from workbench.mx.operands import Operand
@@ -21,6 +21,7 @@ _SLAB_ELEMENTS = 1 << 17  # judged at a time, so that the temporaries stay in ca
 _TERM_ROUNDINGS = 10
 """A term may be rounded twice in each operand and once as a product, and Σ|t| is at most 2 H."""
 _DEVIATIONS = 4
+_SLICES = 64  # of K, at whose ends the running sum is taken
 _FLOAT64_EXPONENT = 0x7FF << 52
 
 
@@ -31,7 +32,9 @@ class Accumulator:
     roundoff: float
     """The largest relative error of one addition."""
     dtype: torch.dtype
-    """Gives its range, and the precision of the epilogue."""
+    """This gives the accumulator's range, and the precision of the epilogue."""
+    order_share: float = 1.0
+    """The share that is allowed of what roundings of random sign make in the worst order."""
 
     @classmethod
     def of(cls, accumulator: torch.dtype | int) -> "Accumulator":
@@ -55,10 +58,10 @@ class Problem:
     a: Operand
     b: Operand
     terms: Epilogue
-    """Without the tensor scales."""
+    """The epilogue that the caller gave, without the tensor scales."""
     accumulator: Accumulator
     groups: torch.Tensor | None
-    """Each row's matrix of `b`."""
+    """For a grouped GEMM, this holds the index of the matrix of `b` that each row uses."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -70,7 +73,7 @@ class Problem:
 
     @cached_property
     def tensor_scales(self) -> torch.Tensor:
-        """Their product, for each output."""
+        """The product of both operands' tensor scales, for each output."""
         factors = with_tensor_scales(Epilogue(), self.a, self.b, self.groups).factors
         return factors[-1] if factors else torch.ones((), dtype=torch.float64).expand(self.shape)
 
@@ -96,11 +99,17 @@ class Problem:
                 ratio.nan_to_num_(math.inf, math.inf).masked_fill_(honest, 0)
         return errors
 
-    def blind_share(self, dtype: torch.dtype) -> float:
-        """The share of the first slab's elements that the sum's error alone could take to zero."""
-        part = next(_slabs(self.shape))
-        sizes = self.exact(part).to(dtype).abs()
-        return float(((sizes > 0) & (sizes <= self._sum_error(part))).double().mean())
+    def blind_shares(self, dtype: torch.dtype) -> Iterator[float]:
+        """Yield the share of each slab's elements at which a sum of zero would pass as well.
+
+        Elements that the sum does not change are not counted, and nor are inf and NaN.
+        """
+        for part in _slabs(self.shape):
+            wanted = self.exact(part)
+            blank = self.epilogue.apply(torch.zeros_like(wanted), part).to(dtype)
+            if (counts := (wanted.to(dtype) != blank) & wanted.isfinite()).any():
+                is_blind = (wanted - blank).abs() <= self.tolerance(dtype, part)
+                yield float(is_blind[counts].double().mean())
 
     def overflows(self, output: torch.Tensor) -> int:
         """How many elements are inf or NaN where the exact result, rounded, is finite."""
@@ -108,10 +117,17 @@ class Problem:
             return 0
         return int((self.exact().to(output.dtype).isfinite() & ~output.isfinite()).sum())
 
-    def with_random_roundings(self) -> "Problem":
-        """Under the bound for roundings of random sign, which grows with the root of K."""
-        roundoff = self.accumulator.roundoff * min(1, _DEVIATIONS / math.sqrt(self.a.shape[-1] + 1))
-        return replace(self, accumulator=replace(self.accumulator, roundoff=roundoff))
+    def stricter(self) -> "Problem":
+        """Return the problem under about the error of adding in a random order.
+
+        An unlucky order can exceed that, so it serves only to find mistakes that can be named.
+        """
+        share = min(1, _DEVIATIONS / math.sqrt(self.a.shape[-1] + 1))
+        return replace(self, accumulator=replace(self.accumulator, order_share=share))
+
+    def with_running_sums(self) -> "Problem":
+        """Return the problem under the whole bound, which takes far longer to work out."""
+        return _WithRunningSums(self.a, self.b, self.terms, self.accumulator, self.groups)
 
     def exact(self, part: Any = ...) -> torch.Tensor:
         sums = self.sums[part]
@@ -127,15 +143,19 @@ class Problem:
 
     def _sum_error(self, part: Any) -> torch.Tensor:
         """The most that the result can be off before it is rounded to the output's dtype."""
-        k, accumulator, reach = self.a.shape[-1], self.accumulator, self._reach(part)
-        a_quanta, b_quanta = self._quanta
+        k, accumulator, partial_sum = self.a.shape[-1], self.accumulator, self._partial_sum(part)
+        a_least_bits, b_least_bits = self._least_bits
         is_mxfp4 = all(getattr(side, "format", None) == MXFP4 for side in (self.a, self.b))
-        steps = k if is_mxfp4 else k + _TERM_ROUNDINGS
-        quanta, worst = a_quanta[part] * b_quanta[part], steps * accumulator.roundoff
+        # Roundings of random sign grow with √K. They add up only as far as the terms share a sign.
+        agreement = self._largest_run(part).div_(partial_sum).nan_to_num_(1, 1)
+        random_steps = _DEVIATIONS * math.sqrt(k) * accumulator.order_share
+        steps = agreement.square_().mul_(k).add_(random_steps).clamp_(max=k)
+        growth = steps.add_(0 if is_mxfp4 else _TERM_ROUNDINGS).mul_(accumulator.roundoff)
+        least_bits = a_least_bits[part] * b_least_bits[part]
         smallest = torch.finfo(accumulator.dtype).smallest_normal
-        flushed = (quanta < smallest).double() * (k * smallest) if self._may_underflow else None
-        may_round = quanta.mul_(2.0**accumulator.bits).le_(reach)
-        sum_error = may_round.mul_(reach).mul_(worst * (1 + worst))
+        flushed = (least_bits < smallest).double() * (k * smallest) if self._may_underflow else None
+        may_round = least_bits.mul_(2.0**accumulator.bits).le_(partial_sum)
+        sum_error = may_round.mul_(partial_sum).mul_(growth.addcmul_(growth, growth))
         if flushed is not None:
             sum_error += flushed
 
@@ -148,13 +168,17 @@ class Problem:
         relative = (1 + torch.finfo(accumulator.dtype).eps / 2) ** (roundings + 1) - 1
         # The exact result's own epilogue rounds too.
         relative = max(relative, (roundings + 1) * 2.0**-52)
-        reach.add_(sum_error, alpha=1 + 1 / relative)
+        partial_sum.add_(sum_error, alpha=1 + 1 / relative)
         # An infinite term settles the result, as relu(-inf) does, and leaves nothing to round.
-        return unsigned(epilogue, part).apply(reach).mul_(relative).nan_to_num_(0, 0)
+        return unsigned(epilogue, part).apply(partial_sum).mul_(relative).nan_to_num_(0, 0)
 
-    def _reach(self, part: Any) -> torch.Tensor:
+    def _partial_sum(self, part: Any) -> torch.Tensor:
         """The largest partial sum of any order: that of all the terms of one sign."""
         return self.sums[part].abs().lerp_(self._magnitudes[part], 0.5)
+
+    def _largest_run(self, part: Any) -> torch.Tensor:
+        """The largest sum of consecutive terms is at least the whole sum, which is at hand."""
+        return self.sums[part].abs()
 
     def _is_honest_overflow_or_nan(self, found: torch.Tensor, part: Any) -> torch.Tensor:
         wanted, sum_error = self.exact(part), self._sum_error(part)
@@ -185,20 +209,39 @@ class Problem:
         return self._sums_of(*self._unsigned)
 
     @cached_property
-    def _row_quanta(self) -> tuple[torch.Tensor, ...]:
-        return tuple(map(quantum_of_each_row, self._unsigned))
+    def _row_least_bits(self) -> tuple[torch.Tensor, ...]:
+        return tuple(map(least_bit_of_each_row, self._unsigned))
 
     @cached_property
-    def _quanta(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _least_bits(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Every term of an output is a multiple of the product of these two."""
-        a, b = self._row_quanta
+        a, b = self._row_least_bits
         b = b[..., None, :] if self.groups is None else b[self.groups]
         return a[..., :, None].expand(self.shape), b.expand(self.shape)
 
     @cached_property
     def _may_underflow(self) -> bool:
-        a, b = self._row_quanta
+        a, b = self._row_least_bits
         return bool(a.min() * b.min() < torch.finfo(self.accumulator.dtype).smallest_normal)
+
+
+class _WithRunningSums(Problem):
+    def _largest_run(self, part: Any) -> torch.Tensor:
+        return self._ranges[part].clone()
+
+    @cached_property
+    def _ranges(self) -> torch.Tensor:
+        """How far apart the highest and the lowest value of each running sum lie."""
+        total, low, high = torch.zeros((3, *self.shape), dtype=torch.float64)
+        slices = (unscaled_values(side).chunk(_SLICES, -1) for side in (self.a, self.b))
+        for a, b in zip(*slices, strict=True):
+            if self.groups is None:
+                total += a @ b.mT
+            else:
+                rows = a.split(self.groups.bincount(minlength=len(b)).tolist())
+                total += torch.cat([x @ y.T for x, y in zip(rows, b, strict=True)])
+            low, high = low.minimum(total), high.maximum(total)
+        return high - low
 
 
 def unsigned(epilogue: Epilogue, part: Any = ...) -> Epilogue:

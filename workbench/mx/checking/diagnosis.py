@@ -11,8 +11,8 @@ import torch
 
 from workbench.mx.checking import misreadings
 from workbench.mx.checking.bound import Problem
+from workbench.mx.checking.least_bits import unscaled_values
 from workbench.mx.checking.misreadings import Misreading
-from workbench.mx.checking.quanta import unscaled_values
 from workbench.mx.matmul import TermsFor
 from workbench.mx.operands import Operand
 
@@ -30,7 +30,7 @@ _ROUNDINGS = [
 """The accumulator's dtype, and that of a step's own sum."""
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     cause: str
     detail: str
 
@@ -103,30 +103,31 @@ class _Replayed(Problem):
 
 def diagnose(
     problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
-) -> list[Finding]:
-    """A finding for each cause that reproduces `output`. Plain operands may fit several."""
+) -> list[Diagnosis]:
+    """Return each cause that reproduces `output`. Plain operands may fit several."""
     if problem.a.shape[-1] == 0 or not output.nan_to_num(0, 0, 0).any():
         return []  # Nothing but zeros, infs and NaNs could come from anywhere.
     sample = Sample.of(problem, errors)
     small, found = sample.of_problem(problem), sample.of_output(output)
     telling = (sample.of_output(errors) > 1) & found.isfinite()
 
-    findings: dict[str, str] = {}
+    diagnoses: dict[str, str] = {}
     fitted = _fitted_misreadings(problem, small, found, telling)
     regrouped = _fitted_groups(problem, output, errors, sample.cols, terms_for)
     for cause, detail, suspect in (*misreadings.fixed_misreadings(problem), *fitted, *regrouped):
         if (
-            cause not in findings
+            cause not in diagnoses
             and _passes(part := sample.of_problem(suspect), found)
             and _evidence(small, part, found, telling) >= _EVIDENCE_BITS
             and _passes(suspect, output)
         ):
-            findings[cause] = detail
+            diagnoses[cause] = detail
     if _is_transposed(problem, output):
-        findings["output_transposed"] = "the output is stored transposed"
-    if not findings and (rounding := _narrow_accumulator(problem, output, errors)):
-        findings["low_precision_accumulator"] = rounding
-    return [Finding(*each) for each in findings.items()]
+        diagnoses["output_transposed"] = "the output is stored transposed"
+    is_wide = problem.accumulator.dtype.itemsize > 2  # A stated 16-bit one is no mistake.
+    if not diagnoses and is_wide and (rounding := _narrow_accumulator(problem, output, errors)):
+        diagnoses["low_precision_accumulator"] = rounding
+    return [Diagnosis(*each) for each in diagnoses.items()]
 
 
 def _passes(problem: Problem, output: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""`wb.mx.check`."""
+"""`wb.mx.check` judges a GEMM's output, and says why it is wrong."""
 
 import math
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ import torch
 
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
-from workbench.mx.checking.diagnosis import Finding, Sample, diagnose
+from workbench.mx.checking.diagnosis import Diagnosis, Sample, diagnose
 from workbench.mx.checking.report import Report, percent
 from workbench.mx.epilogue import Values
 from workbench.mx.matmul import TermsFor, checked_product
@@ -17,9 +17,11 @@ from workbench.mx.operands import OperandLike, on_cpu
 from workbench.mx.parts import require_values
 from workbench.mx.shapes import Offsets
 from workbench.tensors import as_tensor, float_name
+from workbench.verdict import Flag, FlagKind
 
-_UNKNOWN = Finding("unknown", "none of the usual mistakes reproduces the output")
-_BLIND_SHARE_WORTH_A_WARNING = 0.25
+_UNKNOWN = Diagnosis("unknown", "none of the usual mistakes reproduces the output")
+_WAY_OUT = "Test at a smaller K, or on wb.mx.revealing_operands for this accumulator."
+_BLIND_SHARE_WORTH_A_DOUBT = 0.25
 _SHORT_FP8_BITS = 14
 
 
@@ -42,8 +44,9 @@ def check(
     """Judge a kernel's `output` against the exact `gemm(a, b, ...)`, and say why it is wrong.
 
     Where the terms prove that the accumulator adds them exactly in any order, only the rounding
-    to `output`'s dtype is allowed; elsewhere, the worst case of any order. `accumulator` is a
-    dtype that rounds to nearest, or the number of significant bits of one that truncates.
+    to `output`'s dtype is allowed. Elsewhere the errors must be of the size that such an
+    accumulator makes, no known mistake may explain them, and zeros must not pass. `accumulator`
+    is a dtype that rounds to nearest, or the number of significant bits of one that truncates.
     """
     found = as_tensor("output", output)
     require_values("output", found)
@@ -77,64 +80,114 @@ def check(
 
 def _judged(problem: Problem, output: torch.Tensor, terms_for: TermsFor) -> Report:
     errors = problem.errors(output)
-    count = errors.numel()
-    error = float(errors.max()) if count else 0.0
-    if error <= 1 and (overflows := problem.overflows(output)):
+    if not errors.numel() or not (error := float(errors.max())):
+        return _passed(problem, output, errors)
+    if error > 1:
+        diagnoses = diagnose(problem, output, errors, terms_for)
+        if diagnoses or not _passes_on_a_sample(problem, output, errors, running_sums=True):
+            return _failed(problem, output, errors, diagnoses)
+        problem = problem.with_running_sums()
+        if (errors := problem.errors(output)).max() > 1:
+            return _failed(problem, output, errors, [])
+    elif (report := _named_within_tolerance(problem, output, errors, terms_for)) is not None:
+        return report
+
+    shares = problem.blind_shares(output.dtype)
+    if (blind_share := next(shares, 0.0)) == 1 and all(share == 1 for share in shares):
         message = (
-            f"Passed: but {overflows:,} of {count:,} elements are inf or NaN where the exact "
-            "result is finite. This proves little: a sum in that accumulator can overflow here. "
-            "Test with smaller values."
+            "inconclusive: this accumulator may lose so much of these sums that zeros would pass "
+            f"too. {_WAY_OUT}"
         )
-        return Report(True, None, message, error, 0.0, _worst(errors) if error else None, errors)
-    if error == 0:
-        message = f"Passed: all {count:,} elements are the exact result, rounded."
-        return Report(True, None, message, 0.0, 0.0, None, errors)
+        return Report(
+            False, "inconclusive", message, float(errors.max()), 0.0, _worst(errors), errors
+        )
+    return _passed(problem, output, errors, blind_share)
 
-    worst = _worst(errors)
-    spot = tuple(slice(index, index + 1) for index in worst)
-    example = (
-        f"The worst, at {list(worst)}, is {float(output[spot]):.9g} for an exact "
-        f"{float(problem.exact(spot)):.9g}"
+
+def _named_within_tolerance(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
+) -> Report | None:
+    """At a large K the tolerance has room for a small mistake. One that can be named fails."""
+    strict = problem.stricter()
+    if errors.max() <= strict.accumulator.order_share:
+        return None
+    if _passes_on_a_sample(strict, output, errors):
+        return None
+    errors = strict.errors(output)
+    diagnoses = diagnose(strict, output, errors, terms_for)
+    return _failed(strict, output, errors, diagnoses) if diagnoses else None
+
+
+def _passed(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, blind_share: float = 0.0
+) -> Report:
+    count, doubts = errors.numel(), []
+    error = float(errors.max()) if count else 0.0
+    if overflows := problem.overflows(output):
+        text = (
+            f"{overflows:,} of {count:,} elements are inf or NaN where the exact result is finite, "
+            "since a sum in that accumulator can overflow here. Test with smaller values."
+        )
+        doubts.append(Flag(FlagKind.WEAK_GATE, f"This proves little: {text}"))
+    if blind_share >= _BLIND_SHARE_WORTH_A_DOUBT:
+        text = f"0 would pass for about {blind_share:.0%} of the elements. {_WAY_OUT}"
+        doubts.append(Flag(FlagKind.CHECK_REMARK, f"This proves little: {text}"))
+    if error:
+        outcome = f"within tolerance. {_example(problem, output, errors)}"
+    else:
+        outcome = "within tolerance" if overflows else "the exact result, rounded"
+    message = " ".join(
+        [f"Passed: all {count:,} elements are {outcome}.", *(x.text for x in doubts)]
     )
-    if math.isfinite(error):
-        example += f", {error:.3g} times its tolerance"
-    if error <= 1:
-        message = f"Passed: all {count:,} elements are within tolerance. {example}."
-        if (blind := problem.blind_share(output.dtype)) >= _BLIND_SHARE_WORTH_A_WARNING:
-            message += (
-                f" This proves little: the worst case is so wide here that 0 would pass for about "
-                f"{blind:.0%} of the elements. Test at a smaller K, or on "
-                "wb.mx.revealing_operands for this accumulator."
-            )
-        message += _doubt(problem, output, errors, terms_for)
-        return Report(True, None, message, error, 0.0, worst, errors)
+    worst = _worst(errors) if error else None
+    return Report(True, None, message, error, 0.0, worst, errors, tuple(doubts))
 
-    bad = int((errors > 1).sum())
-    first, *others = diagnose(problem, output, errors, terms_for) or [_UNKNOWN]
+
+def _failed(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, diagnoses: list[Diagnosis]
+) -> Report:
+    bad, count = int((errors > 1).sum()), errors.numel()
+    first, *others = diagnoses or [_UNKNOWN]
     message = (
         f"{first.cause}: {first.detail}. {bad:,} of {count:,} elements ({percent(bad / count)}) "
-        f"are wrong. {example}."
+        f"are wrong. {_example(problem, output, errors)}."
     )
     if others:
         message += (
             f" On these operands {' and '.join(other.cause for other in others)} would give the "
             "same output; wb.mx.revealing_operands tells them apart."
         )
-    if first is _UNKNOWN and _fits_short_fp8_sums(problem, output, errors):
+    if not diagnoses and _fits_short_fp8_sums(problem, output, errors):
         message += (
             f" The fp8 tensor cores of sm_89 and sm_90 can lose this much. If it ran there, pass "
             f"accumulator={_SHORT_FP8_BITS}, here and to wb.mx.revealing_operands."
         )
-    return Report(False, first.cause, message, error, bad / count, worst, errors)
+    error = float(errors.max())
+    return Report(False, first.cause, message, error, bad / count, _worst(errors), errors)
+
+
+def _example(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> str:
+    worst = _worst(errors)
+    spot, error = tuple(slice(index, index + 1) for index in worst), float(errors[worst])
+    size = f", {error:.3g} times its tolerance" if math.isfinite(error) else ""
+    return (
+        f"The worst, at {list(worst)}, is {float(output[spot]):.9g} for an exact "
+        f"{float(problem.exact(spot)):.9g}{size}"
+    )
 
 
 def _worst(errors: torch.Tensor) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(errors.numpy().argmax(), errors.shape))
 
 
-def _worst_would_pass(other: Problem, output: torch.Tensor, errors: torch.Tensor) -> bool:
-    sample = Sample.of(other, errors)
-    return bool(sample.of_problem(other).errors(sample.of_output(output)).max() <= 1)
+def _passes_on_a_sample(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, running_sums: bool = False
+) -> bool:
+    """The sample holds the elements that are worst by `errors`."""
+    sample = Sample.of(problem, errors)
+    small = sample.of_problem(problem)
+    small = small.with_running_sums() if running_sums else small
+    return bool(small.errors(sample.of_output(output)).max() <= 1)
 
 
 def _fits_short_fp8_sums(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> bool:
@@ -142,24 +195,7 @@ def _fits_short_fp8_sums(problem: Problem, output: torch.Tensor, errors: torch.T
     if not all(isinstance(side, torch.Tensor) and side.itemsize == 1 for side in sides):
         return False
     short = replace(problem, accumulator=Accumulator.of(_SHORT_FP8_BITS))
-    return _worst_would_pass(short.with_random_roundings(), output, errors)
-
-
-def _doubt(
-    problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
-) -> str:
-    """At a large K the worst case has room for small mistakes, which rounding seldom needs."""
-    likely = problem.with_random_roundings()
-    if errors.max() <= likely.accumulator.roundoff / problem.accumulator.roundoff:
-        return ""
-    if _worst_would_pass(likely, output, errors):
-        return ""
-    findings = diagnose(likely, output, likely.errors(output), terms_for)
-    fit = f", and {findings[0].cause} reproduces them: {findings[0].detail}" if findings else ""
-    return (
-        f" Be wary: the errors are larger than roundings of random sign give{fit}. Confirm on "
-        "wb.mx.revealing_operands, or at a smaller K."
-    )
+    return _passes_on_a_sample(short, output, errors)
 
 
 def _misshapen(problem: Problem, output: torch.Tensor) -> Report:

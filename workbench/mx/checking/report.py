@@ -1,4 +1,4 @@
-"""What `wb.mx.check` returns."""
+"""`wb.mx.check` returns a `Report`."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ import torch
 
 from workbench.charts.error_map import draw_error_map, pooled
 from workbench.charts.pictured import Pictured
+from workbench.verdict import Flag, Status, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +21,7 @@ class Report(Pictured):
 
     ok: bool
     cause: str | None
-    """None when ok; else the mistake that reproduces the output, or "unknown"."""
+    """The mistake that reproduces the output, "unknown" or "inconclusive". It is None when ok."""
     message: str
     error: float
     """The worst error over its tolerance, so 1 is the limit."""
@@ -29,6 +30,15 @@ class Report(Pictured):
     """The index of the worst element, or None where all are the exact result, rounded."""
     errors: torch.Tensor
     """The error map: each element's error over its tolerance, on the CPU."""
+    doubts: tuple[Flag, ...] = ()
+    """The reasons why a pass proves little. The message ends with them."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """An experiment reads this when the report comes from its `check=`."""
+        if self.ok:
+            return Verdict(error=self.error, flags=self.doubts)
+        return Verdict(Status.WRONG, self.message, error=self.error, errors=self.errors)
 
     def __bool__(self) -> bool:
         return self.ok

@@ -8,10 +8,11 @@ import torch
 
 from workbench.arguments import as_integer
 from workbench.formats.blocks import BlockFormat, check_whole_blocks, checked_block, checked_format
-from workbench.formats.elements import ElementFormat
+from workbench.formats.elements import SMALL_FLOATS, ElementFormat
 from workbench.mx.checking.bound import Accumulator
-from workbench.mx.checking.quanta import magnitudes, quantum_of_each_row, unscaled_values
+from workbench.mx.checking.least_bits import least_bit_of_each_row, magnitudes, unscaled_values
 from workbench.mx.operands import PLAIN_DTYPES, Operand
+from workbench.mx.shapes import require_summable
 from workbench.mx.tensor import MXTensor
 
 FormatLike: TypeAlias = str | BlockFormat | torch.dtype
@@ -53,6 +54,7 @@ def revealing_operands(
     for name, value in sizes.items():
         if as_integer(name, value, "pass one such as 128") < 0:
             raise ValueError(f"{name} = {value} is negative; pass 0 or more.")
+    require_summable(k)
     pair = format if isinstance(format, tuple | list) else (format, format)
     if len(pair) != 2:
         raise ValueError(f"format has {len(pair)} entries; pass one, or a pair for a and b.")
@@ -61,15 +63,15 @@ def revealing_operands(
         if isinstance(maker.format, BlockFormat):
             check_whole_blocks(k, maker.block)
 
-    # For the product of two rows' norms, in quanta. Their terms of one sign come to under half.
-    most_reach = 2 << Accumulator.of(accumulator).bits
+    # For the product of two rows' norms, in least bits. Their terms of one sign come to under half.
+    most_norm = 2 << Accumulator.of(accumulator).bits
     steps = [0, 0]
     while True:
-        reaches = [x.typical_size(_VARIETIES[step]) for x, step in zip(makers, steps, strict=True)]
+        norms = [x.typical_size(_VARIETIES[step]) for x, step in zip(makers, steps, strict=True)]
         open_sides = [side for side in (0, 1) if steps[side] < len(_VARIETIES) - 1]
-        if k * math.prod(reaches) <= most_reach or not open_sides:
+        if k * math.prod(norms) <= most_norm or not open_sides:
             break
-        steps[max(open_sides, key=reaches.__getitem__)] += 1
+        steps[max(open_sides, key=norms.__getitem__)] += 1
     random, shapes = (
         np.random.default_rng(seed),
         ((m, k), (n, k) if groups is None else (groups, n, k)),
@@ -92,10 +94,10 @@ class _Maker:
         self._tensor_scale = tensor_scale
 
     def typical_size(self, variety: _Variety) -> float:
-        """The root mean square of a row's values, in quanta."""
+        """The root mean square of a row's values, in least bits."""
         sample = _Maker(self.format, None, self._tensor_scale)
         side = magnitudes(sample.make((2, 1 << 13), variety, np.random.default_rng(0)))
-        sizes = unscaled_values(side).square().mean(-1).sqrt() / quantum_of_each_row(side)
+        sizes = unscaled_values(side).square().mean(-1).sqrt() / least_bit_of_each_row(side)
         return float(sizes.max())
 
     def make(
@@ -146,7 +148,7 @@ def _plain(
     shape: tuple[int, ...], dtype: torch.dtype, variety: _Variety, random: np.random.Generator
 ) -> torch.Tensor:
     """From 0.5 to 2 in size."""
-    bits = {torch.float16: 10, torch.bfloat16: 7}.get(dtype, 3 if "e4m3" in str(dtype) else 2)
+    bits = next(x.mantissa_bits for x in SMALL_FLOATS if str(dtype) == f"torch.{x.dtype_name}")
     sizes = 1 + _mantissas(shape, bits, variety, random) * np.float32(0.5**bits)
     return torch.from_numpy(
         sizes * random.choice(np.array([-1, -0.5, 0.5, 1], np.float32), shape)

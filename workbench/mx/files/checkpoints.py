@@ -59,11 +59,10 @@ def load(
         tensor = packing.read(container, packed, _checked_expert(expert, packed))
     except UnreadableError as error:
         raise ValueError(f"{path}: {error}") from None
-    if packed.may_be_amdfp4:
-        # Without the tensor's name, so that a loop over a model warns once.
+    if tensor.scales is not None and (nans := _count_nans(tensor.scales, tensor.format)):
         warnings.warn(
-            f"{path} is read as MXFP4, but Quark's amdfp4_g32 has the same shapes and other "
-            'scales; put the model\'s config.json beside it, or pass format="mxfp4".',
+            f"{path}: {nans:,} of the {tensor.scales.numel():,} scales of {name!r} are NaN, so "
+            "their blocks are too.",
             stacklevel=2,
         )
     return tensor
@@ -154,6 +153,11 @@ def unknown_name(container: Container, name: str) -> str:
     near = difflib.get_close_matches(name, likely, n=3, cutoff=0.5)
     hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else "."
     return f"no tensor is named {name!r}{hint} wb.mx.contents(path) lists them all."
+
+
+def _count_nans(scales: torch.Tensor, format: BlockFormat) -> int:
+    nans = np.flatnonzero(np.isnan(format.scale.values))
+    return sum(int(np.count_nonzero(scales.numpy() == byte)) for byte in nans.tolist())
 
 
 def _config(source: Path) -> Config:

@@ -1,5 +1,4 @@
-"""What a checkpoint says of a tensor where dtypes and shapes do not tell: its safetensors
-metadata, and the config.json beside it."""
+"""Read what a checkpoint says of a tensor, in its safetensors metadata or in its config.json."""
 
 import json
 import re
@@ -25,6 +24,12 @@ _TORCHAO_FORMATS = {
 }
 # Quark's names for an element are fp4, fp6_e2m3 and so on.
 _QUARK_FORMATS = {(name[2:], each.scale.name): name for name, each in FORMATS.items()}
+# The `format` names of compressed-tensors that store a block format plainly, or none at all.
+_COMPRESSED_TENSORS_FORMATS = (
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
+    *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
+    *("dense", "mixed-precision", None),
+)
 
 
 class UnreadableError(ValueError):
@@ -40,6 +45,8 @@ class Declaration:
     is_swizzled: bool = False
     has_tensor_scale: bool | None = None
     writer: str | None = None
+    unknown_packing: str | None = None
+    """The name of a way to pack tensors that we do not know, and which this one may be in."""
 
 
 def own_metadata(data: str, tensor: MXTensor, layout: str) -> dict[str, str]:
@@ -50,7 +57,7 @@ def own_metadata(data: str, tensor: MXTensor, layout: str) -> dict[str, str]:
 
 
 def from_metadata(metadata: Mapping[str, str], data: str) -> Declaration | None:
-    """Ours, or torchao's."""
+    """Read the metadata that `save` or torchao wrote."""
     source = "the file's metadata"
     with _understood(f"{source} for {data!r}", "write the file again"):
         if text := metadata.get(_OWN_KEY.format(data)):
@@ -90,7 +97,7 @@ class Config:
         source, layer = str(self._path), logical_name(data).removesuffix(".weight")
         if isinstance(self._content, ValueError):
             raise UnreadableError(f"{self._content} Or say what {data!r} is, with format=.")
-        with _understood(source, "mend it, or pass format="):
+        with _understood(source, "fix it, or pass format="):
             if layout is MLX:
                 entry = (self._content.get("quantization") or {}).get(layer) or {}
                 has_scale = isinstance(entry, dict) and bool(entry.get("global_scale"))
@@ -101,10 +108,13 @@ class Config:
                 return self._quark(config, layer)
             if method == "compressed-tensors":
                 groups = (config, *(config.get("config_groups") or {}).values())
+                names = [each.get("format") for each in groups if isinstance(each, dict)]
+                unknown = [repr(name) for name in names if name not in _COMPRESSED_TENSORS_FORMATS]
                 # Its only FP6 is E2M3. Shapes tell which of its groups a tensor is in.
-                has_fp6 = any(each.get("format") == "mxfp6-pack-quantized" for each in groups)
-                formats = tuple(each for each in FORMATS if each != "mxfp6_e3m2")
-                return Declaration(source, formats if has_fp6 else (), writer=method)
+                has_fp6 = "mxfp6-pack-quantized" in names
+                formats = tuple(each for each in FORMATS if has_fp6 and each != "mxfp6_e3m2")
+                packing = unknown[0] if unknown else None
+                return Declaration(source, formats, writer=method, unknown_packing=packing)
             writer = method if method == "modelopt" else None
             return Declaration(source, writer=writer) if config else None
 

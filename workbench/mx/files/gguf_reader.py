@@ -42,7 +42,7 @@ def _read(tensor: gguf.ReaderTensor, index: int | None) -> torch.Tensor:
 
 class _Reader(gguf.GGUFReader):
     """The library trusts every count, so a damaged one can hang it, and it takes many seconds to
-    parse a vocabulary. This one checks counts against the file's size, and steps over arrays."""
+    parse a vocabulary. This one checks counts and offsets, and steps over arrays."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         self._require(int(offset) + int(count) * np.dtype(dtype).itemsize)
@@ -51,6 +51,17 @@ class _Reader(gguf.GGUFReader):
     def _build_tensor_info(self, offs: int, count: int) -> Any:
         self._require(offs + int(count) * _SMALLEST_TENSOR_ENTRY_BYTES)
         return super()._build_tensor_info(offs, count)
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        super()._build_tensors(start_offs, fields)
+        end = int(start_offs)
+        for each in sorted(self.tensors, key=lambda each: (each.data_offset, each.n_bytes)):
+            if each.data_offset % int(self.alignment) or each.data_offset < end:
+                raise ValueError(
+                    f"{each.name!r} starts at byte {each.data_offset:,}, which is off the file's "
+                    f"alignment of {self.alignment} or inside another tensor"
+                )
+            end = each.data_offset + each.n_bytes
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:

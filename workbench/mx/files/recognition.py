@@ -25,8 +25,6 @@ class Packed:
     is_swizzled: bool = False
     tensor_scale: str | None = None
     convention: Convention = Convention.MULTIPLIES
-    may_be_amdfp4: bool = False
-    """Nothing rules out Quark's look-alike of MXFP4."""
 
 
 def recognize(
@@ -62,6 +60,11 @@ def recognize(
     except UnreadableError:
         if needs_config and not format:
             raise
+    if declared and declared.unknown_packing and not format:
+        raise UnreadableError(
+            f"{declared.source} names the format {declared.unknown_packing}, which is none that we "
+            f"know; decode {name!r} with the library that wrote it, or pass format= if it is plain."
+        )
     if needs_config and declared and declared.formats:
         readings = _declared(name, readings, declared, format)
     reading = _chosen(name, readings, format)
@@ -78,9 +81,15 @@ def recognize(
     writer = "modelopt" if is_nvfp4 and layout is QUARK else layout.name
     writer = declared.writer if declared and declared.writer else writer
     packed = Packed(name, scales_name, writer, reading, bool(declared and declared.is_swizzled))
-    if needs_config and not (declared or format) and layouts.is_weight(name):
-        packed = replace(packed, may_be_amdfp4=reading.format is MXFP4)
-    return _with_tensor_scale(container, packed, layout, declared)
+    packed = _with_tensor_scale(container, packed, layout, declared)
+    # Only Quark has a look-alike of MXFP4, so any other writer's config rules it out.
+    is_told = format or (declared and (declared.formats or declared.writer != "quark"))
+    if needs_config and reading.format is MXFP4 and not is_told and layouts.is_weight(name):
+        raise UnreadableError(
+            f"{name!r} fits both MXFP4 and Quark's amdfp4_g32, whose scales are E5M3; put the "
+            'model\'s config.json beside it, or pass format="mxfp4" if you know that it is MXFP4.'
+        )
+    return packed
 
 
 def _layout(container: Container, name: str) -> Layout:

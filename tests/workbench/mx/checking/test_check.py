@@ -174,8 +174,8 @@ def test_overflow_passes_only_where_the_output_or_the_accumulator_can_overflow()
 def test_terms_below_the_normal_range_may_be_flushed():
     a, b = operands(8, 8, 256, top=-70)
     assert mx.check(added(terms_of(a, b)), a, b)
-    assert mx.check(torch.zeros(8, 8), a, b)
-    assert not mx.check(torch.full((8, 8), 1e-30), a, b)
+    assert mx.check(torch.zeros(8, 8), a, b).cause == "inconclusive"
+    assert mx.check(torch.full((8, 8), 1e-30), a, b).cause == "unknown"
 
 
 def test_batches_broadcast_and_large_outputs_are_judged_to_their_end():
@@ -246,16 +246,11 @@ def test_refusals(output, keywords, error, text):
         mx.check(output, *mx.revealing_operands(4, 6, 32), **keywords)
 
 
-def test_a_pass_under_a_bound_that_passes_anything_says_so():
-    a, b = operands(8, 8, 4096)
-    report = mx.check(torch.zeros(8, 8), a, b, accumulator=torch.bfloat16)
-    assert report.ok
-    assert "proves little" in report.message
-
+def test_a_pass_with_little_slack_has_no_doubt():
     a, b = operands(8, 8, 4096, spread=12)
     report = mx.check(added(terms_of(a, b)), a, b)
     assert 0 < report.error <= 1
-    assert "proves little" not in report.message
+    assert not report.doubts
 
 
 def test_an_output_that_was_widened_gets_the_way_out():

@@ -200,13 +200,11 @@ def test_a_masked_output_has_no_tolerance(terms):
         assert report.ok == (value == 0)
 
 
-def test_a_mistake_that_hides_in_the_worst_case_is_called_out():
+def test_a_mistake_that_would_hide_in_the_worst_case_fails():
     a, b = normal_nvfp4(8192)
-    report = mx.check(product(a, b.dequantize(BF16)), a, b)
-    assert report.ok
-    assert "operands_rounded reproduces them" in report.message
+    assert_named("operands_rounded", product(a, b.dequantize(BF16)), a, b)
     for output in (product(a, b), product(a, b).to(BF16), one_term_at_a_time(a, b)):
-        assert "Be wary" not in mx.check(output, a, b).message
+        assert mx.check(output, a, b).ok
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])

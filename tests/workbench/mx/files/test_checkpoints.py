@@ -15,8 +15,6 @@ from tests.checkpoint_files import write_gguf
 from workbench import mx
 from workbench.mx.files.checkpoints import LAYOUTS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*amdfp4_g32")  # These files have no config.
-
 F4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -55,6 +53,9 @@ def write_shards(folder):
 @pytest.mark.parametrize("kind", FILES)
 def test_each_layout_loads_under_each_of_its_names(path, kind):
     save_file({**FILES[kind], "norm": torch.ones(4).bfloat16()}, path)
+    if kind == "quark":
+        config = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
+        path.with_name("config.json").write_text(json.dumps({"quantization_config": config}))
     listed, norm = mx.contents(path).itertuples()
     assert (listed.dtype, listed.shape, listed.layout) == ("MXFP4", (3, 4, 64), kind.split(",")[0])
     assert (norm.name, norm.dtype, norm.shape) == ("norm", "BF16", (4,))
@@ -86,7 +87,7 @@ def test_one_expert_is_read_without_the_rest(tmp_path, kind):
 
 def test_a_loaded_tensor_outlives_its_file(path):
     save_file(FILES["quark"], path)
-    tensor = mx.load(path, "mlp.up")
+    tensor = mx.load(path, "mlp.up", format="mxfp4")
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert holds(tensor)
@@ -140,6 +141,25 @@ def test_gguf_equals_the_librarys_own_decoding(tmp_path, endianess):
     ]
     with pytest.raises(ValueError, match="'norm' is F32, not MXFP4"):
         mx.load(path, "norm")
+
+
+@pytest.mark.parametrize("offset", [1, 16, 64])
+def test_a_gguf_offset_off_its_alignment_or_in_another_tensor_is_refused(tmp_path, offset):
+    blocks = {name: (np.zeros((4, 34), np.uint8), MXFP4) for name in ("first", "second")}
+    path = write_gguf(tmp_path / "model.gguf", blocks)
+    entry = struct.pack("<QQI", 64, 4, MXFP4)
+    path.write_bytes(path.read_bytes().replace(entry + bytes(8), entry + struct.pack("<Q", offset)))
+    with pytest.raises(ValueError, match=r"damaged: '\w+' starts at byte \d+, which is off"):
+        mx.load(path, "first")
+
+
+@pytest.mark.parametrize(("format", "nans"), [("mxfp4", [255, 255]), ("nvfp4", [0x7F, 0xFF])])
+def test_nan_scales_are_counted_in_a_warning(path, format, nans):
+    tensor = mx.quantize(torch.randn(4, 64), format=format)
+    tensor.scales[1, :2] = torch.tensor(nans)
+    mx.save(path, {"w": tensor})
+    with pytest.warns(UserWarning, match=f"2 of the {tensor.scales.numel()} scales of 'w' are NaN"):
+        assert mx.load(path, "w").dequantize().isnan().sum() == 2 * tensor.block
 
 
 def test_a_known_gguf_block_in_the_second_part_of_a_split_file(tmp_path):

@@ -35,6 +35,7 @@ def assert_same(loaded, saved):
 
 @pytest.mark.parametrize("layout", [None, "quark", "torch"])
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.filterwarnings("ignore:.*are NaN")
 def test_every_format_comes_back_bit_for_bit(path, format, layout):
     experts = drawn(format)
     tensors = {"experts": experts, "strided": experts[:, ::2], "row": experts[1, 2]}

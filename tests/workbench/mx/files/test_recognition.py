@@ -102,6 +102,7 @@ def test_blocks_under_another_name_for_their_scales(tmp_path):
     assert torch.equal(tensor.dequantize(), mx.MXTensor(FP4, SCALES).dequantize())
 
 
+@pytest.mark.filterwarnings("ignore:.*are NaN")
 def test_modelopts_transposed_experts_and_its_blocks_of_32(tmp_path):
     parts = {"up": FP4.mT, "up_weight_scale": SIXTEENS.view(E4M3).mT, "up_weight_scale_2": GAINS}
     expected = mx.MXTensor(FP4, SIXTEENS, format="nvfp4", tensor_scale=GAINS).dequantize()
@@ -213,17 +214,29 @@ def test_e5m3_scales_are_refused_whatever_the_caller_says(tmp_path, config, scal
 
 def test_without_a_config_e5m3_scales_cannot_be_ruled_out(tmp_path):
     parts = {"weight": FP4, "weight_scale": SCALES}
-    for config in (None, {}):
-        with pytest.warns(UserWarning, match="amdfp4_g32 has the same shapes"):
-            tensor = mx.load(written(tmp_path, parts, config), "mlp.up")
-        assert torch.equal(tensor.scales, SCALES)
+    for config in (None, {}, {"quant_method": "quark", "global_quant_config": {"weight": None}}):
+        assert "amdfp4_g32" in refusal(written(tmp_path, parts, config))
     with warnings.catch_warnings(action="error"):
-        mx.load(tmp_path, "mlp.up", format="mxfp4")
+        tensor = mx.load(tmp_path, "mlp.up", format="mxfp4")
+        assert torch.equal(tensor.scales, SCALES)
         mx.save(tmp_path / "model.safetensors", {"mlp.up": tensor}, layout="quark")
         mx.load(tmp_path, "mlp.up")
         mx.load(written(tmp_path, {"weight_packed": FP4, "weight_scale": SCALES}), "mlp.up")
         for config in (quark("fp4"), {"quant_method": "modelopt"}, {"quant_method": "mxfp4"}):
             mx.load(written(tmp_path, parts, config), "mlp.up")
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_an_unknown_format_of_compressed_tensors_is_refused(tmp_path, is_mixed):
+    def folder(name):
+        config = {"quant_method": "compressed-tensors", "format": name}
+        if is_mixed:
+            config |= {"format": "mixed-precision", "config_groups": {"g": {"format": name}}}
+        return written(tmp_path, {"weight_packed": FP4, "weight_scale": SCALES}, config)
+
+    assert torch.equal(mx.load(folder("mxfp4-pack-quantized"), "mlp.up").data, FP4)
+    assert "'mxfp4-shuffled', which is none that we know" in refusal(folder("mxfp4-shuffled"))
+    assert torch.equal(mx.load(tmp_path, "mlp.up", format="mxfp4").data, FP4)
 
 
 @pytest.mark.parametrize("block", [16, 64])

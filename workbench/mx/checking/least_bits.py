@@ -32,9 +32,9 @@ def magnitudes(side: Operand) -> Operand:
     return replace(side, data=side.data & mask, scales=scales)
 
 
-def quantum_of_each_row(side: Operand) -> torch.Tensor:
+def least_bit_of_each_row(side: Operand) -> torch.Tensor:
     """`side` has no signs. A kernel may put the tensor scale into the operand, which then needs
-    that scale's digits too, so the quantum is smaller by as many."""
+    that scale's digits too, so the least bit is smaller by as many."""
     if side.shape[-1] == 0:
         return torch.ones(side.shape[:-1], dtype=torch.float64, device="cpu")
     if isinstance(side, torch.Tensor):
@@ -48,12 +48,12 @@ def quantum_of_each_row(side: Operand) -> torch.Tensor:
         places = _lowest_places(np.array(side.format.element.values))[blocks.numpy()].min(-1)
     if side.scales is not None:
         places = places + _lowest_places(np.array(side.format.scale.values))[side.scales.numpy()]
-    quanta = np.exp2(places.min(-1).clip(max=_NO_PLACE), dtype=np.float64)
+    least_bits = np.exp2(places.min(-1).clip(max=_NO_PLACE), dtype=np.float64)
     if side.tensor_scale is not None:
         gain = side.tensor_scale.double().abs().numpy().reshape(side.tensor_scale.shape[:-1])
         last_place = np.exp2(_lowest_places(gain), dtype=np.float64)
-        quanta = quanta * last_place / np.fmax(gain, last_place)
-    return torch.from_numpy(np.asarray(quanta))
+        least_bits = least_bits * last_place / np.fmax(gain, last_place)
+    return torch.from_numpy(np.asarray(least_bits))
 
 
 def _lowest_places(values: np.ndarray) -> np.ndarray:
