@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 import workbench as wb
-from workbench.experiment.timing import pools, rounds
+from workbench.experiment.timing import calibration_loop, pools, rounds
 
 QUICK = {"rounds": 3, "budget": 0.01, "ceilings": False}
 
@@ -30,6 +30,7 @@ def time_by(clock, monkeypatch):
     # The order of a round decides who gets which noise.
     monkeypatch.setattr(rounds, "random", SimpleNamespace(Random=lambda: random.Random(0)))
     monkeypatch.setattr(pools, "running_threads", set)
+    monkeypatch.setattr(calibration_loop, "_seconds_waited", float)
 
 
 def by_variant(results, column="status"):

@@ -152,6 +152,7 @@ class Options:
     ceilings: Ceilings | bool = True
     margin: float = MARGIN
     recheck: bool = True
+    timed: bool = True
     busy_ceilings: dict[str, Ceilings] = field(default_factory=dict, compare=False)
     """Ceilings that were measured on a busy machine are kept here, by device, for one run."""
 

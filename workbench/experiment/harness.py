@@ -8,6 +8,7 @@
 Checks and timings may come in any order, so a search can time a few, drop some and check more.
 """
 
+import hashlib
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ import torch
 
 from workbench.charts.error_map import pooled
 from workbench.experiment import codegen_checks, emulated, operands
-from workbench.experiment.cases import Case, encode, for_case
+from workbench.experiment.cases import Case, encode, for_case, stable_text
 from workbench.experiment.definition import Definition, Options, Variant, checked_amount
 from workbench.experiment.errors import (
     MESSAGE_CHARACTERS,
@@ -271,6 +272,7 @@ class Harness:
 
     def _note_pass(self, candidate: Candidate, state: VariantState, attempt: Attempt) -> None:
         variant, row = state.variant, candidate.row
+        row.output_digest = _digest(state.answer)
         row.unit = variant.unit or _unit(state, attempt.device)
         definition, untimed = self._definition, attempt.observation.untimed
         if definition.inspect or any(v.expect for v in (variant, *definition.variants.values())):
@@ -382,6 +384,11 @@ def _unit(state: VariantState, device: str) -> str:
             if any(dtype.startswith(start) for dtype in dtypes):
                 return unit
     return "f64" if "float64" in dtypes else "f32"
+
+
+def _digest(parts: Sequence[object]) -> str:
+    encoded = (x if isinstance(x, bytes) else ascii(stable_text(x)).encode() for x in parts)
+    return hashlib.sha256(b"".join(encoded)).hexdigest()[:16]
 
 
 def _dtypes(value: object) -> str:

@@ -50,7 +50,8 @@ class Measurer:
 
     def measure(self, task: Task, losses: Losses, watch: Watch) -> Finished:
         opened = OpenCase(self.definition, task.case, self.options)
-        return opened.measure(task.key, self.definition.variants, losses, watch)
+        variants = {name: self.definition.variants[name] for name in task.variants}
+        return opened.measure(task.key, variants, losses, watch)
 
 
 @dataclass
@@ -119,6 +120,8 @@ class OpenCase:
         checked = list(candidates.values())
         _flag_mixed_dtypes(checked)
         codegen_checks.flag_same_code([candidate.row for candidate in checked])
+        if not options.timed:
+            return
         rounds = race.rounds if race else options.rounds
         harness.time(checked, rounds=rounds, budget=options.budget, race=race)
         if options.recheck:

@@ -44,6 +44,8 @@ class Row:
     counts: dict[str, float] = field(default_factory=dict)
     load_bits: int | None = None
     code_hash: str | None = None
+    output_digest: str | None = None
+    """A digest of an output that passed, which a resumed run must give again."""
     spill_bytes: int | None = None
     timer: str | None = None
     """A GPU row is timed by "graph", "events" or "wall clock"."""

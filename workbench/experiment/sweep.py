@@ -99,8 +99,8 @@ class Experiment:
 
         In a notebook, Stop ends the cell instead, with those cases in the exception's `results`.
 
-        store: a folder that gets each case as it finishes. Cases found there are not run again,
-            unless `overwrite` discards them.
+        store: a folder that gets each case as it finishes. Cases found there are not timed
+            again, unless `overwrite` discards them. One is checked again, to notice an edit.
         isolate: run in a worker process, where a crash or a hang costs one variant of one case.
         timeout: the seconds that one call may take, compiling included. Implies `isolate`.
         cluster: a `dask.distributed.Client` whose workers run the cases.
@@ -143,10 +143,12 @@ class _Sweep:
         self.values, self.planned = list(cases.values()), list(cases)
         self.total, self.done, self.failures = len(cases), 0, 0
         self.rows: dict[str, list[Row]] = {}
+        self.resumed: list[Task] = []
 
     def begin(self, stored: Mapping[str, list[Row]]) -> list[Task]:
         self.rows = {text: stored[text] for text in self._cases if text in stored}
         self.done = len(self.rows)
+        self.resumed = [Task(self._cases[text], self._variants) for text in self.rows]
         pending = (case for text, case in self._cases.items() if text not in stored)
         return [Task(case, self._variants) for case in pending]
 

@@ -112,6 +112,7 @@ class TuningTasks:
         self.values = [each.case for each in searches]
         self.values += [{key: value} for key, axis in axes.items() for value in axis]
         self.planned: list[str] = []
+        self.resumed: list[Task] = []
         self.total = sum(each.trials for each in searches)
         self.done = self.failures = 0
         self._stored: Mapping[str, list[Row]] = {}
@@ -128,6 +129,7 @@ class TuningTasks:
         tried, failed = _tally(search)
         while (step := search.next_step(rows)) and step.key in self._stored:
             rows = self._stored[step.key]
+            self.resumed.append(step)
         self.done += _tally(search)[0] - tried
         self.failures += _tally(search)[1] - failed
         return [step] if step else []

@@ -48,7 +48,7 @@ def test_a_stopped_search_resumes_and_a_finished_one_is_played_back(tmp_path, mo
     assert len(stored.speedup(stored.frame.variant[0]))
 
     pd.testing.assert_frame_equal(run().frame, whole.frame)
-    assert os.environ["SEEN"] == ""
+    assert len(os.environ["SEEN"].split()) == (whole.frame.verdict != "").sum(), "the finalists"
     assert len(run(trials=40).frame) == 40
     with pytest.raises(ValueError, match="'function' has changed"):
         run(function=lambda x, a, b: x * 2)

@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from workbench.arguments import as_amount, require_bool
@@ -37,6 +38,8 @@ class TaskSource(Protocol):
     """Every value that its tasks may hold, so that a store can tell when one has changed."""
     planned: list[str]
     """The keys of the tasks that it knows beforehand."""
+    resumed: list[Task]
+    """The tasks for which `begin` has taken a store's rows."""
     unit: str
 
     @property
@@ -80,12 +83,11 @@ def run_tasks(
         definition = dataclasses.replace(measurer.definition, target=current_target())
         measurer = dataclasses.replace(measurer, definition=definition)
 
-    def digests() -> dict[str, str]:
-        definition, options = measurer.definition, measurer.options
-        return resuming.digests(definition, tasks.values, options, logistics.timeout)
-
-    header = _header(tasks, measurer, digests())
+    parts = resuming.parts(measurer.definition, tasks.values, measurer.options, logistics.timeout)
+    header = _header(tasks, measurer, resuming.outlines(parts))
     with ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(resuming.recorded(parts, header))
         stack.enter_context(suspended())
         raise_if_stopped = stack.enter_context(interrupts_remembered())
         runner = _runner(measurer, logistics, raise_if_stopped)
@@ -94,10 +96,11 @@ def run_tasks(
             stack.enter_context(storage.locked(folder))
             if not logistics.overwrite:
                 old = resuming.continued(folder, header, runner.machines)
-            writer = storage.Writer(folder, header, tasks.planned, old)
-
         queue = deque(tasks.begin(old.cases))
-        if writer is not None:
+        if folder is not None:
+            check = partial(_check_untimed, measurer, logistics, raise_if_stopped)
+            resuming.require_same_outputs(folder, header, old, tasks.resumed, check)
+            writer = storage.Writer(folder, header, tasks.planned, old)
             writer.plan(task.key for task in queue)
         finishes = stack.enter_context(closing(runner.run(queue)))
         counts = {"total": tasks.total, "initial": tasks.done, "unit": tasks.unit}
@@ -107,8 +110,8 @@ def run_tasks(
             for finished in finishes:
                 raise_if_stopped()
                 header.machines.update(finished.machines)
-                if loaded != (loaded := len(sys.modules)):  # A variant may import by name.
-                    header.digests.update(resuming.modules() | header.digests)
+                if writer is not None and loaded != (loaded := len(sys.modules)):
+                    header.digests.update(resuming.modules() | header.digests)  # Imported since.
                 before = tasks.done
                 try:
                     if writer is not None:
@@ -122,8 +125,6 @@ def run_tasks(
                 bar.update(tasks.done - before)
         except (KeyboardInterrupt, DeviceLostError, ClusterClosedError) as stop:
             return header, stop
-        finally:
-            resuming.note_run(header.digests, digests())
     return header, None
 
 
@@ -136,6 +137,13 @@ def say_why_it_stopped(stop: BaseException, results: object, finished: str) -> N
         raise Stopped(f"Interrupted {kept}", results)
     else:
         warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
+
+
+def _check_untimed(measurer: Measurer, logistics: Logistics, watch: Watch, task: Task) -> Finished:
+    options = dataclasses.replace(measurer.options, timed=False, ceilings=False)
+    runner = _runner(dataclasses.replace(measurer, options=options), logistics, watch)
+    (finished,) = runner.run(deque([task]))
+    return finished
 
 
 def _header(tasks: TaskSource, measurer: Measurer, digests: dict[str, str]) -> Header:

@@ -14,6 +14,7 @@ from workbench.verdict import Cause, Flag, FlagKind, Status, Verdict
 SCHEMA = pa.schema(
     dict.fromkeys(("case", "variant", "status", "machine", "message", "cause"), pa.string())
     | dict.fromkeys(("cache", "unit", "code_hash", "target", "limited_by", "timer"), pa.string())
+    | {"output_digest": pa.string()}
     | dict.fromkeys(("error", "abs_error", "compile_seconds", "host_seconds"), pa.float64())
     | dict.fromkeys(("bytes", "flops", "working_set_bytes"), pa.float64())
     | dict.fromkeys(("calls_per_sample", "load_bits", "spill_bytes"), pa.int64())

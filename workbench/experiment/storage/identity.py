@@ -1,12 +1,14 @@
-"""A digest of all that a value reaches: code, the globals that it names, objects and arrays.
+"""Digest all that a value uses: its code, the globals that the code names, objects and arrays.
 
-It is equal from one process to the next, and new after an edit. What cannot be read stands for the
-whole script or notebook, since a false "changed" is the safe error.
+A digest is equal from one process to the next, and new after an edit. What cannot be read stands
+for the whole script or notebook, since a false "changed" is the safe error. The walk does not
+follow names that are looked up at run time; resuming runs a case again for those.
 """
 
 import contextvars
 import copyreg
 import ctypes
+import functools
 import gc
 import hashlib
 import os
@@ -14,16 +16,16 @@ import re
 import sys
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
-from workbench.experiment.cases import stable_text
+from workbench.experiment.cases import is_plain, stable_text
 from workbench.experiment.operands import arrays, as_tensor
 from workbench.experiment.storage import sources
 from workbench.notebook_host import shell
@@ -37,22 +39,25 @@ _WRAPPER_OPTIONS = (
     *("targetoptions", "locals", "configs", "values", "keys", "do_not_specialize"),
     *("restore_value", "reset_to_zero", "early_config_prune", "noinline", "debug"),
 )
-_CODE_FILES = (
-    ".so",
-    ".dylib",
-    ".onnx",
-    ".pt2",
-    ".cu",
-    ".cuh",
-    ".cpp",
-    ".c",
-    ".h",
-    ".ptx",
-    ".cubin",
-)
+_CODE_FILE = re.compile(r"\.(so|dylib|onnx|pt2|cu|cuh|cpp|c|h|ptx|cubin)$")
 # They cannot be pickled, and say nothing of what is computed.
 _INERT = re.compile(r"lock|RLock|\w+_descriptor|_tuplegetter|TextIOWrapper|OutStream|_local")
 _UNSTATED = ("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl")
+
+
+def outline(value: object) -> str:
+    """Digest only the immutable plain values and the functions' own code, which is quick."""
+
+    def reduced(value: Any) -> object:
+        if isinstance(value, functools.partial):
+            return reduced((value.func, value.args, tuple(value.keywords.items())))
+        if isinstance(value, tuple):
+            return tuple(map(reduced, value))
+        if isinstance(value, FunctionType):
+            return value.__code__
+        return repr(value) if is_plain(value) and not isinstance(value, list) else None
+
+    return Digester().digest(reduced(value))
 
 
 class Digester:
@@ -67,7 +72,7 @@ class Digester:
         while pending:
             value = pending.pop()
             if type(value) in (type(None), bool, int, float, complex, str, bytes):
-                is_file = type(value) is str and value.endswith(_CODE_FILES)
+                is_file = type(value) is str and _CODE_FILE.search(value)
                 token = repr(value) + (sources.file_digest(str(value)) if is_file else "")
             elif id(value) in seen and type(value) is not tuple:
                 token = f"#{seen[id(value)][0]}"
@@ -132,27 +137,9 @@ class Digester:
         yield [x for x in map(sys.modules.get, imported) if sources.is_users(x)]  # As loaded.
         yield function.__annotations__
         yield {name: namespace[name] for name in names if name in namespace}
-        yield list(_patches([namespace.get(name) for name in names], names))
-        if "globals" in names or "eval" in names:
-            yield _public(namespace)
         for operator in sorted(torch._C._dispatch_get_all_op_names()) if "ops" in names else ():
             if names.keys() >= set(operator.partition(".")[0].split("::")):
                 yield from _operator(operator.partition(".")[0])
-
-
-def _patches(values: list[object], names: Iterable[str]) -> Iterator[FunctionType]:
-    """The user's own functions that stand in a library's modules under these names."""
-    modules = [value for value in values if isinstance(value, ModuleType)]
-    for module in modules:  # Grows on the way.
-        for member in map(vars(module).get, names):
-            if isinstance(member, ModuleType) and member not in modules:
-                modules.append(member)
-            elif _is_users_function(member):
-                yield member
-
-
-def _is_users_function(value: object) -> TypeGuard[FunctionType]:
-    return isinstance(value, FunctionType) and sources.is_users_file(value.__code__.co_filename)
 
 
 def _is_a_compiler(namespace: Mapping[str, object]) -> bool:
@@ -166,13 +153,10 @@ def _namespace(value: ModuleType | type) -> Iterable[object]:
     if module is not None and (not sources.is_users(module) or _is_a_compiler(vars(module))):
         yield sources.package_digest(module.__name__.partition(".")[0])
     elif isinstance(value, ModuleType):
-        yield from (sources.file_digest(sources.file_of(value)), _public(vars(value)))
+        yield sources.file_digest(sources.file_of(value))
+        yield {k: v for k, v in vars(value).items() if not k.startswith(("__", "@"))}
     else:
         yield value.__bases__, {k: v for k, v in vars(value).items() if k not in _UNSTATED}
-
-
-def _public(namespace: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in namespace.items() if not name.startswith(("__", "@"))}
 
 
 def _object(value: Any) -> Iterable[object]:
@@ -195,11 +179,10 @@ def _object(value: Any) -> Iterable[object]:
     elif isinstance(value, MappingProxyType | weakref.ref | contextvars.ContextVar):
         yield value.get(None) if isinstance(value, contextvars.ContextVar) else None
         yield value() if isinstance(value, weakref.ref) else gc.get_referents(value)
-    elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is not value:
-        yield value.__name__, _whole_script()
     elif _is_a_compilers_wrapper(value):
         yield [getattr(value, name, None) for name in (*_WRAPPED, *_WRAPPER_OPTIONS)]
-        yield from _numba_extras(value) if type(value).__module__.startswith("numba") else ()
+        if not getattr(value, "_can_compile", True):  # A Numba function with stated signatures.
+            yield str(value.nopython_signatures)
     else:
         yield from _state(value)
 
@@ -207,17 +190,6 @@ def _object(value: Any) -> Iterable[object]:
 def _is_a_compilers_wrapper(value: object) -> bool:
     home = type(value).__module__.partition(".")[0]
     return home in ("numba", "triton", "functools") and any(hasattr(value, x) for x in _WRAPPED)
-
-
-def _numba_extras(dispatcher: Any) -> Iterable[object]:
-    """Yield a Numba function's declared signatures, and the user's overloads."""
-    from numba.core.typing.templates import builtin_registry
-
-    if not getattr(dispatcher, "_can_compile", True):
-        yield str(dispatcher.nopython_signatures)
-    templates = [*builtin_registry.functions, *builtin_registry.attributes]
-    overloads = (getattr(template, "_overload_func", None) for template in templates)
-    yield list(filter(_is_users_function, overloads))
 
 
 def _state(value: Any) -> Iterable[object]:

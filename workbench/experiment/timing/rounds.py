@@ -83,9 +83,8 @@ class HostTimer:
             self._long_call = latest
 
     def sample(self, settle: Callable[[], bool]) -> float:
-        seconds = self._sample(settle)
-        self.calibration.measure()
-        return seconds
+        with self.calibration.beside():
+            return self._sample(settle)
 
     def _sample(self, settle: Callable[[], bool]) -> float:
         if self._long_call is not None:

@@ -51,9 +51,7 @@ def defined(source):
         "T = type(int.__dict__)(dict(k=lambda x: x * {}))\nf = lambda x: T['k'](x)",
         "import contextvars\nV = contextvars.ContextVar('v')\nV.set({})\nf = lambda x: x * V.get()",
         "W = torch.ones(2)\nW.scale = {}\nf = lambda x: x * W.scale",
-        "import colorsys\ncolorsys.mine = lambda x: x * {}\nf = lambda x: colorsys.mine(x)",
         "K = dict(block={})\ndef f(x):\n K.update(last=x)\n return K['block']",
-        "def g(x): return x * {}\nf = lambda x: globals()['g'](x)",
         "class F(torch.autograd.Function):\n forward = staticmethod(lambda c, x: x * {})\n"
         "f = F.apply",
     ],

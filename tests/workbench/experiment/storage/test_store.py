@@ -93,7 +93,7 @@ def test_old_results_are_replaced_only_when_asked(tmp_path):
 def test_only_added_cases_run_and_dropped_ones_stay_stored(tmp_path, logged, ran):
     first = logged(8, 10).run(store=tmp_path, **QUICK)
     second = logged(9, 10).run(store=tmp_path, **QUICK)
-    assert ran == [8, 10, 9]
+    assert ran == [8, 10, 10, 9], "one stored case is checked again"
     assert list(second.frame["n"]) == [9, 9, 10, 10]
     assert second.where(n=10).samples.equals(first.where(n=10).samples)
     assert list(wb.load(tmp_path).frame["n"].unique()) == [9, 10, 8]
@@ -157,7 +157,7 @@ def test_a_full_disk_at_any_write_loses_no_finished_case(tmp_path, monkeypatch, 
     assert kept >= set(ran[:-1])
     ran.clear()
     assert len(logged(8, 9, 10, 11).run(store=tmp_path, **QUICK).frame) == 8
-    assert set(ran) == {8, 9, 10, 11} - kept
+    assert set(ran) == {8, 9, 10, 11} - kept | set(sorted(kept)[-1:])
 
 
 def test_a_full_disk_while_overwriting_keeps_the_old_results(tmp_path, monkeypatch):
@@ -250,7 +250,7 @@ def test_a_damaged_case_is_named_and_run_again(tmp_path, logged, ran, damage):
         assert len(wb.load(tmp_path).frame) == 4
     with pytest.warns(UserWarning, match=victim.name):
         logged(8, 9, 10).run(store=tmp_path, **QUICK)
-    assert len(ran) == 4
+    assert len(ran) == 3 + 2, "the damaged case runs, and another is checked"
     assert wb.load(tmp_path).ok
 
 

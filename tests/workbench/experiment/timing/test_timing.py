@@ -18,8 +18,9 @@ from workbench.experiment.analysis import verdicts
 from workbench.experiment.definition import Options
 from workbench.experiment.gate import variant_state
 from workbench.experiment.measure import Measurer, Task
-from workbench.experiment.timing import pools, settling
+from workbench.experiment.timing import calibration_loop, pools, settling
 from workbench.experiment.timing.calibration_loop import CalibrationLoop
+from workbench.experiment.timing.rounds import HostTimer
 
 
 class Clock:
@@ -195,6 +196,25 @@ def test_threads_that_wait_for_cores_are_flagged(clock, monkeypatch):
     monkeypatch.setattr(pools, "running_threads", lambda: {"a"} & set(clock.calls))
     monkeypatch.setattr("workbench.experiment.timing.calibration_loop._pool_seconds", lambda: 1.0)
     assert "busy machine" in clock.run({"a": 1e-3}).frame["message"][0]
+
+
+@pytest.mark.parametrize(
+    ("waits", "is_busy"), [([0.73] * 30, True), ([0.1] * 30, False), ([0] * 29 + [0.999], False)]
+)
+def test_one_thread_that_waits_for_its_core_is_flagged(clock, monkeypatch, waits, is_busy):
+    """`waits` is the share of each sample that it spends waiting."""
+    times, shares, sample = {"waited": 0.0, "now": 0.0}, iter(waits), HostTimer._sample
+
+    def slowed(timer, settle):
+        share = next(shares)
+        times["waited"] += share / (1 - share)
+        times["now"] += 1 / (1 - share)
+        return sample(timer, settle)
+
+    monkeypatch.setattr(HostTimer, "_sample", slowed)
+    monkeypatch.setattr(calibration_loop, "_seconds_waited", lambda: times["waited"])
+    monkeypatch.setattr(calibration_loop, "monotonic", lambda: times["now"])
+    assert ("busy machine" in clock.run({"a": 1e-3}, threads=1).frame["message"][0]) == is_busy
 
 
 def test_a_thread_that_never_rests_is_seen_and_flagged(monkeypatch):
