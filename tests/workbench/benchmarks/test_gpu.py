@@ -15,7 +15,7 @@ from workbench.cli.main import main
 from workbench.experiment.storage import store
 from workbench.machine import Machine
 from workbench.studies import gpu_results
-from workbench.verdict import FlagKind, Verdict
+from workbench.verdict import FlagKind, Status, Verdict
 
 pytest.importorskip("triton")
 
@@ -211,13 +211,13 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
     card = Machine("Invented GPU", device="cuda:0", serial="0", ceilings=ceilings)
     for name, results in gpu_results.load_parts(packed_run).items():
         for place, row in enumerate(results._rows):
-            row.status, row.message, row.machine, row.cache = "ok", "", card.id, "cold"
+            row.machine, row.cache = card.id, "cold"
             row.samples, row.timer, row.host_seconds = [(2 + place % 3) * 1e-6] * 10, "graph", 2e-5
             row.target, row.counts = None, {}
-            row.verdict = Verdict(row.status, row.message, error=row.verdict.error)
+            row.verdict = Verdict(error=row.verdict.error)
             row.flag(FlagKind.LAUNCH_BOUND, "launch-bound: the host needs as long as the device")
         if name == "gemm":
-            results._rows[0].status, results._rows[0].samples = "wrong", []
+            results._rows[0].verdict, results._rows[0].samples = Verdict(Status.WRONG), []
         header = dataclasses.replace(results._header, machines={card.id: card})
         wb.Results(header, results._rows).save(tmp_path / "gpu" / name)
     gpu_results.pack(tmp_path / "gpu", tmp_path / "gpu.zip")
