@@ -1,6 +1,7 @@
 """Apply a Triton expression to tensors, so that a test of one operation is one line."""
 
 import linecache
+import zlib
 from functools import cache
 
 import torch
@@ -11,7 +12,7 @@ from triton.language.extra import libdevice
 
 def jit(source, **names):
     """The last function that `source` defines. Triton reads a kernel's text from its file."""
-    filename = f"<tiles {hash(source)}>"
+    filename = f"<tiles {zlib.crc32(source.encode())}>"
     linecache.cache[filename] = (0, None, source.splitlines(True), filename)
     scope = {"__name__": __name__, "triton": triton, "tl": tl, "libdevice": libdevice, **names}
     exec(compile(source, filename, "exec"), scope)

@@ -14,10 +14,17 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("workbench").addoption(
+    group = parser.getgroup("workbench")
+    group.addoption(
         "--emulate",
         metavar="TARGET",
         help="run under wb.emulate(TARGET), such as sm_90; an error finding fails its test",
+    )
+    group.addoption(
+        "--emulate-configs",
+        choices=("cover", "first", "all"),
+        default="cover",
+        help="which of an autotuned kernel's configurations --emulate runs",
     )
 
 
@@ -35,7 +42,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     stack = ExitStack()
     early_config.add_cleanup(stack.close)
     try:
-        gpu = stack.enter_context(emulate(target))
+        gpu = stack.enter_context(
+            emulate(target, configs=early_config.known_args_namespace.emulate_configs)
+        )
     except (ImportError, RuntimeError, ValueError) as error:
         raise pytest.UsageError(f"--emulate: {error}") from None
     early_config.pluginmanager.register(_Emulating(gpu), "workbench-emulating")
@@ -47,6 +56,10 @@ class _Emulating:
 
     def pytest_report_header(self) -> str:
         return f"emulating {self._gpu.target}: times are no measurements"
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if (configs := self._gpu.configs_run)[1]:
+            terminalreporter.write_line("autotuned configurations run: {} of {}".format(*configs))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -72,8 +85,7 @@ class _Emulating:
     def _take_errors(self, waive: Sequence[str] = ()) -> str:
         from workbench.emulator.findings import Findings, checked_kinds
 
-        found = Findings(x for x in self._gpu.findings if x.kind not in checked_kinds(waive))
-        self._gpu.findings.clear()
+        found = Findings(x for x in self._gpu.forget() if x.kind not in checked_kinds(waive))
         for finding in found.warnings:
             warnings.warn(repr(finding), stacklevel=1)
         return repr(found.errors) if found.errors else ""

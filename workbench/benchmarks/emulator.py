@@ -22,7 +22,6 @@ from workbench.benchmarks.peak_memory import peak_bytes, restart_peak
 from workbench.benchmarks.scorecard import Scorecard, add_options
 from workbench.emulator import emulate
 from workbench.emulator.ir.values import Array
-from workbench.emulator.operations.tensor_cores import Factor, product
 from workbench.experiment import Experiment
 from workbench.experiment.analysis.tables import as_text
 from workbench.machine import this_machine
@@ -175,6 +174,9 @@ def time_call(name: str, size: int) -> Timing:
 
 def tensor_cores(size: int) -> Experiment:
     """A bf16 product as an H100 adds it, with its operands' decoding, beside NumPy's in f32."""
+
+    # This imports Triton, which a worker must not do until it has chosen how it runs.
+    from workbench.emulator.operations.tensor_cores import Factor, product
 
     def modelled(a: Array, b: Array) -> Array:
         left, right = (Factor.of(x[None], "bf16") for x in (a, b))

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from workbench.arguments import UsageError
 from workbench.emulator import emulate
+from workbench.emulator.options import CONFIGS
 from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS
 
 
@@ -19,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--programs", type=int, metavar="N", help="run N programs of each launch, for the checks"
     )
     parser.add_argument(
-        "--configs", choices=("first", "all"), default="first", help="of an autotuner"
+        "--configs", choices=CONFIGS, default="cover", help="which of an autotuner's to run"
     )
     parser.add_argument(
         "--waive", action="append", default=[], metavar="KIND", help="leave out a kind of finding"
     )
+    parser.add_argument("--seed", type=int, default=0, help="decides the second order of a launch")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
     parser.epilog = "Exit status 1 on an error finding or an exception; otherwise the script's own."
@@ -42,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             configs=arguments.configs,
             programs=arguments.programs,
             waive=arguments.waive,
+            seed=arguments.seed,
         )
     except ValueError as error:
         raise UsageError(f"--{error}") from None

@@ -85,7 +85,7 @@ class GpuCode(Code):
 
     @property
     def config(self) -> str | None:
-        return self._launch.config
+        return None if self._launch.config is None else str(self._launch.config)
 
     @cached_property
     def other_configs(self) -> Inspection:

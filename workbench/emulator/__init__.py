@@ -2,6 +2,7 @@
 
 from workbench.emulator.emulation import (
     Emulation,
+    count_configs,
     current_options,
     current_target,
     emulate,
@@ -10,12 +11,15 @@ from workbench.emulator.emulation import (
     suspended,
 )
 from workbench.emulator.findings import EmulationError, Finding, Findings
+from workbench.emulator.options import Options
 
 __all__ = [
     "Emulation",
     "EmulationError",
     "Finding",
     "Findings",
+    "Options",
+    "count_configs",
     "current_options",
     "current_target",
     "emulate",

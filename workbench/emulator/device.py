@@ -1,13 +1,15 @@
 """The virtual GPU, which takes every launch that the emulator runs."""
 
 import warnings
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
-from workbench.emulator.checks.autotuning import Trials
-from workbench.emulator.checks.resources import obstacles
+from workbench.emulator.checks.configs import launchable
+from workbench.emulator.checks.trials import Trials
 from workbench.emulator.checks.unwritten import Poisoning
-from workbench.emulator.counts.record import Record
+from workbench.emulator.counts.record import Coverage, Record
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.executor.run import run
 from workbench.emulator.fake_cuda import FakeCuda, admit, faking, note_query
@@ -17,7 +19,7 @@ from workbench.emulator.memory.regions import Memory
 from workbench.emulator.options import UNTIMED, Options
 from workbench.observation import current_observation, mark_untimed
 from workbench.triton_support.device import Device, current_device
-from workbench.triton_support.launch import CannotLaunchError, Launch
+from workbench.triton_support.launch import Launch, Tuning
 from workbench.triton_support.routing import attached
 
 
@@ -29,6 +31,8 @@ class VirtualGpu(Device):
         self.options = options
         self.findings = Findings()
         self.records: list[Record] = []
+        self.covers: dict[Hashable, list[Any]] = {}
+        """The configurations that were chosen for each specialization of an autotuned kernel."""
         self._blocks: list[ExitStack] = []
 
     def __enter__(self) -> Self:
@@ -53,31 +57,56 @@ class VirtualGpu(Device):
     def note_query(self) -> None:
         note_query()
 
-    def submit(self, launch: Launch) -> None:
+    def tune(self, tuning: Tuning) -> Launch:
+        """Launch an autotuned kernel. Its other configurations are tried the first time."""
+        found = launchable(tuning, self.options.configs)
+        if (launch := next(found, None)) is None:  # The last one's failure is then the launch's.
+            self.submit(launch := tuning.prepare(tuning.configs[-1]))
+            return launch
+        key, others = (launch.kernel, tuning.key), []
+        if key not in self.covers:
+            self.covers[key] = [launch.config, *(other.config for other in found)]
+            others = self.covers[key][1:] if self.options.alternative is None else []
+        if len(configs := self.covers[key]) > 1:  # The chosen configuration's hook must run last.
+            launch = tuning.prepare(configs[(self.options.alternative or 0) % len(configs)])
+        self.submit(launch, others, Coverage(key, len(configs), len(tuning.configs)))
+        return launch
+
+    def submit(
+        self, launch: Launch, others: Sequence[Any] = (), coverage: Coverage | None = None
+    ) -> None:
         """Take one launch through every check: before it, while it runs, and after it."""
         if self.cuda:
             admit(self.cuda, launch)
-        name, location = launch.kernel.name, prepared(launch.kernel).location
-        for reason in obstacles(launch):
-            if launch.tuning and launch.tuning.others:
-                raise CannotLaunchError
+        kernel = prepared(launch.kernel)
+        for reason in launch.obstacles():
             message = f"on {self.target.name}, {reason}"
-            self.report(Finding("cannot_launch", name, *location, None, message))
+            self.report(
+                Finding("cannot_launch", launch.kernel.name, *kernel.location, None, message)
+            )
 
-        trials = Trials(launch, self.options, Apart(self.options).trial)
-        self.records.append(record := self.execute(launch, trials.memory))
-        for finding in trials.findings():
-            self.report(finding)
+        options = replace(
+            self.options, shuffles=bool(self.options.alternative) and kernel.order_matters
+        )
+        trials = Trials(launch, others, options, _run_apart)
+        record = self.execute(launch, trials.memory, options)
+        record.coverage, record.is_shuffled = coverage, options.shuffles
+        self.records.append(record)
+        known = {finding.identity for finding in record.findings}
+        for finding in trials.findings(compares=record.is_whole):
+            if finding.identity not in known:
+                known.add(finding.identity)
+                self.report(finding)
         _note_writes(trials.memory, record)
         mark_untimed(UNTIMED)
         if observation := current_observation():
             observation.launches.append(record)
 
-    def execute(self, launch: Launch, memory: Memory) -> Record:
+    def execute(self, launch: Launch, memory: Memory, options: Options | None = None) -> Record:
         """Run a launch's programs once, with the checks that run beside them."""
         found = Findings()
         try:
-            state = run(launch, self.options.programs, memory, found)
+            state = run(launch, options or self.options, memory, found)
         finally:  # The findings may be why it could not go on.
             for finding in found:
                 self.report(finding)
@@ -104,10 +133,11 @@ class Apart(VirtualGpu):
     def report(self, finding: Finding) -> None:
         self.findings.add(finding)
 
-    def trial(self, launch: Launch) -> Findings:
-        self.findings = Findings()
-        self.execute(launch, Memory())
-        return self.findings
+
+def _run_apart(launch: Launch, options: Options, memory: Memory) -> Findings:
+    gpu = Apart(options)
+    gpu.execute(launch, memory)
+    return gpu.findings
 
 
 class ForCpuTensors(VirtualGpu):
@@ -116,10 +146,10 @@ class ForCpuTensors(VirtualGpu):
 
     _is_launching = False
 
-    def submit(self, launch: Launch) -> None:
+    def submit(self, launch: Launch, *more: Any, **options: Any) -> None:
         self._is_launching = True
         try:
-            super().submit(launch)
+            super().submit(launch, *more, **options)
         finally:
             self._is_launching = False
         self._tell()

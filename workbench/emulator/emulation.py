@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import as_integer, require_choice
 from workbench.emulator.findings import Finding, Findings, as_html, checked_kinds
@@ -19,27 +20,33 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
 
+    from workbench.emulator.counts.record import Record
+
+_FOR_CPU_TENSORS = Options(fakes_cuda=False, poisons=False)
 _COLUMNS = (
     *("kernel", "programs", "bytes_read", "bytes_written", "unique_bytes", "sectors"),
     *("load_instructions", "flops", "occupancy", "limited_by", "registers", "spill_bytes"),
-    *("programs_run", "grid", "config"),
+    *("programs_run", "grid", "config", "configs_run", "configs"),
 )
 
 
 def emulate(
     target: str = "sm_90",
     *,
-    configs: str = "first",
+    configs: str = "cover",
     programs: int | None = None,
     waive: str | Iterable[str] = (),
+    seed: int = 0,
 ) -> Emulation:
     """A GPU for a `with` block: "cuda" tensors lie in CPU memory, and Triton kernels run on them.
 
     target: what the code sees, and what kernels are compiled for.
-    configs: "all" also runs an autotuner's other configurations, and holds them against its first.
+    configs: which of an autotuned kernel's configurations run. "cover" takes enough of them to try
+        each value of each key that changes its code; the others are "first" and "all".
     programs: run only this many programs of a larger launch, from its first to its last. The
         checks then cover those, and the values are not whole.
     waive: the kinds of finding to leave out, for kernels that mean it.
+    seed: decides the second order in which a launch runs, where its order could matter.
     """
     require_choice("configs", configs, CONFIGS)
     if programs is not None:
@@ -48,9 +55,9 @@ def emulate(
             raise ValueError(
                 f"programs = {programs} leaves no room for the first and the last; pass 2 or more."
             )
-        if configs == "all":
-            raise ValueError("configs = 'all' compares whole outputs; leave out programs=.")
-    return Emulation(Options(find_target(target), configs, programs, checked_kinds(waive)))
+    if (seed := as_integer("seed", seed)) < 0:
+        raise ValueError(f"seed = {seed} is negative; pass 0 or more.")
+    return Emulation(Options(find_target(target), configs, programs, checked_kinds(waive), seed))
 
 
 class Emulation:
@@ -78,9 +85,21 @@ class Emulation:
         return frame.reindex(columns=[*_COLUMNS, *by_unit])
 
     @property
+    def configs_run(self) -> tuple[int, int]:
+        """How many configurations of the autotuned kernels have run, and how many they have."""
+        return count_configs(self._gpu.records)
+
+    @property
     def whole(self) -> bool:
         """False if `programs=` has left some program out, so that outputs are partly unwritten."""
         return all(record.is_whole for record in self._gpu.records)
+
+    def forget(self) -> Findings:
+        """Take away the findings so far. Autotuned kernels then have their trials again."""
+        found = Findings(self.findings)
+        self.findings.clear()
+        self._gpu.covers.clear()
+        return found
 
     def assert_ok(self) -> None:
         """Raise an AssertionError if any finding is an error."""
@@ -102,6 +121,8 @@ class Emulation:
             f"Emulated {self.target}: {launches:,} launch{'es' * (launches != 1)}, "
             f"{findings or 'no'} finding{'s' * (findings != 1)}."
         ]
+        if (configs := self.configs_run)[1]:
+            lines.append("{:,} of {:,} autotuned configurations ran.".format(*configs))
         if not self.whole:
             lines.append(
                 f"Only {self._gpu.options.programs:,} programs of each larger launch ran: the "
@@ -118,7 +139,7 @@ class Emulation:
 
 @contextmanager
 def emulating_cpu_launches(
-    waive: str | Iterable[str] = (), *, poisoning: bool = False
+    waive: str | Iterable[str] = (), *, poisoning: bool = False, **options: Any
 ) -> Iterator[None]:
     """Run the Triton launches whose tensors are all on the CPU, on the default target.
 
@@ -131,10 +152,17 @@ def emulating_cpu_launches(
         return
     from workbench.emulator.device import ForCpuTensors
 
-    if isinstance(outer := current_device.get(), ForCpuTensors):
-        waived, poisoning = waived + outer.options.waive, poisoning or outer.options.poisons
-    with ForCpuTensors(Options(waive=waived, fakes_cuda=False, poisons=poisoning)):
+    outer = current_device.get()
+    base = outer.options if isinstance(outer, ForCpuTensors) else _FOR_CPU_TENSORS
+    waived, poisoning = waived + base.waive, poisoning or base.poisons
+    with ForCpuTensors(replace(base, waive=waived, poisons=poisoning, **options)):
         yield
+
+
+def count_configs(records: Iterable[Record]) -> tuple[int, int]:
+    """How many configurations of these launches' autotuned kernels run, and how many they have."""
+    coverages = {record.coverage for record in records if record.coverage}
+    return sum(each.run for each in coverages), sum(each.total for each in coverages)
 
 
 def current_options() -> Options | None:

@@ -10,10 +10,10 @@ from workbench.arguments import require_choice
 from workbench.notebook_host import shell
 
 ERRORS = (
-    *("out_of_bounds", "race", "uninitialized", "int32_overflow", "undefined"),
+    *("out_of_bounds", "race", "uninitialized", "int32_overflow", "undefined", "false_hint"),
     *("autotune_in_place", "config_mismatch", "cannot_launch"),
 )
-WARNINGS = ("outside_view", "masked_value", "tf32")
+WARNINGS = ("outside_view", "masked_value", "tf32", "order_dependent", "undefined_cast")
 
 
 class EmulationError(RuntimeError):
@@ -31,10 +31,17 @@ class Finding:
     argument: str | None
     message: str
     count: int = 1
+    severity: str = ""
+    """It is "error" or "warning". Unless it is given, the kind decides."""
+
+    def __post_init__(self) -> None:
+        if not self.severity:
+            object.__setattr__(self, "severity", "error" if self.kind in ERRORS else "warning")
 
     @property
-    def severity(self) -> str:
-        return "error" if self.kind in ERRORS else "warning"
+    def identity(self) -> tuple[object, ...]:
+        """What two findings share if they are cases of one fault."""
+        return self.kind, self.kernel, self.file, self.line, self.argument, self.severity
 
     def __repr__(self) -> str:
         more = f" ({self.count:,} times)" if self.count > 1 else ""
@@ -51,7 +58,7 @@ class Findings(list[Finding]):
 
     def add(self, finding: Finding) -> None:
         for index, known in enumerate(self):
-            if replace(known, message=finding.message, count=finding.count) == finding:
+            if known.identity == finding.identity:
                 self[index] = replace(known, count=known.count + finding.count)
                 return
         self.append(finding)

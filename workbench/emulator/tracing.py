@@ -21,8 +21,8 @@ from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.options import Options
 from workbench.tensors import storage_of, tensor_behind, tensors_in
-from workbench.triton_support.launch import Launch
-from workbench.triton_support.targets import Target
+from workbench.triton_support.launch import Launch, Tuning
+from workbench.triton_support.targets import CompileError, Target
 
 
 def _names(words: str) -> set[str]:
@@ -80,7 +80,20 @@ class _Tracing(Apart):
     def new_cuda(self, poisoning: Poisoning | None) -> FakeCuda:
         return self._cuda
 
-    def submit(self, launch: Launch) -> None:
+    def tune(self, tuning: Tuning) -> Launch:
+        """Take the first configuration that compiles, even if it cannot launch."""
+        *others, last = tuning.configs
+        for config in others:
+            try:
+                self.submit(launch := tuning.prepare(config))
+                return launch
+            except CompileError as error:
+                if not tuning.rules_out(error):
+                    raise
+        self.submit(launch := tuning.prepare(last))
+        return launch
+
+    def submit(self, launch: Launch, *_: Any, **__: Any) -> None:
         warn_if_imported_for_another_gpu(self.cuda, launch.kernel.module)
         _ = launch.compiled  # An autotuner learns here whether its configuration compiles.
         self.launches.append(launch)

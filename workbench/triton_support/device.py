@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.triton_support.targets import Target
 
 if TYPE_CHECKING:
-    from workbench.triton_support.launch import Launch
+    from workbench.triton_support.launch import Launch, Tuning
 
 
 class Device:
@@ -23,7 +23,11 @@ class Device:
         """The state of the fake `torch.cuda` that describes it, if there is one."""
 
     def submit(self, launch: "Launch") -> None:
-        raise RuntimeError(f"{launch.kernel.name} was launched while a kernel was being compiled.")
+        raise NotImplementedError
+
+    def tune(self, tuning: "Tuning") -> "Launch":
+        """Choose a configuration of an autotuned kernel, and submit its launch."""
+        raise NotImplementedError
 
     def note_query(self) -> None:
         """Is called whenever code asks what GPU this is."""

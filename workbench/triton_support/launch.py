@@ -1,7 +1,8 @@
 """One launch of a Triton kernel, taken before it reaches a driver."""
 
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,40 +16,33 @@ from workbench.triton_support.occupancy import why_it_cannot_launch
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import CompileError, Target
 
-_DESCRIPTOR_BYTES = 128
-
-
-class CannotLaunchError(Exception):
-    """Makes an autotuner go on to its next configuration."""
-
 
 @dataclass
 class Tuning:
-    """What an autotuner would do around a launch."""
+    """An autotuned kernel with one call's arguments."""
 
-    config: Any
-    others: list[Any]
-    """The configurations that it has left to try."""
+    configs: list[Any]
+    """Those that its tuner would try, or the one that it has already chosen."""
+    key: Hashable
+    """It tunes again for each new value of this."""
+    parameters: Collection[str]
     prepare: Callable[[Any], "Launch"]
     """Takes a configuration through the hooks and heuristics, and returns its launch."""
     protected: list[str] | None
     """The arguments that it puts back between trials. None if no trial can harm any."""
 
-    def prepare_if_valid(self, config: Any) -> "Launch | None":
-        """None for a configuration that the tuner would rule out, since it does not compile."""
-        try:
-            launch = self.prepare(config)
-            launch.kernel.ir("pointers")
-        except CompileError as error:
-            if rules_out(error):
-                return None
-            raise
-        return launch
+    def choices(self, config: Any) -> set[tuple[str, str]]:
+        """The keys of a configuration that change what the kernel does, with their values.
 
+        `num_warps` decides which thread holds each element. The other options only schedule.
+        """
+        own = {(name, repr(x)) for name, x in config.kwargs.items() if name in self.parameters}
+        return own | {("num_warps", repr(config.num_warps))}
 
-def rules_out(error: CompileError) -> bool:
-    """Whether an autotuner would take it for a configuration that does not suit, and go on."""
-    return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
+    @staticmethod
+    def rules_out(error: CompileError) -> bool:
+        """Whether a tuner would take it for a configuration that does not suit, and go on."""
+        return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
 
 
 @dataclass
@@ -57,30 +51,30 @@ class Launch:
     arguments: dict[str, Any]
     grid: tuple[int, int, int] = (0, 1, 1)
     tuning: Tuning | None = None
-
-    @property
-    def config(self) -> str | None:
-        return None if self.tuning is None else str(self.tuning.config)
+    config: Any = None
 
     def other_configs(self) -> list["Launch"]:
         """The launches of the autotuner's other configurations, where they compile."""
         launches: list[Launch] = []
-        for config in self.tuning.others if self.tuning else ():
-            with suppress(CompileError):
-                _ = (launch := self.tuning.prepare(config)).compiled  # type: ignore[union-attr]
-                launches.append(launch)
+        for config in self.tuning.configs if self.tuning else ():
+            if self.tuning and config is not self.config:
+                with suppress(CompileError):
+                    _ = (launch := self.tuning.prepare(config)).compiled
+                    launches.append(launch)
         return launches
 
-    def obstacles(self, *, compiling: bool = True) -> list[str]:
-        """Why the target would refuse it. Its needs of memory are known only by `compiling`."""
-        reasons = why_it_cannot_launch(self.target, self.threads, self.grid)
-        if reasons or not compiling:
+    def obstacles(self) -> list[str]:
+        """Why the target would refuse it."""
+        if reasons := why_it_cannot_launch(self.target, self.threads, self.grid):
             return reasons
-        needs = self.compiled.metadata
-        tensor_memory = getattr(needs, "tmem_size", 0) or 0
-        return why_it_cannot_launch(
-            self.target, self.threads, self.grid, needs.shared, tensor_memory
-        )
+        needs = self.compiled.metadata  # Warp specialization adds warps.
+        threads, columns = needs.num_warps * self.target.warp_size, getattr(needs, "tmem_size", 0)
+        reasons = why_it_cannot_launch(self.target, threads, self.grid, needs.shared, columns or 0)
+        if self.kernel.options.launch_cooperative_grid:
+            room = self.kernel.occupancy.programs * self.target.multiprocessors
+            if (programs := math.prod(self.grid)) > room:
+                reasons.append(f"a cooperative grid of {programs} is past the {room} that fit")
+        return reasons
 
     @property
     def target(self) -> Target:
@@ -127,9 +121,10 @@ class Launch:
         ).compiled
 
     def require_allocator(self) -> None:
-        """Raise as Triton does where a kernel needs scratch and `set_allocator` was not called."""
-        if self.kernel.makes_descriptors:
-            _allocation._allocator.get()(_DESCRIPTOR_BYTES, _DESCRIPTOR_BYTES, 0)
+        """Ask `triton.set_allocator`'s function for the grid's scratch memory, as Triton does."""
+        needs = self.compiled.metadata
+        if size := getattr(needs, "global_scratch_size", 0) * math.prod(self.grid):
+            _allocation._allocator.get()(size * needs.num_ctas, needs.global_scratch_align, 0)
 
     def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
         """Each argument's name, its path as Triton counts it, and its value."""

@@ -4,8 +4,8 @@ Triton is patched only while a device is attached, and a device holds only for i
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from dataclasses import replace as changed
 from types import SimpleNamespace
@@ -22,11 +22,9 @@ from workbench.tensors import tensor_behind
 from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.driver import made_current
 from workbench.triton_support.launch import (
-    CannotLaunchError,
     Launch,
     Tuning,
     checked_grid,
-    rules_out,
 )
 from workbench.triton_support.specialization import specialize
 from workbench.triton_support.targets import CompileError
@@ -46,6 +44,17 @@ def attached(device: Device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _as_tritons_error() -> Iterator[None]:
+    """A launch raises what it would on a card. Our explanation becomes a note on that."""
+    try:
+        yield
+    except CompileError as error:
+        own = error.__cause__ or error
+        own.add_note(str(error).replace(str(own).strip(), "", 1).replace(" \n", " "))
+        raise own from own.__cause__
+
+
 def _devices(value: Any) -> set[str]:
     if isinstance(value, tuple):
         return set().union(*map(_devices, value))
@@ -59,7 +68,8 @@ def _patch(undo: ExitStack) -> None:
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             device = current_device.get()
             if device and (device.is_visible or _devices((*args, *kwargs.values())) == {"cpu"}):
-                return diverted(device, kernel, *args, **kwargs)
+                with nullcontext() if device.traces else _as_tritons_error():
+                    return diverted(device, kernel, *args, **kwargs)
             return usual(kernel, *args, **kwargs)
 
         replace(undo, kind, "run", run)
@@ -90,7 +100,7 @@ def _launch(device: Device, kernel: Any, /, *args: Any, grid: Any, warmup: bool,
 
 
 def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Launch an autotuned kernel untimed: its tuned configuration, or else the first that works.
+    """Launch an autotuned kernel untimed, in the configuration that the device chooses.
 
     Copies of the tuner do the work, so that it still tunes at its first real launch.
     """
@@ -101,34 +111,27 @@ def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     trial.pre_hook = lambda *_, **__: None
     trial._bench = lambda *_, config, **__: candidates.append(config) or [0.0]  # type: ignore[func-returns-value]
     _tune_and_launch(trial, *args, **kwargs)
-    remaining = candidates or [trial.best_config]
-    has_trials = len(remaining) > 1 and not (
+    configs = candidates or [trial.best_config]
+    has_trials = len(configs) > 1 and not (
         tuner.user_defined_pre_hook or tuner.user_defined_post_hook
     )
-    protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
 
-    def prepare(config: Any, others: Sequence[Any] = ()) -> Launch:
+    def prepare(config: Any) -> Launch:
         single = copy.copy(tuner)
         single.configs = [config]
         with attached(device):  # `wb.inspect` asks for the others after its block has ended.
             launch: Launch = _tune_and_launch(single, *args, **kwargs | {"warmup": True}).launch
-        launch.tuning = Tuning(config, list(others), prepare, protected)
+        launch.tuning, launch.config = tuning, config
         if not kwargs["warmup"]:
             launch.grid = checked_grid(kwargs["grid"], launch.arguments)
         return launch
 
-    while True:
-        tuner.best_config = remaining.pop(0)
-        try:
-            launch = prepare(tuner.best_config, remaining)
-            if not kwargs["warmup"]:
-                device.submit(launch)
-            return _Handle(launch, device)
-        except CannotLaunchError:
-            continue
-        except CompileError as error:
-            if not (remaining and rules_out(error)):
-                raise
+    protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
+    key = frozenset(trial.cache.keys() - tuner.cache.keys())
+    tuning = Tuning(configs, key, tuner.arg_names, prepare, protected)
+    launch = prepare(configs[0]) if kwargs["warmup"] else device.tune(tuning)
+    tuner.best_config = launch.config
+    return _Handle(launch, device)
 
 
 @dataclass

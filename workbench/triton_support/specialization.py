@@ -1,5 +1,7 @@
-"""A kernel as Triton specializes it for some arguments, compiled as far as it is needed."""
+"""A kernel as Triton specializes it for some arguments, and what the compiler makes of it."""
 
+import copy
+import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -53,9 +55,17 @@ class Specialization:
 
     @cached_property
     def compiled(self) -> Any:
-        """Triton's `CompiledKernel`, down to the binary."""
+        """Triton's `CompiledKernel`, down to the binary. Triton keeps it on disk.
+
+        Its key there leaves out the names of files, which findings need, and does not follow a
+        helper that a notebook defines anew. So both are added.
+        """
         with self._compiling():
-            return triton.compile(self.source, gpu_target(self.target), vars(self.options))
+            used = _dependencies(self.source.fn, {}).values()
+            text = repr([self.source.hash(), *map(_described, used)])
+            source = copy.copy(self.source)
+            source.hash = hashlib.sha256(text.encode()).hexdigest
+            return triton.compile(source, gpu_target(self.target), vars(self.options))
 
     @property
     def threads(self) -> int:
@@ -68,25 +78,23 @@ class Specialization:
 
     @property
     def uses_descriptors(self) -> bool:
-        return _DESCRIPTOR in self._front_end[1]
-
-    @property
-    def makes_descriptors(self) -> bool:
-        """Whether the GPU would build tensor descriptors, for which it needs scratch memory."""
-        return "tt.make_tensor_descriptor" in self._front_end[1]
+        return _DESCRIPTOR in self.compiled.asm["ttir"]
 
     def ir(self, stage: Stage) -> str:
         """The kernel's IR in MLIR's generic form."""
-        if stage == "pointers":
-            return self._front_end[0]
+        module, context = self._parsed(self.compiled.asm["ttgir" if stage == "ttgir" else "ttir"])
+        manager, target = ir.pass_manager(context), self.target
+        if stage in ("pointers", "coalesced") and self.uses_descriptors:
+            passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+            passes.common.add_canonicalizer(manager)
+            passes.common.add_cse(manager)
+        if stage == "coalesced":
+            name, warps = f"{target.backend}:{target.arch}", self.options.num_warps
+            passes.ttir.add_convert_to_ttgpuir(manager, name, warps, target.warp_size, 1)
+            passes.ttgpuir.add_coalesce(manager)
         with self._compiling():
-            if stage == "ttgir":
-                return _generic_form(*self._parsed(self.compiled.asm["ttgir"]))
-            module, context = self._module()
-            if stage == "coalesced":
-                _rewrite_descriptors(module, context)
-                self._coalesce(module, context)
-            return _generic_form(module, context)
+            manager.run(module, stage)
+        return _generic_form(module, context)
 
     def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
         """The same, if some arguments were multiples of 16 and others were 1."""
@@ -104,67 +112,23 @@ class Specialization:
         """Registers a thread, and spilled bytes."""
         return read_usage(self.compiled)
 
-    @cached_property
-    def _front_end(self) -> tuple[str, str]:
-        """The stage "pointers", and the plain text of the stage before it."""
-        with self._compiling():
-            module, context = self._module()
-            before = _rewrite_descriptors(module, context)
-            return _generic_form(module, context), before
-
-    def _context(self) -> Any:
+    def _parsed(self, text: str) -> tuple[Any, Any]:
         context = ir.context()
         ir.load_dialects(context)
         _backend(self.target).load_dialects(context)
-        return context
-
-    def _module(self) -> tuple[Any, Any]:
-        backend, context = _backend(self.target), self._context()
-        hooks = backend.get_codegen_implementation(self.options)
-        module = self.source.make_ir(
-            gpu_target(self.target), self.options, hooks, backend.get_module_map(), context
-        )
-        stages: dict[str, Any] = {}
-        backend.add_stages(stages, self.options, self.source.language)
-        return stages["ttir"](module, {}), context
-
-    def _parsed(self, text: str) -> tuple[Any, Any]:
-        context = self._context()
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             return ir.parse_mlir_module(file.name, context), context
-
-    def _coalesce(self, module: Any, context: Any) -> None:
-        manager, target = ir.pass_manager(context), self.target
-        name = f"{target.backend}:{target.arch}"
-        passes.ttir.add_convert_to_ttgpuir(
-            manager, name, self.options.num_warps, target.warp_size, 1
-        )
-        passes.ttgpuir.add_coalesce(manager)
-        manager.run(module, "coalesce")
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
         try:
             with describing(self.target):  # `tl.target_info` asks the driver.
                 yield
-        except CompileError:
-            raise
         except Exception as error:
             message = f"{self.name} does not compile for {self.target.name}: {_reasons(error)}"
             raise CompileError(message) from error
-
-
-def _rewrite_descriptors(module: Any, context: Any) -> str:
-    """Returns the module's text from before."""
-    if _DESCRIPTOR in (text := str(module.str_nodebug())):
-        manager = ir.pass_manager(context)
-        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-        passes.common.add_canonicalizer(manager)
-        passes.common.add_cse(manager)
-        manager.run(module, "rewrite_descriptors")
-    return text
 
 
 def _generic_form(module: Any, context: Any) -> str:
@@ -233,6 +197,12 @@ def _dependencies(function: Any, found: dict[int, object]) -> dict[int, object]:
     return found
 
 
+def _described(dependency: Any) -> object:
+    if not isinstance(dependency, JITCallable):
+        return dependency
+    return dependency.fn.__code__.co_filename, dependency.starting_line_number
+
+
 def _source_type(kernel: Any) -> Any:
     if not kernel.is_gluon():
         return ASTSource
@@ -255,5 +225,5 @@ def _reasons(error: BaseException) -> str:
         if (reason := str(cause).strip()) not in reasons:
             reasons = f"{reasons}\n{reason}".lstrip()
     if "PassManager" in reasons:
-        reasons += ". One of Triton's passes failed, and wrote why to standard error."
+        reasons += "\nOne of Triton's passes failed, and wrote why to standard error."
     return reasons

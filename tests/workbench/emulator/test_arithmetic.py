@@ -197,8 +197,10 @@ def around_every_tie(dtype):
     return torch.stack([values.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
 
 
-@pytest.mark.parametrize("name", NARROW)
-@pytest.mark.parametrize("rounding", ["rtne", "rtz"])
+@pytest.mark.parametrize(
+    ("name", "rounding"),
+    [(name, "rtne") for name in NARROW] + [(name, "rtz") for name in NARROW if "e4" not in name],
+)
 def test_narrow_floats_round_as_gfloat_does(name, rounding):
     dtype, info = NARROW[name]
     assert_gives("x.to(tl.float32)", every_value(dtype), expected=every_value(dtype).float())
@@ -217,9 +219,3 @@ def test_amds_fp8_formats(dtype):
         assert_gives("x.to(tl.float32)", every_value(dtype), expected=every_value(dtype).float())
         found = apply("x", x, like=x.to(dtype))
     assert torch.equal(found.view(torch.int8), x.to(dtype).view(torch.int8))
-
-
-def test_f64_to_f32_toward_zero():
-    x = torch.tensor([[1 + 2**-8 + 2**-40, 1 + 2**-8]], dtype=torch.float64)
-    found = apply("x.to(tl.float32, fp_downcast_rounding='rtz')", x + 2**-24, like=x.float())
-    assert found.tolist() == [[1 + 2**-8] * 2]

@@ -169,7 +169,7 @@ def test_two_locks_for_one_cell():
         locked[(8,)](zeros(2, dtype=torch.int32), zeros(1), locks)
 
     assert not found(launch, 1)
-    assert {finding.kind for finding in found(launch, 2)} == {"race"}
+    assert {finding.kind for finding in found(launch, 2).errors} == {"race"}
 
 
 @triton.jit
@@ -396,7 +396,8 @@ def test_a_configuration_that_gives_other_values():
     )
     assert "out_ptr[32] from 1 to 0" in finding.message
     assert out.eq(1).all()
-    assert not found(launch, 32)
+    assert found(launch, 32) == [finding]
+    assert not found(launch, 32, configs="first")
     assert not found(launch, 64, configs="all")
 
 

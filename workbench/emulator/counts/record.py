@@ -1,19 +1,28 @@
-"""What is kept of a launch. What needs the whole compiler is worked out on demand."""
+"""What is kept of a launch. What needs the machine code is worked out on demand."""
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.emulator.counts.warps import count_by_warp
+from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.findings import Finding
 from workbench.emulator.memory.state import LaunchState
 from workbench.emulator.memory.traffic import Traffic
 from workbench.emulator.operations import flops_of
 from workbench.triton_support.launch import Launch
 from workbench.triton_support.specialization import Specialization
-from workbench.triton_support.targets import CompileError
+
+
+class Coverage(NamedTuple):
+    """How many configurations of an autotuned kernel are run, for one specialization of it."""
+
+    key: Hashable
+    run: int
+    total: int
 
 
 @dataclass
@@ -28,6 +37,8 @@ class Record:
     """The operations that each arithmetic unit has done."""
     traffic: Traffic
     findings: tuple[Finding, ...]
+    coverage: Coverage | None = None
+    is_shuffled: bool = False
 
     @classmethod
     def of(cls, launch: Launch, state: LaunchState) -> "Record":
@@ -37,7 +48,13 @@ class Record:
                 for unit, amount in flops_of(op, state.target, state.warps).items():
                     flops[unit] += programs * amount
         counts = state.programs_run, dict(+flops), state.traffic
-        return cls(launch.kernel, launch.grid, launch.config, *counts, tuple(state.findings))
+        return cls(
+            launch.kernel,
+            launch.grid,
+            launch.config and str(launch.config),
+            *counts,
+            tuple(state.findings),
+        )
 
     @property
     def target(self) -> str:
@@ -51,6 +68,21 @@ class Record:
     def is_whole(self) -> bool:
         return self.programs_run == self.programs
 
+    @property
+    def alternatives(self) -> int:
+        """How many values of `Options.alternative` it takes to run this launch in every way."""
+        orders = 2 if prepared(self.kernel).order_matters else 1
+        return max(orders, self.coverage.run if self.coverage else 1)
+
+    @property
+    def variation(self) -> str | None:
+        """In words, which of its alternatives this launch was, if it has any."""
+        ways = [f"the configuration ({self.config})"] * bool(
+            self.coverage and self.coverage.run > 1
+        )
+        ways += ["another order of programs, atomics or reduced elements"] * self.is_shuffled
+        return f"{self.kernel.name} with {' and '.join(ways)}" if ways else None
+
     @cached_property
     def columns(self) -> dict[str, Any]:
         """The launch's row in `Emulation.launches`."""
@@ -60,23 +92,16 @@ class Record:
             "programs_run": self.programs_run,
             "grid": self.grid,
             "config": self.config,
+            "configs_run": self.coverage and self.coverage.run,
+            "configs": self.coverage and self.coverage.total,
             "bytes_read": self.traffic.bytes_read,
             "bytes_written": self.traffic.bytes_written,
             "unique_bytes": self.traffic.unique_bytes,
             "flops": sum(self.flops.values()),
             **{f"flops_{unit}": amount for unit, amount in self.flops.items()},
-            **self._compiled_columns(),
-        }
-
-    def _compiled_columns(self) -> dict[str, Any]:
-        try:
-            registers, spill_bytes = self.kernel.usage
-        except CompileError:  # Its later passes may refuse what its front end has taken.
-            return {}
-        return {
             **count_by_warp(self.kernel, self.traffic)._asdict(),
             "occupancy": self.kernel.occupancy.share,
             "limited_by": self.kernel.occupancy.limited_by,
-            "registers": registers,
-            "spill_bytes": spill_bytes,
+            "registers": self.kernel.usage[0],
+            "spill_bytes": self.kernel.usage[1],
         }

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from workbench.emulator.executor import tainting
@@ -13,7 +14,7 @@ from workbench.emulator.ir import Location, Module, Operation
 from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.native.regions import UPDATE
-from workbench.emulator.operations import role_of
+from workbench.emulator.operations import DEFINITIONS, role_of
 from workbench.triton_support.specialization import Specialization
 
 _BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
@@ -33,6 +34,17 @@ class Kernel:
     memo: dict[str, Any] = field(default_factory=dict)
     """The counts and checks keep here what they work out once."""
 
+    @cached_property
+    def order_matters(self) -> bool:
+        """Whether the result could depend on the order of programs, or of a reduction."""
+        used = {operand for op in self.module.operations for operand in op.operands}
+        if any(x.kind == UPDATE and used.intersection(x.op.results) for x in self.sites.values()):
+            return True
+        known = [
+            (op, DEFINITIONS[op.name]) for op in self.module.operations if op.name in DEFINITIONS
+        ]
+        return any(each.order_matters and each.order_matters(op) for op, each in known)
+
 
 _kernels: weakref.WeakKeyDictionary[Specialization, Kernel] = weakref.WeakKeyDictionary()
 
@@ -43,8 +55,8 @@ def prepared(source: Specialization) -> Kernel:
         if source.is_gluon:
             raise EmulationError(f"{location}: {source.name} is a Gluon kernel, which has no TTIR.")
         module = read(source, "pointers")
-        function = lower(module)
-        tainting.instrument(function)
+        function = lower(module, source)
+        tainting.instrument(function, source)
         sites = _find_sites(module, function)
         if source.target.has_tma and source.uses_descriptors:
             _mark_descriptors(sites, read(source, "ttir"))

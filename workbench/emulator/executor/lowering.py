@@ -1,6 +1,7 @@
 """Turn TTIR's loops, branches and calls into basic blocks, and its other operations into steps."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,15 +13,16 @@ from workbench.emulator.executor.scheduler import Combiner, DeadlockError, Group
 from workbench.emulator.ir import Block, Location, Module, Operation
 from workbench.emulator.ir.values import DTYPES, Array, as_unsigned
 from workbench.emulator.operations import DEFINITIONS, UnsupportedError, role_of
+from workbench.triton_support.specialization import Specialization
 
 _POLLS_BEFORE_A_TIMEOUT = 1000
 
 
-def lower(module: Module) -> Function:
-    return _Lowering(module.functions, count(-1, -1)).function(module.entry.regions[0])
+def lower(module: Module, kernel: Specialization) -> Function:
+    return _Lowering(kernel, module.functions, count(-1, -1)).function(module.entry.regions[0])
 
 
-def _step(op: Operation, bodies: list[Combiner]) -> Step:
+def _step(op: Operation, kernel: Specialization, bodies: list[Combiner]) -> Step:
     if op.name not in DEFINITIONS:
         return _refusal(op, op.name)
     for kind in (*op.operand_types, *op.result_types):
@@ -28,7 +30,7 @@ def _step(op: Operation, bodies: list[Combiner]) -> Step:
             return _refusal(op, f"{op.name} on the type {kind.element}")
     definition = DEFINITIONS[op.name]
     try:
-        run = definition.build(op, *bodies)
+        run = definition.build(op, kernel, *bodies)
     except UnsupportedError as what:
         return _refusal(op, str(what))
     captured = [value for body in bodies for value in body.captured]
@@ -47,8 +49,10 @@ def _refusal(op: Operation, what: str) -> Step:
 class _Lowering:
     """`fresh` numbers the values that TTIR has no name for."""
 
-    def __init__(self, functions: Mapping[str, Operation], fresh: Iterator[int]) -> None:
-        self._functions, self._fresh = functions, fresh
+    def __init__(
+        self, kernel: Specialization, functions: Mapping[str, Operation], fresh: Iterator[int]
+    ) -> None:
+        self._kernel, self._functions, self._fresh = kernel, functions, fresh
         self._blocks: list[BasicBlock] = []
         self._open_whiles = 0
 
@@ -113,8 +117,9 @@ class _Lowering:
                 control[operation.name](operation)
                 continue
             regions = operation.regions if operation.name in DEFINITIONS else []
-            bodies = [_Lowering(self._functions, self._fresh).function(each) for each in regions]
-            self._blocks[-1].steps.append(_step(operation, list(map(Combiner, bodies))))
+            inner = partial(_Lowering, self._kernel, self._functions, self._fresh)
+            bodies = [Combiner(inner().function(each)) for each in regions]
+            self._blocks[-1].steps.append(_step(operation, self._kernel, bodies))
         return block.operations[-1]
 
     def _if(self, operation: Operation) -> None:
@@ -194,7 +199,7 @@ class _Lowering:
 
         nothing = self._emit(lambda value: np.zeros(value.shape, bool), expected)
         self._enter(top, [nothing, self._emit(lambda: np.zeros(1, int))])
-        look = DEFINITIONS[operation.name].build(operation)
+        look = DEFINITIONS[operation.name].build(operation, self._kernel)
         top.steps.append(Step(look, [pointers], [shown], effect=True))
         matched = self._emit(lambda old, x, y: old | (x == y), matched, shown, expected)
         self._branch(

@@ -2,13 +2,15 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from workbench.emulator.executor.kernel import prepared
+from workbench.emulator.executor.orders import Order
 from workbench.emulator.executor.scheduler import PATIENCE, DeadlockError, Group, Scheduler
 from workbench.emulator.findings import Findings
 from workbench.emulator.ir import Type
@@ -18,14 +20,14 @@ from workbench.emulator.memory.ordering import Ordering
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.state import LaunchState
+from workbench.emulator.options import Options
 from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
 
 
-def run(launch: Launch, sample: int | None, memory: Memory, findings: Findings) -> LaunchState:
-    """Run all the programs, or `sample` of them from the first to the last."""
+def run(launch: Launch, options: Options, memory: Memory, findings: Findings) -> LaunchState:
     kernel, total, target = prepared(launch.kernel), math.prod(launch.grid), launch.target
-    count, first = min(total, sample or total), kernel.function.blocks[0]
+    count, first = min(total, options.programs or total), kernel.function.blocks[0]
     state = LaunchState(
         launch.kernel.name,
         launch.grid,
@@ -35,17 +37,20 @@ def run(launch: Launch, sample: int | None, memory: Memory, findings: Findings) 
         memory,
         Ordering(total),
         findings,
+        options.models_adders,
+        np.random.default_rng(options.seed) if options.shuffles else None,
     )
     # Programs that wait for each other must not outnumber those that the GPU holds at once.
-    batch = min(kernel.batch, target.multiprocessors) if kernel.function.polls else kernel.batch
-    resident = target.multiprocessors * max(target.threads_per_multiprocessor // launch.threads, 1)
+    waits = kernel.function.polls
+    each = launch.kernel.occupancy.programs if waits else target.programs_per_multiprocessor
+    resident = target.multiprocessors * max(each, 1)
+    batch = min(kernel.batch, target.multiprocessors) if waits else kernel.batch
+    order = Order(total, count, batch, resident, state.random)
 
-    def batches(arguments: dict[int, Array]) -> Iterator[Group]:
-        for start in range(0, count, batch):
-            programs = np.arange(start, min(start + batch, count))
-            if count < total:
-                programs = np.array([i * (total - 1) // (count - 1) for i in programs.tolist()])
-            yield Group(state, programs, {}, first, dict(arguments))
+    def start(arguments: dict[int, Array], room: int) -> Group | None:
+        if not order.has_more:
+            return None
+        return Group(state, order.take(room if waits else batch), {}, first, dict(arguments))
 
     def finish(group: Group) -> None:
         state.programs_run += len(group.programs)
@@ -57,12 +62,12 @@ def run(launch: Launch, sample: int | None, memory: Memory, findings: Findings) 
             _argument(*pair, kind, position, state.memory) for position, (pair, kind) in named
         ]
         state.memory.prepare(kernel.sites.values())
-        pending = batches(dict(zip(first.parameters, arguments, strict=True)))
+        values = dict(zip(first.parameters, arguments, strict=True))
         try:
-            Scheduler(finish).run(pending, resident)
+            Scheduler(finish).run(partial(start, values), resident)
         except DeadlockError as stuck:
             if count == total:  # In a sample, they may be waiting for programs that were left out.
-                raise state.error(stuck.location, _never_ends(stuck, state, pending)) from None
+                raise state.error(stuck.location, _never_ends(stuck, state, order)) from None
             state.stopped_at = stuck.location
     return state
 
@@ -80,12 +85,12 @@ def written_arguments(launch: Launch) -> set[str]:
     return arguments_that(launch, lambda site: site.writes)
 
 
-def _never_ends(stuck: DeadlockError, state: LaunchState, pending: Iterator[Group]) -> str:
+def _never_ends(stuck: DeadlockError, state: LaunchState, order: Order) -> str:
     message = (
         f"program {state.coordinates(stuck.programs.min())} waits for ever: nothing that could "
         f"end this loop changes, in {PATIENCE:,} iterations of every program that is running."
     )
-    if next(pending, None):
+    if order.has_more:
         message += " The other programs cannot start, since these fill the GPU."
     return "\n".join([message, *map(repr, state.findings.errors)])
 

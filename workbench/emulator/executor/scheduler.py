@@ -8,7 +8,7 @@ the loop polls, and now and then otherwise. When all have, a round ends. Rounds 
 deadlock.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,14 +50,14 @@ class Scheduler:
         self._states: set[int] = set()
         self._rounds = self._idle_iterations = 0
 
-    def run(self, batches: Iterator[Group], resident: int) -> None:
-        """Run all of `batches`. No more are started while `resident` programs are waiting."""
+    def run(self, start: Callable[[int], Group | None], resident: int) -> None:
+        """Run the groups that `start` gives. It is told for how many programs there is room."""
         while True:
             while self._ready:
                 self._advance(self._hindmost())
-            room = sum(len(group.programs) for group, _ in self._waiting) < resident
+            room = resident - sum(len(group.programs) for group, _ in self._waiting)
             wanted = not self._waiting or self._end_round()
-            if wanted and room and (batch := next(batches, None)):
+            if wanted and room > 0 and (batch := start(room)):
                 self._ready.append(batch)
                 self._note_progress()
             elif not self._waiting:
@@ -188,7 +188,8 @@ class Combiner:
         programs = np.broadcast_to(batch.programs[to_tile], shape).ravel()
         finished: list[Group] = []
         start = Group(batch.launch, programs, {}, first, values, np.arange(len(programs)))
-        Scheduler(finished.append).run(iter([start]), len(programs))
+        pending = iter([start])
+        Scheduler(finished.append).run(lambda _room: next(pending, None), len(programs))
         end = _merged(finished)
         assert end.elements is not None
         order = np.argsort(end.elements)

@@ -22,18 +22,19 @@ from workbench.emulator.memory.taints import OVERFLOW, kind_of
 from workbench.emulator.native.arithmetic import magnitude
 from workbench.emulator.operations import DEFINITIONS
 from workbench.emulator.operations.taint_rules import Taints, Values, worst
+from workbench.triton_support.specialization import Specialization
 
 Cause = Callable[..., Array | None]
 
 
-def instrument(function: Function) -> None:
+def instrument(function: Function, kernel: Specialization) -> None:
     """Give each step the functions that make its result's taint, and that pass on its operands'."""
     steps = [step for block in function.blocks for step in block.steps]
     in_addresses = _values_in_addresses(function, steps)
     for step in steps:
         if step.op:
             step.passes_taint = _rule(step, step.op)
-            step.makes_taint = _cause(step.op, not in_addresses.isdisjoint(step.results))
+            step.makes_taint = _cause(step.op, kernel, not in_addresses.isdisjoint(step.results))
         elif step.results:
             step.passes_taint = lambda _batch, _values, taints: worst(taints)
 
@@ -63,12 +64,12 @@ def _rule(step: Step, op: Operation) -> Callable[..., Any] | None:
     return passes
 
 
-def _cause(op: Operation, is_in_address: bool) -> Cause | None:
+def _cause(op: Operation, kernel: Specialization, is_in_address: bool) -> Cause | None:
     definition, causes = DEFINITIONS[op.name], list[Cause]()
     if definition.exact and is_in_address and op.result_types[0].element == "i32":
         causes.append(partial(_overflow, op, definition.exact))
     if definition.undefined:
-        causes.append(partial(_undefined, op, definition.undefined))
+        causes.append(partial(_undefined, op, partial(definition.undefined, op, kernel)))
     if len(causes) < 2:
         return causes[0] if causes else None
     return lambda *arguments: worst([cause(*arguments) for cause in causes])
@@ -88,5 +89,6 @@ def _overflow(op: Operation, exact: Callable[..., Any], batch: Batch, *xs: Array
 def _undefined(
     op: Operation, find: Callable[..., tuple[Array, str]], batch: Batch, *operands: Array
 ) -> Array | None:
-    bad, message = find(op, *operands)
-    return batch.launch.taints.mark(bad, "undefined", op.location, message) if bad.any() else None
+    bad, message = find(*operands)
+    kind = DEFINITIONS[op.name].undefined_kind
+    return batch.launch.taints.mark(bad, kind, op.location, message) if bad.any() else None

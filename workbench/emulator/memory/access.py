@@ -116,12 +116,14 @@ class Access:
         number, offset = map(int, self._memory.locate(self.pointers[index]))
         return self._memory.regions[number], offset // self._site.width
 
-    def _report(self, kind: str, index: int, what: str, count: int) -> None:
+    def _report(self, kind: str, index: int, what: str, count: int, severity: str = "") -> None:
         program = self._batch.programs[index * self.shape[0] // len(self.pointers)]
         verb = _VERBS[self._site.kind if self._site.writes else LOAD]
         message = f"program {self._launch.coordinates(program)} {verb} {what}"
         argument = self._locate(index)[0].name
-        self._launch.report(kind, self._op.location, argument, message, count * self._sharers)
+        self._launch.report(
+            kind, self._op.location, argument, message, count * self._sharers, severity
+        )
 
     def _report_faults(self, faults: int) -> None:
         width = self._site.width
@@ -153,7 +155,9 @@ class Access:
         if count:
             region, at = self._locate(index)
             what = f"{region.name}[{at}], inside the storage but outside the view that was passed"
-            self._report("outside_view", index, what, int(count))
+            self._report(
+                "outside_view", index, what, int(count), "error" if self._site.writes else ""
+            )
 
     def _check_rows(self) -> None:
         length = self.shape[-1]

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from workbench.emulator.findings import EmulationError, Finding, Findings
 from workbench.emulator.ir import Location, Operation
 from workbench.emulator.ir.values import Array
@@ -25,6 +27,9 @@ class LaunchState:
     memory: Memory
     ordering: Ordering
     findings: Findings
+    models_adders: bool = True
+    random: np.random.Generator | None = None
+    """In the other order, it shuffles whatever a card may take in any order."""
     taints: Causes = field(default_factory=Causes)
     traffic: Traffic = field(default_factory=Traffic)
     racing: set[Site] = field(default_factory=set)
@@ -44,9 +49,15 @@ class LaunchState:
         return int(program) % x, int(program) // x % y, int(program) // (x * y)
 
     def report(
-        self, kind: str, location: Location, argument: str | None, message: str, count: int = 1
+        self,
+        kind: str,
+        location: Location,
+        argument: str | None,
+        message: str,
+        count: int = 1,
+        severity: str = "",
     ) -> None:
-        self.findings.add(Finding(kind, self.kernel, *location, argument, message, count))
+        self.findings.add(Finding(kind, self.kernel, *location, argument, message, count, severity))
 
     def error(self, location: Location, message: str) -> EmulationError:
         return EmulationError(f"{location}: in {self.kernel}, {message}")

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from workbench.emulator.memory.state import Batch
 
 # A taint is its kind's rank, then a number. Where two meet, the larger goes on.
-MASKED, OVERFLOW, UNDEFINED, UNINITIALIZED = range(1, 5)
+CAST, MASKED, OVERFLOW, HINT, UNDEFINED, UNINITIALIZED = range(1, 7)
 _RANKS = {
+    "undefined_cast": CAST,
     "masked_value": MASKED,
     "int32_overflow": OVERFLOW,
+    "false_hint": HINT,
     "undefined": UNDEFINED,
     "uninitialized": UNINITIALIZED,
 }

@@ -1,6 +1,7 @@
 """Loads, stores and atomics. An element that would leave its allocation is reported and skipped."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +13,24 @@ from workbench.emulator.memory.sites import Role
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.native import access as loops
 from workbench.emulator.operations.registry import Builder, Run, UnsupportedError, operation
+from workbench.triton_support.specialization import Specialization
 
 _UNDEFINED_ELEMENTS = "a masked element of a load without other= is undefined"
 
 
 def _access(name: str, **role: bool) -> Callable[[Builder], Builder]:
-    return operation(name, effect=True, taint=None, role=Role(**role))
+    return operation(name, effect=True, taint=None, role=Role(**role), order_matters=_last_one_wins)
+
+
+def _last_one_wins(op: Operation) -> bool:
+    """The other atomics commute. Their order matters only if the value that they return is used."""
+    is_exchange = op.attributes.get("atomic_rmw_op") == str(loops.EXCHANGE)
+    return is_exchange or op.name in ("tt.atomic_cas", "tt.atomic_store")
 
 
 @_access("tt.load", reads=True)
 @_access("tt.atomic_load", reads=True, is_atomic=True)
-def _load(op: Operation) -> Run:
+def _load(op: Operation, _kernel: Specialization) -> Run:
     element = op.result_types[0].element
 
     def run(
@@ -52,7 +60,7 @@ def _load(op: Operation) -> Run:
 
 
 @_access("tt.atomic_poll", reads=True, is_atomic=True)
-def _poll(op: Operation) -> Run:
+def _poll(op: Operation, _kernel: Specialization) -> Run:
     """This is one look. The executor makes the loop around it."""
 
     def run(batch: Batch, pointers: Array) -> Array:
@@ -67,7 +75,7 @@ def _poll(op: Operation) -> Run:
 
 @_access("tt.store", writes=True)
 @_access("tt.atomic_store", writes=True, is_atomic=True)
-def _store(op: Operation) -> Run:
+def _store(op: Operation, _kernel: Specialization) -> Run:
     stores_pointers = op.operand_types[1].element == "ptr"
 
     def run(batch: Batch, pointers: Array, values: Array, mask: Array | None = None) -> None:
@@ -88,8 +96,27 @@ def _check_atomic(
         batch.launch.taints.report(batch, taint, "an atomic", op.location)
 
 
+def _in_any_order(batch: Batch, loop: Callable[..., int]) -> Callable[..., int]:
+    """In the other order, each program takes the elements of its tile backwards."""
+    if batch.launch.random is None:
+        return loop
+
+    def flipped(value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray) and value.size
+        return value.reshape(len(batch.programs), -1)[:, ::-1].flatten() if is_array else value
+
+    def backwards(pointers: Array, mask: Array, regions: Array, *operands: Any) -> int:
+        copies = list(map(flipped, operands))
+        faults = loop(flipped(pointers), flipped(mask), regions, *copies)
+        old = max(i for i, x in enumerate(operands) if isinstance(x, np.ndarray))
+        operands[old][:] = flipped(copies[old])
+        return faults
+
+    return backwards
+
+
 @_access("tt.atomic_rmw", reads=True, writes=True, is_atomic=True)
-def _read_modify_write(op: Operation) -> Run:
+def _read_modify_write(op: Operation, _kernel: Specialization) -> Run:
     kind, element = op.integer("atomic_rmw_op"), op.result_types[0].element
     if not loops.AND <= kind <= loops.EXCHANGE:
         raise UnsupportedError(f"the atomic operation numbered {kind}")
@@ -108,12 +135,12 @@ def _read_modify_write(op: Operation) -> Run:
         values = access.flat(values)
         old = np.zeros_like(values)
         if kind != loops.FADD:
-            access.run(loops.update_integers, view(values), view(old), kind)
+            access.run(_in_any_order(batch, loops.update_integers), view(values), view(old), kind)
         elif element in NARROW:
             access.run(loops.load, old)
             _add_narrow_floats(batch, access, values, old, element)
         else:
-            access.run(loops.add_floats, values, old)
+            access.run(_in_any_order(batch, loops.add_floats), values, old)
         return old.reshape(access.shape)
 
     return run
@@ -138,13 +165,14 @@ def _add_narrow_floats(
 
 
 @_access("tt.atomic_cas", reads=True, writes=True, is_atomic=True)
-def _compare_and_swap(op: Operation) -> Run:
+def _compare_and_swap(op: Operation, _kernel: Specialization) -> Run:
     def run(batch: Batch, pointers: Array, expected: Array, values: Array) -> Array:
         access = Access(op, batch, pointers, None)
         _check_atomic(op, batch, access, None, 1, 2)
         old = np.zeros(access.shape, values.dtype)
         access.run(
-            loops.compare_and_swap, *(access.flat(as_bits(x)) for x in (expected, values, old))
+            _in_any_order(batch, loops.compare_and_swap),
+            *(access.flat(as_bits(x)) for x in (expected, values, old)),
         )
         return old
 

@@ -21,6 +21,7 @@ from workbench.emulator.ir.values import (
 from workbench.emulator.native.arithmetic import fused_multiply_add
 from workbench.emulator.operations.registry import Flops, Run, operation
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
+from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
 
@@ -68,13 +69,13 @@ def each_element(count: int) -> Flops:
 
 def _float(name: str, function: Function, flops: int = 1, *, commutes: bool = False) -> None:
     @operation(name, flops=each_element(flops), ufunc=function if commutes else None)
-    def build(op: Operation) -> Run:
+    def build(op: Operation, _kernel: Specialization) -> Run:
         return on_floats(function, op.result_types[0].element)
 
 
 def _signed(name: str, function: Function, *, commutes: bool = False, **facts: Any) -> None:
     @operation(name, ufunc=function if commutes else None, **facts)
-    def build(op: Operation) -> Run:
+    def build(op: Operation, _kernel: Specialization) -> Run:
         if op.result_types[0].element != "i1":
             return function
         return lambda *operands: function(*map(as_signed, operands)) & 1 != 0
@@ -82,20 +83,20 @@ def _signed(name: str, function: Function, *, commutes: bool = False, **facts: A
 
 def _unsigned(name: str, function: Function, **facts: Any) -> None:
     @operation(name, **facts)
-    def build(op: Operation) -> Run:
+    def build(op: Operation, _kernel: Specialization) -> Run:
         dtype = DTYPES[op.result_types[0].element]
         return lambda x, y: function(as_unsigned(x), as_unsigned(y)).view(dtype)
 
 
 def _bitwise(name: str, function: np.ufunc, **facts: Any) -> None:
-    operation(name, ufunc=function, **facts)(lambda _op: function)
+    operation(name, ufunc=function, **facts)(lambda _op, _kernel: function)
 
 
-def _by_zero(_op: Operation, _x: Array, y: Array) -> tuple[Array, str]:
+def _by_zero(_op: Operation, _kernel: Specialization, _x: Array, y: Array) -> tuple[Array, str]:
     return y == 0, "an integer is divided by zero"
 
 
-def _too_far(_op: Operation, _x: Array, y: Array) -> tuple[Array, str]:
+def _too_far(_op: Operation, _kernel: Specialization, _x: Array, y: Array) -> tuple[Array, str]:
     bits = 8 * y.itemsize
     return as_unsigned(y) >= bits, f"an integer of {bits} bits is shifted by {bits} or more"
 
@@ -177,27 +178,27 @@ _OPPOSITES = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}  # Of the un
 
 
 @operation("math.absf")
-def _magnitude(op: Operation) -> Run:
+def _magnitude(op: Operation, _kernel: Specialization) -> Run:
     if (narrow := NARROW.get(op.result_types[0].element)) is None:
         return np.abs
     return lambda x: x & narrow.magnitude_mask
 
 
 @operation("tt.clampf", flops=each_element(2))
-def _clamp(op: Operation) -> Run:
+def _clamp(op: Operation, _kernel: Specialization) -> Run:
     lower, upper = (np.minimum, np.maximum) if op.integer("propagateNan") else (np.fmin, np.fmax)
     return on_floats(lambda x, low, high: lower(upper(x, low), high), op.result_types[0].element)
 
 
 @operation("arith.cmpi")
-def _compare_integers(op: Operation) -> Run:
+def _compare_integers(op: Operation, _kernel: Specialization) -> Run:
     predicate = op.integer("predicate")
     compare, view = _INTEGER_PREDICATES[predicate], as_unsigned if predicate > 5 else as_signed
     return lambda x, y: compare(view(x), view(y))
 
 
 @operation("arith.cmpf")
-def _compare_floats(op: Operation) -> Run:
+def _compare_floats(op: Operation, _kernel: Specialization) -> Run:
     predicate, element = op.integer("predicate"), op.operand_types[0].element
     compare = _FLOAT_PREDICATES[_OPPOSITES.get(predicate, predicate)]
     if predicate in _OPPOSITES:
@@ -213,7 +214,7 @@ def _selected(_op: Operation, select: Function, values: Values, taints: Taints) 
 
 
 @operation("arith.select", taint=_selected, keeps_overflow=True)
-def _select(op: Operation) -> Run:
+def _select(op: Operation, _kernel: Specialization) -> Run:
     # One condition may choose between two whole tiles.
     axes = len(op.result_types[0].shape) - len(op.operand_types[0].shape)
     to_tile = (..., *[None] * axes)
@@ -221,7 +222,7 @@ def _select(op: Operation) -> Run:
 
 
 @operation("arith.constant", "ub.poison")
-def _constant(op: Operation) -> Run:
+def _constant(op: Operation, _kernel: Specialization) -> Run:
     (kind,) = op.result_types
     text = op.attributes["value"] if op.name == "arith.constant" else "0"
     if text.startswith("0x") and len(text) > 2 + 2 * DTYPES[kind.element].itemsize:

@@ -9,6 +9,7 @@ from workbench.emulator.ir.floats import decode, encode
 from workbench.emulator.ir.values import DTYPES, NARROW, Array, as_signed, as_unsigned
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.triton_support.specialization import Specialization
 
 _TOWARD_ZERO = "0"
 
@@ -25,7 +26,7 @@ def saturated(x: Array, dtype: np.dtype[Any]) -> Array:
 @operation("arith.extui")
 @operation("arith.extsi", keeps_overflow=True)
 @operation("arith.trunci", keeps_overflow=True, exact=lambda x: x)
-def _resize(op: Operation) -> Run:
+def _resize(op: Operation, _kernel: Specialization) -> Run:
     view = as_unsigned if op.name == "arith.extui" else as_signed
     if (element := op.result_types[0].element) == "i1":
         return lambda x: x & 1 != 0
@@ -33,14 +34,14 @@ def _resize(op: Operation) -> Run:
 
 
 @operation("arith.extf", "arith.truncf", "tt.fp_to_fp")
-def _round(op: Operation) -> Run:
+def _round(op: Operation, _kernel: Specialization) -> Run:
     source, element = op.operand_types[0].element, op.result_types[0].element
     toward_zero = op.attributes.get("rounding") == _TOWARD_ZERO
     return lambda x: encode(decode(x, source), element, toward_zero)
 
 
 @operation("arith.sitofp", "arith.uitofp")
-def _to_float(op: Operation) -> Run:
+def _to_float(op: Operation, _kernel: Specialization) -> Run:
     view = as_unsigned if op.name == "arith.uitofp" else as_signed
     element = op.result_types[0].element
     exact = np.float32 if DTYPES[op.operand_types[0].element].itemsize < 4 else np.float64
@@ -49,7 +50,7 @@ def _to_float(op: Operation) -> Run:
 
 
 @operation("arith.fptosi", "arith.fptoui")
-def _to_integer(op: Operation) -> Run:
+def _to_integer(op: Operation, _kernel: Specialization) -> Run:
     source, dtype = op.operand_types[0].element, DTYPES[op.result_types[0].element]
     through = np.dtype(f"{'u' if op.name == 'arith.fptoui' else 'i'}{max(dtype.itemsize, 2)}")
     # A GPU has no conversion to 8 bits, and cuts down a wider one.
@@ -58,13 +59,13 @@ def _to_integer(op: Operation) -> Run:
 
 @operation("arith.bitcast")
 @operation("tt.bitcast", keeps_overflow=True)
-def _bitcast(op: Operation) -> Run:
+def _bitcast(op: Operation, _kernel: Specialization) -> Run:
     dtype = DTYPES[op.result_types[0].element]
     return lambda x: x.view(dtype)
 
 
 @operation("tt.addptr", keeps_overflow=True, makes_address=True)
-def _add_to_pointer(op: Operation) -> Run:
+def _add_to_pointer(op: Operation, _kernel: Specialization) -> Run:
     if (pointee := op.result_types[0].pointee) not in DTYPES:
         raise UnsupportedError(f"arithmetic on pointers to {pointee}")
     width = np.int64(DTYPES[pointee].itemsize)
@@ -72,7 +73,7 @@ def _add_to_pointer(op: Operation) -> Run:
 
 
 @operation("tt.ptr_to_int", effect=True)
-def _to_address(_op: Operation) -> Run:
+def _to_address(_op: Operation, _kernel: Specialization) -> Run:
     def run(batch: Batch, pointers: Array) -> Array:
         return batch.launch.memory.addresses(pointers)
 
@@ -80,7 +81,7 @@ def _to_address(_op: Operation) -> Run:
 
 
 @operation("tt.int_to_ptr", effect=True, keeps_overflow=True, makes_address=True)
-def _to_pointer(_op: Operation) -> Run:
+def _to_pointer(_op: Operation, _kernel: Specialization) -> Run:
     def run(batch: Batch, addresses: Array) -> Array:
         return batch.launch.memory.pointers(addresses)
 

@@ -14,6 +14,7 @@ from workbench.emulator.operations.taint_rules import Function, Taints, Values, 
 from workbench.emulator.operations.tensor_cores import Factor
 from workbench.formats.elements import E2M1
 from workbench.formats.tensor_cores import TF32_FRACTION_BITS
+from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
 _SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
@@ -86,7 +87,7 @@ def _taint(op: Operation, _function: Function, values: Values, taints: Taints) -
 
 
 @operation("tt.dot", effect=True, taint=_taint, flops=_flops)
-def _dot(op: Operation) -> Run:
+def _dot(op: Operation, _kernel: Specialization) -> Run:
     left, right, total = op.operand_types
     in_tf32 = is_tf32(op)
     if not is_float(left.element) and left.element != "i8":
@@ -112,7 +113,7 @@ def _dot(op: Operation) -> Run:
 
 def _modelled(batch: Batch) -> Target | None:
     target = batch.launch.target
-    return target if target.adders and not batch.launch.memory.is_blank else None
+    return target if target.adders and batch.launch.models_adders else None
 
 
 def _on_tensor_cores(
@@ -147,7 +148,7 @@ def scaled_formats(op: Operation) -> list[str]:
 
 
 @operation("tt.dot_scaled", effect=True, taint=_taint, flops=_flops)
-def _dot_scaled(op: Operation) -> Run:
+def _dot_scaled(op: Operation, _kernel: Specialization) -> Run:
     if "six-bit" in (formats := scaled_formats(op)):
         raise UnsupportedError("tl.dot_scaled on six-bit floats")
     along_k = [op.attributes.get(f"{side}_k_pack") != "false" for side in ("lhs", "rhs")]

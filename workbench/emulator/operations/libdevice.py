@@ -19,6 +19,7 @@ from workbench.emulator.ir.values import DTYPES, Array, as_bits, as_unsigned
 from workbench.emulator.operations.arithmetic import each_element, fma, multiply_high
 from workbench.emulator.operations.casts import saturated
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.triton_support.specialization import Specialization
 
 Function = Callable[..., Any]
 
@@ -149,7 +150,7 @@ _TO_INTEGER = {"n": np.rint, "z": np.trunc, "u": np.ceil, "d": np.floor}
 
 
 @operation("tt.extern_elementwise", flops=each_element(1))
-def _extern(op: Operation) -> Run:
+def _extern(op: Operation, _kernel: Specialization) -> Run:
     symbol, element = op.attributes["symbol"], op.result_types[0].element
     known = re.fullmatch(r"__(?:nv|ocml|ockl|triton_hip)_(?:fast_)?(\w+?)(?:_[fu]\d\d)?", symbol)
     if not known or (function := _find(known[1], DTYPES[element])) is None:

@@ -7,6 +7,7 @@ from workbench.emulator.ir.floats import decode, is_float
 from workbench.emulator.ir.values import Array, as_unsigned, spread
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.triton_support.specialization import Specialization
 
 # `gdc_wait` and `gdc_launch_dependents` before Triton 3.9. Launches never overlap here.
 _ORDERS_LAUNCHES = (
@@ -16,7 +17,7 @@ _ORDERS_LAUNCHES = (
 
 
 @operation("tt.get_program_id", effect=True)
-def _program_id(op: Operation) -> Run:
+def _program_id(op: Operation, _kernel: Specialization) -> Run:
     axis = op.integer("axis")
 
     def run(batch: Batch) -> Array:
@@ -27,7 +28,7 @@ def _program_id(op: Operation) -> Run:
 
 
 @operation("tt.get_num_programs", effect=True)
-def _num_programs(op: Operation) -> Run:
+def _num_programs(op: Operation, _kernel: Specialization) -> Run:
     axis = op.integer("axis")
     return lambda batch: np.array([batch.launch.grid[axis]], np.int32)
 
@@ -36,12 +37,12 @@ def _num_programs(op: Operation) -> Run:
     *("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume"),
     *("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"),
 )
-def _nothing(_op: Operation) -> Run:
+def _nothing(_op: Operation, _kernel: Specialization) -> Run:
     return lambda *_: None
 
 
 @operation("tt.elementwise_inline_asm")
-def _inline_assembly(op: Operation) -> Run:
+def _inline_assembly(op: Operation, _kernel: Specialization) -> Run:
     if (text := op.attributes["asm_string"]) not in _ORDERS_LAUNCHES:
         words = " ".join(text.split())
         shown = words if len(words) <= 60 else f"{words[:60]}…"
@@ -50,7 +51,7 @@ def _inline_assembly(op: Operation) -> Run:
 
 
 @operation("tt.assert", effect=True)
-def _assert(op: Operation) -> Run:
+def _assert(op: Operation, _kernel: Specialization) -> Run:
     def run(batch: Batch, condition: Array) -> None:
         if not condition.all():
             row, *element = map(int, np.argwhere(~condition)[0])
@@ -63,7 +64,7 @@ def _assert(op: Operation) -> Run:
 
 
 @operation("tt.print", effect=True)
-def _print(op: Operation) -> Run:
+def _print(op: Operation, _kernel: Specialization) -> Run:
     prefix, in_hex = op.attributes["prefix"], op.flag("hex")
     signed = op.integers("isSigned") if op.operands else []
 

@@ -16,6 +16,7 @@ from workbench.emulator.ir.values import NARROW, Array, common_shape, whole_tile
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import DEFINITIONS, Body, Run, flops_of, operation
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, worst
+from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
 _SHORT_ROW = 32  # NumPy's reduction of a row costs a call, which shorter ones do not repay.
@@ -23,16 +24,20 @@ _SHORT_ROW = 32  # NumPy's reduction of a row costs a call, which shorter ones d
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 
-def _ufunc(op: Operation) -> np.ufunc | None:
-    """NumPy's own function for a combiner, if it is just one of those."""
+def _commutative(op: Operation) -> np.ufunc | None:
+    """NumPy's twin of the combiner, if that is a single commutative operation."""
     block = op.regions[0][0]
-    first, element = block.operations[0], op.operand_types[0].element
-    plain = len(block.operations) == 2 and sorted(first.operands) == sorted(block.parameters)
-    if not plain or block.operations[1].operands != first.results or element in NARROW:
+    first, *rest = block.operations
+    if len(rest) != 1 or rest[0].operands != first.results or first.name not in DEFINITIONS:
         return None
-    ufunc = DEFINITIONS[first.name].ufunc if first.name in DEFINITIONS else None
-    # On bools, NumPy's arithmetic is not that of one-bit integers.
-    return ufunc if ufunc and (element != "i1" or ufunc.__name__.startswith("bitwise")) else None
+    return DEFINITIONS[first.name].ufunc if set(first.operands) == set(block.parameters) else None
+
+
+def _ufunc(op: Operation) -> np.ufunc | None:
+    """The same, where NumPy can apply it. On bools, its arithmetic is not that of Triton."""
+    ufunc, element = _commutative(op), op.operand_types[0].element
+    is_arithmetic = ufunc is not None and not ufunc.__name__.startswith("bitwise")
+    return None if element in NARROW or (element == "i1" and is_arithmetic) else ufunc
 
 
 def _flops(op: Operation, target: Target, warps: int) -> dict[str, int]:
@@ -80,8 +85,14 @@ def _results(values: Sequence[Array]) -> Array | Sequence[Array]:
     return values[0] if len(values) == 1 else values
 
 
-@operation("tt.reduce", effect=True, taint=_reduced, flops=_flops)
-def _reduce(op: Operation, body: Body) -> Run:
+@operation(
+    "tt.reduce",
+    effect=True,
+    taint=_reduced,
+    flops=_flops,
+    order_matters=lambda op: not _commutative(op),
+)
+def _reduce(op: Operation, _kernel: Specialization, body: Body) -> Run:
     ufunc, axis = _ufunc(op), op.integer("axis") + 1
     length = op.operand_types[0].shape[axis - 1]
     before = (slice(None),) * axis
@@ -99,6 +110,9 @@ def _reduce(op: Operation, body: Body) -> Run:
     def with_combiner(batch: Batch, *operands: Array) -> Array | Sequence[Array]:
         rows: Sequence[Array]
         rows, combine = _prepared(op, body, batch, operands)
+        if batch.launch.random and not _commutative(op):
+            order = batch.launch.random.permutation(length)
+            rows = [x[..., order] for x in rows]
         while rows[0].shape[-1] > 1:
             rows = combine([x[..., ::2] for x in rows], [x[..., 1::2] for x in rows])
         return _results([x[..., 0] for x in rows])
@@ -107,7 +121,7 @@ def _reduce(op: Operation, body: Body) -> Run:
 
 
 @operation("tt.scan", effect=True, taint=_scanned, flops=_flops)
-def _scan(op: Operation, body: Body) -> Run:
+def _scan(op: Operation, _kernel: Specialization, body: Body) -> Run:
     ufunc, axis = _ufunc(op), op.integer("axis") + 1
     direction = -1 if op.flag("reverse") else 1
 
@@ -139,7 +153,7 @@ def _prefixes(rows: list[Array], combine: Combine) -> list[Array]:
 
 
 @operation("tt.map_elementwise", effect=True, taint=_any_operand, flops=_flops)
-def _map(op: Operation, body: Body) -> Run:
+def _map(op: Operation, _kernel: Specialization, body: Body) -> Run:
     count, pack, tile = len(op.operands), op.integer("pack"), op.operand_types[0].shape
 
     def run(batch: Batch, *operands: Array) -> Array | Sequence[Array]:

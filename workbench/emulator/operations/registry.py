@@ -43,13 +43,17 @@ class Body(Protocol):
 @dataclass(frozen=True)
 class Definition:
     build: Builder
-    """Reads one operation and its bodies, and returns the function that computes its value."""
+    """Takes an operation, its kernel and its bodies, and returns the function for its value."""
     effect: bool = False
     """Whether that function takes the running batch before its operands."""
     taint: taint_rules.Rule | None = taint_rules.elementwise
     """How tainted operands taint the result. An access has None, and checks its own operands."""
     undefined: Callable[..., tuple[Array, str]] | None = None
-    """From the operation and its operands, to the elements with no defined result and why."""
+    """From the operation, its kernel and its operands, to the undefined results and why."""
+    undefined_kind: str = "undefined"
+    """The kind of finding that using such a result makes."""
+    order_matters: Callable[[Operation], bool] | None = None
+    """Whether its result may depend on an order that the card is free to choose."""
     exact: Callable[..., Any] | None = None
     """For an integer operation that can wrap round, its result on wider integers."""
     keeps_overflow: bool = False

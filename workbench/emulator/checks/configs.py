@@ -1,0 +1,35 @@
+"""Choose which of an autotuned kernel's configurations are run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.triton_support.launch import Launch, Tuning
+from workbench.triton_support.targets import CompileError
+
+
+def launchable(tuning: Tuning, which: str) -> Iterator[Launch]:
+    """Yield the first configuration that can launch, and then the others that `which` asks for.
+
+    "cover" goes on until each value of each key that changes the kernel's code has been had. It
+    always takes the configuration with the most new values, so it needs few.
+    """
+    remaining = list(tuning.configs)
+    tried: set[tuple[str, str]] | None = None
+
+    def new_values(config: Any) -> int:
+        return 1 if tried is None or which == "all" else len(tuning.choices(config) - tried)
+
+    while remaining and new_values(config := max(remaining, key=new_values)):
+        remaining = [other for other in remaining if other is not config]
+        try:
+            launch = tuning.prepare(config)
+            if launch.obstacles():
+                continue
+        except CompileError as error:
+            if not tuning.rules_out(error):
+                raise
+            continue
+        yield launch
+        if which == "first":
+            return
+        tried = (tried or set()) | tuning.choices(config)
