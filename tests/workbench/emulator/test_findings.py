@@ -8,27 +8,7 @@ import triton
 import triton.language as tl
 
 import workbench as wb
-from workbench.codegen import interpret_cpu_launches
-from workbench.emulator import EmulationError
-
-
-def found(function, *args, target="sm_90", **options):
-    with wb.emulate(target, **options) as gpu:
-        function(*args)
-    return gpu.findings
-
-
-def assert_finds(findings, kind, kernel, text, argument=None):
-    (finding,) = findings
-    lines = enumerate(kernel.raw_src, kernel.starting_line_number)
-    line = next(number for number, source in lines if text in source)
-    assert (finding.kind, finding.file, finding.line) == (kind, __file__, line), finding
-    assert (finding.kernel, finding.argument) == (kernel.__name__, argument), finding
-    return finding
-
-
-def zeros(*shape, dtype=torch.float32):
-    return torch.zeros(shape, dtype=dtype, device="cuda")
+from tests.findings import assert_finds, found, zeros
 
 
 @triton.jit
@@ -74,168 +54,6 @@ def test_outside_the_view(view, stride, width, first):
     else:
         finding = assert_finds(findings, "outside_view", copy_rows, "x = ", "x_ptr")
         assert (finding.severity, f"x_ptr[{first}]" in finding.message) == ("warning", True)
-
-
-@triton.jit
-def share(x_ptr, out_ptr, HOW: tl.constexpr, BLOCK: tl.constexpr):
-    program, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    mine, last = program * BLOCK + lanes, tl.num_programs(0) - 1
-    if HOW == "add and store":
-        tl.store(out_ptr + lanes, tl.load(out_ptr + lanes) + 1)
-    elif HOW == "read a neighbour":
-        tl.store(x_ptr + mine, tl.load(x_ptr + (mine + BLOCK) % ((last + 1) * BLOCK)) + 1)
-    elif HOW == "first and last":
-        tl.store(out_ptr, program + 1, (program == 0) | (program == last))
-    elif HOW == "clear and add":
-        if program == 0:
-            tl.store(out_ptr + lanes, 0)
-        tl.atomic_add(out_ptr + lanes, 1)
-    elif HOW == "wide and narrow":
-        tl.store(x_ptr + program, 1.0)
-        tl.store(x_ptr.to(tl.pointer_type(tl.int8)) + 4 * (last - program) + 3, 7)
-    elif HOW == "atomics":
-        tl.atomic_add(out_ptr + lanes, 1)
-    elif HOW == "same bytes":
-        tl.store(out_ptr + lanes, lanes + 1)
-        tl.store(x_ptr + mine, tl.load(out_ptr + lanes))
-    elif HOW == "in place":
-        tl.store(x_ptr + mine, tl.load(x_ptr + mine) + tl.load(out_ptr + lanes) + 1)
-
-
-@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])  # One batch, and several.
-@pytest.mark.parametrize(
-    "how",
-    ["add and store", "read a neighbour", "first and last", "clear and add", "wide and narrow"],
-)
-def test_races(how, programs, block):
-    findings = found(lambda: share[(programs,)](zeros(programs, block), zeros(block), how, block))
-    assert {finding.kind for finding in findings} == {"race"}
-
-
-@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])
-@pytest.mark.parametrize("how", ["atomics", "same bytes", "in place"])
-def test_what_is_no_race(how, programs, block):
-    assert not found(lambda: share[(programs,)](zeros(programs, block), zeros(block), how, block))
-
-
-def test_a_race_between_two_of_a_million_programs_names_both():
-    findings = found(lambda: share[(2**20,)](zeros(1), zeros(1), "first and last", 2))
-    finding = assert_finds(findings, "race", share, "program == last", "out_ptr")
-    assert finding.message.startswith(
-        "program (1048575, 0, 0) stores to out_ptr[0], which program (0, 0, 0)"
-    )
-
-
-@triton.jit
-def last_one_sums(parts_ptr, arrived_ptr, out_ptr, ORDER: tl.constexpr, EARLY: tl.constexpr):
-    program, count = tl.program_id(0), tl.num_programs(0)
-    if not EARLY:
-        tl.store(parts_ptr + program, program + 1.0)
-    ticket = tl.atomic_add(arrived_ptr, 1, sem=ORDER)
-    if EARLY:
-        tl.store(parts_ptr + program, program + 1.0)
-    if ticket == count - 1:
-        tl.store(out_ptr, tl.sum(tl.load(parts_ptr + tl.arange(0, 256))))
-        tl.store(arrived_ptr, 0)
-
-
-@pytest.mark.parametrize(
-    ("order", "early", "races"),
-    [
-        ("acq_rel", False, False),
-        ("relaxed", False, True),
-        ("release", False, True),
-        ("acq_rel", True, True),
-    ],
-)
-def test_a_counter_orders_only_what_comes_before_its_release(order, early, races):
-    def launch():
-        last_one_sums[(256,)](zeros(256), zeros(1, dtype=torch.int32), zeros(1), order, early)
-
-    assert {finding.kind for finding in found(launch)} == ({"race"} if races else set())
-
-
-@triton.jit
-def locked(locks_ptr, total_ptr, locks):
-    lock = locks_ptr + tl.program_id(0) % locks
-    while tl.atomic_cas(lock, 0, 1) == 1:
-        pass
-    tl.store(total_ptr, tl.load(total_ptr) + 1)
-    tl.atomic_xchg(lock, 0)
-
-
-def test_two_locks_for_one_cell():
-    def launch(locks):
-        locked[(8,)](zeros(2, dtype=torch.int32), zeros(1), locks)
-
-    assert not found(launch, 1)
-    assert {finding.kind for finding in found(launch, 2).errors} == {"race"}
-
-
-@triton.jit
-def accumulate(out_ptr):
-    tl.atomic_add(out_ptr + tl.arange(0, 16), 1)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int32])
-def test_a_sum_into_new_memory(dtype):
-    def launch(cleared):
-        out = torch.empty(16, dtype=dtype, device="cuda")
-        out[:cleared] = 0
-        accumulate[(3,)](out)
-
-    for _ in range(3):  # The allocator hands back memory that holds the last run's sums.
-        finding = assert_finds(found(launch, 12), "uninitialized", accumulate, "atomic", "out_ptr")
-        assert "first at [12]" in finding.message
-        assert not found(launch, 16)
-
-
-@triton.jit
-def fill(out_ptr, n):
-    tl.store(out_ptr + tl.arange(0, 16), 1, tl.arange(0, 16) < n)
-
-
-@triton.jit
-def add_up(x_ptr, out_ptr, n):
-    x = tl.load(x_ptr + tl.arange(0, 16))
-    tl.store(out_ptr, tl.sum(tl.where(tl.arange(0, 16) < n, x, 0)))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-def test_an_output_partly_unwritten_and_then_read(dtype):
-    def launch(written, used):
-        scratch = torch.empty(16, dtype=dtype, device="cuda")
-        fill[(1,)](scratch, written)
-        add_up[(1,)](scratch.clone(), zeros(1), used)
-
-    assert_finds(found(launch, 8, 16), "uninitialized", add_up, "x = ", "x_ptr")
-    assert not found(launch, 8, 8)  # What is read and thrown away does no harm.
-    assert not found(launch, 16, 16)
-
-
-def test_torch_reads_what_a_kernel_has_left_unwritten():
-    def launch(used):
-        out = torch.empty(16, device="cuda")
-        fill[(1,)](out, 8)
-        return out[:used].sum()
-
-    (finding,) = found(launch, 16)
-    assert (finding.kind, finding.file, finding.line) == (
-        "uninitialized",
-        __file__,
-        launch.__code__.co_firstlineno + 3,
-    )
-    assert finding.message == "sum reads out_ptr[8], which the kernel has left unwritten"
-    assert not found(launch, 8)
-
-
-def test_what_a_sample_has_left_unwritten_is_not_held_against_the_next_kernel():
-    def launch():
-        out = torch.empty(8, 16, device="cuda")
-        copy_rows[(8,)](zeros(8, 16), out, 16, 16)
-        add_up[(1,)](out[3], zeros(1), 16)
-
-    assert not found(launch, programs=2)
 
 
 @triton.jit
@@ -359,49 +177,6 @@ def test_undefined_results(how):
 
 
 @triton.jit
-def bump(x_ptr, out_ptr, n, BLOCK: tl.constexpr, LIMIT: tl.constexpr = 1024):
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + index, index < n, other=0)
-    tl.store(out_ptr + index, tl.where(tl.arange(0, BLOCK) < LIMIT, x + 1, 0), index < n)
-
-
-def tuned(**options):
-    configs = [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 64})]
-    return triton.autotune(configs, ["n"], **options)(bump)[
-        lambda meta: (triton.cdiv(100, meta["BLOCK"]),)
-    ]
-
-
-def test_tuning_a_kernel_that_works_in_place():
-    x = torch.zeros(100)
-    findings = found(lambda: tuned()(x, x, 100))
-    assert (
-        "restore_value=['out_ptr']"
-        in assert_finds(findings, "autotune_in_place", bump, "tl.store", "out_ptr").message
-    )
-    assert x.eq(1).all()
-    assert not found(lambda: tuned(restore_value=["x_ptr"])(x, x, 100))
-    assert not found(lambda: tuned()(x, torch.zeros(100), 100))
-    assert not found(lambda: tuned()(x, x, 100, LIMIT=0))  # A second run changes nothing.
-
-
-def test_a_configuration_that_gives_other_values():
-    out = torch.zeros(100)
-
-    def launch(limit):
-        tuned()(torch.zeros(100), out, 100, LIMIT=limit)
-
-    finding = assert_finds(
-        found(launch, 32, configs="all"), "config_mismatch", bump, "tl.store", "out_ptr"
-    )
-    assert "out_ptr[32] from 1 to 0" in finding.message
-    assert out.eq(1).all()
-    assert found(launch, 32) == [finding]
-    assert not found(launch, 32, configs="first")
-    assert not found(launch, 64, configs="all")
-
-
-@triton.jit
 def product(
     a_ptr, out_ptr, k, TILE: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr = "ieee"
 ):
@@ -421,6 +196,11 @@ def test_configurations_may_add_in_other_orders():
         configs="all",
         target="gfx942",
     )
+
+
+@triton.jit
+def fill(out_ptr, n):
+    tl.store(out_ptr + tl.arange(0, 16), 1, tl.arange(0, 16) < n)
 
 
 def test_too_much_shared_memory_or_too_many_threads():
@@ -466,73 +246,6 @@ def test_tf32_shows_in_the_values(target):
     frame = experiment(variants, reference=reference, target=target).frame
     assert frame.status.tolist() == ["wrong", "untimed"]
     assert "TF32" in frame.message[0]
-
-
-def test_an_error_makes_a_row_wrong_without_a_target_unless_it_is_waived():
-    def summed(x):
-        accumulate[(1,)](torch.empty(16))
-        return x.clone()
-
-    variants = {"plain": summed, "waived": wb.Variant(summed, waive="uninitialized")}
-    frame = experiment(variants, reference=torch.clone).frame
-    assert frame.status.tolist() == ["wrong", "untimed"]
-    assert "uninitialized in accumulate" in frame.message[0]
-
-
-def test_waivers_elsewhere():
-    def launch():
-        share[(2,)](torch.zeros(16), torch.zeros(8), "add and store", 8)
-
-    assert not found(launch, waive=["race"])
-    with interpret_cpu_launches(waive="race"):
-        launch()
-    with pytest.raises(EmulationError, match="race in share"), interpret_cpu_launches():
-        launch()
-    with pytest.raises(ValueError, match=r"waive = 'races'.*race"):
-        wb.emulate(waive="races")
-
-
-def assigned(x):
-    copy = zeros(16, dtype=x.dtype)
-    copy[:] = x
-    return copy
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.int8])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: x.cpu().sum(),
-        lambda x: x.double().argmax(),
-        lambda x: torch.amax(input=x[4:], dim=0),
-        lambda x: add_up[(1,)](x.float(), zeros(1), 16),
-        lambda x: add_up[(1,)](assigned(x), zeros(1), 16),
-    ],
-)
-def test_what_is_unwritten_stays_so_in_copies_and_casts(use, dtype):
-    def launch(written):
-        fill[(1,)](out := torch.empty(16, dtype=dtype, device="cuda"), written)
-        use(out)
-
-    assert [finding.kind for finding in found(launch, 8)] == ["uninitialized"]
-    assert not found(launch, 16)
-
-
-@triton.jit
-def nudge(x_ptr, step, NORMALIZE: tl.constexpr, BLOCK: tl.constexpr):
-    x = tl.load(x_ptr + tl.arange(0, 64)).to(tl.float32)
-    tl.store(x_ptr + tl.arange(0, 64), x / tl.sum(x) if NORMALIZE else x - step)
-
-
-@pytest.mark.parametrize(("dtype", "step"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-6)])
-def test_tuning_an_update_that_is_as_small_as_a_rounding(dtype, step):
-    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (1, 2)], [])(nudge)
-
-    def launch(normalize):
-        kernel[(1,)](torch.linspace(1, 2, 64).to(dtype), step, normalize)
-
-    assert [finding.kind for finding in found(launch, False)] == ["autotune_in_place"]
-    assert not found(launch, True)
 
 
 @triton.jit

@@ -1,0 +1,125 @@
+"""Memory that nothing has written."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import workbench as wb
+from tests.findings import assert_finds, found, zeros
+
+
+@triton.jit
+def copy_rows(x_ptr, out_ptr, stride, width):
+    columns = tl.arange(0, 16)
+    x = tl.load(x_ptr + tl.program_id(0) * stride + columns, columns < width, other=0)
+    tl.store(out_ptr + tl.program_id(0) * 16 + columns, x)
+
+
+@triton.jit
+def accumulate(out_ptr):
+    tl.atomic_add(out_ptr + tl.arange(0, 16), 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int32])
+def test_a_sum_into_new_memory(dtype):
+    def launch(cleared):
+        out = torch.empty(16, dtype=dtype, device="cuda")
+        out[:cleared] = 0
+        accumulate[(3,)](out)
+
+    for _ in range(3):  # The allocator hands back memory that holds the last run's sums.
+        finding = assert_finds(found(launch, 12), "uninitialized", accumulate, "atomic", "out_ptr")
+        assert "first at [12]" in finding.message
+        assert not found(launch, 16)
+
+
+@triton.jit
+def fill(out_ptr, n):
+    tl.store(out_ptr + tl.arange(0, 16), 1, tl.arange(0, 16) < n)
+
+
+@triton.jit
+def add_up(x_ptr, out_ptr, n):
+    x = tl.load(x_ptr + tl.arange(0, 16))
+    tl.store(out_ptr, tl.sum(tl.where(tl.arange(0, 16) < n, x, 0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_an_output_partly_unwritten_and_then_read(dtype):
+    def launch(written, used):
+        scratch = torch.empty(16, dtype=dtype, device="cuda")
+        fill[(1,)](scratch, written)
+        add_up[(1,)](scratch.clone(), zeros(1), used)
+
+    assert_finds(found(launch, 8, 16), "uninitialized", add_up, "x = ", "x_ptr")
+    assert not found(launch, 8, 8)  # What is read and thrown away does no harm.
+    assert not found(launch, 16, 16)
+
+
+def test_torch_reads_what_a_kernel_has_left_unwritten():
+    def launch(used):
+        out = torch.empty(16, device="cuda")
+        fill[(1,)](out, 8)
+        return out[:used].sum()
+
+    (finding,) = found(launch, 16)
+    assert (finding.kind, finding.file, finding.line) == (
+        "uninitialized",
+        __file__,
+        launch.__code__.co_firstlineno + 3,
+    )
+    assert finding.message == "sum reads out_ptr[8], which the kernel has left unwritten"
+    assert not found(launch, 8)
+
+
+def test_what_a_sample_has_left_unwritten_is_not_held_against_the_next_kernel():
+    def launch():
+        out = torch.empty(8, 16, device="cuda")
+        copy_rows[(8,)](zeros(8, 16), out, 16, 16)
+        add_up[(1,)](out[3], zeros(1), 16)
+
+    assert not found(launch, programs=2)
+
+
+def assigned(x):
+    copy = zeros(16, dtype=x.dtype)
+    copy[:] = x
+    return copy
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.int8])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.cpu().sum(),
+        lambda x: x.double().argmax(),
+        lambda x: torch.amax(input=x[4:], dim=0),
+        lambda x: add_up[(1,)](x.float(), zeros(1), 16),
+        lambda x: add_up[(1,)](assigned(x), zeros(1), 16),
+    ],
+)
+def test_what_is_unwritten_stays_so_in_copies_and_casts(use, dtype):
+    def launch(written):
+        fill[(1,)](out := torch.empty(16, dtype=dtype, device="cuda"), written)
+        use(out)
+
+    assert [finding.kind for finding in found(launch, 8)] == ["uninitialized"]
+    assert not found(launch, 16)
+
+
+def experiment(variants, **options):
+    return wb.Experiment(
+        "checked", cases=[{}], inputs=lambda: torch.randn(32, 64), variants=variants, **options
+    ).run(ceilings=False, rounds=3)
+
+
+def test_an_error_makes_a_row_wrong_without_a_target_unless_it_is_waived():
+    def summed(x):
+        accumulate[(1,)](torch.empty(16))
+        return x.clone()
+
+    variants = {"plain": summed, "waived": wb.Variant(summed, waive="uninitialized")}
+    frame = experiment(variants, reference=torch.clone).frame
+    assert frame.status.tolist() == ["wrong", "untimed"]
+    assert "uninitialized in accumulate" in frame.message[0]
