@@ -37,12 +37,15 @@ def _kernel(expression, shapes, result_shape, helpers):
 
 
 def apply(expression, *tensors, like, **helpers):
-    """`expression` of x, y, z, u and v, with a program for each index of their first axis."""
+    """`expression` of x, y, z, u and v, with a program for each index of their first axis.
+
+    It runs on "cuda", real or emulated, and the result comes back to the CPU.
+    """
     shapes = tuple(tuple(x.shape[1:]) for x in tensors)
     kernel = _kernel(expression, shapes, tuple(like.shape[1:]), tuple(helpers.items()))
-    out = torch.zeros(like.shape, dtype=like.dtype, device=tensors[0].device)
-    kernel[(len(like),)](*(x.contiguous() for x in tensors), out)
-    return out
+    out = torch.zeros(like.shape, dtype=like.dtype, device="cuda")
+    kernel[(len(like),)](*(x.contiguous().cuda() for x in tensors), out)
+    return out.cpu()
 
 
 def assert_gives(expression, *tensors, expected, rtol=0.0, atol=0.0, **helpers):
