@@ -1,10 +1,12 @@
 """Small experiments for the tests of the harness."""
 
 import random
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 import workbench as wb
@@ -22,6 +24,23 @@ def doubling(variants=None, sizes=(8,), **changes):
         "reference": lambda x: x.double() * 2,
     }
     return wb.Experiment("doubling", **definition | changes)
+
+
+def passes(function, reference, *inputs, **options):
+    """Raise unless `assert_matches` passes without a warning."""
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        wb.assert_matches(function, reference, *inputs, **options)
+
+
+def failure(function, reference, *inputs, **options):
+    """Return the message with which `assert_matches` refuses the function."""
+    with pytest.raises(AssertionError) as caught:
+        wb.assert_matches(function, reference, *inputs, **options)
+    return str(caught.value)
+
+
+def in_float64(function):
+    return lambda *inputs: function(*(x.double() if x.is_floating_point() else x for x in inputs))
 
 
 def time_by(clock, monkeypatch):

@@ -1,5 +1,6 @@
 """`wb.assert_matches` is an experiment of one case with no timing, for a unit test."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition, Function, Options, Variant, checked_backward
 from workbench.experiment.harness import Candidate, Harness, SetUpError
 from workbench.experiment.records import Row
-from workbench.verdict import FlagKind, Verdict, wrong
+from workbench.verdict import FlagKind, Verdict
 
 _Amount = float | Mapping[Any, float] | None
 
@@ -26,19 +27,21 @@ def assert_matches(
     precision: str | torch.dtype | None = None,
     backward: bool | Sequence[str] = False,
     waive: str | Iterable[str] = (),
+    overwrites: bool | str | int | Iterable[str | int] = False,
     allow_weak_gate: bool = False,
 ) -> None:
     """Raise an AssertionError unless `function(*inputs)` passes the gate, twice. Nothing is timed.
 
     With a `target`, both functions run as under `wb.emulate`, with the inputs on that GPU. The
-    other keywords are those of `Experiment` and `Variant`. The inputs stay as they are.
+    other keywords are those of `Experiment` and `Variant`. The inputs stay as they are. Each flag,
+    and each warning of the emulator's, is shown as a Python warning.
     """
     __tracebackhide__ = True
     variant = function
     if not isinstance(variant, Variant):
-        variant = Variant(variant, waive=waive, precision=precision)
-    elif precision or waive:
-        raise ValueError("function is a Variant; give it the precision= and waive= instead.")
+        variant = Variant(variant, waive=waive, precision=precision, overwrites=overwrites)
+    elif precision or waive or overwrites is not False:
+        raise ValueError("function is a Variant; give it precision=, waive= and overwrites=.")
     if variant.expect or variant.skip:
         raise ValueError("function has expect= or skip=, which only a wb.Experiment looks at.")
     if callable(rtol) or callable(atol):
@@ -66,11 +69,13 @@ def assert_matches(
         verdict = _verdict(replace(definition, inputs=lambda: copies), variant)
     if not verdict.ok:
         raise AssertionError("\n".join([verdict.explanation, *(x.text for x in verdict.doubts)]))
-    for flag in verdict.doubts:
-        if flag.kind is FlagKind.WEAK_GATE and not allow_weak_gate:
+    doubts = [x for x in verdict.doubts if not (allow_weak_gate and x.kind is FlagKind.WEAK_GATE)]
+    for flag in doubts:
+        if flag.kind is FlagKind.WEAK_GATE:
             raise AssertionError(f"{flag.text}; choose other inputs, or pass allow_weak_gate=True.")
         if flag.kind is FlagKind.LEFT_A_THREAD:
             raise AssertionError(flag.text)
+        warnings.warn(flag.text, stacklevel=2)
 
 
 def _verdict(definition: Definition, variant: Variant) -> Verdict:
@@ -80,19 +85,6 @@ def _verdict(definition: Definition, variant: Variant) -> Verdict:
     except SetUpError as error:
         raise error.__cause__ or error from None
     candidate = Candidate(variant, Row("{}", "function"), raises=True)
-    output = harness.judge(candidate).output
-    if candidate.is_ok and not (variant.precision or definition.rtol is not None):
-        given = _floats((harness._checker.gate.inputs, harness._checker.gate.expected))
-        eps = max((torch.finfo(dtype).eps for dtype in given), default=0.0)
-        for dtype in (x for x in _floats(output) if torch.finfo(x).eps > max(eps, 2**-23)):
-            return wrong(
-                f"it returns {dtype}, which is coarser than its inputs and the reference, and so "
-                f"has an easier gate; if that is meant, pass precision={dtype}."
-            )
+    harness.judge(candidate)
     harness.recheck([candidate])
     return candidate.row.verdict
-
-
-def _floats(value: object) -> list[torch.dtype]:
-    tensors = map(operands.as_tensor, filter(operands.is_numeric, operands.arrays(value)))
-    return [tensor.dtype for tensor in tensors if tensor.is_floating_point()]

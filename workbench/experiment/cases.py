@@ -98,6 +98,14 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def parameter_names(function: Callable[..., Any] | None, count: int) -> list[str]:
+    """Name the first `count` arguments of `function`. One without a name is `inputs[2]`."""
+    signature = signature_of(function) if function else None
+    parameters = signature.parameters.values() if signature else ()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][:count]
+    return names + [f"inputs[{place}]" for place in range(len(names), count)]
+
+
 def keys_taken(function: Callable[..., Any], case: Case) -> Case:
     """Return the case's keys that `function` names, or all of them if it takes `**keywords`."""
     signature = signature_of(function)

@@ -40,6 +40,8 @@ class Variant:
     waive: the kinds of the emulator's findings to leave out, for a kernel that means it.
     precision: "tf32" or a dtype: the arithmetic that it is allowed, where that is coarser than its
         output, or rounds intermediate results too.
+    overwrites: the inputs that it may use up, by the reference's names for them or by position.
+        True stands for all.
     """
 
     function: Function
@@ -51,6 +53,7 @@ class Variant:
     skip: str | Callable[..., str | None] | None = None
     waive: str | Iterable[str] = ()
     precision: str | torch.dtype | None = None
+    overwrites: bool | str | int | Iterable[str | int] = False
 
     def __post_init__(self) -> None:
         is_float = isinstance(self.precision, torch.dtype) and self.precision.is_floating_point
@@ -60,6 +63,7 @@ class Variant:
                 "such as torch.bfloat16."
             )
         object.__setattr__(self, "waive", checked_kinds(self.waive))
+        object.__setattr__(self, "overwrites", _checked_overwrites(self.overwrites))
         _require_function("function", self.function)
         if self.prepare is not None:
             _require_function("prepare", self.prepare)
@@ -185,6 +189,18 @@ def checked_backward(backward: object) -> bool | tuple[str, ...]:
     if not (isinstance(names, list | tuple) and names and all(isinstance(x, str) for x in names)):
         raise TypeError(f"backward = {backward!r}; pass True, or names of the reference's inputs.")
     return tuple(names)
+
+
+def _checked_overwrites(overwrites: object) -> bool | tuple[str | int, ...]:
+    if isinstance(overwrites, bool):
+        return overwrites
+    is_one = isinstance(overwrites, str) or not isinstance(overwrites, Iterable)
+    items: tuple[Any, ...] = (overwrites,) if is_one else tuple(overwrites)  # type: ignore[arg-type]
+    if not all(isinstance(item, str | int) for item in items):
+        raise TypeError(
+            f"overwrites = {overwrites!r:.60}; pass True, or the names or positions of inputs."
+        )
+    return items
 
 
 def checked_variants(variants: Mapping[str, Function | Variant]) -> dict[str, Variant]:

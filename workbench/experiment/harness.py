@@ -13,7 +13,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -29,7 +29,8 @@ from workbench.experiment.errors import (
     require_device,
     verdict_on,
 )
-from workbench.experiment.gate.checker import LEFT_A_THREAD, CaseChecker
+from workbench.experiment.gate.arithmetic import Arithmetic
+from workbench.experiment.gate.checker import CaseChecker
 from workbench.experiment.gate.variant_state import Attempt, VariantState
 from workbench.experiment.records import RESERVED, Row
 from workbench.experiment.seeding import seeded
@@ -77,6 +78,8 @@ class Candidate:
     first_call_seconds: float = math.nan
     written_bytes: int = 0
     works_in_place: bool = False
+    overwritten: Sequence[str] = ()
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     output_dtypes: str | None = None
     ran_out_of_memory: bool = False
     raises: bool = False
@@ -134,7 +137,6 @@ class Harness:
         self._threads = options.threads or torch.get_num_threads()
         self._heartbeat = heartbeat
         self._beat = _Beat(heartbeat)
-        self._passing_controls: dict[object, list[str]] = {}
         self._beat()
         stage = "flops, bytes, rtol or atol"
         try:
@@ -162,25 +164,15 @@ class Harness:
 
     def judge(self, candidate: Candidate) -> Attempt:
         """Make a variant's first call, and put the verdict on its row."""
-        checker, row = self._checker, candidate.row
-        state = checker.enter(candidate.variant)
-        attempt = checker.first_call(state)
-        verdict = checker.judge(state, attempt)
+        checker = self._checker
+        state, attempt, verdict = checker.first_call(candidate.variant)
         if not verdict.ok:
             candidate.record(verdict)
             return attempt
-        row.verdict, candidate.state = replace(verdict, errors=None), state
-        candidate.output_dtypes, precision = _dtypes(attempt.output), state.variant.precision
-        key = (candidate.output_dtypes, precision, checker.gate.probes)
-        if key not in self._passing_controls:
-            self._passing_controls[key] = checker.gate.passing_controls(attempt.output, precision)
-        if controls := self._passing_controls[key]:
-            row.flag(FlagKind.WEAK_GATE, f"weak gate: {' and '.join(controls)} would pass too")
+        candidate.row.verdict, candidate.state = replace(verdict, errors=None), state
+        candidate.output_dtypes, candidate.arithmetic = _dtypes(attempt.output), attempt.arithmetic
         candidate.works_in_place = checker.works_in_place(state, attempt)
-        for name in checker.overwritten(state):
-            if not attempt.observation.untimed:
-                text = f"overwrites {name}, and is timed on what it leaves there"
-                row.flag(FlagKind.OVERWRITES_INPUT, text)
+        candidate.overwritten = checker.overwritten(state)
         checker.share_inputs(state)
         return attempt
 
@@ -220,30 +212,20 @@ class Harness:
                 with guard(name):
                     _flag_eager_functions(by_name[name])
 
-    def recheck(self, candidates: Sequence[Candidate], *, rewind: bool = False) -> None:
-        """Judge those that have passed once more, on new values in the same buffers.
-
-        With `rewind`, later checks use the first values again, and both references are kept.
-        """
+    def recheck(self, candidates: Sequence[Candidate]) -> None:
+        """Judge those that have passed once more, on new values in the same buffers."""
         with pools.limited(self._threads):
             for candidate, state in _states(candidates):
                 with self._guard(candidate):
-                    candidate.record(self._checker.judge_as_timed(state))
+                    candidate.record(self._checker.call_again(state))
             if not (passed := _states(candidates)):
                 return
             self._beat.variant = None
             self._beat()
-            other_inputs = partial(self._inputs, (self._options.seed + 1) % 2**32)
-            with self._checker.on_other_inputs(other_inputs, rewind):
-                for candidate, state in passed:
-                    with self._guard(candidate):
-                        self._recheck(candidate, state)
-
-    def _recheck(self, candidate: Candidate, state: VariantState) -> None:
-        attempt, verdict = self._checker.recheck(state)
-        candidate.record(verdict)
-        if verdict.ok and attempt.left_a_thread:
-            candidate.row.flag(FlagKind.LEFT_A_THREAD, LEFT_A_THREAD)
+            self._checker.choose_new_values(partial(self._inputs, (self._options.seed + 1) % 2**32))
+            for candidate, state in passed:
+                with self._guard(candidate):
+                    candidate.record(self._checker.recheck(state))
 
     def _inputs(self, seed: int) -> operands.Arguments:
         with seeded(seed), self._definition.running():
@@ -286,6 +268,9 @@ class Harness:
         if untimed:
             cause = Cause.EMULATED if definition.target or attempt.observation.launches else None
             row.verdict = replace(row.verdict, status=Status.UNTIMED, reason=untimed, cause=cause)
+        for name in () if untimed else candidate.overwritten:
+            text = f"overwrites {name}, and is timed on what it leaves there"
+            row.flag(FlagKind.OVERWRITES_INPUT, text)
         emulated.record(row, attempt.observation.launches, self._case)
 
     def _count_work(self, candidates: Sequence[Candidate]) -> None:
@@ -332,7 +317,8 @@ class Harness:
             return state.prepared(gate.rules.copy(gate.inputs))
 
         def is_right(output: object) -> bool:
-            return gate.judge(output, state.variant.precision).ok
+            # A call that returns nothing cannot show that a replay has done its work.
+            return output is not None and gate.judge(output, candidate.arithmetic).ok
 
         argument_sets = [state.arguments, *(fresh() for _ in range(copies - 1))]
         return CudaTimer(state.variant.function, argument_sets, device, fresh, is_right)

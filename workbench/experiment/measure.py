@@ -125,7 +125,7 @@ class OpenCase:
         rounds = race.rounds if race else options.rounds
         harness.time(checked, rounds=rounds, budget=options.budget, race=race)
         if options.recheck:
-            harness.recheck(checked, rewind=self._reused)
+            harness.recheck(checked)
         self._harness = harness if self._reused else None
 
 

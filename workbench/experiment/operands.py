@@ -14,7 +14,6 @@ from torch.utils import dlpack
 
 Array = torch.Tensor | np.ndarray[Any, Any]
 Arguments = tuple[Any, ...]
-INTEGER_POISON = 85
 _ALIGNMENT = 64
 _SAMPLE = 2**14
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -168,15 +167,6 @@ def overwrite(array: Array, change: Callable[[torch.Tensor], torch.Tensor]) -> N
         assign(array, (new.view(torch.int16) if new.itemsize == 2 else new).numpy().view(native))
     else:
         assign(array, new)
-
-
-def poison(array: Array) -> None:
-    """Fill an array with what no kernel would leave in it."""
-    if isinstance(array, torch.Tensor):
-        with torch.inference_mode():
-            array.detach().fill_(math.nan if array.is_floating_point() else INTEGER_POISON)
-    else:
-        array[...] = INTEGER_POISON if array.dtype.kind in "biu" else math.nan
 
 
 def wipe(array: Array) -> None:

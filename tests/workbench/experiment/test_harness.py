@@ -42,7 +42,8 @@ def test_variants_that_come_one_by_one_share_the_inputs_and_the_reference():
     case.time([first, second], rounds=4, budget=5)
     assert [len(each.row.samples) for each in (first, second)] == [4, 4]
     assert first.row.bytes == second.row.bytes == 2 * 64 * 4
-    assert made == ["inputs", *["reference"] * 3]  # Two probes, before the square is refused.
+    # Before the square is refused come two probes, and a call to see if the reference is random.
+    assert made == ["inputs", *["reference"] * 4]
 
 
 def test_a_case_that_cannot_be_set_up():

@@ -25,7 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
         if (value := getattr(arguments, name)) < least:
             raise UsageError(f"--{name} {value} is too few; pass {least} or more.")
     card = Scorecard()
-    score_gate(card, list(OPERATORS)[: arguments.operators])
+    chosen = dict(list(OPERATORS.items())[: arguments.operators])
+    score_gate(card, {"operators that the gate was developed on": chosen}, seed=0)
     score_paired_trials(card, arguments.trials)
     score_reruns(card, arguments.reruns)
     return card.finish()

@@ -1,112 +1,77 @@
-"""How often the default gate fails torch's own result, and passes a small planted bug."""
+"""Count how often the default gate fails a right result, and passes a small planted mistake."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import product
 from typing import Any
 
 import pandas as pd
-import torch
-from torch import Tensor
 
-from workbench.benchmarks.calibration.operators import OPERATORS, Operator
+from workbench.benchmarks.calibration.mistakes import Operator, planted
 from workbench.benchmarks.scorecard import Scorecard
 from workbench.experiment import Variant
+from workbench.experiment.analysis.tables import as_text
 from workbench.experiment.definition import Definition, Options
-from workbench.experiment.harness import Harness
-from workbench.studies.softmax_shapes import DTYPES
+from workbench.experiment.harness import Candidate, Harness
+from workbench.experiment.records import Row
+from workbench.verdict import FlagKind
 
-RIGHT = "torch"
-_BLOCK = 16
-
-
-def _without_tail(x: Tensor) -> Tensor:
-    """What lies past the last whole block of a row is zero."""
-    tail = x.shape[-1] % _BLOCK if x.shape[-1] > _BLOCK else 0
-    return x * (torch.arange(x.shape[-1]) < x.shape[-1] - (tail or 1))
+RIGHT = "right"
 
 
-def _with_a_wrong_row(y: Tensor) -> Tensor:
-    """One row in the middle repeats its neighbour."""
-    rows = y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1).clone()
-    rows[len(rows) // 3] = rows[len(rows) // 3 - 1]
-    return rows.reshape(y.shape)
-
-
-def _too_large(y: Tensor) -> Tensor:
-    return y * 1.05
-
-
-def _forward_bugs(operator: Operator) -> dict[str, Callable[..., Tensor]]:
-    function = operator.function
-    bugs = {
-        "dropped tail": lambda x, *rest: function(_without_tail(x), *rest),
-        "wrong row": lambda *inputs: _with_a_wrong_row(function(*inputs)),
-        "5% scale": lambda *inputs: _too_large(function(*inputs)),
-    }
-    return bugs | ({"mask off by one": operator.off_by_one} if operator.off_by_one else {})
-
-
-def _backward_bugs(operator: Operator) -> dict[str, Callable[..., Tensor]]:
-    """Their forward passes are right."""
-
-    def spoiled(change: Callable[[Tensor], Tensor], x: Tensor, *rest: Tensor) -> Tensor:
-        (alias := x.view_as(x)).register_hook(change)
-        return operator.function(alias, *rest)
-
-    def misled(*inputs: Any) -> Tensor:
-        assert operator.off_by_one is not None
-        output = operator.off_by_one(*inputs).clone()
-        output.data.copy_(operator.function(*inputs))
-        return output
-
-    changes = {
-        "dropped tail": _without_tail,
-        "wrong row": _with_a_wrong_row,
-        "5% scale": _too_large,
-    }
-    bugs: dict[str, Callable[..., Tensor]] = {n: partial(spoiled, x) for n, x in changes.items()}
-    return bugs | ({"mask off by one": misled} if operator.off_by_one else {})
-
-
-def _in_float64(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    return function(*(x.double() for x in inputs))
-
-
-def _inputs(operator: Operator, dtype: torch.dtype) -> list[Tensor]:
-    first, *rest = map(torch.randn, operator.shapes)
-    return [x.to(dtype) for x in (operator.scale * first, *rest)]
-
-
-def judged(names: Iterable[str] = OPERATORS, seed: int = 0) -> pd.DataFrame:
-    """A row for each operator, dtype, pass and variant, with the gate's status and error."""
-    records = []
-    for name, dtype, backward in product(names, ("f32", "f16", "bf16"), (False, True)):
-        operator = OPERATORS[name]
-        inputs = partial(_inputs, operator, DTYPES[dtype])
-        reference = partial(_in_float64, operator.function)
-        definition = Definition(inputs, {}, reference, backward=backward)
-        harness = Harness(definition, {}, Options(seed=seed))
-        bugs = (_backward_bugs if backward else _forward_bugs)(operator)
-        answers = []
-        for variant, function in {RIGHT: operator.function, **bugs}.items():
-            candidate = harness.check(variant, Variant(function))
-            row = candidate.row
-            if candidate.state and candidate.state.answer in answers:
-                continue  # It has changed no bit, as where all the rows are equal.
-            answers += [candidate.state.answer] if candidate.state else []
-            case = {"operator": name, "dtype": dtype, "backward": backward, "variant": variant}
-            records.append(
-                case | {"status": row.status, "error": row.verdict.error, "why": row.message}
-            )
+def judged(operators: Mapping[str, Operator], seed: int = 0) -> pd.DataFrame:
+    """Return a row for each operator, dtype, pass and variant, with the gate's verdict."""
+    records = [
+        {"operator": name, "dtype": str(dtype).removeprefix("torch."), "backward": backward} | row
+        for name, operator in operators.items()
+        for dtype in operator.dtypes
+        for backward in (False, True)[: 1 + operator.has_backward]
+        for row in _judged(operator, dtype, backward, seed)
+    ]
     return pd.DataFrame(records)
 
 
-def score_gate(card: Scorecard, names: Iterable[str]) -> None:
-    """Score the gate on those operators, in three dtypes, forward and backward."""
-    frame = judged(names)
-    right = frame.variant == RIGHT
-    passed, caught = frame.status[right] == "ok", frame.status[~right] == "wrong"
-    event = f"torch's own result passes, on {frame.operator.nunique()} operators"
-    card.rate(event, passed.sum(), len(passed), at_least=99)
-    card.rate("a planted bug fails", caught.sum(), len(caught), at_least=99)
+def _judged(operator: Operator, dtype: Any, backward: bool, seed: int) -> Iterator[dict[str, Any]]:
+    inputs, target = partial(operator.inputs, dtype), operator.target
+    definition = Definition(inputs, {}, operator.exact, target=target, backward=backward)
+    harness = Harness(definition, {}, Options(seed=seed))
+    right_answer = None
+    for name, function in {RIGHT: operator.function, **planted(operator, backward)}.items():
+        precision = operator.precisions.get(dtype)
+        variant = Variant(function, precision=precision, overwrites=operator.overwrites)
+        candidate = Candidate(variant, Row("{}", name))
+        with candidate.guarded():
+            harness.judge(candidate)
+        answer = candidate.state and candidate.state.answer
+        if name == RIGHT:
+            right_answer = answer
+            harness.recheck([candidate])
+        elif answer and answer == right_answer:
+            continue  # The mistake has changed no bit, as where all the rows are equal.
+        verdict = candidate.row.verdict
+        is_weak = any(flag.kind is FlagKind.WEAK_GATE for flag in verdict.flags)
+        # A mistake that raises has not been caught by the gate.
+        is_correct = verdict.ok if name == RIGHT else verdict.status == "wrong" or is_weak
+        row = {"variant": name, "is_correct": is_correct, "is_weak": is_weak}
+        yield row | {"status": verdict.status.value, "error": verdict.error, "why": verdict.message}
+
+
+def score_gate(card: Scorecard, sets: Mapping[str, Mapping[str, Operator]], seed: int) -> None:
+    """Score the gate on each set of operators, and list what it has got wrong."""
+    for title, operators in sets.items():
+        frame = judged(operators, seed)
+        right, mistakes = frame[frame.variant == RIGHT], frame[frame.variant != RIGHT]
+        title = f"{len(operators)} {title}"
+        card.rate(
+            f"{title}: a right result passes", right.is_correct.sum(), len(right), at_least=99.5
+        )
+        caught = mistakes.is_correct.sum()
+        card.rate(f"{title}: a planted mistake fails", caught, len(mistakes), at_least=99)
+        flagged = (mistakes.is_weak & (mistakes.status != "wrong")).sum()
+        heading = (
+            f"{title}: a weak gate is flagged on {right.is_weak.sum()} right results, and is all "
+            f"that catches {flagged} mistakes."
+        )
+        missed = frame.loc[
+            ~frame.is_correct, ["operator", "dtype", "backward", "variant", "status"]
+        ]
+        print(as_text(missed.astype(str), [heading]) if len(missed) else heading, flush=True)

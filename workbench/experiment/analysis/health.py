@@ -11,6 +11,13 @@ from workbench.notebook_host import in_report, tell_report
 from workbench.verdict import FlagKind
 
 _REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKind.LEFT_A_THREAD}
+_ABOUT_RIGHTNESS = {FlagKind.UNCHECKED, FlagKind.CHECK_REMARK, FlagKind.FINDING}
+
+
+def doubts_of_rightness(rows: Sequence[Row]) -> list[str]:
+    """Return, once each, the flags that leave it open whether a row that passed is right."""
+    flags = ((row.variant, flag) for row in rows for flag in row.flags)
+    return list(dict.fromkeys(f"{n}: {x.text}" for n, x in flags if x.kind in _ABOUT_RIGHTNESS))
 
 
 def objections(

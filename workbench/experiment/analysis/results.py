@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -87,12 +88,15 @@ class Results:
         """Raise an AssertionError unless these results show that every variant is right.
 
         Beyond `ok`, something must have run, each `expect=` must hold, and no gate may be weak.
+        A check that could not be made, and a warning of the emulator's, become Python warnings.
         """
         __tracebackhide__ = True
         require_bool("allow_weak_gate", allow_weak_gate)
         run = self._header, self._rows, self._frame, self._unfinished
         if objections := health.objections(*run, allow_weak_gate):
             raise AssertionError(objections)
+        for doubt in health.doubts_of_rightness(self._rows):
+            warnings.warn(doubt, stacklevel=2)
 
     @property
     def _unfinished(self) -> int:

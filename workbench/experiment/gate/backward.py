@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from workbench.experiment.cases import signature_of
+from workbench.experiment.cases import parameter_names
 from workbench.experiment.definition import Variant
-from workbench.experiment.gate.outputs import WithGradients
+from workbench.experiment.gate.outputs import Outcome
 from workbench.experiment.operands import Arguments, as_arguments, leaves
 from workbench.observation import current_observation
 
-_FIRST_SEED = 0x9E3779B1  # No seed that users take: the inputs would be drawn again.
+_FIRST_SEED = 0x9E3779B1  # With a seed that users take, the gradient would repeat an input.
 
 
 class Backward:
@@ -22,11 +22,7 @@ class Backward:
     def __init__(
         self, reference: Callable[..., Any], inputs: Arguments, wanted: bool | Collection[str]
     ) -> None:
-        signature = signature_of(reference)
-        parameters = signature.parameters.values() if signature else ()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        names += [f"inputs[{place}]" for place in range(len(names), len(inputs))]
-        known = dict(zip(names, range(len(inputs)), strict=False))
+        known = {name: place for place, name in enumerate(parameter_names(reference, len(inputs)))}
         self._places = known if wanted is True else {name: known.get(name, -1) for name in wanted}  # type: ignore[union-attr]
         if unknown := [name for name, place in self._places.items() if place < 0]:
             raise ValueError(f"backward names {unknown[0]!r}; choose from {list(known)}.")
@@ -66,7 +62,7 @@ class Backward:
 
 
 class _Sources:
-    """The inputs that a `prepare` has made its arguments of."""
+    """This carries the inputs that `prepare` has made the arguments of, to differentiate by."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         self.tensors = tensors
@@ -79,7 +75,7 @@ class _Differentiated:
     is_reference: bool = False
     upstream: list[torch.Tensor] | None = None
 
-    def __call__(self, *arguments: Any) -> WithGradients:
+    def __call__(self, *arguments: Any) -> Outcome:
         if is_prepared := isinstance(arguments[0], _Sources):
             sources, arguments = arguments[0].tensors, arguments[1:]
         else:
@@ -105,7 +101,7 @@ class _Differentiated:
             materialize_grads=True,
         )
         dense = (x.to_dense() if is_judged else x for x in gradients)
-        return WithGradients(output, dict(zip(sources, dense, strict=True)))
+        return Outcome(output, dict(zip(sources, dense, strict=True)))
 
 
 def _is_float(tensor: torch.Tensor) -> bool:
@@ -113,8 +109,8 @@ def _is_float(tensor: torch.Tensor) -> bool:
 
 
 def _upstream(output: torch.Tensor, place: int) -> torch.Tensor:
-    """The same for the reference and every variant: f16 and bf16 both hold it exactly."""
+    """Return an upstream gradient that f16 and bf16 both hold exactly, the same for all."""
     generator = torch.Generator().manual_seed(_FIRST_SEED + place)
     values = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
     values = values.half().bfloat16().add_(values.sign() / 8).to(output.device, output.dtype)
-    return values * 1  # An operation, so that a probe's noise reaches it.
+    return values * 1  # A probe's noise reaches only the result of an operation.

@@ -1,25 +1,42 @@
-"""Put new values into the buffers that a variant has been called on."""
+"""Make new values for the inputs, and put them into the buffers that a variant was called on."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Number
 
 import numpy as np
 import torch
 
 from workbench.experiment import operands
+from workbench.experiment.gate.noise import is_whole
 from workbench.experiment.operands import Arguments, Array, arrays, as_tensor, leaves
 
 _PLAIN = (Number, str, bytes, list, type(None), torch.dtype, torch.device, np.dtype)
-_LEAST_ADDRESS = 2**32
+
+
+def differ(first: Array, second: Array) -> bool:
+    """Return True if two arrays hold different bits. Any that torch cannot read are equal."""
+    try:
+        return not operands.same_bits(first, second)
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def can_hold(old: object, new: object) -> bool:
-    """Whether `old` is `new` but for the values in its arrays."""
+    """Return True if `old` and `new` differ in nothing but the values in their arrays."""
     before, after = list(leaves(old)), list(leaves(new))
     if [path for path, _ in before] != [path for path, _ in after]:
         return False
     pairs = [(one, other) for (_, one), (_, other) in zip(before, after, strict=True)]
     return len(arrays(old)) == len(arrays(new)) and all(_is_like(*pair) for pair in pairs)
+
+
+def are_equal(old: object, new: object) -> bool:
+    """Return True if `old` and `new` are certain to hold the same values."""
+    if old is new or not can_hold(old, new):
+        return old is new
+    pairs = zip(arrays(old), arrays(new), strict=True)
+    return all(operands.is_numeric(one) and not differ(one, other) for one, other in pairs)
 
 
 def _is_like(old: object, new: object) -> bool:
@@ -38,40 +55,45 @@ def _layout(array: Array) -> tuple[object, ...]:
     return tuple(array.shape), array.dtype, strides, operands.device_of(array)
 
 
-def may_hold_addresses(array: Array) -> bool:
-    """A table of pointers leads to the buffers that it was made with."""
-    if not str(array.dtype).endswith("int64"):
-        return False
-    sample = operands.sampled(as_tensor(array).view(torch.int64))
-    return bool(((sample >= _LEAST_ADDRESS) & (sample < 2**48)).any())
-
-
 def refill(old: object, new: object, spared: Collection[int] = ()) -> None:
-    """`spared` has the `id` of each old array that is to stay as it is."""
+    """Copy the values of `new` into `old`, except into the arrays whose `id` is in `spared`."""
     for target, source in zip(arrays(old), arrays(new), strict=True):
         if id(target) not in spared and operands.span(target) != operands.span(source):
             operands.assign(target, source)
 
 
-def fill_of(array: Array) -> bytes | None:
-    """The one value that it holds throughout, as a cleared workspace does."""
-    sample = operands.sampled_bytes(array)
-    first = sample[: array.itemsize]
-    if not (first and operands.is_numeric(array)) or sample != first * (len(sample) // len(first)):
-        return None
-    elements = as_tensor(array).contiguous().view(-1).view(torch.uint8).view(-1, array.itemsize)
-    return first if torch.equal(elements[1:], elements[:-1]) else None
+def shuffle(array: Array, seed: int) -> None:
+    order = torch.from_numpy(
+        np.random.default_rng(seed).permutation(np.prod(array.shape, dtype=int))
+    )
+    operands.overwrite(array, lambda x: x.reshape(-1)[order].reshape(x.shape))
 
 
-def shrink_floats(inputs: Arguments) -> None:
-    """Make new values of them, by factors that keep signs, zeros and ranges such as 0 to 1."""
-    generator = torch.Generator().manual_seed(0)
+def vary(inputs: Arguments, *, whole_numbers: bool) -> None:
+    """Make new values of `inputs`, in ways that keep what a kernel most often relies on.
 
-    def shrunk(values: torch.Tensor) -> torch.Tensor:
-        factors = 0.5 + 0.4 * torch.rand(values.shape, generator=generator, device="cpu")
-        return values * factors.to(values.device)
+    Floats shrink by random factors, which keeps signs, zeros and ranges such as 0 to 1. Whole
+    numbers may be masks or indices, so they change only if asked. Integers then have their rows
+    drawn again, unless they are sorted, as a table of offsets is.
+    """
+    random = np.random.default_rng(0)
 
-    for array in arrays(inputs):
-        is_float = any(kind in str(array.dtype) for kind in ("float", "complex"))
-        if is_float and array.itemsize > 1 and operands.is_numeric(array):
-            operands.overwrite(array, shrunk)
+    def varied(values: torch.Tensor) -> torch.Tensor:
+        if values.is_floating_point() or values.is_complex():
+            wide = values.float() if values.itemsize == 1 else values
+            if is_whole(wide) and not whole_numbers:
+                return values
+            factors = 0.5 + 0.4 * random.random(values.shape, np.float32)
+            return wide * torch.as_tensor(factors).to(values.device)
+        is_sorted = values.ndim == 1 and bool((values.long().diff() >= 0).all())
+        if is_sorted or not (whole_numbers and values.ndim):
+            return values
+        # Arrays of one length draw the same rows, and so stay in step with each other.
+        return values[
+            torch.from_numpy(np.random.default_rng(0).integers(len(values), size=len(values)))
+        ]
+
+    for array in filter(operands.is_numeric, arrays(inputs)):
+        with suppress(RuntimeError, NotImplementedError):  # torch cannot compute in some dtypes.
+            if as_tensor(array).numel():
+                operands.overwrite(array, varied)

@@ -1,30 +1,29 @@
-"""Put each variant of a case through the gate, so that none can borrow another's answer or repeat
-its own."""
+"""Put each variant of a case through the gate, so that none can borrow an answer or repeat one."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
 
+from workbench import poison
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
+from workbench.experiment.errors import explain, require_device
 from workbench.experiment.gate import buffers, outputs
 from workbench.experiment.gate.backward import Backward
+from workbench.experiment.gate.comparison import ByOutput
+from workbench.experiment.gate.effects import Effects, effects_of, returned_inputs
 from workbench.experiment.gate.gate import Gate, Rules
-from workbench.experiment.gate.tolerance import ByOutput
-from workbench.experiment.gate.variant_state import RECYCLED_BYTES, Attempt, VariantState
-from workbench.experiment.operands import Arguments, Array, arrays, overlap
-from workbench.verdict import Verdict, wrong
+from workbench.experiment.gate.variant_state import RECYCLED_BYTES, Attempt, Sample, VariantState
+from workbench.experiment.operands import Arguments, Array, arrays, leaves, overlap
+from workbench.verdict import FlagKind, Verdict, wrong
 
 _LATE = (
     "its output changed after it had returned, so that work would go untimed; wait for the thread "
     "or the lazy tensor that writes it"
 )
-LEFT_A_THREAD = "each call leaves a thread running, whose work is not timed"
+_LEFT_A_THREAD = "each call leaves a thread running, whose work is not timed"
 _STALE = (
     "stale: with new values in the same buffers, it repeats an earlier answer. Work that may be "
     "done once for its inputs belongs in prepare="
@@ -33,10 +32,11 @@ _ONLY_FIRST = (
     "only its first call is right. It may add into a workspace that it never clears, or keep work "
     "on earlier inputs, which belongs in prepare=. On a later call, "
 )
+_NOT_RECHECKED = "not rechecked on new values, so a cached answer would pass: "
 
 
 class CaseChecker:
-    """The inputs of one case, their gate, and what the variants have shown of them.
+    """This holds the inputs of one case, their gate, and what the variants have shown of them.
 
     `beat` is called before each call of the user's code, so that a timeout holds for one call.
     """
@@ -55,211 +55,237 @@ class CaseChecker:
             reference = self._backward.of_reference(reference)
         self._rules = Rules(definition, reference, rtol, atol, beat)
         self.gate = Gate(self._rules, inputs)
-        self._outputs: list[Array] = []  # Held, or `torch.empty` would hand them to the next.
-        self._write_only: dict[int, bool] = {}
+        self._first_inputs = outputs.fingerprint(inputs)
+        self._outputs: list[Array] = []  # They are held, or `torch.empty` would hand them on.
+        self._is_output_buffer: dict[str, bool] = {}
         self._shared: dict[int, object] = {}
-        self._fingerprint = outputs.fingerprint(inputs)
         self._second: Gate | None = None
+        self._is_made_up = False
+        self._why_no_second: str | None = None
 
-    def enter(self, variant: Variant) -> VariantState:
-        return VariantState(self._backward.of(variant) if self._backward else variant, self._rules)
-
-    def first_call(self, state: VariantState) -> Attempt:
-        state.start(self.gate.inputs, self.gate.expected)
-        given = arrays(state.arguments)
-        samples, fills = list(map(operands.sampled_bytes, given)), list(map(buffers.fill_of, given))
-        attempt = state.call()
-        written = [
-            i for i, array in enumerate(given) if operands.sampled_bytes(array) != samples[i]
-        ]
+    def first_call(self, variant: Variant) -> tuple[VariantState, Attempt, Verdict]:
+        gate = self.gate
+        state = VariantState(self._backward.of(variant) if self._backward else variant, self._rules)
+        attempt = self._watched_call(state)
         is_untargeted = self._rules.definition.target is None
         state.is_emulated = bool(attempt.observation.launches) and is_untargeted
         if self._poison_borrowed_buffers(state, attempt) or state.is_emulated:
-            state.start(self.gate.inputs, self.gate.expected)
-            attempt = replace(state.call(), seconds=attempt.seconds)
+            attempt = replace(self._watched_call(state), seconds=attempt.seconds)
         self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, state)]
-        state.answer = outputs.fingerprint(attempt.output)
-        state.workspaces = {
-            place: fill
-            for place in written
-            if (fill := fills[place]) and self._is_scratch(state, place, given[place], fill)
+        verdict, effects = self._judge(gate, state, attempt, controls=True)
+        state.answer = outputs.fingerprint((attempt.output, effects.written))
+        state.changed = effects.changed
+        kept = {*gate.expected.effects, *returned_inputs(gate, state, attempt.output)}
+        if verdict.ok and self._rules.reference is not None:
+            state.workspaces = [x for x in state.changed if x not in kept and gate.ignores(x)]
+        return state, attempt, verdict
+
+    def _watched_call(self, state: VariantState) -> Attempt:
+        """Call it in new buffers, and note which of the arrays that `prepare` made it writes."""
+        state.start(self.gate)
+        copies, given = arrays(state.copies), arrays(state.arguments)
+        samples = {
+            place: Sample.of(array)
+            for place, array in enumerate(given)
+            if operands.is_numeric(array) and not any(overlap(array, copy) for copy in copies)
         }
-        state.written = [place for place in written if place not in state.workspaces]
+        attempt = state.call()
+        state.prepared_and_written = {
+            place: x for place, x in samples.items() if not x.is_of(given[place])
+        }
         return attempt
 
-    def overwritten(self, state: VariantState) -> list[str]:
-        """What it reads and also changes. Ask after its output has been used."""
-        given = arrays(self.gate.inputs)
-        unread = {id(given[index]) for index, is_unread in self._write_only.items() if is_unread}
-        names = [
-            f"inputs[{place}]"
-            for place, (own, original) in enumerate(self._pairs(state))
-            if _has_changed(own, original) and not unread.intersection(map(id, arrays(original)))
-        ]
-        if state.variant.prepare is not None:  # That may have changed the inputs itself.
-            reads = state.written and self._reads_what_it_writes(state)
-            names = (names or ["inputs that prepare= has made"]) if reads else []
-        state.overwrites = bool(names)
-        return names
-
-    def judge(self, state: VariantState, attempt: Attempt) -> Verdict:
-        start = time.monotonic()
-        if laziness := outputs.laziness(attempt.output):
-            return wrong(laziness)
-        verdict = self.gate.judge(attempt.output, state.variant.precision)
-        verdict = verdict.with_findings(attempt.observation.findings)
-        if attempt.findings.errors:
-            return verdict
-        if attempt.has_changed and self._rules.definition.check:  # That may have done it.
-            attempt = state.call()
-            time.sleep(2 * (time.monotonic() - start))
-        return wrong(_LATE).then(verdict) if attempt.has_changed else verdict
-
-    def share_inputs(self, state: VariantState) -> None:
-        """Give it the case's one copy of each input that it has only read.
-
-        That frees its own, and keeps the luck of their addresses out of the comparison.
-        """
-        if state.variant.prepare is None:
-            state.copies = state.arguments = tuple(
-                self._shared.setdefault(place, own) if _same_bits(own, given) else own
-                for place, (own, given) in enumerate(self._pairs(state))
-            )
-
-    def release_outputs(self) -> None:
-        self._outputs = []
-
-    def judge_as_timed(self, state: VariantState) -> Verdict:
-        """Where new values cannot go into its buffers, a later call on the old ones must do."""
-        if not state.has_hidden_state or state.overwrites:
-            return Verdict()
-        verdict = self.judge(state, state.call())
-        return verdict if verdict.ok else _prefixed(_ONLY_FIRST, verdict)
-
-    @contextmanager
-    def on_other_inputs(self, make: Callable[[], Arguments], rewind: bool) -> Iterator[None]:
-        """Judge by the inputs that `make` gives. With `rewind` that ends with the block."""
-        first = self.gate if rewind else None
-        with suppress(Exception):  # `inputs` or the reference may be good only once.
-            self.gate = self._second = self._second or self._gate_for(make())
-        self._shared = {}
-        try:
-            yield
-        finally:
-            self.gate = first or self.gate
-
-    def _gate_for(self, inputs: Arguments) -> Gate:
-        old = self.gate.inputs
-        is_like = buffers.can_hold(old, inputs) and outputs.fingerprint(inputs) == self._fingerprint
-        is_same = is_like and _has_changed(old, inputs) is False
-        return self.gate if is_same else Gate(self._rules, inputs)
-
-    def recheck(self, state: VariantState) -> tuple[Attempt, Verdict]:
-        """On the present inputs, in the buffers in which it has run."""
-        attempt = state.call_on(self.gate.inputs)
-        repeats = outputs.fingerprint(attempt.output) == state.answer
-        verdict = self.judge(state, attempt)
-        if verdict.ok:
-            return attempt, wrong(_STALE) if repeats and self._is_stale(state) else verdict
-        if attempt.has_changed or attempt.findings.errors:
-            return attempt, verdict
-        if repeats:
-            return attempt, replace(verdict, reason=_STALE)
-        opening = "on other inputs, " if self._fails_afresh(state) else _ONLY_FIRST
-        return attempt, _prefixed(opening, verdict)
-
-    def read_bytes(self) -> int:
-        """Of the inputs, less those that have proved to be output buffers."""
-        inputs = self.gate.inputs
-        unread = [x for i, x in enumerate(arrays(inputs)) if self._write_only.get(i)]
-        return operands.count_bytes(inputs) - operands.count_bytes(unread)
-
-    def works_in_place(self, state: VariantState, attempt: Attempt) -> bool:
-        return any(not self._write_only.get(i) for i in _returned_inputs(state, attempt))
-
-    @cached_property
-    def _made_up(self) -> Gate:
-        copies = self._rules.copy(self.gate.inputs)
-        buffers.shrink_floats(copies)
-        return Gate(self._rules, copies)
-
-    def _is_stale(self, state: VariantState) -> bool:
-        """Where `inputs` gives the same values each time, we make up others. They may break what a
-        variant relies on, so it is blamed only for an answer that has not moved, or that would be
-        right in new buffers."""
-        with suppress(Exception):
-            gate, precision = self._made_up, state.variant.precision
-            output, _held = state.call_on(gate.inputs).output, state.arguments
-            if gate.judge(output, precision).ok:
-                return False
-            if outputs.fingerprint(output) == state.answer:
-                return True
-            state.start(gate.inputs, gate.expected)
-            return gate.judge(state.call().output, precision).ok
-        return False
-
-    def _fails_afresh(self, state: VariantState) -> bool:
-        """Whether the new values are to blame, and not the earlier calls."""
-        with suppress(Exception):
-            outcomes = []
-            for _ in range(2):
-                state.start(self.gate.inputs, self.gate.expected)
-                output = state.call().output
-                outcomes.append(outputs.fingerprint(output))
-            precision = state.variant.precision
-            return outcomes[0] == outcomes[1] and not self.gate.judge(output, precision).ok
-        return False
-
-    def _is_scratch(self, state: VariantState, place: int, array: Array, fill: bytes) -> bool:
-        """Whether a cleared array that it writes is no state which the reference reads too."""
-        given = list(enumerate(arrays(self.gate.inputs)))
-        if state.variant.prepare is None:
-            return place not in self._write_only and self.gate.ignores(place)
-        twins = [i for i, x in given if x.shape == array.shape and buffers.fill_of(x) == fill]
-        return all(self._write_only.get(index) or self.gate.ignores(index) for index in twins)
-
-    def _reads_what_it_writes(self, state: VariantState) -> bool:
-        """A buffer for its output may hold anything beforehand."""
-        try:
-            state.start(self.gate.inputs, self.gate.expected)
-            for place in state.written:
-                operands.wipe(arrays(state.arguments)[place])
-            return not self.gate.judge(state.call().output, state.variant.precision).ok
-        except Exception:
-            return True
-        finally:
-            state.start(self.gate.inputs, self.gate.expected)
-
-    def _pairs(self, state: VariantState) -> list[tuple[object, object]]:
-        return list(zip(state.copies, self.gate.inputs, strict=True))
-
     def _poison_borrowed_buffers(self, state: VariantState, attempt: Attempt) -> bool:
-        """Wipe any buffer that may have held the answer before the call. Was there one?"""
+        """Poison each buffer that may have held the answer before the call. Return True if any."""
+        gate, has_reference = self.gate, self._rules.reference is not None
         borrowed = [
             output
             for output in arrays(attempt.output)
             if any(overlap(output, earlier) for earlier in self._outputs)
         ]
-        given, has_reference = arrays(self.gate.inputs), self.gate.expected is not None
-        for index in _returned_inputs(state, attempt):
-            if index not in self._write_only:
-                is_unread = len(given) > 1 and (not has_reference or self.gate.ignores(index))
-                self._write_only[index] = is_unread
+        for name in returned_inputs(gate, state, attempt.output):
+            if name not in self._is_output_buffer:
+                is_unread = len(gate.given) > 1 and (not has_reference or gate.ignores(name))
+                self._is_output_buffer[name] = is_unread
                 if is_unread and has_reference:
-                    borrowed.append(given[index])
+                    borrowed.append(gate.given[name])
         for buffer in borrowed:
-            operands.poison(buffer)
+            poison.fill(buffer)
         return bool(borrowed)
+
+    def _judge(
+        self, gate: Gate, state: VariantState, attempt: Attempt, controls: bool = False
+    ) -> tuple[Verdict, Effects]:
+        output, expected = attempt.output, gate.expected
+        if output is None and not (expected.output is None and expected.effects):
+            raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
+        if laziness := outputs.laziness(output):
+            return wrong(laziness), Effects(Verdict(), {}, [])
+        effects = effects_of(gate, state, output)
+        verdict = gate.judge(output, attempt.arithmetic, effects.written, controls=controls)
+        verdict = wrong(_LATE) if attempt.has_changed else verdict.then(effects.verdict)
+        return verdict.with_findings(attempt.observation.findings), effects
+
+    def overwritten(self, state: VariantState) -> list[str]:
+        """Name what a variant both reads and changes. Ask only after its output has been used."""
+        unread = [*state.workspaces, *filter(self._is_output_buffer.get, state.changed)]
+        names = [name for name in state.changed if name not in unread]
+        if not names and self._reads_what_it_writes(state):
+            names = ["inputs that prepare= has made"]
+        state.uses_up_inputs = bool(names)
+        return names
+
+    def _reads_what_it_writes(self, state: VariantState) -> bool:
+        """Return True if it needs what the prepared arrays that it writes held beforehand."""
+        places = [
+            place
+            for place, sample in state.prepared_and_written.items()
+            if sample.has_variety or sample.is_of_an_input(self.gate)
+        ]
+        if not places:
+            return False
+        try:
+            state.start(self.gate)
+            for place in places:
+                operands.wipe(arrays(state.arguments)[place])
+            return not self._judge(self.gate, state, state.call())[0].ok
+        except Exception:
+            return True
+        finally:
+            state.start(self.gate)
+
+    def share_inputs(self, state: VariantState) -> None:
+        """Give a variant the case's one copy of each input that it has only read.
+
+        That frees its own, and keeps the luck of their addresses out of the comparison.
+        """
+        if state.variant.prepare is None:
+            own = state.inputs(self.gate)
+            changed = [own[name] for name in state.changed]
+            state.copies = state.arguments = tuple(
+                self._shared.setdefault(place, copy) if _can_be_shared(copy, changed) else copy
+                for place, copy in enumerate(state.copies)
+            )
+
+    def release_outputs(self) -> None:
+        self._outputs = []
+
+    def read_bytes(self) -> int:
+        """Count the bytes of the inputs, without those that have proved to be output buffers."""
+        unread = [x for name, x in self.gate.given.items() if self._is_output_buffer.get(name)]
+        return operands.count_bytes(self.gate.inputs) - operands.count_bytes(unread)
+
+    def works_in_place(self, state: VariantState, attempt: Attempt) -> bool:
+        returned = returned_inputs(self.gate, state, attempt.output)
+        return not all(map(self._is_output_buffer.get, returned))
+
+    def choose_new_values(self, make_inputs: Callable[[], Arguments]) -> None:
+        """Find inputs for the recheck that have another answer, or note why there are none."""
+        self._shared = {}
+        if self._second is not None or self._why_no_second is not None:
+            return
+        first = self.gate
+        has_values = any(
+            0 not in getattr(x, "shape", ()) and not _is_constant(x)
+            for _, x in leaves(first.inputs)
+        )
+        self._why_no_second = "no other inputs could be made that change the result" * has_values
+        for make, is_made_up in self._sources_of_inputs(make_inputs):
+            try:
+                inputs = make()
+                is_same = outputs.fingerprint(inputs) == self._first_inputs or is_made_up
+                if is_same and buffers.are_equal(first.inputs, inputs):
+                    continue
+                gate = Gate(self._rules, inputs)
+            except Exception as error:
+                require_device(error)
+                self._why_no_second = f"inputs or the reference raised {explain(error)}"
+                continue
+            if self._rules.reference is None or not buffers.are_equal(
+                first.expected, gate.expected
+            ):
+                self._second, self._is_made_up = gate, is_made_up
+                return
+
+    def _sources_of_inputs(
+        self, make_inputs: Callable[[], Arguments]
+    ) -> Iterator[tuple[Callable[[], Arguments], bool]]:
+        def varied(whole_numbers: bool) -> Arguments:
+            copies = self._rules.copy(self.gate.inputs)
+            buffers.vary(copies, whole_numbers=whole_numbers)
+            return copies
+
+        yield make_inputs, False
+        yield lambda: varied(False), True
+        yield lambda: varied(True), True
+
+    def call_again(self, state: VariantState) -> Verdict:
+        """Judge a later call on the old values, if new ones cannot go into its buffers."""
+        if not state.has_hidden_state or state.uses_up_inputs:
+            return Verdict()
+        return _prefixed(_ONLY_FIRST, self._judge(self.gate, state, state.call())[0])
+
+    def recheck(self, state: VariantState) -> Verdict:
+        """Judge one more call, on new values in the buffers in which the variant has run."""
+        if self._second is None:
+            return self._on_the_first_values(state, self._why_no_second)
+        try:
+            attempt = state.call_on(self._second)
+            verdict, effects = self._judge(self._second, state, attempt)
+        except Exception as error:
+            require_device(error)
+            if not self._is_made_up:
+                raise
+            state.start(self.gate)
+            return self._on_the_first_values(state, f"on made-up values it raised {explain(error)}")
+        if verdict.ok:
+            return _with_threads(verdict, attempt)
+        if attempt.has_changed or (
+            attempt.observation.findings and not verdict.reason and not self._is_made_up
+        ):
+            return verdict
+        if outputs.fingerprint((attempt.output, effects.written)) == state.answer:
+            return replace(verdict, reason=_STALE)
+
+        # The earlier calls are to blame if new buffers help, or if the first values now fail too.
+        _held = state.arguments  # New buffers must have new addresses.
+        state.start(self._second)
+        if self._judge(self._second, state, state.call())[0].ok:
+            return _prefixed(_ONLY_FIRST, verdict)
+        if not (again := self._on_the_first_values(state, None)).ok:
+            return again
+        if not self._is_made_up:
+            return _prefixed("on other inputs, ", verdict)
+        text = (
+            "it is wrong on values that were made up for the recheck. That is no fault if it "
+            "relies on a property of the given ones, and otherwise a bug or a cache: "
+            f"{verdict.explanation}"
+        )
+        return again.flagged(FlagKind.UNCHECKED, text)
+
+    def _on_the_first_values(self, state: VariantState, why: str | None) -> Verdict:
+        attempt = state.call_on(self.gate)
+        verdict = _prefixed(_ONLY_FIRST, self._judge(self.gate, state, attempt)[0])
+        verdict = _with_threads(verdict, attempt)
+        return (
+            verdict.flagged(FlagKind.UNCHECKED, _NOT_RECHECKED + why)
+            if why and verdict.ok
+            else verdict
+        )
+
+
+def _with_threads(verdict: Verdict, attempt: Attempt) -> Verdict:
+    """A first call may start a pool, so only a thread that a later call leaves counts."""
+    is_flagged = verdict.ok and attempt.left_a_thread
+    return verdict.flagged(FlagKind.LEFT_A_THREAD, _LEFT_A_THREAD) if is_flagged else verdict
 
 
 def _prefixed(opening: str, verdict: Verdict) -> Verdict:
-    return replace(verdict, reason=opening + verdict.explanation)
+    return verdict if verdict.ok else replace(verdict, reason=opening + verdict.explanation)
 
 
-def _returned_inputs(state: VariantState, attempt: Attempt) -> list[int]:
-    returned = arrays(attempt.output)
-    copies = enumerate(arrays(state.copies))
-    return [index for index, copy in copies if any(overlap(copy, output) for output in returned)]
+def _is_constant(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str | torch.dtype | torch.device)
 
 
 def _may_be_recycled(output: Array, state: VariantState) -> bool:
@@ -267,15 +293,7 @@ def _may_be_recycled(output: Array, state: VariantState) -> bool:
     return state.variant.prepare is not None or not on_cpu or output.nbytes <= RECYCLED_BYTES
 
 
-def _same_bits(own: object, given: object) -> bool:
-    return isinstance(own, torch.Tensor | np.ndarray) and _has_changed(own, given) is False
-
-
-def _has_changed(own: object, given: object) -> bool | None:
-    """None where that cannot be told."""
-    mine, theirs = arrays(own), arrays(given)
-    try:
-        pairs = zip(mine, theirs, strict=True)
-        return not all(operands.same_bits(*pair) for pair in pairs) if mine else None
-    except (TypeError, ValueError, RuntimeError):  # A dtype that torch cannot compare.
-        return None
+def _can_be_shared(copy: object, changed: list[Array]) -> bool:
+    if not (isinstance(copy, torch.Tensor | np.ndarray) and arrays(copy)):
+        return False
+    return operands.is_numeric(copy) and not any(overlap(copy, array) for array in changed)

@@ -1,8 +1,8 @@
-"""A gate that the user has written."""
+"""Judge an output by the user's `check=` function."""
 
 import math
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,35 @@ import torch
 
 from workbench.experiment import operands
 from workbench.experiment.cases import signature_of
-from workbench.experiment.gate.tolerance import NEGATIVE_CONTROLS
-from workbench.experiment.operands import Arguments, arrays
+from workbench.experiment.operands import Arguments, arrays, leaves
 from workbench.verdict import Status, Verdict
 
-_QUICK_CHECK_SECONDS = 0.1
+
+def _shuffled(values: torch.Tensor) -> torch.Tensor:
+    # A rotation moves every value, which a random order of a few values may not.
+    flat = values.reshape(-1)
+    return torch.cat([flat[-1:], flat[:-1]]).reshape(values.shape)
+
+
+SHUFFLED = "a shuffled reference"
+NEGATIVE_CONTROLS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "zeros": lambda values: values.new_zeros(()).expand(values.shape),
+    SHUFFLED: _shuffled,
+}
+"""Each makes a plainly wrong output of a right one. A gate that would pass it is weak."""
 
 
 class CustomGate:
-    """`check(output, *inputs)`. A parameter named `expected` gets the reference's result."""
+    """This calls `check(output, *inputs)`, and passes the reference's result as `expected`.
+
+    A check that answers with a `Verdict` is trusted to say for itself when it is weak. Any other is
+    tried on the negative controls, once for each kind of output.
+    """
 
     def __init__(self, check: Callable[..., Any], inputs: Arguments, expected: object) -> None:
         self._check, self._inputs, self._keywords = check, inputs, {}
-        self._seconds = 0.0
-        self._can_fail = False
+        self._gives_verdicts = False
+        self._passing: dict[object, list[str]] = {}
         signature = signature_of(check)
         if signature is not None and "expected" in signature.parameters and expected is not None:
             self._keywords = {"expected": expected}
@@ -34,35 +49,33 @@ class CustomGate:
             self._refusal += "; to get the reference's result, it needs a parameter named expected"
 
     def judge(self, output: object) -> Verdict:
-        start = time.perf_counter()
-        verdict = self._ask(output)
-        self._seconds = time.perf_counter() - start
-        if verdict is None and not self._can_fail:
+        """The check gets a copy where one can be made, since it may write over its argument."""
+        is_plain = all(type(leaf) in (torch.Tensor, np.ndarray) for _, leaf in leaves(output))
+        verdict = self._ask(operands.private_copy((output,))[0] if is_plain else output)
+        if verdict is None:
             fakes = {name: x for name, x in _controls(output).items() if _differs(x, output)}
-            taken = [name for name, fake in fakes.items() if self.passes(fake)]
+            taken = [name for name in self.passing_controls(output) if name in fakes]
             if taken or not fakes:
                 reason = f"also for {' and '.join(taken)}" if taken else "and cannot be tried"
                 raise TypeError(
                     f"check returned None, {reason}; return a bool, or assert something."
                 )
-            self._can_fail = True
         return verdict or Verdict()
 
     def passing_controls(self, output: object) -> list[str]:
-        """As for the default gate, where the output is one array and the check is quick."""
-        is_array = isinstance(output, torch.Tensor | np.ndarray) and 0 not in output.shape
-        if not (self.is_quick and is_array and all(map(operands.is_numeric, arrays(output)))):
+        if self._gives_verdicts:
             return []
-        return [name for name, fake in _controls(output).items() if self.passes(fake)]
+        kind = (type(output), *(x.dtype for x in arrays(output)))
+        if kind not in self._passing:
+            self._passing[kind] = [
+                n for n, fake in _controls(output).items() if self.would_take(fake)
+            ]
+        return self._passing[kind]
 
-    @property
-    def is_quick(self) -> bool:
-        return self._seconds <= _QUICK_CHECK_SECONDS
-
-    def passes(self, output: object) -> bool:
+    def would_take(self, fake: object) -> bool:
         try:
-            verdict = self._ask(output)
-        except Exception:  # Raising is one way to turn an control down.
+            verdict = Verdict(Status.WRONG) if self._gives_verdicts else self._ask(fake)
+        except Exception:  # Raising is one way to turn a control down.
             return False
         return verdict is None or verdict.ok
 
@@ -74,6 +87,7 @@ class CustomGate:
         if answer is None:
             return None
         if isinstance(verdict := getattr(answer, "verdict", answer), Verdict):
+            self._gives_verdicts = True
             return verdict
         ok = getattr(answer, "ok", answer)
         if isinstance(ok, torch.Tensor | np.ndarray | np.generic) and math.prod(ok.shape) == 1:
@@ -93,12 +107,15 @@ def _controls(output: object) -> dict[str, object]:
     if isinstance(output, float | int | np.generic):
         return {"zeros": type(output)(0)}
     output = operands.as_tensor(output) if isinstance(output, torch.Tensor) else output
+    sizes = [math.prod(array.shape) for array in arrays(output) if operands.is_numeric(array)]
     fakes: dict[str, object] = {}
     for name, make in NEGATIVE_CONTROLS.items():
-        if any(name == "zeros" or math.prod(array.shape) > 1 for array in arrays(output)):
-            (fakes[name],) = operands.private_copy((output,))
-            for array in arrays(fakes[name]):
-                operands.overwrite(array, make)
+        if max(sizes, default=0) > (name == SHUFFLED):
+            with suppress(TypeError, RuntimeError):  # It holds something that cannot be copied.
+                (fake,) = operands.private_copy((output,))
+                for array in filter(operands.is_numeric, arrays(fake)):
+                    operands.overwrite(array, make)
+                fakes[name] = fake
     return fakes
 
 

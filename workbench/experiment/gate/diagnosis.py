@@ -1,46 +1,102 @@
 """Say what kind of failure an output is: where it lies, and how large it is."""
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 import torch
 
-from workbench.experiment.gate.expected import Expected, Precision, widened
-from workbench.experiment.operands import INTEGER_POISON
-
-Score = Callable[[torch.Tensor, Precision], float]
-"""The worst error of some values over their tolerance, at a precision or the variant's own."""
+from workbench import poison
+from workbench.experiment.gate.arithmetic import Precision
+from workbench.experiment.gate.expected import finite, widened
+from workbench.experiment.gate.tolerance import Score, Tolerance
 
 _FEW = 8  # Scattered errors as few as these fall into some box by chance.
 _FULL = 0.25
-_LARGEST_ROUNDING = 0.05  # As an rtol.
+_LARGEST_ROUNDING = 0.05  # No larger rtol is suggested.
 _NEAR_MISS = 4
 
 
-def kind_of_failure(
-    found: torch.Tensor, expected: Expected, errors: torch.Tensor, score: Score
-) -> str:
-    wrong, wanted = errors > 1, expected.flat.reshape(expected.shape)
-    region = _region(wrong)
-    if unwritten := _unwritten(found[wrong.to(found.device)]):
-        return ", ".join(filter(None, (unwritten, region)))
-    if region or not (found.is_floating_point() and errors.max().isfinite()):
-        return region
-    return _scale(found, wanted, score) or _rounding(found, expected, errors, score)
+def explain(
+    name: str, found: torch.Tensor, tolerance: Tolerance, score: Score
+) -> tuple[str, torch.Tensor]:
+    """Describe a failure, and return each element's error over its tolerance."""
+    wanted = tolerance.expected.tensor
+    found = found.to(wanted.device, copy=True)  # A thread may still be writing it.
+    errors = tolerance.errors(found)
+    wrong = errors > 1
+    if not wrong.any():
+        return _bias(name, found, tolerance, score), errors.cpu()
+    at = int(errors.argmax())
+    index = [int(i) for i in np.unravel_index(at, found.shape)]
+    values = (_number(x.reshape(-1)[at].item()) for x in (found, wanted))
+    message = (
+        f"{int(wrong.sum()):,} of {found.numel():,} values of {name} are off: "
+        f"at {index} it is {', not '.join(values)}"
+    )
+    kind = ", ".join(filter(None, (_unwritten(found[wrong]), _region(wrong))))
+    if not kind and tolerance.codes and tolerance.is_default:
+        kind = _scale(found, tolerance) or _next_code(found[wrong], wanted[wrong], tolerance.codes)
+    elif not kind and found.is_floating_point() and errors.max().isfinite():
+        kind = _scale(found, tolerance) or _rounding(found, tolerance, errors)
+    return "; ".join(filter(None, (message, kind))), errors.cpu()
+
+
+def _number(value: complex) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.7g}"
+
+
+def _bias(name: str, found: torch.Tensor, tolerance: Tolerance, score: Score) -> str:
+    error, share, is_offset, row = score.bias
+    if error <= 1:
+        return f"{name} changed while it was being judged"
+    if row is not None:
+        start = np.unravel_index(row * tolerance.expected.width, found.shape)
+        name = f"the row of {name} that starts at {[int(i) for i in start]}"
+    digits = 1 - math.floor(math.log10(abs(share))) if 0 < abs(share) < 0.1 else 2
+    amount = f"{1 + share:.{digits}f} times the reference's"
+    if is_offset:
+        amount = f"too {'high' if share > 0 else 'low'} by {abs(share):.{digits}f} of their size"
+    return (
+        f"{name} is biased: on average its values are {amount}, which rounding cannot explain. "
+        "Look for a padded count, a missing term or a wrong constant"
+    )
 
 
 def _unwritten(values: torch.Tensor) -> str:
-    if widened(values).isnan().all():
-        return "they are NaN: unwritten, or made of something that was"
-    is_integer = not (values.is_floating_point() or values.is_complex()) and len(values) > 1
-    as_bytes = values.view(torch.uint8)  # Free blocks are filled with bytes of 255.
-    if is_integer and ((values == INTEGER_POISON).all() or (as_bytes == 255).all()):
-        return "they are unwritten"
+    is_nan = bool(widened(values).isnan().all())
+    # A few bytes may hold the pattern by chance, and every fp8 NaN is the same.
+    if values.nbytes >= 2 * (1 if is_nan else _FEW) and poison.holds_poison(values).all():
+        return (
+            "they are NaN: unwritten, or made of something that was"
+            if is_nan
+            else "they are unwritten"
+        )
+    if is_nan and values.itemsize == 1:
+        return "they are NaN: too large for their type, or unwritten"
+    if is_nan:
+        return "they are NaN, made by arithmetic such as inf - inf, 0 / 0 or 0 * inf"
     return "" if widened(values).any() else "they are zero: unwritten, or dropped"
 
 
+def _next_code(found: torch.Tensor, wanted: torch.Tensor, codes: torch.dtype) -> str:
+    found, wanted = widened(found), widened(wanted)
+    step: torch.Tensor | float = 1.0
+    if codes.is_floating_point:
+        info = torch.finfo(codes)
+        step = info.eps * wanted.abs().clamp(min=info.smallest_normal)
+    if codes is torch.bool or not ((found - wanted).abs() <= step).all():
+        return ""
+    if len(found) >= _FEW and (found.abs() < wanted.abs()).all():
+        return "each is the next code toward zero: it truncates where the reference rounds"
+    return (
+        "each is the next code, though not at a tie; if it computes in 16 bits before it rounds, "
+        "pass that dtype as precision="
+    )
+
+
 def _region(wrong: torch.Tensor) -> str:
-    """The box that holds every wrong element, if it is a small part of the output, and full."""
+    """Name the box that holds every wrong element, if it is small and mostly wrong."""
     box = []
     for axis, size in enumerate(wrong.shape):
         hit = wrong.movedim(axis, 0).reshape(size, -1).any(1).nonzero()
@@ -70,44 +126,44 @@ def _region(wrong: torch.Tensor) -> str:
     return f"confined to {kind}, [{where}]"
 
 
-def _scale(found: torch.Tensor, wanted: torch.Tensor, score: Score) -> str:
-    ratios = widened(found) / widened(wanted)
-    if wanted.is_complex() or found.numel() < _FEW:
+def _scale(found: torch.Tensor, tolerance: Tolerance) -> str:
+    wanted = widened(tolerance.expected.tensor)
+    if wanted.is_complex() or found.is_complex() or found.numel() < _FEW:
         return ""
-    sizes = widened(wanted).abs().nan_to_num(0.0, 0.0, 0.0)
+    sizes, ratios = finite(wanted.abs()), widened(found) / wanted
     ratio = float(ratios[sizes > sizes.max() / 8].median()) if sizes.any() else 0.0
-    if ratio and f"{ratio:.4g}" != "1" and score(widened(found) / ratio, None) <= 1:
+    if ratio and f"{ratio:.4g}" != "1" and tolerance.score(widened(found) / ratio, 1).worst <= 1:
         return f"every value is {ratio:.4g} times the reference's"
     return ""
 
 
-def _rounding(found: torch.Tensor, expected: Expected, errors: torch.Tensor, score: Score) -> str:
-    wanted = widened(expected.flat)
-    shares = (widened(found).reshape(-1) - wanted).abs() / (wanted.abs() + expected.rms)
-    needed = float(shares.nan_to_num_(0.0, 0.0, 0.0).max())
+def _rounding(found: torch.Tensor, tolerance: Tolerance, errors: torch.Tensor) -> str:
+    expected = tolerance.expected
+    wanted = widened(expected.tensor)
+    needed = float(finite((widened(found) - wanted).abs() / (wanted.abs() + expected.rms)).max())
     rtol = f"rtol={_round_up(needed):g}" if expected.stated.atol is None else "a larger atol"
     also = f" or {rtol}" if needed <= _LARGEST_ROUNDING else ""
-    if expected.stated == (None, None):
-        for precision in _coarser(found.dtype):
-            if score(found, precision) <= 1:
-                name = f'"{precision}"' if isinstance(precision, str) else precision
-                is_tf32 = precision == "tf32" and (errors > 1).float().mean() > _FULL
-                size = "TF32's size" if is_tf32 else "rounding size"
-                return f"of {size}: precision={name}{also} would pass"
+    for precision in _coarser(found.dtype) if tolerance.is_default else ():
+        arithmetic = replace(tolerance.arithmetic, precision=precision)
+        if replace(tolerance, arithmetic=arithmetic).passes(found):
+            name = f'"{precision}"' if isinstance(precision, str) else precision
+            is_tf32 = precision == "tf32" and (errors > 1).float().mean() > _FULL
+            size = "TF32's size" if is_tf32 else "rounding size"
+            return f"of {size}: precision={name}{also} would pass"
     if errors.max() <= _NEAR_MISS and needed <= _LARGEST_ROUNDING:
         return f"of rounding size: {rtol} would pass"
     return ""
 
 
-def _coarser(dtype: torch.dtype) -> list[torch.dtype | str]:
+def _coarser(dtype: torch.dtype) -> list[Precision]:
     """A 16-bit type counts as coarser than itself: stated, it also covers intermediate results."""
-    halves: list[torch.dtype | str] = [torch.float16, torch.bfloat16]
+    halves: list[Precision] = [torch.float16, torch.bfloat16]
     if dtype.itemsize <= 2:
         return halves[halves.index(dtype) :] if dtype in halves else []
     return [torch.float32, "tf32", torch.bfloat16]
 
 
 def _round_up(value: float) -> float:
-    """To one digit, with room for the next inputs."""
+    """Round up to one digit, with room for the next inputs."""
     unit = 10.0 ** math.floor(math.log10(1.5 * value)) if value else 1.0
     return float(f"{math.ceil(1.5 * value / unit) * unit:.1g}")

@@ -1,7 +1,8 @@
-"""One array of the reference's result, and the tolerance of each of its elements."""
+"""One array of the reference's result, cut into blocks of rows, and what probes show of it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,157 +10,165 @@ import torch
 
 from workbench.experiment.operands import sampled
 
-# In units of eps, times the element and times its sensitivity. In 32 bits a sum rounds at every
-# step, and torch's own need up to 84; in 16 bits only results are rounded.
-WIDE_ROUNDINGS, NARROW_ROUNDINGS = 256, 2
-_NARROW_SENSITIVITIES = 1.5
-_CANCELLATIONS = 32  # What a sum that cancels may lose, in f32's eps times its sensitivity.
-_MOST_CANCELLED = 2**-8  # Of the largest element. Beyond it, a probe has met a jump.
-_AGAINST_ONE, _LARGEST_UNIT = 4, 16  # For 1 + tanh(x) and the like, inside one operation.
-_SPREAD = 6
-_STATED_ROOM = 4  # For a variant that states its precision.
+_ROW = 32  # Trailing axes are merged until a row has this many elements.
+_BLOCK = 2**16  # Elements are compared this many at a time, so that temporaries stay in cache.
+_JUMP = 2**10  # A sensitivity of this many times the largest element has met a discontinuity.
+_SPREAD = 4  # A row whose root mean square exceeds this many medians is ruled by a few elements.
+_FILL = 128  # What is this far above an element is a mask's fill, such as -1e9, and no neighbour.
 _NOISE_OF_ZERO = 2**-30
-_CHUNK = 2**17  # elements compared at once: the temporaries stay in cache, whatever the output
-_TF32_EPS = 2**-10
-
-Precision = torch.dtype | str | None
-Tolerance = Callable[[slice, torch.Tensor], torch.Tensor]
-"""Of some of the flat elements, given their sizes."""
 
 
 class Stated(NamedTuple):
+    """The tolerance that the user has given for one output."""
+
     rtol: float | None = None
     atol: float | None = None
 
 
+class Changes(NamedTuple):
+    """What the probes so far have done to an array, for each unit of noise."""
+
+    elements: list[torch.Tensor]
+    """The root of each element's summed squares, by block."""
+    sums: list[torch.Tensor]
+    """The sums that are tested for bias, by probe."""
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How far noise moves an array, as a root mean square over the probes."""
+
+    elements: list[torch.Tensor]
+    """There is a tensor for each block."""
+    sums: torch.Tensor
+    """The same for the sums that are tested for bias. The first column is the whole array's."""
+    usual: Sequence[torch.Tensor] = ()
+    """What is usual in each row. It is empty if the reference only moves values around."""
+    depth: int = 0
+    """The most terms that the reference may have added into one number."""
+    is_zero: bool = False
+    """Whether the array is zero by its structure, as the gradient of a bias before a norm is."""
+
+    def with_neighbours(self, index: int) -> torch.Tensor:
+        """Add the row's usual amount, since a kernel may round what torch does in one operation."""
+        own = self.elements[index]
+        if not self.usual:
+            return own.clone()
+        return own + self.usual[index] * (self.usual[index] < _FILL * (own + 1))
+
+
 class Expected:
-    def __init__(self, tensor: torch.Tensor, stated: Stated) -> None:
-        self.shape, self.flat, self.stated = tensor.shape, tensor.reshape(-1), stated
-        self._changes: torch.Tensor | None = None  # The root of the probes' summed squares.
-        self._probes, self._is_assumed = 0, False
+    """`before` is the array's earlier value, if it is an input that the reference has written."""
 
-    def is_sensitive_to_rounding(self, dtype: torch.dtype) -> bool:
-        return self.stated == Stated() and (dtype.is_floating_point or dtype.is_complex)
+    def __init__(
+        self, tensor: torch.Tensor, stated: Stated, before: torch.Tensor | None = None
+    ) -> None:
+        self.tensor, self.stated, self.width = tensor, stated, 1
+        for size in reversed(tensor.shape):
+            self.width *= max(size, 1) if self.width < _ROW else 1
+        self.blocks = self.cut(tensor)
+        self._written = None
+        if before is not None and before.shape == tensor.shape:
+            pairs = zip(self.blocks, self.cut(before), strict=True)
+            self._written = [widened(new) != widened(old) for new, old in pairs]
 
-    def add_probe(self, moved: torch.Tensor, amplitude: float) -> None:
-        if self._is_assumed:
-            return
-        if self._changes is None:
-            self._changes = torch.zeros_like(self.flat, dtype=torch.float64)
-        moved = moved.reshape(-1)
-        for part in self.chunks():
-            change = (widened(moved[part]) - widened(self.flat[part])).abs().div_(amplitude)
-            self._changes[part].hypot_(change.nan_to_num_(0.0, 0.0, 0.0))
-        self._probes += 1
-        vars(self).pop("_quartile", None)
+    def cut(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Cut an array of this shape into 2-D blocks. A very long row is cut into pieces."""
+        if not tensor.numel():
+            return []
+        size = _BLOCK if self.tensor.is_cpu else 128 * _BLOCK
+        groups = tensor.reshape(-1, self.width).split(max(size // self.width, 1))
+        return [piece for group in groups for piece in group.split(size, 1)]
 
-    def assume_sensitivity(self) -> None:
-        """Where no probe has moved it, take every element to be made of terms of the usual size."""
-        if self._changes is None or not self._changes.any():
-            size = self._usual_size / 2 * math.sqrt(self._probes + 1)
-            self._changes = torch.full_like(self.flat, size, dtype=torch.float64)
-            self._is_assumed = True
-            vars(self).pop("_quartile", None)
+    def counted(self, index: int, values: torch.Tensor) -> torch.Tensor:
+        """Zero a block's values where the reference has left an input as it was."""
+        return values if self._written is None else values * self._written[index]
 
-    def chunks(self) -> Iterator[slice]:
-        size = _CHUNK if self.flat.is_cpu else 64 * _CHUNK
-        return (slice(start, start + size) for start in range(0, len(self.flat), size))
+    def row_sums(
+        self, index: int, wanted: torch.Tensor, differences: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return two sums of each row of `differences`, and the standard error that both have.
 
-    def tolerance(self, dtype: torch.dtype, precision: Precision) -> Tolerance:
-        """For an output of `dtype`. The default one only widens as probes are added."""
-        rtol, atol = self.stated
-        eps, roundings, least = self._arithmetic(dtype, precision)
-        if not self.is_sensitive_to_rounding(dtype):
-            floor = least if rtol is None else 0.0
-            relative = roundings * eps if rtol is None else rtol
-            absolute = relative * self.rms + floor if atol is None else atol
-            return lambda _, sizes: sizes * relative + absolute
+        The first takes each in the direction of its element's sign, which shows a wrong scale. The
+        second is the plain sum without the part that the first explains, which shows an offset.
+        """
+        differences, signs = self.counted(index, differences), wanted.sgn().conj()
+        scale = (differences * signs).real.sum(1)
+        signs = self.counted(index, signs.real)
+        leaning = signs.sum(1) / signs.abs().sum(1).clamp_(min=1)
+        sums = torch.stack([scale, differences.real.sum(1) - leaning * scale])
+        return sums, torch.linalg.vector_norm(differences, dim=1)
 
-        wide_eps = min(eps, torch.finfo(torch.float32).eps)
-        floor = roundings * least if roundings == NARROW_ROUNDINGS else least
-        floor += _AGAINST_ONE * wide_eps * min(self._usual_size, _LARGEST_UNIT)
-        if (changes := self._changes) is None:
-            return lambda _, sizes: sizes * (roundings * eps) + floor
+    def moved(self, earlier: Changes | None, result: torch.Tensor, amplitude: float) -> Changes:
+        """Add one probe's result to what the earlier probes have shown."""
+        elements, rows = [], []
+        for index, block in enumerate(self.cut(result)):
+            wanted = widened(self.blocks[index])
+            change = finite((widened(block) - wanted).div_(amplitude))
+            rows.append(self.row_sums(index, finite(wanted), change)[0])
+            elements.append(
+                change.abs().hypot_(earlier.elements[index]) if earlier else change.abs()
+            )
+        return Changes(
+            elements, [*(earlier.sums if earlier else ()), with_total(torch.cat(rows, 1))]
+        )
 
-        scale, quartile = 1 / math.sqrt(self._probes + 1), self._quartile  # Few probes err low.
-        # A kernel may round what the reference computes in one step, so an element is given its
-        # usual neighbour's size too, unless the elements are spread over many sizes.
-        usual = min(self._usual_size, _SPREAD * quartile) * 5 / 3
-        most = math.inf if self.is_zero else self._peak
-        is_narrow = roundings == NARROW_ROUNDINGS
-        sensitivities = _NARROW_SENSITIVITIES if is_narrow else roundings
-        # The inputs reach a kernel exactly, so their being ill-conditioned excuses little.
-        room = _STATED_ROOM if precision else 1
-        damping = 1.0
-        if is_narrow and quartile and not self.is_zero:
-            damping = min(room * self._usual_size / quartile, 1.0)
-
-        def tolerance(part: slice, sizes: torch.Tensor) -> torch.Tensor:
-            sensitivity = changes[part] * scale + quartile
-            excused = (damping * sensitivity).clamp_(min(usual, room * most), room * most)
-            cancelled = (_CANCELLATIONS * wide_eps * sensitivity).clamp_(max=_MOST_CANCELLED * most)
-            return eps * (roundings * sizes + sensitivities * excused) + cancelled + floor
-
-        return tolerance
-
-    @property
-    def is_zero(self) -> bool:
-        """By its structure, as the gradient of a bias before a norm: the rest is f64's rounding."""
-        return self._peak <= _NOISE_OF_ZERO * self._quartile
+    def sensitivity(
+        self, changes: Changes | None, depth: int, computes: bool, has_steps: bool
+    ) -> Sensitivity:
+        """Sum the probes up. If none has moved the array, each element gets its row's mean size."""
+        if changes is None or len(changes.sums) < 2 or not any(x.any() for x in changes.elements):
+            means = [sizes.mean(1, keepdim=True).expand_as(sizes) for sizes in self._sizes()]
+            return Sensitivity(means, means[0].new_zeros(()), (), depth)
+        elements = [x / math.sqrt(len(changes.sums)) for x in changes.elements]
+        medians = [_row_medians(x) for x in elements]
+        is_zero = self.peak <= _NOISE_OF_ZERO * float(torch.cat(medians).median())
+        for block in () if is_zero else elements:
+            # The probes for ties deal with a jump, if the reference has a step that explains it.
+            most = _JUMP * self.peak
+            block.masked_fill_(block > most, 0 if has_steps else most)
+        # What all the probes have in common comes from curvature, which rounding is too small for.
+        sums = torch.stack(changes.sums).std(0)
+        usual = [
+            (sizes.norm(dim=1, keepdim=True) / math.sqrt(sizes.shape[1])).clamp_(x, _SPREAD * x)
+            for sizes, x in zip(self._sizes(), medians, strict=True)
+        ]
+        return Sensitivity(elements, sums, usual if computes else (), depth, is_zero)
 
     @cached_property
-    def _quartile(self) -> float:
-        """The lower one, of the sensitivities that are not zero."""
-        if self._changes is None:
-            return 0.0
-        moved = sampled(self._changes)[self._ordinary] / math.sqrt(self._probes + 1)
-        return float(moved[moved > 0].quantile(0.25)) if moved.any() else 0.0
-
-    def _arithmetic(self, dtype: torch.dtype, precision: Precision) -> tuple[float, int, float]:
-        """The coarsest eps in play, how many of it are allowed, and the least subnormal."""
-        if not (dtype.is_floating_point or dtype.is_complex):
-            return 0.0, 0, 0.0
-        kinds = [x for x in (dtype, self.flat.dtype, precision) if isinstance(x, torch.dtype)]
-        infos = [torch.finfo(x) for x in kinds if x.is_floating_point or x.is_complex]
-        info = max(infos, key=lambda info: info.eps)
-        least = info.smallest_normal * info.eps
-        if precision == "tf32" and info.eps < _TF32_EPS:
-            return _TF32_EPS, NARROW_ROUNDINGS, least
-        return info.eps, WIDE_ROUNDINGS if info.bits >= 32 else NARROW_ROUNDINGS, least
+    def peak(self) -> float:
+        return max((float(sizes.max()) for sizes in self._sizes()), default=0.0)
 
     @cached_property
     def rms(self) -> float:
-        shares = (_norm(_sizes(self.flat[part])) for part in self.chunks())
-        return math.hypot(*shares) / math.sqrt(max(len(self.flat), 1))
+        """It is scaled by the peak, so that squares neither overflow nor vanish."""
+        shares = (float((sizes / self.peak).norm()) for sizes in self._sizes() if self.peak)
+        return self.peak * math.hypot(*shares) / math.sqrt(max(self.tensor.numel(), 1))
 
     @cached_property
-    def _peak(self) -> float:
-        return max((float(_sizes(self.flat[part]).max()) for part in self.chunks()), default=0.0)
+    def one_sidedness(self) -> float:
+        """This is 1 if all the elements have one sign, and near 0 if the signs are mixed."""
+        sample = finite(widened(sampled(self.tensor)))
+        return float(sample.sum().abs() / sample.abs().sum()) if sample.any() else 0.0
 
-    @cached_property
-    def _ordinary(self) -> torch.Tensor:
-        """Which of the sampled elements are no fill, such as a mask's -1e9, far above the rest."""
-        sizes = _sizes(sampled(self.flat))
-        top = sizes.max() if len(sizes) else 0.0
-        rest = sizes < top / 8
-        has_fill = rest.any() and 0 < sizes[rest].max() < top / 64
-        return rest if has_fill else torch.ones_like(rest)
+    def _sizes(self) -> Iterator[torch.Tensor]:
+        return (finite(widened(block).abs()) for block in self.blocks)
 
-    @cached_property
-    def _usual_size(self) -> float:
-        sizes = _sizes(sampled(self.flat))[self._ordinary]
-        return _norm(sizes) / math.sqrt(max(len(sizes), 1))
+
+def _row_medians(block: torch.Tensor) -> torch.Tensor:
+    """Zeros are left out. An odd step samples a long row evenly, even if its elements alternate."""
+    sample = block[:, :: block.shape[1] // (2 * _ROW) | 1]
+    return finite(sample.where(sample > 0, math.nan).nanmedian(1, keepdim=True).values)
+
+
+def with_total(rows: torch.Tensor) -> torch.Tensor:
+    """Put the sum of all the columns before them."""
+    return torch.cat([rows.sum(1, keepdim=True), rows], 1)
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
-def _sizes(values: torch.Tensor) -> torch.Tensor:
-    return widened(values).abs().nan_to_num_(0.0, 0.0, 0.0)
-
-
-def _norm(sizes: torch.Tensor) -> float:
-    """Scaled, so that squares neither overflow nor vanish."""
-    peak = float(sizes.max()) if len(sizes) else 0.0
-    return peak * float((sizes / peak).norm()) if peak else 0.0
+def finite(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0)

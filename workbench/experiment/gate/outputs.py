@@ -2,8 +2,9 @@
 
 import ctypes
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -11,24 +12,41 @@ import numpy as np
 import torch
 
 from workbench.experiment import operands
-from workbench.experiment.operands import arrays, as_tensor, leaves
+from workbench.experiment.cases import parameter_names
+from workbench.experiment.operands import Arguments, Array, arrays, as_tensor, leaves
 
 _WINDOWS, _WINDOW_BYTES = 16, 256
 _NUMERIC = (torch.Tensor, np.ndarray, np.generic, Number, list)
 
 
 @dataclass
-class WithGradients:
-    """The result of a forward and a backward pass."""
+class Outcome:
+    """All that a call has produced: its output, its inputs' gradients, and the inputs it wrote."""
 
     output: Any
-    gradients: dict[str, torch.Tensor]
+    gradients: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    effects: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, result: object) -> "Outcome":
+        return result if isinstance(result, Outcome) else cls(result)
+
+
+def input_names(reference: Callable[..., Any] | None, inputs: Arguments) -> list[str]:
+    """Name each array among the inputs after the reference's parameter that receives it."""
+    paths: dict[int, str] = {}
+    for name, value in zip(parameter_names(reference, len(inputs)), inputs, strict=True):
+        for path, leaf in leaves(value, name):
+            paths.setdefault(id(leaf), path)
+    # "output" is the name of what a call returns.
+    return [re.sub(r"^output\b", "the input output", paths[id(x)]) for x in arrays(inputs)]
 
 
 def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str, Any]:
-    """By the names that messages use. `scalar_dtype` is the precision behind a bare float."""
-    if isinstance(value, WithGradients):
-        return parts(value.output, scalar_dtype) | value.gradients
+    """Return a result's parts by name. `scalar_dtype` is the precision behind a bare float."""
+    if isinstance(value, Outcome):
+        effects = {name: as_tensor(array) for name, array in value.effects.items()}
+        return {**parts(value.output, scalar_dtype), **value.gradients, **effects}
     found = dict(leaves(value, "output"))
     for name, leaf in found.items():
         if type(leaf) is float:
@@ -39,10 +57,9 @@ def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str,
 
 
 def aliases(value: object) -> dict[str | int, list[str]]:
-    """The parts that each name and position means, in a tolerance that is given by output."""
-    output, gradients = value, {}
-    if isinstance(value, WithGradients):
-        output, gradients = value.output, value.gradients
+    """Return the parts that each name or position stands for in a dict of tolerances."""
+    outcome = Outcome.of(value)
+    output = outcome.output
     if isinstance(output, Mapping):
         members = [(key, item, f"[{key!r}]") for key, item in output.items()]
     elif isinstance(output, tuple | list) and list(parts(output)) != ["output"]:
@@ -55,12 +72,12 @@ def aliases(value: object) -> dict[str | int, list[str]]:
         members = [("output", output, "")]
     named = {
         key: [name for name, _ in leaves(item, f"output{path}")] for key, item, path in members
-    } | {name: [name] for name in gradients}
+    } | {name: [name] for name in (*outcome.gradients, *outcome.effects)}
     return {"output": list(parts(output)), **dict(enumerate(named.values())), **named}
 
 
 def laziness(output: object) -> str | None:
-    """Why a tensor in `output` may compute only when it is used."""
+    """Say so if a tensor in `output` may compute its values only when it is used."""
     for _, leaf in leaves(output):
         kind = type(leaf)
         if not isinstance(leaf, torch.Tensor) or kind is torch.Tensor:
@@ -79,7 +96,7 @@ def laziness(output: object) -> str | None:
 
 
 def peek(output: object) -> list[bytes]:
-    """Some of its memory, from the end. No other Python thread gets a turn meanwhile."""
+    """Read some of the output's memory, without giving another Python thread a turn."""
     seen = []
     with torch._C.DisableTorchFunction():
         for array in arrays(output):
@@ -93,7 +110,7 @@ def peek(output: object) -> list[bytes]:
 
 
 def fingerprint(output: object) -> list[object]:
-    """Enough of an answer to know it again."""
+    """Return enough of an answer to know it again."""
     found = (leaf for _, leaf in leaves(output))
     plain = [leaf for leaf in found if isinstance(leaf, Number | str | list)]
     return [*plain, *map(operands.sampled_bytes, arrays(output))]

@@ -1,220 +1,236 @@
-"""The default gate: hold each element of an output against the reference's."""
+"""The rule for one array of a result. docs/gate.md states it for users.
+
+Each element is held to a bound of its own. Rounding errors average out and mistakes do not, so the
+errors' sum is held to a much tighter bound. That is the test for bias, and it is made of the whole
+array and of each row.
+
+An integer or an fp8 value must be the reference's value rounded once. Where the probes show that
+the reference is at a tie, any value between the two sides passes.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from workbench.experiment.gate import diagnosis
-from workbench.experiment.gate.expected import Expected, Precision, Stated, Tolerance, widened
-from workbench.experiment.gate.outputs import WithGradients, aliases, parts
-from workbench.experiment.gate.sensitivity import Noise, Probe
-from workbench.experiment.operands import Arguments
-from workbench.verdict import Status, Verdict, wrong
+from workbench.experiment.gate.arithmetic import Arithmetic, Rounding, is_discrete
+from workbench.experiment.gate.expected import (
+    Expected,
+    Sensitivity,
+    Stated,
+    finite,
+    widened,
+    with_total,
+)
 
-ByOutput = float | Mapping[str | int, float] | None
+_OF_THE_PEAK = 0.75  # Sensitivity counts up to this share of the largest element.
+_AGAINST_ONE, _LARGEST_UNIT = 4, 16
+_ROW_SENSITIVITY = 8  # Subtracting a rounded logarithm can scale a row by this many roundings.
+_CANCELLATIONS = 32  # A sum that cancels may lose this many of the accumulator's eps.
+_STANDARD_ERRORS = 4
+_JUMP = 8  # A range of this many tolerances is a tie, and no smooth change.
 
-_PROBES = (1, 2, 4, 8)  # Outputs that are in doubt are judged again after each of these counts.
-_HOPELESS = 100  # Times the tolerance of two probes. Six more do not widen it that much.
+Ties = tuple[torch.Tensor, torch.Tensor]
+"""The least and the greatest value that each element took in the probes for ties."""
 
 
-class ToleranceGate:
-    """`probe` is called only for outputs that would fail without it.
+class Bias(NamedTuple):
+    error: float = 0.0
+    """The bias over what rounding explains, so 1 is the limit."""
+    share: float = 0.0
+    """The mean error, as a share of the mean size of the reference's values."""
+    is_offset: bool = False
+    """Whether the values are shifted one way, rather than scaled."""
+    row: int | None = None
 
-    `scalar_dtype` is the precision behind a bare Python float.
-    """
 
-    def __init__(
-        self,
-        expected: object,
-        rtol: ByOutput = None,
-        atol: ByOutput = None,
-        scalar_dtype: torch.dtype = torch.float64,
-        probe: Probe | None = None,
-        inputs: Arguments = (),
-    ) -> None:
-        self._scalar_dtype, self._probe, self.probes = scalar_dtype, probe, 0
-        self._parts = parts(expected)
-        rtols, atols = _by_part("rtol", rtol, expected), _by_part("atol", atol, expected)
-        self._arrays = {
-            name: Expected(part, Stated(rtols.get(name), atols.get(name)))
-            for name, part in self._parts.items()
-            if isinstance(part, torch.Tensor)
-        }
-        if not self._arrays:
-            raise TypeError(
-                f"reference returned {type(expected).__name__}, which holds no numbers; "
-                "return arrays, or pass check=."
+class Score(NamedTuple):
+    worst: float
+    """The worst element's error over its tolerance."""
+    abs_error: float
+    bias: Bias = Bias()
+
+    @property
+    def error(self) -> float:
+        return self.bias.error if self.worst <= 1 < self.bias.error else self.worst
+
+
+class _Block(NamedTuple):
+    wanted: torch.Tensor
+    sizes: torch.Tensor
+    differences: torch.Tensor
+    errors: torch.Tensor
+    floor: torch.Tensor
+    """The part of each tolerance that does not depend on the element's size."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The tolerance for outputs of `dtype`. It is tightest without `sensitivity` and `ties`."""
+
+    expected: Expected
+    dtype: torch.dtype
+    arithmetic: Arithmetic
+    sensitivity: Sensitivity | None = None
+    ties: Ties | None = None
+
+    @property
+    def is_default(self) -> bool:
+        return self.expected.stated == Stated()
+
+    @cached_property
+    def codes(self) -> torch.dtype | None:
+        """The integer or fp8 type that both sides are rounded to before they are compared."""
+        wanted = self.expected.tensor.dtype
+        if wanted.is_floating_point and is_discrete(wanted):
+            return wanted
+        return self.dtype if is_discrete(self.dtype) and not wanted.is_complex else None
+
+    @cached_property
+    def rounding(self) -> Rounding:
+        wanted = self.expected.tensor.dtype
+        return self.arithmetic.rounding(self.dtype, *[wanted] * wanted.is_floating_point)
+
+    def passes(self, found: torch.Tensor) -> bool:
+        return self.score(found, stop_at=1).error <= 1
+
+    def score(self, found: torch.Tensor, stop_at: float = math.inf) -> Score:
+        """Judge `found`. Stop early once an element's error exceeds `stop_at`."""
+        worst = distance = 0.0
+        sums = []
+        has_bias_test = self.is_default and (self.codes is None or self.rounding.is_narrow)
+        for index, block in enumerate(self._blocks(found)):
+            worst = max(worst, float(block.errors.max()))
+            distance = max(distance, _largest(block.differences))
+            if worst > stop_at:
+                break
+            if worst <= 1 and has_bias_test:
+                sums.append(self._row_sums(index, block))
+        is_tested = worst <= 1 and sums and distance
+        return Score(worst, distance, self._bias(torch.cat(sums, 1)) if is_tested else Bias())
+
+    def errors(self, found: torch.Tensor) -> torch.Tensor:
+        """Return each element's error over its tolerance."""
+        flat = [block.errors.float().reshape(-1) for block in self._blocks(found)]
+        return torch.cat(flat).reshape(found.shape)
+
+    def _blocks(self, found: torch.Tensor) -> Iterator[_Block]:
+        cut = self.expected.cut
+        ties = list(zip(cut(self.ties[0]), cut(self.ties[1]), strict=True)) if self.ties else []
+        for index, (given, exact) in enumerate(zip(cut(found), self.expected.blocks, strict=True)):
+            yield self._block(index, given.to(exact.device), exact, ties[index] if ties else None)
+
+    def _block(
+        self, index: int, given: torch.Tensor, exact: torch.Tensor, ties: Ties | None
+    ) -> _Block:
+        found, wanted = self._comparable(given), self._comparable(exact)
+        differences = found - wanted
+        if not any(x.is_floating_point() or x.is_complex() for x in (given, exact)):
+            # float64 cannot tell large integers apart.
+            differences.masked_fill_((differences == 0) & (given.long() != exact.long()), 1)
+        if not differences.sum().isfinite():
+            agree = (found == wanted) | (found.isnan() & wanted.isnan())
+            if given.is_floating_point() and not exact.is_complex():  # It may rightly overflow.
+                cast = widened(exact.to(given.dtype))
+                agree |= (found.isinf() & (found == cast)) | (found.isnan() & cast.isnan())
+            differences = differences.where(differences.isfinite(), math.inf).masked_fill_(agree, 0)
+            wanted = finite(wanted)
+        sizes = wanted.abs()
+        floor, bound = self._bound(index, sizes)
+        errors = differences.abs().div_(bound).nan_to_num_(0.0, math.inf)
+        if ties:
+            low, high = map(self._comparable, ties)
+            is_tied = (
+                (low - bound <= found) & (found <= high + bound) & (high - low > _JUMP * bound)
             )
-        self._gradients = set(expected.gradients if isinstance(expected, WithGradients) else ())
-        self._noise = Noise((inputs, expected))
+            if self.codes is None:  # A jump is no bias.
+                differences = differences.masked_fill(is_tied & (errors > 1), 0)
+            errors.masked_fill_(is_tied & (errors > 1), 0)
+        return _Block(wanted, sizes, differences, errors, floor)
 
-    def judge(self, output: object, precision: Precision = None) -> Verdict:
-        found = parts(output, self._scalar_dtype)
-        if list(found) != list(self._parts):
-            return wrong(f"returned {', '.join(found)}; the reference has {', '.join(self._parts)}")
-        verdicts = {name: self._judge_part(name, x, precision) for name, x in found.items()}
-        name = max(verdicts, key=lambda name: verdicts[name].error)
-        worst = replace(verdicts[name], abs_error=max(x.abs_error for x in verdicts.values()))
-        if worst.ok:
-            return worst
-        if not worst.reason:
-            worst = self._explained(worst, name, found[name], precision)
-        others = [other for other, each in verdicts.items() if other != name and not each.ok]
-        also = f"; also wrong: {', '.join(others)}" if others else ""
-        return replace(worst, reason=worst.reason + also)
+    def _comparable(self, values: torch.Tensor) -> torch.Tensor:
+        codes = self.codes
+        if self.is_default and codes and not is_discrete(values.dtype):
+            if codes.is_floating_point:
+                top = torch.finfo(codes).max
+                values = values.where(values.isinf(), values.clamp(-top, top)).to(codes)
+            elif codes is not torch.bool:
+                values = values.round()
+        return widened(values)
 
-    def passing_controls(self, output: object, precision: Precision = None) -> list[str]:
-        """The plainly wrong outputs that would have passed in place of `output`, a right one."""
-        controls = []
-        for name, found in parts(output, self._scalar_dtype).items():
-            expected = self._arrays.get(name)
-            is_gradient = name in self._gradients  # That of a sum is constant, whatever the inputs.
-            if expected is None or not len(expected.flat) or (is_gradient and expected.is_zero):
-                continue
-            can_shuffle = len(expected.flat) > 1 and not is_gradient
-            tolerance = expected.tolerance(found.dtype, precision)
-            for control, make in NEGATIVE_CONTROLS.items():
-                fakes = ((make(expected.flat[part]), part) for part in expected.chunks())
-                if (can_shuffle or control == "zeros") and all(
-                    _errors(fake, expected, part, tolerance)[0].max() <= 1 for fake, part in fakes
-                ):
-                    controls.append(control if name == "output" else f"{control} in {name}")
-        return controls
+    def _bound(self, index: int, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the floor and the whole tolerance of each element of a block."""
+        rounding, sensitivity = self.rounding, self.sensitivity
+        relative = rounding.element * rounding.eps
+        if not self.is_default:
+            rtol, atol = self.expected.stated
+            if rtol is None and self.codes:
+                relative = 2 * torch.finfo(self.codes).eps if self.codes.is_floating_point else 0.0
+            least, relative = (rounding.least, relative) if rtol is None else (0.0, rtol)
+            floor = sizes.new_tensor(relative * self.expected.rms + least if atol is None else atol)
+            return floor, sizes * relative + floor
+        if self.codes:
+            zero = sizes.new_zeros(())
+            return zero, zero
 
-    def would_take(self, fake: torch.Tensor, output: object, precision: Precision) -> bool:
-        """Whether `fake` would pass in place of each part of `output` that has its shape."""
-        passes = [
-            self._passes(name, fake, found.dtype, precision)
-            for name, found in parts(output, self._scalar_dtype).items()
-            if name in self._arrays and found.shape == fake.shape
-        ]
-        return bool(passes) and all(passes)
+        # One operation may hide a difference from 1, as GELU's 1 + erf(x) does.
+        floor = sizes.amax(1, keepdim=True).clamp_(max=_LARGEST_UNIT)
+        floor.mul_(_AGAINST_ONE * rounding.wide_eps).add_(rounding.element * rounding.least)
+        if sensitivity is not None:
+            floor = floor.add(sensitivity.elements[index], alpha=_CANCELLATIONS * rounding.wide_eps)
+        bound = torch.add(floor, sizes, alpha=relative + self._truncation)
+        if sensitivity is not None:
+            # The kernel gets its inputs exactly, so their being ill-conditioned excuses little.
+            most = math.inf if sensitivity.is_zero else _OF_THE_PEAK * self.expected.peak
+            excused = sensitivity.with_neighbours(index).clamp_(max=most * rounding.room)
+            bound.add_(excused, alpha=relative)
+        return floor, bound
 
-    def _passes(
-        self, name: str, found: torch.Tensor, dtype: torch.dtype, precision: Precision
-    ) -> bool:
-        expected = self._arrays[name]
-        scores = _scores(found, expected, expected.tolerance(dtype, precision))
-        return all(errors.max() <= 1 for errors, _ in scores)
+    @cached_property
+    def _depth(self) -> int:
+        return self.sensitivity.depth if self.sensitivity else 0
 
-    def _judge_part(self, name: str, found: Any, precision: Precision) -> Verdict:
-        wanted = self._parts[name]
-        if not (isinstance(found, torch.Tensor) and isinstance(wanted, torch.Tensor)):
-            if type(found) is type(wanted) and found == wanted:
-                return Verdict(error=0.0, abs_error=0.0)
-            return wrong(f"{name} is {found!r:.60}; the reference has {wanted!r:.60}")
-        if found.shape != wanted.shape:
-            shapes = tuple(found.shape), tuple(wanted.shape)
-            return wrong(f"{name} has shape {shapes[0]}; the reference has {shapes[1]}")
+    @cached_property
+    def _truncation(self) -> float:
+        if not (self._depth and self.arithmetic.adders):
+            return 0.0
+        return self.arithmetic.truncation(self._depth, self.expected.one_sidedness)
 
-        expected = self._arrays[name]
-        while True:
-            in_doubt = expected.is_sensitive_to_rounding(found.dtype) and self.probes < _PROBES[-1]
-            worst = distance = 0.0
-            for errors, far in _scores(found, expected, expected.tolerance(found.dtype, precision)):
-                worst, distance = max(worst, float(errors.max())), max(distance, far)
-                if worst > 1 and in_doubt and self.probes < 2:
-                    break
-            if worst <= 1 or not in_doubt or (worst > _HOPELESS and self.probes >= 2):
-                status = Status.OK if worst <= 1 else Status.WRONG
-                return Verdict(status, error=worst, abs_error=distance)
-            self._probe_more()
+    def _row_sums(self, index: int, block: _Block) -> torch.Tensor:
+        """Return each row's two sums of errors, their standard error, its size and its floor."""
+        expected = self.expected
+        sums, spread = expected.row_sums(index, block.wanted, block.differences)
+        terms = (block.sizes, block.floor.expand_as(block.sizes))
+        return torch.stack([*sums, spread, *(expected.counted(index, x).sum(1) for x in terms)])
 
-    def _probe_more(self) -> None:
-        goal = next(count for count in _PROBES if count > self.probes)
-        try:
-            while self._probe and self.probes < goal:
-                moved = parts(self._probe(self._noise))
-                self.probes += 1
-                for name, expected in self._arrays.items():
-                    if moved[name].shape == expected.shape:
-                        expected.add_probe(moved[name], self._noise.amplitude)
-        except Exception:  # Noise may take an input out of the reference's domain.
-            self._probe = None
-        self.probes = goal if self._probe else _PROBES[-1]
-        for expected in self._arrays.values() if self.probes > 1 else ():
-            expected.assume_sensitivity()
-
-    def _explained(
-        self, failure: Verdict, name: str, found: torch.Tensor, precision: Precision
-    ) -> Verdict:
-        expected, found = self._arrays[name], found.clone()  # A thread may still be writing it.
-        scores = _scores(found, expected, expected.tolerance(found.dtype, precision))
-        errors = torch.cat([each.float() for each, _ in scores]).reshape(found.shape).cpu()
-        if not (errors > 1).any():
-            return replace(failure, reason=f"{name} is just past its tolerance")
-        at = int(errors.argmax())
-        index = [int(i) for i in np.unravel_index(at, found.shape)]
-        values = (_number(x.reshape(-1)[at].item()) for x in (found, expected.flat))
-        message = (
-            f"{int((errors > 1).sum()):,} of {found.numel():,} values of {name} are off: "
-            f"at {index} it is {', not '.join(values)}"
-        )
-
-        def score(values: torch.Tensor, other: Precision) -> float:
-            tolerance = expected.tolerance(found.dtype, other or precision)
-            return max(float(each.max()) for each, _ in _scores(values, expected, tolerance))
-
-        kind = diagnosis.kind_of_failure(found.to(expected.flat.device), expected, errors, score)
-        return replace(failure, reason="; ".join(filter(None, (message, kind))), errors=errors)
+    def _bias(self, rows: torch.Tensor) -> Bias:
+        """Hold the sums of the whole array and of each row to what rounding can explain."""
+        table, rounding = with_total(rows), self.rounding
+        table[2, 0] = torch.linalg.vector_norm(rows[2])
+        sums, (spread, sizes, floors) = table[:2], table[2:]
+        moved = torch.zeros_like(sums)
+        if self.sensitivity is not None:
+            moved += self.sensitivity.sums
+            if not self.sensitivity.is_zero:  # Here too, ill-conditioning excuses little.
+                moved[1].clamp_(max=rounding.room * sizes.clamp(min=sizes[0] / rows.shape[1]))
+                of_rows = max(_ROW_SENSITIVITY / math.sqrt(rows.shape[1]), 1)
+                moved[0, 0].clamp_(max=rounding.room * of_rows * sizes[0])
+        allowed = rounding.bias * (rounding.eps * moved.hypot(sizes) + floors / rounding.element)
+        allowed[:, 1:] *= 2  # A row's elements share the roundings of its sum and its reciprocal.
+        allowed += sizes * (rounding.wide_eps * math.sqrt(self._depth))
+        cut_off = self._truncation + self.arithmetic.operand_bias(self._depth)
+        allowed += sizes * cut_off * (sums[0] < 0)
+        errors = (sums.abs() / allowed.hypot(_STANDARD_ERRORS * spread)).nan_to_num_(0.0)
+        at = 0 if errors[:, 0].max() > 1 else int(errors.amax(0).argmax())
+        is_offset = bool(errors[0, at] <= 1)
+        row = (at - 1) * self.expected.tensor.numel() // self.expected.width // rows.shape[1]
+        share = float(sums[int(is_offset), at] / sizes[at])
+        return Bias(float(errors[:, at].max()), share, is_offset, row if at else None)
 
 
-def _shuffled(values: torch.Tensor) -> torch.Tensor:
-    # A rotation moves every value, which a random order of a few values may not.
-    return values.reshape(-1).roll(1).reshape(values.shape)
-
-
-NEGATIVE_CONTROLS = {
-    "zeros": lambda values: torch.zeros_like(values),
-    "a shuffled reference": _shuffled,
-}
-
-
-def _number(value: complex) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.7g}"
-
-
-def _by_part(argument: str, amount: ByOutput, expected: object) -> Mapping[str, float | None]:
-    if not isinstance(amount, Mapping):
-        return dict.fromkeys(parts(expected), amount)
-    known = aliases(expected)
-    if unknown := [key for key in amount if key not in known]:
-        raise ValueError(
-            f"{argument} names {unknown[0]!r}, which is no output; choose from {list(known)}."
-        )
-    broadest_first = sorted(amount, key=lambda key: key != "output")
-    return {name: amount[key] for key in broadest_first for name in known[key]}
-
-
-def _scores(
-    found: torch.Tensor, expected: Expected, tolerance: Tolerance
-) -> Iterator[tuple[torch.Tensor, float]]:
-    flat = found.reshape(-1)
-    return (_errors(flat[part], expected, part, tolerance) for part in expected.chunks())
-
-
-def _errors(
-    found: torch.Tensor, expected: Expected, part: slice, tolerance: Tolerance
-) -> tuple[torch.Tensor, float]:
-    """Each element's error over its tolerance, and the largest absolute error."""
-    wanted = expected.flat[part]
-    found = found.to(wanted.device)
-    wide_found, wide_wanted = widened(found), widened(wanted)
-    distance = (wide_found - wide_wanted).abs()
-    if not any(x.is_floating_point() or x.is_complex() for x in (found, wanted)):
-        # float64 cannot tell large integers apart.
-        distance = distance.maximum((found.long() != wanted.long()).double())
-    errors = distance / tolerance(part, wide_wanted.abs())
-    if not errors.max().isfinite():
-        agree = (distance == 0) | (wide_found.isinf() & (wide_found == wide_wanted))
-        agree |= wide_found.isnan() & wide_wanted.isnan()
-        if found.is_floating_point() and not wanted.is_complex():
-            agree |= wide_found.isinf() & (wide_found == wanted.to(found.dtype).double())
-        errors, distance = (
-            x.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0.0) for x in (errors, distance)
-        )
-    return errors, float(distance.max())
+def _largest(differences: torch.Tensor) -> float:
+    low, high = (differences.abs() if differences.is_complex() else differences).aminmax()
+    return max(-float(low), float(high))

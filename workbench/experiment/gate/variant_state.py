@@ -2,46 +2,70 @@
 
 import math
 import threading
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
-from workbench.emulator.findings import Findings
+from workbench import poison
 from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Variant
 from workbench.experiment.gate import buffers, outputs
-from workbench.experiment.gate.gate import Rules
-from workbench.experiment.operands import Arguments, arrays
+from workbench.experiment.gate.arithmetic import Arithmetic
+from workbench.experiment.gate.gate import Gate, Rules
+from workbench.experiment.operands import Arguments, Array, arrays
 from workbench.observation import Observation, observe
 
-RECYCLED_BYTES = 32 * 2**20  # glibc hands larger blocks back, and they return as zeros
+RECYCLED_BYTES = 32 * 2**20  # glibc hands larger blocks back, and they return as zeros.
+_NUMPY_CACHED_BYTES = 1024
 
 
 @dataclass
 class Attempt:
-    """One checked call."""
+    """What one checked call of a variant has returned, and what was seen of it."""
 
     output: Any
     seconds: float
     device: str
     observation: Observation
+    arithmetic: Arithmetic
     on_return: list[bytes]
-    """Some of the output's memory."""
+    """A sample of the output's memory, taken as the call returned."""
     left_a_thread: bool
-
-    @property
-    def findings(self) -> Findings:
-        findings = Findings()
-        for finding in self.observation.findings:
-            findings.add(finding)
-        return findings
 
     @property
     def has_changed(self) -> bool:
         return outputs.peek(self.output) != self.on_return
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of an array's values, which are enough to know the array again."""
+
+    values: torch.Tensor
+    size: int
+
+    @classmethod
+    def of(cls, array: Array) -> "Sample":
+        tensor = operands.as_tensor(array)
+        return cls(operands.sampled(tensor).to("cpu", copy=True), tensor.numel())
+
+    def is_of(self, array: Array) -> bool:
+        if not operands.is_numeric(array) or math.prod(array.shape) != self.size:
+            return False
+        return not buffers.differ(self.values, Sample.of(array).values.to(self.values.dtype))
+
+    def is_of_an_input(self, gate: Gate) -> bool:
+        """Return True if the array was a copy of an input that the reference reads."""
+        return any(self.is_of(x) and not gate.ignores(name) for name, x in gate.given.items())
+
+    @property
+    def has_variety(self) -> bool:
+        return buffers.differ(self.values[1:], self.values[:-1])
 
 
 class VariantState:
@@ -51,69 +75,89 @@ class VariantState:
         self.variant, self._rules = variant, rules
         self.settings = torch_settings.Private()
         self.copies: Arguments = ()
-        """Of the inputs."""
+        """This variant's private copies of the inputs."""
         self.arguments: Arguments = ()
-        """What `prepare` has made of them."""
+        """The function's arguments, which `prepare` has made of the copies."""
+        self.changed_by_prepare: set[str] = set()
+        """The names of the inputs that `prepare` has written."""
         self.answer: list[object] = []
-        """The fingerprint of its first output."""
+        """A fingerprint of the first call's output and effects."""
         self.is_emulated = False
-        self._outputs: list[tuple[str, int]] = []  # Devices and elements.
-        self.overwrites = False
-        """Whether a call changes what the next one reads."""
-        self.workspaces: dict[int, bytes] = {}
-        """The fill of each cleared array among the arguments, by its place among their arrays."""
-        self.written: list[int] = []
-        """The places of the other arrays that its first call changed."""
+        self.changed: list[str] = []
+        """The names of the inputs that the first call has written."""
+        self.workspaces: list[str] = []
+        """Those of them that the reference does not read, and that the variant does not return."""
+        self.prepared_and_written: dict[int, Sample] = {}
+        """A sample of each array that `prepare` made and the first call wrote, from before it."""
+        self.uses_up_inputs = False
+        """Whether a call rightly changes what the next one reads."""
+        self._outputs: list[tuple[str, int]] = []  # The device and the size of each.
         self._spare: Arguments = ()
 
-    def start(self, inputs: Arguments, expected: object) -> None:
-        self._outputs = [(operands.device_of(x), math.prod(x.shape)) for x in arrays(expected)]
-        self.copies = self._rules.copy(inputs)
-        self.arguments = self.prepared(self.copies)
+    def start(self, gate: Gate) -> None:
+        """Take new copies of the gate's inputs, and prepare them."""
+        expected = arrays((gate.expected.output, gate.expected.gradients))
+        self._outputs = [(operands.device_of(x), math.prod(x.shape)) for x in expected]
+        self.copies = self._rules.copy(gate.inputs)
+        self._prepare(gate)
+        self.arguments = self._spare
+
+    def inputs(self, gate: Gate) -> dict[str, Array]:
+        """Return the arrays among the copies, by name."""
+        return dict(zip(gate.given, arrays(self.copies), strict=False))
 
     @property
     def has_hidden_state(self) -> bool:
-        """Whether `prepare` has made something into which no new values can be put."""
-        return self.variant.prepare is not None and not self._can_refill(self.arguments)
+        """True if `prepare` has made an object, into which no new values can be put."""
+        return self.variant.prepare is not None and not buffers.can_hold(
+            self.arguments, self.arguments
+        )
 
-    def call_on(self, values: Arguments) -> Attempt:
-        """Go on in the same buffers wherever `values` fit them.
+    def call_on(self, gate: Gate) -> Attempt:
+        """Call it on the gate's inputs, in the same buffers wherever the values fit them.
 
-        A workspace that would get the same fill again keeps what it holds, as in a timed call.
+        A workspace keeps what it holds, as it does between timed calls.
         """
-        copies, is_prepared = [], self.variant.prepare is not None
-        kept = self._uncleared(values) if not is_prepared else []
-        for own, new in zip(self.copies, values, strict=True):
+        kept = [id(x) for name, x in self.inputs(gate).items() if name in self.workspaces]
+        copies = []
+        for own, new in zip(self.copies, gate.inputs, strict=True):
             if fits := buffers.can_hold(own, new):
                 buffers.refill(own, new, kept)
             copies.append(own if fits else self._rules.copy((new,))[0])
         self.copies = tuple(copies)
-        prepared = self._spare = self.prepared(self.copies)  # Held: it may have been bound.
-        if not (is_prepared and self._can_refill(prepared)):
-            self.arguments = prepared
+        self._prepare(gate)
+        if self.variant.prepare is None or not buffers.can_hold(self.arguments, self._spare):
+            self.arguments = self._spare
             return self.call()
 
-        buffers.refill(self.arguments, prepared, self._uncleared(prepared))
-        pairs = zip(arrays(self.arguments), arrays(prepared), strict=True)
+        buffers.refill(self.arguments, self._spare, self._prepared_workspaces(gate))
+        pairs = zip(arrays(self.arguments), arrays(self._spare), strict=True)
         unused = [new for old, new in pairs if not operands.overlap(old, new)]
         before = outputs.fingerprint(unused)
         attempt = self.call()
-        if outputs.fingerprint(unused) != before:  # `prepare` has tied the variant to them.
-            self.arguments = self.prepared(self.copies)
+        if outputs.fingerprint(unused) != before:
+            # `prepare` has tied the variant to its new buffers, by a plan or a table of pointers.
+            self.start(gate)
             return self.call()
         return attempt
 
-    def _can_refill(self, prepared: Arguments) -> bool:
-        has_table = any(map(buffers.may_hold_addresses, arrays(prepared)))
-        return not has_table and buffers.can_hold(self.arguments, prepared)
+    def _prepared_workspaces(self, gate: Gate) -> Collection[int]:
+        """Return the `id` of each written array that `prepare` fills the same way every time.
 
-    def _uncleared(self, new: Arguments) -> list[int]:
-        pairs = enumerate(zip(arrays(self.arguments), arrays(new), strict=False))
+        A copy of an input that the reference reads is state, such as a momentum that starts at 0.
+        """
+        old, new = arrays(self.arguments), arrays(self._spare)
         return [
-            id(old)
-            for place, (old, fresh) in pairs
-            if place in self.workspaces and self.workspaces[place] == buffers.fill_of(fresh)
+            id(old[place])
+            for place, sample in self.prepared_and_written.items()
+            if sample.is_of(new[place]) and not sample.is_of_an_input(gate)
         ]
+
+    def _prepare(self, gate: Gate) -> None:
+        self._spare = self.prepared(self.copies)  # It is held, since the variant may point to it.
+        if self.variant.prepare is not None:
+            own = self.inputs(gate).items()
+            self.changed_by_prepare = {n for n, x in own if buffers.differ(x, gate.given[n])}
 
     def prepared(self, copies: Arguments) -> Arguments:
         if self.variant.prepare is None:
@@ -141,11 +185,15 @@ class VariantState:
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)
             seconds = perf_counter() - start
-        if output is None:
-            raise TypeError("the variant returned None; return its result, or the buffer it wrote.")
-        return Attempt(output, seconds, device, observation, on_return, left_a_thread)
+        precision = self.variant.precision
+        if device == "cpu":
+            arithmetic = Arithmetic.of_launches(precision, observation.launches)
+        else:
+            dtypes = [x.dtype for x in arrays(arguments) if isinstance(x, torch.Tensor)]
+            arithmetic = Arithmetic.on_a_gpu(precision, dtypes)
+        return Attempt(output, seconds, device, observation, arithmetic, on_return, left_a_thread)
 
-    def _running(self) -> Any:
+    def _running(self) -> AbstractContextManager[None]:
         # Without a target, only a call can tell whether new tensors are worth watching.
         return self._rules.definition.running(self.variant.waive, poisoning=self.is_emulated)
 
@@ -155,11 +203,19 @@ class VariantState:
 
 
 def poison_free_blocks(device: str, elements: int) -> None:
-    """Leave NaNs in the free blocks that a new output may get: they held right answers."""
+    """Poison the free blocks that a new output may get, since they may hold right answers."""
     sizes = [elements * width for width in (2, 4, 8)]
     small = [size for size in sizes if size <= RECYCLED_BYTES // 4]
+    word = int(poison.word(2)[0])
     # A GPU's allocator recycles blocks of any size.
     for group in [small * 3, *([size] * 2 for size in sizes[len(small) :] if device != "cpu")]:
         with suppress(torch.OutOfMemoryError):
-            blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in group]
+            blocks = [
+                torch.full((size // 2,), word, dtype=torch.int16, device=device) for size in group
+            ]
             del blocks
+    if device == "cpu":  # NumPy keeps a few small blocks of each size to itself.
+        kept = [
+            np.full(size // 2, word, np.int16) for size in sizes * 8 if size < _NUMPY_CACHED_BYTES
+        ]
+        del kept

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from workbench import poison
 from workbench.experiment import operands
 from workbench.experiment.operands import Arguments, arrays, as_tensor, leaves
 from workbench.experiment.timing.rounds import SAMPLE_SECONDS, Guard, collector_paused
@@ -126,7 +127,7 @@ class CudaTimer:
             graph, output = self._captured(lambda: self._function(*arguments))
             torch.cuda.synchronize()
             for array in arrays(output):
-                operands.poison(array)
+                poison.fill(array)
         finally:  # `prepare` may have handed on the user's own tensors.
             for tensor, values in saved:
                 operands.assign(tensor, values)

@@ -8,7 +8,7 @@ from torch.nn.functional import layer_norm
 
 import workbench as wb
 from tests.experiments import QUICK, by_variant, doubling
-from workbench.experiment.gate.tolerance import ToleranceGate
+from workbench.experiment.gate.comparison import Comparison
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPERATIONS = {
@@ -17,6 +17,11 @@ OPERATIONS = {
     "sum": lambda x: x.sum(-1),
     "layer norm": lambda x: layer_norm(x, x.shape[-1:]),
 }
+
+
+def judging(expected, *tolerances):
+    comparison = Comparison(expected, *tolerances)
+    return lambda output: comparison.judge(output).verdict
 
 
 def changed(y, index, value):
@@ -40,13 +45,8 @@ PLANTED = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_torch_passes(operation, dtype):
-    x = torch.randn(64, 4096).to(dtype)
-    gate, output = (
-        ToleranceGate(OPERATIONS[operation](x.double())),
-        OPERATIONS[operation](x),
-    )
-    assert gate.judge(output).error <= 1
-    assert gate.passing_controls(output) == []
+    function = OPERATIONS[operation]
+    wb.assert_matches(function, lambda x: function(x.double()), torch.randn(64, 4096).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,48 +54,48 @@ def test_torch_passes(operation, dtype):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_fails(fault, cols, dtype):
     x = torch.randn(4, cols).to(dtype)
-    gate = ToleranceGate(x.double().softmax(-1))
-    assert gate.judge(x.softmax(-1)).ok
-    verdict = gate.judge(PLANTED[fault](x.softmax(-1)))
+    judge = judging(x.double().softmax(-1))
+    assert judge(x.softmax(-1)).ok
+    verdict = judge(PLANTED[fault](x.softmax(-1)))
     assert not verdict.ok
     assert verdict.error > 1
 
 
 def test_the_message_points_at_the_worst_element_of_any_chunk():
     expected = torch.ones(3, 100_000)
-    verdict = ToleranceGate(expected, 0, 0.5).judge(changed(expected, (2, 77), 3))
+    verdict = judging(expected, 0, 0.5)(changed(expected, (2, 77), 3))
     assert (verdict.error, verdict.abs_error) == (4, 2)
     assert verdict.message == "1 of 300,000 values of output are off: at [2, 77] it is 3, not 1"
 
 
 def test_special_values_must_be_in_the_same_places():
     expected = torch.tensor([math.nan, math.inf, -math.inf, 1e6, 1], dtype=torch.float64)
-    gate = ToleranceGate(expected)
-    assert gate.judge(expected.half()).ok  # 1e6 rightly overflows
+    judge = judging(expected)
+    assert judge(expected.half()).ok  # 1e6 rightly overflows
     for index, value in [(0, 0), (1, -math.inf), (2, math.nan), (3, -math.inf), (4, math.inf)]:
-        assert not gate.judge(changed(expected.half(), index, value)).ok
+        assert not judge(changed(expected.half(), index, value)).ok
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_the_tolerance_follows_the_magnitude(scale):
     expected = torch.randn(100, dtype=torch.float64) * scale
-    assert ToleranceGate(expected).judge(expected * (1 + 1e-15)).ok
-    assert not ToleranceGate(expected).judge(expected * (1 + 1e-9)).ok
+    assert judging(expected)(expected * (1 + 1e-15)).ok
+    assert not judging(expected)(expected * (1 + 1e-9)).ok
 
 
 def test_integers_are_exact():
     expected = torch.tensor([2**60, 5])
-    assert ToleranceGate(expected).judge(expected.numpy()).ok
-    assert not ToleranceGate(expected).judge(expected + torch.tensor([1, 0])).ok
+    assert judging(expected)(expected.numpy()).ok
+    assert not judging(expected)(expected + torch.tensor([1, 0])).ok
 
 
 def test_nested_outputs_are_judged_part_by_part():
     y = torch.randn(5, dtype=torch.complex64)
-    gate = ToleranceGate({"y": y, "stats": (1.5, None), "empty": torch.zeros(0)})
-    assert gate.judge({"empty": np.zeros(0), "stats": [1.5, None], "y": y.numpy()}).ok
-    wrong = gate.judge({"y": y, "stats": (2.5, None), "empty": torch.zeros(0)})
+    judge = judging({"y": y, "stats": (1.5, None), "empty": torch.zeros(0)})
+    assert judge({"empty": np.zeros(0), "stats": [1.5, None], "y": y.numpy()}).ok
+    wrong = judge({"y": y, "stats": (2.5, None), "empty": torch.zeros(0)})
     assert "output['stats'][0]" in wrong.message
-    assert not gate.judge(y).ok
+    assert not judge(y).ok
 
 
 def test_a_python_float_has_the_precision_of_the_inputs():
@@ -142,9 +142,16 @@ def test_a_check_that_cannot_fail_or_gives_no_answer_is_caught():
     assert "also for a shuffled reference;" in by_sum.run(**QUICK).frame["message"][0]
 
 
-def test_a_narrower_output_is_flagged():
-    results = doubling({"f32": lambda x: x * 2, "bf16": lambda x: (x * 2).bfloat16()}).run(**QUICK)
+def test_a_narrower_output_is_wrong_unless_it_is_meant_and_is_then_flagged():
+    def narrow(x):
+        return (x * 2).bfloat16()
+
+    variants = {"f32": lambda x: x * 2, "bf16": wb.Variant(narrow, precision=torch.bfloat16)}
+    results = doubling(variants).run(**QUICK)
     assert by_variant(results, "message")["bf16"] == "returns bfloat16, where 'f32' returns float32"
+    lone = doubling({"bf16": narrow}).run(**QUICK).frame
+    assert lone.status[0] == "wrong"
+    assert "pass precision=torch.bfloat16" in lone.message[0]
 
 
 def test_an_output_buffer_among_the_inputs_lends_no_answer():
@@ -183,7 +190,7 @@ def test_a_variant_that_is_timed_on_its_own_output_is_flagged():
     variants = {
         "in place": in_place,
         "on a prepared copy": wb.Variant(in_place, prepare=lambda x: x.astype("f4")),
-        "clobbers": lambda x: (np.sort(x), x.fill(0))[0],
+        "clobbers": wb.Variant(lambda x: (np.sort(x), x.fill(0))[0], overwrites=0),
         "into a buffer": wb.Variant(
             lambda x, out: np.take(x, x.argsort(), out=out), prepare=lambda x: (x, np.zeros(100))
         ),
@@ -192,7 +199,7 @@ def test_a_variant_that_is_timed_on_its_own_output_is_flagged():
     results = doubling(variants, [100], inputs=lambda n: np.random.rand(n), reference=np.sort)
     frame = results.run(**QUICK).frame
     assert set(frame.status) == {"ok"}
-    assert list(frame.message.str.contains("overwrites inputs")) == [True] * 3 + [False] * 2
+    assert list(frame.message.str.contains("overwrites ")) == [True] * 3 + [False] * 2
 
 
 def test_a_check_that_never_saw_the_reference_says_how_to_get_it():

@@ -1,5 +1,6 @@
 """Variants that are right once, or only later, or at a rival's cost."""
 
+import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,10 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.experiments import QUICK, by_variant, doubling
+from tests.experiments import QUICK, by_variant, doubling, failure, passes
+from workbench.emulator import Finding
 from workbench.experiment import torch_settings
+from workbench.observation import current_observation
 
 FIXED = torch.linspace(1, 2, 64)
 INPUTS = {
@@ -205,7 +208,9 @@ def test_inputs_that_change_shape_or_can_be_made_once_are_no_fault():
 def test_made_up_values_may_break_what_a_variant_relies_on():
     rotation = torch.linalg.qr(torch.randn(8, 8).double())[0]
     changes = {"inputs": lambda n: rotation, "reference": torch.linalg.inv}
-    assert outcome(lambda x: x.T.clone(), **changes) == ("ok", "")
+    status, message = outcome(lambda x: x.T.clone(), **changes)
+    assert status == "ok"
+    assert "wrong on values that were made up" in message
 
 
 class Lazy(torch.Tensor):
@@ -298,3 +303,80 @@ def test_a_variants_settings_hold_for_it_alone(where):
     assert set(by_variant(results).values()) == {"ok"}
     assert seen == {"meddler": {False}, "rival": {True}}
     assert torch_settings.current() == before
+
+
+def sort(x):
+    return x.float().sort().values
+
+
+def sorting_once():
+    answers = {}
+    return lambda x: answers.setdefault(len(x), sort(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float8_e4m3fn, torch.float32])
+def test_fixed_inputs_of_any_dtype_are_rechecked(dtype):
+    x = torch.randint(16, (500,)).to(dtype)
+    passes(sort, sort, x)
+    assert "stale" in failure(sorting_once(), sort, x)
+
+
+def test_inputs_that_run_out_are_made_up_for():
+    batches = iter([torch.randint(999, (500,))])
+    assert "stale" in outcome(sorting_once(), inputs=lambda n: next(batches), reference=sort)[1]
+
+
+def test_a_recheck_that_cannot_be_made_is_flagged():
+    calls = []
+
+    def good_only_once(x):
+        calls.append(x)
+        return 2 * x if len(calls) == 1 else 1 / 0
+
+    status, message = outcome(caching(len), reference=good_only_once)
+    assert status == "ok"
+    assert "not rechecked on new values" in message
+    assert "ZeroDivisionError" in message
+    with pytest.warns(UserWarning, match="no other inputs could be made"):
+        wb.assert_matches(torch.diff, torch.diff, torch.tensor([0, 3, 4, 9]))
+
+
+def test_a_variant_that_refuses_made_up_values_is_flagged():
+    def of_probabilities(p):
+        assert p.sum().isclose(torch.tensor(1.0))
+        return p.log()
+
+    with pytest.warns(UserWarning, match="on made-up values it raised AssertionError"):
+        wb.assert_matches(of_probabilities, torch.log, torch.randn(64).softmax(0))
+
+
+def test_a_table_of_pointers_leads_to_the_buffers_that_it_was_made_with():
+    def prepare(x):
+        out = torch.empty_like(x)
+        return torch.tensor([x.data_ptr(), out.data_ptr()]), out
+
+    def through_pointers(table, out):
+        source, target = (
+            np.ctypeslib.as_array((ctypes.c_float * 64).from_address(at)) for at in table.tolist()
+        )
+        target[:] = 2 * source
+        return out
+
+    assert outcome(wb.Variant(through_pointers, prepare=prepare)) == ("ok", "")
+
+
+def test_the_emulators_warnings_are_shown_by_assert_matches():
+    def warned(x):
+        current_observation().findings.append(Finding("tf32", "k", "k.py", 3, None, "so it goes"))
+        return 2 * x
+
+    with pytest.warns(UserWarning, match="tf32 in k: so it goes") as caught:
+        wb.assert_matches(warned, lambda x: 2 * x, torch.randn(64))
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_is_called_unwritten_only_if_it_is_the_poison(dtype):
+    x, out = torch.randn(2, 64).to(dtype)
+    assert "NaN: unwritten" in failure(lambda x, out: out, lambda x, out: 2 * x, x, out)
+    assert "made by arithmetic" in failure(lambda x: x * torch.inf * 0, lambda x: 2 * x, x)

@@ -6,18 +6,9 @@ import torch
 from torch.nn import functional as nn
 
 import workbench as wb
-from tests.experiments import QUICK, by_variant, doubling
+from tests.experiments import QUICK, by_variant, doubling, failure, in_float64
 from workbench.benchmarks.calibration import gate as gate_calibration
-
-
-def failure(function, reference, *inputs, **options):
-    with pytest.raises(AssertionError) as caught:
-        wb.assert_matches(function, reference, *inputs, **options)
-    return str(caught.value)
-
-
-def in_float64(function):
-    return lambda *inputs: function(*(x.double() for x in inputs))
+from workbench.benchmarks.calibration.operators import OPERATORS
 
 
 def tf32(x):
@@ -111,8 +102,8 @@ def test_ill_conditioned_inputs_excuse_no_bug_at_any_precision():
 
     x = (torch.randn(64, 512) + 10).bfloat16()
     wb.assert_matches(norm, reference, x)
-    assert "are off" in failure(lambda x: norm(x, 448), reference, x)
-    assert "are off" in failure(lambda x: 0.8 * norm(x), reference, x + 90, precision=x.dtype)
+    assert "too low" in failure(lambda x: norm(x, 448), reference, x)
+    assert "0.8" in failure(lambda x: 0.8 * norm(x), reference, x + 90, precision=x.dtype)
     angles = (200 + 1000 * torch.rand(4096)).bfloat16()
     message = failure(torch.cos, in_float64(torch.sin), angles, precision=torch.bfloat16)
     assert "would pass" not in message
@@ -153,7 +144,7 @@ def test_the_reference_runs_again_only_where_there_is_doubt():
         ((slice(90, None),), 7, "confined to a tail, [90:100, :]"),
         ((17,), 7, "confined to one row, [17, :]"),
         ((slice(32, 64), slice(64, 128)), 7, "confined to a tile, [32:64, 64:128]"),
-        ((slice(None), slice(192, None)), torch.nan, "NaN: unwritten"),
+        ((slice(None), slice(192, None)), torch.nan, "NaN, made by arithmetic"),
         ((slice(None), slice(None, None, 2)), 0, "zero: unwritten"),
     ],
 )
@@ -199,6 +190,7 @@ def test_tolerances_by_output(key):
 
 
 def test_some_operators_of_the_calibration():
-    frame = gate_calibration.judged(["gelu", "tanh", "conv1d", "windowed attention", "rms norm"])
+    names = ["gelu", "tanh", "conv1d", "windowed attention", "rms norm"]
+    frame = gate_calibration.judged({name: OPERATORS[name] for name in names})
     expected = np.where(frame.variant == gate_calibration.RIGHT, "ok", "wrong")
     assert frame[frame.status != expected].to_dict("records") == []
