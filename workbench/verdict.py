@@ -130,10 +130,10 @@ class Verdict:
 
     def with_findings(self, findings: Iterable[Finding]) -> Verdict:
         """Add the findings that are new. An error among them makes the verdict `wrong`."""
-        known = {_identity(finding) for finding in self.findings}
+        known = {finding.identity for finding in self.findings}
         new = Findings()
         for finding in findings:
-            if _identity(finding) not in known:
+            if finding.identity not in known:
                 new.add(finding)
         verdict = replace(self, findings=(*self.findings, *new))
         if not new.errors:
@@ -145,8 +145,8 @@ class Verdict:
     def then(self, later: Verdict) -> Verdict:
         """Combine this verdict with a later one. A failure decides, and no doubt is dropped."""
         decisive = later if self.ok and not later.ok else self
-        findings = {_identity(finding): finding for finding in later.findings + self.findings}
-        order = dict.fromkeys(map(_identity, self.findings + later.findings))
+        findings = {finding.identity: finding for finding in later.findings + self.findings}
+        order = dict.fromkeys(finding.identity for finding in self.findings + later.findings)
         flags = tuple(dict.fromkeys(self.flags + later.flags))
         return replace(decisive, findings=tuple(findings[key] for key in order), flags=flags)
 
@@ -154,8 +154,3 @@ class Verdict:
 def wrong(reason: str) -> Verdict:
     """The verdict on a mistake that has no size, such as a wrong shape."""
     return Verdict(Status.WRONG, reason, error=math.inf, abs_error=math.inf)
-
-
-def _identity(finding: Finding) -> Finding:
-    """Two calls that make the same mistake at the same line have one finding between them."""
-    return replace(finding, message="", count=0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workbench.emulator.emulation import current_target, suspended
+from workbench.emulator.emulation import suspended
 from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition, Function, Options, Variant, checked_backward
 from workbench.experiment.harness import Candidate, Harness, SetUpError
@@ -22,6 +22,7 @@ def assert_matches(
     reference: Function,
     *inputs: Any,
     target: str | None = None,
+    configs: str | None = None,
     rtol: _Amount = None,
     atol: _Amount = None,
     precision: str | torch.dtype | None = None,
@@ -54,18 +55,13 @@ def assert_matches(
         reference,
         rtol=rtol,
         atol=atol,
-        target=target or current_target(),
+        target=target,
+        configs=configs,
         backward=checked_backward(backward),
-    )
+    ).inheriting()
     with suspended(), torch_settings.restored():
         with definition.running():
             copies = operands.private_copy(inputs)
-        if target is not None:
-            from workbench.emulator.fake_cuda.placement import mark
-
-            for array in operands.arrays(copies):
-                if isinstance(array, torch.Tensor):
-                    mark(array, "device")
         verdict = _verdict(replace(definition, inputs=lambda: copies), variant)
     if not verdict.ok:
         raise AssertionError("\n".join([verdict.explanation, *(x.text for x in verdict.doubts)]))

@@ -5,14 +5,15 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
 
+from workbench import emulator
 from workbench.arguments import as_amount, as_integer, require_bool, require_choice
-from workbench.emulator import EmulationError, emulate, emulating_cpu_launches
 from workbench.emulator.findings import checked_kinds
+from workbench.emulator.options import CONFIGS
 from workbench.experiment import codegen_checks
 from workbench.experiment.cases import MAX_CASES, Case, describe, encode, require_keys, signature_of
 from workbench.experiment.records import RESERVED
@@ -90,6 +91,10 @@ class Definition:
     inspect: bool | str = False
     target: str | None = None
     backward: bool | tuple[str, ...] = False
+    configs: str | None = None
+    waive: tuple[str, ...] = ()
+    """This and `order_seed` come from an enclosing `wb.emulate`."""
+    order_seed: int = 0
 
     def __post_init__(self) -> None:
         _require_function("inputs", self.inputs)
@@ -118,22 +123,41 @@ class Definition:
         codegen_checks.require_target(self.inspect)
         if self.target is not None:
             find_target(self.target)
+        if self.configs is not None:
+            require_choice("configs", self.configs, CONFIGS)
 
     @property
     def amounts(self) -> dict[str, Tolerance]:
         return {"flops": self.flops, "bytes": self.bytes, "rtol": self.rtol, "atol": self.atol}
 
+    def inheriting(self) -> "Definition":
+        """Take what is not stated from the `wb.emulate` block that this thread is in, if any."""
+        if (outer := emulator.current_options()) is None:
+            return self
+        target, configs = self.target or outer.target.name, self.configs or outer.configs
+        return replace(
+            self, target=target, configs=configs, waive=outer.waive, order_seed=outer.seed
+        )
+
     @contextmanager
-    def running(self, waive: Iterable[str] = (), *, poisoning: bool = False) -> Iterator[None]:
-        """Surround a call of the user's code. A finding is raised unless the call is observed."""
+    def running(
+        self, waive: Iterable[str] = (), *, poisoning: bool = False, alternative: int = 0
+    ) -> Iterator[None]:
+        """Surround a call of the user's code. A finding is raised unless the call is observed.
+
+        `alternative` chooses among the configurations and the orders in which a launch can run.
+        """
+        waived = (*waive, *self.waive)
+        options: dict[str, Any] = {"configs": self.configs or "cover", "alternative": alternative}
         if self.target is None:
-            with emulating_cpu_launches(waive, poisoning=poisoning):
+            with emulator.emulating_cpu_launches(waived, poisoning=poisoning, **options):
                 yield
             return
-        with emulate(self.target, waive=waive) as gpu:
+        options |= {"waive": waived, "seed": self.order_seed}
+        with emulator.Emulation(emulator.Options(find_target(self.target), **options)) as gpu:
             yield
         if gpu.findings.errors and current_observation() is None:
-            raise EmulationError(repr(gpu.findings.errors))
+            raise emulator.EmulationError(repr(gpu.findings.errors))
 
     def require_fit(self, cases: Iterable[Case]) -> None:
         """Refuse functions whose parameters are not among the cases' keys."""

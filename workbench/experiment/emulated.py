@@ -1,13 +1,42 @@
-"""Put the emulator's counts on a row."""
+"""Put inputs on the emulated GPU, and the emulator's counts on a row."""
 
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
+from workbench.emulator import count_configs, move_to_gpu
+from workbench.experiment.operands import Arguments, leaves, private_copy
 from workbench.experiment.records import Row
+from workbench.triton_support.targets import UNITS
 
 _SUMMED = ("bytes_read", "bytes_written", "unique_bytes", "sectors", "load_instructions")
 _WORST = {"occupancy": min, "registers": max, "spill_bytes": max}
+
+
+def on_the_gpu(inputs: Arguments) -> Arguments:
+    """Copy the inputs to the emulated GPU, unless the user has placed some of them there."""
+    if all(tensor.is_cpu for tensor in _tensors(inputs)):
+        inputs = private_copy(inputs)
+        for tensor in _tensors(inputs):
+            move_to_gpu(tensor)
+    return inputs
+
+
+def _tensors(inputs: Arguments) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for _, leaf in leaves(inputs):
+        if isinstance(leaf, torch.nn.Module):
+            found += [*leaf.parameters(), *leaf.buffers()]
+        elif isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+    return found
+
+
+def coverage(launches: list[Any]) -> str:
+    run, total = count_configs(launches)
+    return f", with {run:,} of {total:,} autotuned configurations" if total else ""
 
 
 def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
@@ -22,6 +51,8 @@ def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
     }
     flops = sum((Counter(launch.flops) for launch in launches), Counter[str]())
     counts |= {f"flops_{unit}": amount for unit, amount in flops.items()}
+    if (configs := count_configs(launches))[1]:
+        counts |= {"configs_run": configs[0], "configs": configs[1]}
     row.counts |= {name: float(x) for name, x in counts.items() if name not in (*row.counts, *keys)}
     row.target = launches[0].target
     if row.spill_bytes is None:
@@ -31,5 +62,4 @@ def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
 
 
 def flops_by_unit(row: Row) -> dict[str, float]:
-    units = ("f64", "f32", "tf32", "f16", "int8", "fp8", "fp4")
-    return {unit: row.counts[f"flops_{unit}"] for unit in units if f"flops_{unit}" in row.counts}
+    return {unit: row.counts[f"flops_{unit}"] for unit in UNITS if f"flops_{unit}" in row.counts}

@@ -54,7 +54,8 @@ def _is_refused_call(error: TypeError) -> bool:
 
 def explain(error: BaseException) -> str:
     """Describe the error, with the place in the user's code that it came from."""
-    text = f"{type(error).__name__}: {error}"[:MESSAGE_CHARACTERS]
+    lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
+    text = "\n".join(line[: MESSAGE_CHARACTERS // len(lines)] for line in lines)
     for frame in traceback.extract_tb(error.__traceback__):
         file = Path(frame.filename)
         if not file.is_relative_to(Path(__file__).parent) and file.name != "contextlib.py":

@@ -229,7 +229,8 @@ class Harness:
 
     def _inputs(self, seed: int) -> operands.Arguments:
         with seeded(seed), self._definition.running():
-            return operands.as_arguments(for_case(self._definition.inputs, self._case))
+            inputs = operands.as_arguments(for_case(self._definition.inputs, self._case))
+            return inputs if self._definition.target is None else emulated.on_the_gpu(inputs)
 
     @contextmanager
     def _guard(self, candidate: Candidate, as_its_own: bool = False) -> Iterator[None]:
@@ -267,7 +268,8 @@ class Harness:
                 )
         if untimed:
             cause = Cause.EMULATED if definition.target or attempt.observation.launches else None
-            row.verdict = replace(row.verdict, status=Status.UNTIMED, reason=untimed, cause=cause)
+            reason = untimed + emulated.coverage(attempt.observation.launches)
+            row.verdict = replace(row.verdict, status=Status.UNTIMED, reason=reason, cause=cause)
         for name in () if untimed else candidate.overwritten:
             text = f"overwrites {name}, and is timed on what it leaves there"
             row.flag(FlagKind.OVERWRITES_INPUT, text)

@@ -46,6 +46,8 @@ class Experiment:
         Nothing is then timed.
     backward: a backward pass follows each call, and is judged and timed with it. True is for every
         floating input; or name some of the reference's parameters.
+    configs: which of an emulated kernel's autotuned configurations must match the reference:
+        "cover", "first" or "all". The default is "cover", or that of an enclosing `wb.emulate`.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Experiment:
         inspect: bool | str = False,
         target: str | None = None,
         backward: bool | Sequence[str] = False,
+        configs: str | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name = {name!r} is not text; give the experiment a name.")
@@ -72,7 +75,7 @@ class Experiment:
         self._definition = Definition(
             *(inputs, checked_variants(variants), reference, check),
             *(flops, bytes, rtol, atol),
-            *(inspect, target, checked_backward(backward)),
+            *(inspect, target, checked_backward(backward), configs),
         )
         self._definition.require_fit(self._cases.values())
         self._after_each_case: Function | None = None

@@ -194,22 +194,22 @@ def test_a_case_that_cannot_be_set_up_ends_at_once_and_spares_the_others(clock):
 
 def test_a_winner_with_an_easier_gate_is_doubted(clock):
     space = {"dtype": [torch.float32, torch.bfloat16]}
-    tuning = clock.tune(lambda dtype: dtype.itemsize, space, lambda x, dtype: (x + x).to(dtype))
+    tuning = clock.tune(
+        lambda dtype: dtype.itemsize, space, lambda x, dtype: (x + x).to(dtype), rtol=0.01
+    )
     with pytest.warns(UserWarning, match="different dtypes"):
         assert tuning.best() == {"dtype": torch.bfloat16}
 
 
 def test_a_winner_that_overwrites_its_input_is_doubted_unless_all_do(clock):
     def answer(x, clobbers, a):
-        doubled = x + x
-        x.neg_() if clobbers else None
-        return doubled
+        return x.add_(x) if clobbers else x + x
 
     def best(kinds):
         space = {"clobbers": kinds, "a": [0, 1]}
         return clock.tune(lambda clobbers, a: 4 - 2 * clobbers + a, space, answer).best()
 
-    with pytest.warns(UserWarning, match="in doubt: overwrites inputs"):
+    with pytest.warns(UserWarning, match="in doubt: overwrites x"):
         assert best([False, True])["clobbers"]
     assert best([True]) == {"clobbers": True, "a": 0}
 

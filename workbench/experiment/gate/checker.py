@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from workbench import poison
+from workbench.emulator import count_configs
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
 from workbench.experiment.errors import explain, require_device
@@ -66,19 +67,46 @@ class CaseChecker:
     def first_call(self, variant: Variant) -> tuple[VariantState, Attempt, Verdict]:
         gate = self.gate
         state = VariantState(self._backward.of(variant) if self._backward else variant, self._rules)
-        attempt = self._watched_call(state)
-        is_untargeted = self._rules.definition.target is None
-        state.is_emulated = bool(attempt.observation.launches) and is_untargeted
-        if self._poison_borrowed_buffers(state, attempt) or state.is_emulated:
-            attempt = replace(self._watched_call(state), seconds=attempt.seconds)
-        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, state)]
+        attempt = self._call_afresh(state)
         verdict, effects = self._judge(gate, state, attempt, controls=True)
         state.answer = outputs.fingerprint((attempt.output, effects.written))
         state.changed = effects.changed
         kept = {*gate.expected.effects, *returned_inputs(gate, state, attempt.output)}
         if verdict.ok and self._rules.reference is not None:
             state.workspaces = [x for x in state.changed if x not in kept and gate.ignores(x)]
+        if verdict.ok:
+            verdict = verdict.then(self._alternatives(state, attempt))
         return state, attempt, verdict
+
+    def _alternatives(self, first: VariantState, attempt: Attempt) -> Verdict:
+        """Judge an emulated variant in its other configurations, and in another order."""
+        verdict, number, launches = Verdict(), 1, list(attempt.observation.launches)
+        run, total = count_configs(launches)
+        if self._rules.definition.configs == "first" and run < total:
+            text = (
+                f"only {run:,} of {total:,} autotuned configurations ran, as configs='first' asks"
+            )
+            verdict = verdict.flagged(FlagKind.UNCHECKED, text)
+        while verdict.ok and any(number < launch.alternatives for launch in launches):
+            state = VariantState(first.variant, self._rules, number)
+            state.is_emulated = first.is_emulated
+            attempt = self._call_afresh(state)
+            ways = dict.fromkeys(x.variation for x in attempt.observation.launches if x.variation)
+            later = self._judge(self.gate, state, attempt)[0]
+            verdict = verdict.then(_prefixed(f"{', '.join(ways)}: ", later))
+            launches += attempt.observation.launches
+            number += 1
+        return verdict
+
+    def _call_afresh(self, state: VariantState) -> Attempt:
+        """Call it in new buffers, and again if something has to be poisoned first."""
+        attempt, was_emulated = self._watched_call(state), state.is_emulated
+        if self._rules.definition.target is None:
+            state.is_emulated = bool(attempt.observation.launches)
+        if self._poison_borrowed_buffers(state, attempt) or state.is_emulated > was_emulated:
+            attempt = replace(self._watched_call(state), seconds=attempt.seconds)
+        self._outputs += [x for x in arrays(attempt.output) if _may_be_recycled(x, state)]
+        return attempt
 
     def _watched_call(self, state: VariantState) -> Attempt:
         """Call it in new buffers, and note which of the arrays that `prepare` made it writes."""

@@ -71,8 +71,8 @@ class Sample:
 class VariantState:
     """A variant in one case, with its buffers and the settings of torch's that it has chosen."""
 
-    def __init__(self, variant: Variant, rules: Rules) -> None:
-        self.variant, self._rules = variant, rules
+    def __init__(self, variant: Variant, rules: Rules, alternative: int = 0) -> None:
+        self.variant, self._rules, self._alternative = variant, rules, alternative
         self.settings = torch_settings.Private()
         self.copies: Arguments = ()
         """This variant's private copies of the inputs."""
@@ -195,7 +195,9 @@ class VariantState:
 
     def _running(self) -> AbstractContextManager[None]:
         # Without a target, only a call can tell whether new tensors are worth watching.
-        return self._rules.definition.running(self.variant.waive, poisoning=self.is_emulated)
+        return self._rules.definition.running(
+            self.variant.waive, poisoning=self.is_emulated, alternative=self._alternative
+        )
 
     def _poison_free_blocks(self) -> None:
         for device, elements in self._outputs:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from workbench.arguments import as_amount, require_bool
-from workbench.emulator.emulation import current_target, suspended
+from workbench.emulator.emulation import suspended
 from workbench.experiment.cases import Case
 from workbench.experiment.errors import DeviceLostError
 from workbench.experiment.measure import Measurer, Task, Watch
@@ -79,9 +79,8 @@ def run_tasks(
 ) -> tuple[Header, BaseException | None]:
     """Run every task. Return the rows' header, and the exception that ended the run early."""
     folder = None if logistics.store is None else storage.as_folder("store", logistics.store)
-    if measurer.definition.target is None:  # Under `wb.emulate`, nothing may be timed either.
-        definition = dataclasses.replace(measurer.definition, target=current_target())
-        measurer = dataclasses.replace(measurer, definition=definition)
+    # Under `wb.emulate`, nothing may be timed either.
+    measurer = dataclasses.replace(measurer, definition=measurer.definition.inheriting())
 
     parts = resuming.parts(measurer.definition, tasks.values, measurer.options, logistics.timeout)
     header = _header(tasks, measurer, resuming.outlines(parts))

@@ -48,6 +48,8 @@ def parts(
         "inspect": definition.inspect,
         "target": definition.target,
         "backward": definition.backward,
+        "configs": definition.configs or "cover",
+        "what the emulator waives": definition.waive,
         "recheck": options.recheck,
         "seed": options.seed,
         "cache": options.cache,
@@ -62,6 +64,7 @@ def parts(
         parts[f"the settings of {_variant(name)}"] = (variant.unit, variant.expect, variant.skip)
         parts[f"what {_variant(name)} waives"] = variant.waive
         parts[f"the precision of {_variant(name)}"] = variant.precision
+        parts[f"what {_variant(name)} may overwrite"] = variant.overwrites
     for case in cases:
         parts |= {describe({key: v}): v for key, v in case.items() if not is_plain(v)}
     return parts

@@ -78,12 +78,10 @@ def test_a_quantizer_that_computes_in_16_bits_must_say_so():
 
 
 def test_ties_in_numpy_and_in_a_float_that_follows_from_codes():
-    x = torch.randint(-999, 999, (64, 512)) / 20
+    x = torch.randint(-999, 999, (64, 512)) / 80
     passes(lambda x: half_away(x * 10).int(), lambda x: np.rint(x.numpy().astype("f8") * 10), x)
     passes(lambda x: half_away(x * 10) / 10, lambda x: (x.double() * 10).round() / 10, x)
-    assert failure(
-        lambda x: (x * 10).trunc() / 10, lambda x: (x.double() * 10).round() / 10, x + 0.02
-    )
+    assert failure(lambda x: (x * 10).trunc() / 10, lambda x: (x.double() * 10).round() / 10, x)
 
 
 def test_whole_numbers_are_exact_however_large():

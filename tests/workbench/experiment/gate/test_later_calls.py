@@ -186,9 +186,12 @@ def test_so_in_triton(target):
         kernel[(1,)](x, workspace)
         return workspace.clone()
 
-    kept = torch.zeros(64)
-    assert outcome(lambda x: launch(x, kept), target=target)[0] == "wrong"
-    assert outcome(lambda x: launch(x, torch.zeros(64)), target=target)[0] == "untimed"
+    kept = {}
+    assert (
+        outcome(lambda x: launch(x, kept.setdefault(0, x.new_zeros(64))), target=target)[0]
+        == "wrong"
+    )
+    assert outcome(lambda x: launch(x, x.new_zeros(64)), target=target)[0] == "untimed"
 
 
 def test_a_bug_that_only_the_new_values_show_is_not_blamed_on_a_cache():

@@ -220,7 +220,7 @@ def test_free_blocks_of_any_size_are_poisoned_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch, "full", lambda shape, _, dtype, device: sizes[device].update(shape))
     for device in ("cpu", "cuda:0"):
         variant_state.poison_free_blocks(device, 2**22)
-    assert sizes == {"cpu": {2**23}, "cuda:0": {2**23, 2**24, 2**25}}
+    assert sizes == {"cpu": {2**22}, "cuda:0": {2**22, 2**23, 2**24}}  # These count 16-bit words.
 
 
 def test_another_librarys_device_array_is_on_the_gpu(monkeypatch):
