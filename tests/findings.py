@@ -1,5 +1,6 @@
 """Run a launcher in the emulator, and say what it must find."""
 
+import pytest
 import torch
 
 import workbench as wb
@@ -13,8 +14,7 @@ def found(function, *args, target="sm_90", **options):
 
 def assert_finds(findings, kind, kernel, text, argument=None):
     (finding,) = findings
-    lines = enumerate(kernel.raw_src, kernel.starting_line_number)
-    line = next(number for number, source in lines if text in source)
+    line = line_of(kernel, text)
     assert (finding.kind, finding.file, finding.line) == (
         kind,
         kernel.fn.__code__.co_filename,
@@ -26,3 +26,17 @@ def assert_finds(findings, kind, kernel, text, argument=None):
 
 def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="cuda")
+
+
+@pytest.fixture
+def on_gpu():
+    """New tensors are on an emulated H100, which must end with no error."""
+    with wb.emulate("sm_90") as gpu:
+        torch.set_default_device("cuda")
+        yield gpu
+    gpu.assert_ok()
+
+
+def line_of(kernel, text):
+    lines = enumerate(kernel.raw_src, kernel.starting_line_number)
+    return next(number for number, source in lines if text in source)

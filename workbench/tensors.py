@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -16,6 +16,8 @@ FLOAT_NAMES = {
     torch.float32: "float32",
     torch.float64: "float64",
 }
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _LONGEST_SHAPE = 64
 _SMALL_ELEMENTS = 1 << 19
 _HUGE_PAGE_BYTES = 2 << 20
@@ -62,6 +64,16 @@ def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
             is_data = len(value) > _LONGEST_SHAPE and isinstance(value[-1], int | float)
             found += [] if is_data else tensors_in(value)
     return found
+
+
+def written_by(
+    function: object, inputs: list[torch.Tensor], kwargs: Mapping[str, object]
+) -> list[torch.Tensor]:
+    """The tensors that a torch function changes, as far as its name and keywords tell."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in _IN_PLACE or (name[-1:] == "_" and name[-2:] != "__") or kwargs.get("inplace"):
+        return inputs if name.startswith(("_foreach", "_fused")) else inputs[:1]
+    return tensors_in([kwargs.get("out")])
 
 
 def float_name(name: str, dtype: torch.dtype) -> str:

@@ -36,7 +36,9 @@ class VirtualGpu(Device):
         self._blocks: list[ExitStack] = []
 
     def __enter__(self) -> Self:
-        poisoning = Poisoning(self.report, lambda: current_device.get() is self)
+        poisoning = Poisoning(
+            self.report, lambda: current_device.get() is self, bool(self.options.programs)
+        )
         with ExitStack() as stack:
             if self.options.fakes_cuda:
                 stack.callback(setattr, self, "cuda", self.cuda)
@@ -170,8 +172,12 @@ class ForCpuTensors(VirtualGpu):
 
 def _note_writes(memory: Memory, record: Record) -> None:
     for region in memory.regions:
-        if (storage := region.storage) in memory.written and unwritten.is_poisoned(storage):
-            assert storage is not None
-            unwritten.mark(storage, (record.kernel.name, region.name))
+        storage = region.storage
+        if (
+            storage is not None
+            and storage in memory.written
+            and (marks := unwritten.marks_of(storage))
+        ):
+            marks.writer = record.kernel.name, region.name
             if not record.is_whole:
                 unwritten.unpoison(storage)

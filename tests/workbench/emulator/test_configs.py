@@ -1,11 +1,16 @@
 """The configurations of autotuned kernels."""
 
+import itertools
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from tests.findings import assert_finds, found
+import workbench as wb
+from tests.findings import assert_finds, found, on_gpu, zeros  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("on_gpu")
 
 
 @triton.jit
@@ -66,3 +71,66 @@ def test_tuning_an_update_that_is_as_small_as_a_rounding(dtype, step):
 
     assert [finding.kind for finding in found(launch, False)] == ["autotune_in_place"]
     assert not found(launch, True)
+
+
+@triton.jit
+def double(x_ptr, out_ptr, BLOCK: tl.constexpr, GROUP: tl.constexpr = 1):
+    tl.static_assert(BLOCK != 8)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + index, 2 * tl.load(x_ptr + index))
+
+
+def doubling(configs):
+    kernel = triton.autotune(configs, [])(double)
+    return lambda x: kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, zeros(len(x)))
+
+
+@pytest.mark.parametrize("programs", [None, 2])
+def test_a_later_configuration_overruns(programs):
+    launch = doubling([triton.Config({"BLOCK": n}) for n in (8, 64, 512)])
+    findings = found(launch, zeros(768), programs=programs)
+    assert [x.kind for x in findings] == ["out_of_bounds"] * 2
+    assert findings[0].message.startswith("with (BLOCK: 512,")
+    assert not found(launch, zeros(768), configs="first")
+    assert not found(launch, zeros(1024))
+
+
+@pytest.mark.parametrize(("configs", "count"), [("first", 1), ("cover", 3), ("all", 24)])
+def test_a_cover_has_each_value_of_each_key_that_changes_the_code(configs, count, monkeypatch):
+    from workbench.emulator.device import VirtualGpu
+
+    space = [
+        triton.Config({"BLOCK": block, "GROUP": group}, num_warps=warps, num_stages=stages)
+        for block, group, warps, stages in itertools.product((16, 32, 64), (1, 2), (1, 2), (1, 2))
+    ]
+    ran, execute = [], VirtualGpu.execute
+    monkeypatch.setattr(
+        VirtualGpu, "execute", lambda gpu, x, *rest: ran.append(x.config) or execute(gpu, x, *rest)
+    )
+    launch = doubling(space)
+    with wb.emulate(configs=configs) as gpu:
+        launch(zeros(64))
+        launch(zeros(64))
+    assert (gpu.configs_run, len(ran)) == ((count, 24), count + 1)  # The others run only once.
+    assert f"{count} of 24 autotuned configurations ran" in repr(gpu)
+    assert gpu.launches[["configs_run", "configs"]].values.tolist() == [[count, 24]] * 2
+    if configs != "first":
+        values = [{x.kwargs["BLOCK"] for x in ran}, {x.kwargs["GROUP"] for x in ran}]
+        assert [*values, {x.num_warps for x in ran}] == [{16, 32, 64}, {1, 2}, {1, 2}]
+
+
+@triton.jit
+def fp8_product(a_ptr, b_ptr, out_ptr, ROWS: tl.constexpr, DROPS: tl.constexpr):
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 64)
+    depth = tl.arange(0, 128)
+    a = tl.load(a_ptr + rows * 128 + depth, depth < 128 - DROPS * (ROWS == 64), other=0.0)
+    b = tl.load(b_ptr + columns * 128 + depth[:, None])
+    tl.store(out_ptr + rows * 64 + columns, tl.dot(a, b))
+
+
+@pytest.mark.parametrize("drops", [0, 1])
+def test_tiles_that_go_to_different_tensor_cores_are_still_compared(drops):
+    kernel = triton.autotune([triton.Config({"ROWS": n}) for n in (16, 64)], [])(fp8_product)
+    a, b = (50 * torch.randn(2, 64, 128)).to(torch.float8_e4m3fn)
+    findings = found(lambda: kernel[lambda x: (64 // x["ROWS"],)](a, b, zeros(64, 64), DROPS=drops))
+    assert [finding.kind for finding in findings] == ["config_mismatch"] * drops

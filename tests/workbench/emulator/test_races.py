@@ -1,4 +1,4 @@
-"""Races between programs."""
+"""Races between programs, and between the warps of one."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import workbench as wb
-from tests.findings import assert_finds, found, zeros
+from tests.findings import assert_finds, found, line_of, zeros
 from workbench.codegen import interpret_cpu_launches
 from workbench.emulator import EmulationError
 
@@ -57,7 +57,8 @@ def test_a_race_between_two_of_a_million_programs_names_both():
     findings = found(lambda: share[(2**20,)](zeros(1), zeros(1), "first and last", 2))
     finding = assert_finds(findings, "race", share, "program == last", "out_ptr")
     assert finding.message.startswith(
-        "program (1048575, 0, 0) stores to out_ptr[0], which program (0, 0, 0)"
+        "program (1048575, 0, 0) stores to out_ptr[0], which program (0, 0, 0) has "
+        f"stored to at line {finding.line}"
     )
 
 
@@ -108,13 +109,180 @@ def test_two_locks_for_one_cell():
 
 
 def test_waivers_elsewhere():
-    def launch():
-        share[(2,)](torch.zeros(16), torch.zeros(8), "add and store", 8)
+    def launch(device="cpu"):
+        share[(2,)](
+            torch.zeros(16, device=device), torch.zeros(8, device=device), "add and store", 8
+        )
 
-    assert not found(launch, waive=["race"])
+    assert not found(launch, "cuda", waive=["race"])
     with interpret_cpu_launches(waive="race"):
         launch()
     with pytest.raises(EmulationError, match="race in share"), interpret_cpu_launches():
         launch()
     with pytest.raises(ValueError, match=r"waive = 'races'.*race"):
         wb.emulate(waive="races")
+
+
+@triton.jit
+def exchange(x_ptr, scratch_ptr, out_ptr, HOW: tl.constexpr, SIZE: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    x = tl.load(x_ptr + index)
+    tl.store(scratch_ptr + index, x)
+    total = 0.0
+    if HOW == "barrier" or (HOW == "untaken barrier" and tl.load(x_ptr) < 0):
+        tl.debug_barrier()
+    elif HOW == "reduction":
+        total = tl.sum(x)
+    y = tl.load(scratch_ptr + (index if HOW == "own" else SIZE - 1 - index))
+    tl.store(out_ptr + index, y + total)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    ("how", "warps", "races"),
+    [
+        ("nothing", 2, True),
+        ("untaken barrier", 2, True),
+        ("nothing", 1, False),  # A warp's threads take each instruction together.
+        ("barrier", 2, False),
+        ("reduction", 2, False),  # The compiler's own barrier.
+        ("own", 2, False),
+    ],
+)
+def test_warps_that_exchange_through_memory(target, how, warps, races):
+    def launch():
+        x = torch.arange(1.0, 129, device="cuda")
+        exchange[(1,)](x, zeros(128), zeros(128), how, 128, num_warps=warps)
+
+    findings = found(launch, target=target)
+    if not races:
+        assert not findings
+        return
+    finding = assert_finds(findings, "race", exchange, "y = ", "scratch_ptr")
+    line = line_of(exchange, "tl.store(scratch")
+    assert f"in warp 0, which it has stored to in warp 1 at line {line}, with no" in finding.message
+
+
+@triton.jit
+def shift_in_place(x_ptr, steps, BEFORE: tl.constexpr, AFTER: tl.constexpr):
+    index = tl.arange(0, 256)
+    for _ in range(steps):
+        x = tl.load(x_ptr + (index + 1) % 256)
+        if BEFORE:
+            tl.debug_barrier()
+        tl.store(x_ptr + index, x)
+        if AFTER:
+            tl.debug_barrier()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "steps", "line"),
+    [(1, 1, 3, None), (0, 1, 3, "tl.store"), (1, 0, 3, "tl.load"), (1, 0, 1, None)],
+)
+def test_each_barrier_of_a_loop_is_needed(before, after, steps, line):
+    findings = found(
+        lambda: shift_in_place[(1,)](torch.arange(256.0, device="cuda"), steps, before, after)
+    )
+    assert [x.line for x in findings] == ([line_of(shift_in_place, line)] if line else [])
+
+
+@triton.jit
+def advance(counter_ptr, out_ptr, HOW: tl.constexpr):
+    """Every warp loads a copy of a small tile, and only the first one stores it."""
+    counter_ptr += tl.arange(0, 32) if HOW == "small tile" else 0
+    count = tl.load(counter_ptr)
+    tl.store(counter_ptr, count + 1)
+    if HOW == "used by all":
+        tl.store(out_ptr + tl.arange(0, 256), count)
+    elif HOW == "decides for all" and count == 0:
+        tl.store(out_ptr + tl.arange(0, 256), 1)
+
+
+@pytest.mark.parametrize("how", ["alone", "small tile", "used by all", "decides for all"])
+def test_a_copy_that_may_be_stale_races_only_if_it_is_used(how):
+    findings = found(lambda: advance[(1,)](zeros(32), zeros(256), how))
+    assert [x.kind for x in findings] == ["race"] * how.endswith("all")
+
+
+@triton.jit
+def scatter(index_ptr, x_ptr, out_ptr):
+    index = tl.arange(0, 8)
+    tl.store(out_ptr + tl.load(index_ptr + index), tl.load(x_ptr + index))
+
+
+@pytest.mark.parametrize(("last", "races"), [(9.0, True), (0.0, True), (3.0, False)])
+def test_one_store_of_two_values_to_one_address(last, races):
+    def launch():
+        index = torch.tensor([0, 1, 2, 3, 4, 5, 6, 2], device="cuda")
+        scatter[(1,)](index, torch.tensor([1, 2, 3, 4, 5, 6, 7, last], device="cuda"), zeros(8))
+
+    messages = [finding.message for finding in found(launch)]
+    assert (
+        messages
+        == ["program (0, 0, 0) stores to out_ptr[2] twice in one store, with different values"]
+        * races
+    )
+
+
+@triton.jit
+def add_tile(lock_ptr, total_ptr, BARRIER: tl.constexpr, SIZE: tl.constexpr):
+    while tl.atomic_cas(lock_ptr, 0, 1) == 1:
+        pass
+    totals = total_ptr + tl.arange(0, SIZE)
+    tl.store(totals, tl.load(totals) + 1)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.atomic_xchg(lock_ptr, 0)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_one_thread_releases_a_lock_for_all(target):
+    def launch(barrier, size):
+        add_tile[(4,)](zeros(1, dtype=torch.int32), zeros(size), barrier, size)
+
+    findings = found(launch, False, 512, target=target)
+    assert {finding.kind for finding in findings} == {"race"}
+    line = line_of(add_tile, "atomic_xchg")
+    assert (
+        f"line {line} orders only its own warp; put tl.debug_barrier() before"
+        in findings[0].message
+    )
+    assert not found(launch, True, 512, target=target)
+    assert not found(launch, False, 32, target=target)  # That warp has stored all of it.
+
+
+@triton.jit
+def count_up(total_ptr, shared, SCOPE: tl.constexpr):
+    tl.atomic_add(
+        total_ptr + tl.program_id(0) * (1 - shared) + tl.arange(0, 256) * 0, 1, scope=SCOPE
+    )
+
+
+@pytest.mark.parametrize(("scope", "shared"), [("cta", 1), ("cta", 0), ("gpu", 1)])
+def test_an_atomic_of_one_programs_scope(scope, shared):
+    findings = found(lambda: count_up[(2,)](zeros(2), shared, scope))
+    assert ['scope="cta"' in x.message for x in findings] == [True] * (scope == "cta" and shared)
+
+
+@triton.jit
+def hand_over(flag_ptr, data_ptr, out_ptr, VOLATILE: tl.constexpr):
+    if tl.program_id(0) == 0:
+        tl.store(data_ptr, 1.0)
+        tl.atomic_xchg(flag_ptr, 1)
+    else:
+        if VOLATILE:
+            while tl.load(flag_ptr, volatile=True) == 0:
+                pass
+        else:
+            while tl.atomic_add(flag_ptr, 0, sem="acquire") == 0:
+                pass
+        tl.store(out_ptr, tl.load(data_ptr))
+
+
+def test_a_volatile_load_is_no_fence():
+    def launch(volatile):
+        hand_over[(2,)](zeros(1, dtype=torch.int32), zeros(1), zeros(1), volatile)
+
+    finding = assert_finds(found(launch, True), "race", hand_over, "out_ptr, tl.load", "data_ptr")
+    assert (finding.severity, "volatile" in finding.message) == ("warning", True)
+    assert not found(launch, False)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 import workbench as wb
 from tests.findings import assert_finds, found, zeros
+from workbench import poison
 
 
 @triton.jit
@@ -80,6 +81,103 @@ def test_what_a_sample_has_left_unwritten_is_not_held_against_the_next_kernel():
         add_up[(1,)](out[3], zeros(1), 16)
 
     assert not found(launch, programs=2)
+
+
+@triton.jit
+def add_one(x_ptr, out_ptr, start):
+    index = tl.arange(0, 16)
+    tl.store(out_ptr + index, tl.load(x_ptr + start + index) + 1)
+
+
+def kinds(launch, *args):
+    return [finding.kind for finding in found(launch, *args)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.new(16),
+        lambda x: x.new(torch.Size([4, 4])),
+        lambda x: x[:15].clone().resize_(16),
+        lambda x: torch.empty(0, device="cuda").resize_as_(x),
+        lambda x: torch.empty_permuted((4, 4), (1, 0), device="cuda"),
+        lambda x: torch.ops.aten.empty([16], device="cuda"),
+        lambda x: torch.ops.aten.empty_like.default(x),
+        lambda x: x.new_empty(2**28 + 16)[-16:],  # Past 1 GiB.
+    ],
+)
+def test_every_way_to_allocate(make):
+    def launch(written):
+        x = make(zeros(16))
+        add_one[(1,)](x.fill_(1) if written else x, zeros(16), 0)
+
+    assert (kinds(launch, False), kinds(launch, True)) == (["uninitialized"], [])
+
+
+def test_new_with_values_and_resizing_keep_them():
+    with wb.emulate():
+        assert zeros(1).new([3, 4]).resize_(9)[:2].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16])
+@pytest.mark.parametrize("use", [lambda x: add_up[(1,)](x, zeros(1), 16), lambda x: x.cpu().sum()])
+def test_one_narrow_element_is_left_unwritten(dtype, use):
+    def launch(written):
+        fill[(1,)](out := torch.empty(16, dtype=dtype, device="cuda"), written)
+        use(out)
+
+    assert (kinds(launch, 15), kinds(launch, 16)) == (["uninitialized"], [])
+
+
+@triton.jit
+def copy(x_ptr, out_ptr):
+    index = tl.arange(0, 16)
+    tl.store(out_ptr + index, tl.load(x_ptr + 15 - index))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, values: x.fill_(int(values[0])),
+        lambda x, values: x.copy_(values),
+        lambda x, values: x.__setitem__(slice(None), values),
+        lambda x, values: x.index_copy_(0, torch.arange(16, device="cuda"), values),
+        lambda x, values: torch.add(values, 0, out=x),
+        lambda x, values: copy[(1,)](values.flip(0), x),
+    ],
+)
+def test_a_written_integer_that_equals_the_poison(dtype, write):
+    def launch():
+        x = torch.empty(16, dtype=dtype, device="cuda")
+        write(x, torch.from_numpy(poison.word(8).repeat(16)).view(dtype)[:16].cuda())
+        add_one[(1,)](x, zeros(16), 0)
+        add_one[(1,)](x.clone(), zeros(16), 0)
+        x.sum()
+
+    assert not found(launch)
+
+
+def test_bytes_that_numpy_has_written_unseen():
+    with wb.emulate() as gpu:
+        x = torch.empty(256, dtype=torch.uint8)
+        x.numpy()[:] = range(255, -1, -1)
+        x.numpy()[1::2] = 0x7F
+        for start in range(0, 256, 16):
+            add_one[(1,)](x.cuda(), zeros(16), start)
+    assert not gpu.findings
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.uint8])
+def test_a_plain_copy_carries_the_mark(dtype):
+    def launch(written, used):
+        fill[(1,)](x := torch.empty(16, dtype=dtype, device="cuda"), written)
+        copy[(1,)](x, out := zeros(16, dtype=dtype))
+        add_up[(1,)](out, zeros(1), used)
+
+    assert not found(launch, 15, 0)
+    assert_finds(found(launch, 15, 1), "uninitialized", add_up, "x = ", "x_ptr")
+    assert not found(launch, 16, 16)
 
 
 def assigned(x):

@@ -13,14 +13,14 @@ from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir import Location, Module, Operation
 from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.native.regions import UPDATE
+from workbench.emulator.native.regions import STORE, UPDATE
 from workbench.emulator.operations import DEFINITIONS, role_of
+from workbench.emulator.operations.taint_rules import moved
 from workbench.triton_support.specialization import Specialization
 
 _BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
 _BATCH_BYTES = 64 << 20  # Of all the values that a batch holds at once.
 _ACQUIRE, _RELEASE, _BOTH = "2", "3", "4"
-_ONE_PROGRAM = "2"  # The scope "cta".
 
 
 @dataclass(eq=False)
@@ -67,16 +67,32 @@ def prepared(source: Specialization) -> Kernel:
 def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
     roots = pointer_roots(function, module.operations)
     accesses = [op for op in module.operations if any(role_of(op))]
-    sites = [Site(op, role_of(op), roots(op.operands[0])) for op in accesses]
+    sites = [Site(i, op, role_of(op), roots(op.operands[0])) for i, op in enumerate(accesses)]
+    loops = module.named("scf.for", "scf.while")
+    loops += [each for each in module.functions.values() if each is not module.entry]
+    repeated = {op for loop in loops for op in loop.walk()}
+    makers = {result: op for op in module.operations for result in op.results}
+    for site in sites:
+        site.repeats = site.op in repeated
+        site.copies = site.kind == STORE and _is_loaded(site.op.operands[1], makers)
     # An atomic orders programs only if some program looks at what is in its cell.
     used = {operand for op in module.operations for operand in op.operands}
     atomics = [site for site in sites if site.kind == UPDATE]
     watched = [x for x in atomics if used.intersection(x.op.results) or "poll" in x.op.name]
     for site in atomics:
-        if site.op.attributes.get("scope") != _ONE_PROGRAM and any(_meet(site, x) for x in watched):
+        if not site.is_for_one_program and any(_meet(site, x) for x in watched):
             order = site.op.attributes.get("sem", _ACQUIRE)
             site.acquires, site.releases = order in (_ACQUIRE, _BOTH), order in (_RELEASE, _BOTH)
     return {site.op: site for site in sites}
+
+
+def _is_loaded(value: int, makers: dict[int, Operation]) -> bool:
+    """Whether a value is made only by loading elements and moving them."""
+    if (op := makers.get(value)) is None or op.name not in DEFINITIONS:
+        return False
+    if DEFINITIONS[op.name].taint is moved or op.name == "tt.bitcast":
+        return all(_is_loaded(operand, makers) for operand in op.operands)
+    return op.name == "tt.load"
 
 
 def _meet(one: Site, other: Site) -> bool:
@@ -86,9 +102,11 @@ def _meet(one: Site, other: Site) -> bool:
 
 def _mark_descriptors(sites: dict[Operation, Site], before: Module) -> None:
     """`before` is the module as it was until its descriptors were turned into pointers."""
-    marked = {op.inlined_at for op in before.operations if op.name.startswith("tt.descriptor_")}
+    marked = {
+        op.inlined_at: op.name for op in before.operations if op.name.startswith("tt.descriptor_")
+    }
     for site in sites.values():
-        site.by_tma = site.op.inlined_at in marked
+        site.by_tma = marked.get(site.op.inlined_at)
 
 
 def _batch_size(module: Module, function: Function) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.emulator.executor.dataflow import base_pointers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
+from workbench.emulator.executor.hints import hint_steps
 from workbench.emulator.executor.scheduler import Combiner, DeadlockError, Group
 from workbench.emulator.ir import Block, Location, Module, Operation
 from workbench.emulator.ir.values import DTYPES, Array, as_unsigned
@@ -115,11 +116,12 @@ class _Lowering:
         for operation in block.operations[:-1]:
             if operation.name in control:
                 control[operation.name](operation)
+                self._blocks[-1].steps += hint_steps(operation)
                 continue
             regions = operation.regions if operation.name in DEFINITIONS else []
             inner = partial(_Lowering, self._kernel, self._functions, self._fresh)
             bodies = [Combiner(inner().function(each)) for each in regions]
-            self._blocks[-1].steps.append(_step(operation, self._kernel, bodies))
+            self._blocks[-1].steps += _step(operation, self._kernel, bodies), *hint_steps(operation)
         return block.operations[-1]
 
     def _if(self, operation: Operation) -> None:

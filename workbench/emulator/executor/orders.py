@@ -9,6 +9,7 @@ of a larger grid roughly in turn, and kernels rely on that.
 import numpy as np
 
 from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.state import derangement
 
 
 class Order:
@@ -34,7 +35,7 @@ class Order:
         else:
             if not len(self._shuffled):
                 window = min(self._window, self._count - start)
-                self._shuffled = start + self._random.permutation(window)
+                self._shuffled = start + derangement(self._random, window)
             programs, self._shuffled = np.split(self._shuffled, [min(size, max(start, 1))])
         self._started += len(programs)
         if self._count == self._total:

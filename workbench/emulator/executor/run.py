@@ -12,6 +12,7 @@ import torch
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.executor.orders import Order
 from workbench.emulator.executor.scheduler import PATIENCE, DeadlockError, Group, Scheduler
+from workbench.emulator.executor.threads import read_threads
 from workbench.emulator.findings import Findings
 from workbench.emulator.ir import Type
 from workbench.emulator.ir.floats import encode, is_float
@@ -20,6 +21,7 @@ from workbench.emulator.memory.ordering import Ordering
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.state import LaunchState
+from workbench.emulator.memory.threads import Clocks
 from workbench.emulator.options import Options
 from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
@@ -36,6 +38,7 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
         kernel.sites,
         memory,
         Ordering(total),
+        Clocks(total),
         findings,
         options.models_adders,
         np.random.default_rng(options.seed) if options.shuffles else None,
@@ -62,6 +65,10 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
             _argument(*pair, kind, position, state.memory) for position, (pair, kind) in named
         ]
         state.memory.prepare(kernel.sites.values())
+        if memory.has_details:
+            if "threads" not in kernel.memo:
+                kernel.memo["threads"] = read_threads(launch.kernel, state.site_list)
+            state.threads = kernel.memo["threads"]
         values = dict(zip(first.parameters, arguments, strict=True))
         try:
             Scheduler(finish).run(partial(start, values), resident)

@@ -28,6 +28,10 @@ def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
     if fields.keys() & {"CGALayout", "CTAsPerCGA", "tilesPerWarp"} or fields.get("block"):
         return None
     kind, warps = fields.get("kind"), fields.get("warpsPerCTA", ())
+    if kind == "slice":  # It is what is left of its parent after a reduction along one axis.
+        axis = fields["dim"]
+        parent = _build((*shape[:axis], 1, *shape[axis:]), fields["parent"])
+        return parent and parent.reshape(shape)
     if kind == "linear":
         return lanes.linear(shape, fields["register"], fields["lane"], fields["warp"])
     if kind == "blocked":

@@ -7,17 +7,17 @@ import numpy as np
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.floats import is_float
 from workbench.emulator.ir.values import Array, spread
-from workbench.emulator.memory import unwritten
+from workbench.emulator.memory.races import RaceCheck
 from workbench.emulator.memory.regions import Region
 from workbench.emulator.memory.state import Batch
-from workbench.emulator.memory.taints import ADDRESS, MASKED, kind_of
+from workbench.emulator.memory.taints import ADDRESS, HINT, UNINITIALIZED, kind_of
+from workbench.emulator.memory.unwritten import SAFE_BYTES, pattern
 from workbench.emulator.native import access, checks
-from workbench.emulator.native.regions import END, LOAD, STORE, UPDATE
+from workbench.emulator.native.regions import END, UPDATE
 
 UNMASKED = np.zeros(0, bool)
 _ROW_ALIGNMENT = 16
-_VERBS = {LOAD: "loads", STORE: "stores to", UPDATE: "updates"}
-_DONE = {LOAD: "loaded", STORE: "stored to", UPDATE: "updated"}
+_YES, _NO = np.ones(1, np.uint8), np.zeros(1, np.uint8)
 
 
 class Access:
@@ -31,18 +31,19 @@ class Access:
         mask: Array | None,
         *values: Array | None,
     ) -> None:
-        self._op, self._batch, self._launch = op, batch, batch.launch
-        self._memory, self._site = batch.launch.memory, batch.launch.sites[op]
-        self._needs = self._memory.needs(self._site)
-        self.regions = self._needs.regions
+        self._op, self.batch, self._launch = op, batch, batch.launch
+        self._memory, self.site = batch.launch.memory, batch.launch.sites[op]
+        self.needs = self._memory.needs(self.site)
+        self.regions = self.needs.regions
         rows = max(len(x) for x in (pointers, mask, *values) if x is not None)
-        shared = not (self._needs.stamps or self._site.kind == UPDATE)
-        self.shape = (rows if shared else len(batch.programs), *self._site.tile)
+        shared = not (self.needs.stamps or self.site.kind == UPDATE)
+        self.shape = (rows if shared else len(batch.programs), *self.site.tile)
         self.pointers = self.flat(pointers)
         self.is_masked = mask is not None and not mask.all()
         self.mask = self.flat(mask) if mask is not None and self.is_masked else UNMASKED
         self._sharers = len(batch.programs) // self.shape[0]
         self._blamed: Array | None = None  # Elements whose address has been reported as wrong.
+        self._copied: Array | None = None  # Elements of a store that copy what is unwritten.
 
     def flat(self, value: Array) -> Array:
         return spread(value, self.shape).ravel()
@@ -51,82 +52,119 @@ class Access:
     def argument(self) -> str | None:
         return self._locate(int(np.argmax(self.mask)) if self.is_masked else 0)[0].name
 
-    def check_uses(self, mask: int | None, *values: int) -> None:
-        """Report the taints of the pointers, and of the operands at these positions."""
-        if not (taints := self._batch.taints):
-            return
-        operands, verb = self._op.operands, "a store" if self._site.writes else "a load"
-        uses = [
-            (0, ADDRESS),
-            *((position, verb) for position in values),
-            (mask, f"the mask of {verb}"),
-        ]
+    def check_uses(self, mask: int | None, *values: int) -> Array | None:
+        """Report the taints of the pointers, and of the operands at these positions.
+
+        A load through a false hint does no harm until its result is used: that taint is returned.
+        """
+        if not (taints := self.batch.taints):
+            return None
+        operands, verb = self._op.operands, "a store" if self.site.writes else "a load"
+        uses = [(0, ADDRESS), *((each, verb) for each in values), (mask, f"the mask of {verb}")]
+        passed_on = None
         for position, use in uses:
-            if position is not None and position < len(operands) and operands[position] in taints:
-                taint = spread(
-                    taints[operands[position]], self._shape_with(taints[operands[position]])
+            if position is None or position >= len(operands) or operands[position] not in taints:
+                continue
+            taint = taints[operands[position]]
+            taint = spread(taint, (max(len(taint), self.shape[0]), *self.shape[1:]))
+            if self.is_masked and position != mask:
+                taint = taint * self.mask.reshape(self.shape)
+            if not self.site.writes and (hinted := taint * (kind_of(taint) == HINT)).any():
+                passed_on, taint = (
+                    np.maximum(hinted, 0 if passed_on is None else passed_on),
+                    taint - hinted,
                 )
-                if self.is_masked and position != mask:
-                    taint = taint * self.mask.reshape(self.shape)
-                if taint.any():
-                    self._launch.taints.report(
-                        self._batch, taint, use, self._op.location, self.argument
-                    )
-                    self._blamed = kind_of(taint) > MASKED if position == 0 else self._blamed
+            if self.site.copies and position in values:
+                self._copied = kind_of(taint) == UNINITIALIZED
+                taint = taint * ~self._copied
+            if taint.any():
+                self._launch.taints.report(self.batch, taint, use, self._op.location, self.argument)
+                self._blamed = kind_of(taint) > HINT if position == 0 else self._blamed
+        return passed_on
 
     def unwritten(self) -> Array | None:
         """The taint of the elements that would read what nothing has written."""
-        if not self._needs.poison:
+        if not self.needs.poison:
             return None
-        found = np.zeros(len(self.pointers), bool)
-        word = unwritten.word(self._site.width, is_float(self._site.element))
-        if not checks.find_poison(self.pointers, self.mask, self.regions, word, found):
+        found = self._find_poison(self.site.width)
+        if found is not None and self._is_ambiguous and self.site.width < SAFE_BYTES:
+            is_exact = all(shadow.is_exact for shadow in self.needs.shadows)
+            found = found if is_exact else self._find_poison(SAFE_BYTES)
+        if found is None:
             return None
         region, at = self._locate(int(np.argmax(found)))
         message = f"{region.name} is read where nothing has written it, first at [{at}]"
-        elements = found.reshape(self.shape)
-        return self._launch.taints.mark(
-            elements, "uninitialized", self._op.location, message, region.name
-        )
+        elements, location = found.reshape(self.shape), self._op.location
+        return self._launch.taints.mark(elements, "uninitialized", location, message, region.name)
 
     def run(self, loop: Callable[..., int], values: Array, *more: Array | int) -> None:
         """Make the access by a compiled loop, whose first array has the element's width."""
         if self._memory.is_blank:
-            if not self._site.writes:
+            if not self.site.writes:
                 values[:] = 0
             return
-        site, table = self._site, self.regions
-        if self._needs.view:
+        site, table = self.site, self.regions
+        if self.needs.view:
             self._check_view()
         if site.by_tma:
-            self._check_rows()
+            self._check_descriptor()
         orders = site.acquires or site.releases
-        if self._needs.stamps and not orders:
-            self._check_races(values)
+        races = RaceCheck(self) if self.needs.stamps or orders or self._launch.threads else None
+        if races and self.needs.stamps and not orders:
+            races.check(values)
         if faults := loop(self.pointers, self.mask, table, values, *more):
             self._report_faults(faults)
-        if orders:
-            self._order(values)
+        if (
+            races and orders
+        ):  # It comes after what it acquires, and before what follows its release.
+            addresses = self._memory.addresses(self.pointers) * (self.mask if self.is_masked else 1)
+            segments = races.order(addresses.reshape(self.shape[0], -1))
+            if self.needs.stamps:
+                races.check(values, segments)
+        if site.writes and self.needs.written:
+            checks.mark_written(self.pointers, self.mask, table, site.width, _YES)
+        if self._copied is not None and self._copied.any():
+            self._copy_poison(self.flat(self._copied[: self.shape[0]]))
         self._launch.traffic.add(site, self.pointers, self.mask, table, self._sharers)
 
-    def _shape_with(self, value: Array) -> tuple[int, ...]:
-        return (max(len(value), self.shape[0]), *self.shape[1:])
+    def report(self, kind: str, index: int, what: str, count: int, severity: str = "") -> None:
+        """`what` goes on from the element, as in "program (0, 0, 0) loads x_ptr[3]"."""
+        region, at = self._locate(index)
+        self._report(kind, index, f"{region.name}[{at}]{what}", count, severity)
+
+    @property
+    def _is_ambiguous(self) -> bool:
+        return self.site.width == 1 or not is_float(self.site.element)
+
+    def _find_poison(self, width: int) -> Array | None:
+        found = np.zeros(len(self.pointers), bool)
+        is_any = checks.find_poison(self.pointers, self.mask, self.regions, pattern(width), found)
+        return found if is_any else None
+
+    def _copy_poison(self, copied: Array) -> None:
+        """A plain copy of what is unwritten is no use of it, but leaves the copy unwritten."""
+        pointers, words = self.pointers[copied], pattern(self.site.width)
+        self._memory.expect_poison(pointers, self._is_ambiguous)
+        table = self._memory.needs(self.site).regions
+        access.store(
+            pointers, UNMASKED, table, words[self._memory.addresses(pointers) % len(words)]
+        )
+        checks.mark_written(pointers, UNMASKED, table, self.site.width, _NO)
 
     def _locate(self, index: int) -> tuple[Region, int]:
         number, offset = map(int, self._memory.locate(self.pointers[index]))
-        return self._memory.regions[number], offset // self._site.width
+        return self._memory.regions[number], offset // self.site.width
 
     def _report(self, kind: str, index: int, what: str, count: int, severity: str = "") -> None:
-        program = self._batch.programs[index * self.shape[0] // len(self.pointers)]
-        verb = _VERBS[self._site.kind if self._site.writes else LOAD]
-        message = f"program {self._launch.coordinates(program)} {verb} {what}"
+        program = self.batch.programs[index * self.shape[0] // len(self.pointers)]
+        message = f"program {self._launch.coordinates(program)} {self.site.verb} {what}"
         argument = self._locate(index)[0].name
         self._launch.report(
             kind, self._op.location, argument, message, count * self._sharers, severity
         )
 
     def _report_faults(self, faults: int) -> None:
-        width = self._site.width
+        width = self.site.width
         refused = access.refused(self.pointers, width, self.regions)
         refused &= self.mask if self.is_masked else True
         if (blamed := self._blamed) is not None:
@@ -148,61 +186,30 @@ class Access:
         self._report(kind, index, what, min(faults, int(refused.sum())))
 
     def _check_view(self) -> None:
-        memory, width = self._memory, self._site.width
-        index, count = checks.outside_view(
-            self.pointers, self.mask, self.regions, width, memory.views
-        )
+        views, width = self._memory.views, self.site.width
+        index, count = checks.outside_view(self.pointers, self.mask, self.regions, width, views)
         if count:
-            region, at = self._locate(index)
-            what = f"{region.name}[{at}], inside the storage but outside the view that was passed"
-            self._report(
-                "outside_view", index, what, int(count), "error" if self._site.writes else ""
+            what = ", inside the storage but outside the view that was passed"
+            self.report(
+                "outside_view", index, what, int(count), "error" if self.site.writes else ""
             )
 
-    def _check_rows(self) -> None:
+    def _check_descriptor(self) -> None:
+        """TMA has rules that the pointers which stand in for a descriptor do not have."""
         length = self.shape[-1]
         askew = self._memory.addresses(self.pointers[::length]) % _ROW_ALIGNMENT != 0
         if self.is_masked:
             askew &= self.mask.reshape(-1, length).any(1)
         if askew.any():
-            region, at = self._locate(index := int(np.argmax(askew)) * length)
             what = (
-                f"a descriptor's row at {region.name}[{at}], but its base, strides and last "
-                f"offset must be multiples of {_ROW_ALIGNMENT} bytes"
+                " as a descriptor's row, but its base, strides and last offset must be multiples "
+                f"of {_ROW_ALIGNMENT} bytes"
             )
-            self._report("undefined", index, what, int(askew.sum()))
-
-    def _order(self, values: Array) -> None:
-        """An atomic comes after what it acquires, and before what its release lets follow."""
-        ordering, site = self._launch.ordering, self._site
-        addresses = self._memory.addresses(self.pointers) * (self.mask if self.is_masked else True)
-        addresses = addresses.reshape(self.shape[0], -1)
-        stamps = ordering.note_atomic(self._batch.programs, addresses, site.acquires, site.releases)
-        if self._needs.stamps:
-            self._check_races(values, stamps)
-
-    def _check_races(self, values: Array, stamps: Array | None = None) -> None:
-        ordering, site = self._launch.ordering, self._site
-        stamps = ordering.stamps(self._batch.programs) if stamps is None else stamps
-        found = np.empty((4 * self._needs.cells * len(self.pointers), 4), np.int32)
-        bits = values.view(f"i{values.itemsize}")
-        rows = checks.find_conflicts(
-            self.pointers, self.mask, self.regions, bits, site.kind, stamps, found
-        )
-        for index, other, role, count in found[:rows].tolist() if rows else ():
-            stamp = int(stamps[index * len(stamps) // len(self.pointers)])
-            if site in self._launch.racing and ordering.has_atomics:
-                return  # Searching on would take long, and add only to the count.
-            if not ordering.is_ordered(other, stamp):
-                self._launch.racing.add(site)
-                region, at = self._locate(index)
-                theirs = self._launch.coordinates(ordering.owner(other))
-                what = f"{region.name}[{at}], which program {theirs} has {_DONE[role]}"
-                what += ", with nothing to order the two"
-                self._report(
-                    "race",
-                    index,
-                    what,
-                    count if ordering.has_atomics else int(found[:rows, 3].sum()),
-                )
-                return
+            self.report("undefined", int(np.argmax(askew)) * length, what, int(askew.sum()))
+        if self.is_masked and self.site.by_tma in ("tt.descriptor_store", "tt.descriptor_reduce"):
+            # Only a negative offset masks a tile's first element and leaves a later one.
+            masks, size = self.mask.reshape(self.shape[0], -1), self.site.size
+            is_before = self._memory.locate(self.pointers[::size])[1] < 0
+            if (negative := ~masks[:, 0] & (masks.any(1) | is_before)).any():
+                what = " through a descriptor at a negative offset, which TMA forbids"
+                self.report("undefined", int(np.argmax(negative)) * size, what, int(negative.sum()))

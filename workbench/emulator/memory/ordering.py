@@ -1,9 +1,11 @@
-"""Two programs race if they touch one cell, one of them writes, and nothing orders them.
+"""Whether one program's access happens before another's.
 
 A program's run is cut into segments at each atomic that could order it, and each access is stamped
 with its segment. The compiled loop lists the stamps that meet on a cell. Only then is the log of
 atomics made into a graph, in which one segment comes before another if a chain of releases and
 acquires leads from it to the other.
+
+An atomic orders only what its own warps do, and what a barrier ties to them.
 """
 
 import heapq
@@ -13,23 +15,40 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.native.races import EPOCH_SHIFT, NO_DETAIL, SEVERAL, UNKNOWN
+
+
+class Atomics(NamedTuple):
+    """One atomic of a batch. Each array has an entry for each program."""
+
+    site: Site
+    warps: frozenset[int]
+    before: Array
+    during: Array
+    """The atomic's own segment. The next number is its release, and then comes the next segment."""
+    details: Array
+    addresses: Array
+    """[programs, elements], with 0 for an element that is masked."""
 
 
 class _Atomic(NamedTuple):
-    before: Array
-    during: Array
-    """These are each program's segment before the atomic, and the atomic's own segment."""
-    addresses: Array
-    """[programs, elements], with 0 for an element that is masked."""
-    acquires: bool
-    releases: bool
+    batch: Atomics
+    before: int
+    during: int
+    detail: int
+
+    def covers(self, detail: int) -> bool:
+        """Whether an access of the same program is ordered with it."""
+        has_barrier = (detail ^ self.detail) >> EPOCH_SHIFT != 0
+        is_own = not self.batch.warps.isdisjoint((detail & SEVERAL, SEVERAL, UNKNOWN))
+        return detail == NO_DETAIL or has_barrier or is_own or detail & SEVERAL == UNKNOWN
 
 
 @dataclass
 class _Search:
     """A search backwards from one segment. It has gone only as far as was needed so far."""
 
-    start: int
     reached: set[int] = field(default_factory=set)
     frontier: list[int] = field(default_factory=list)
 
@@ -39,67 +58,87 @@ class Ordering:
 
     def __init__(self, programs: int) -> None:
         self._last = min(programs, 1 << 30)
-        self._current: dict[int, int] = {}
-        self._log: list[_Atomic] = []
+        self.has_atomics = self.has_volatile = False
+        self._log: list[Atomics] = []
         self._earlier: dict[int, list[int]] = {}
+        self._polled: dict[int, list[int]] = {}  # The releases that a volatile load has seen.
         self._releases: dict[int, int] = {}  # The last on each address.
         self._owners: dict[int, int] = {}
-        self._closed_by: dict[int, int] = {}
-        self._search = _Search(0)
+        self._closed_by: dict[int, _Atomic] = {}
+        self._opened_by: dict[int, _Atomic] = {}
+        self._searches: dict[tuple[int, bool], _Search] = {}
 
-    def stamps(self, programs: Array) -> Array:
-        if not self._current:
-            return np.asarray(programs % (2**31 - 1) + 1, np.int32)
-        return np.array([self._current.get(p, p + 1) for p in programs.tolist()], np.int32)
+    def new_segments(self, programs: int) -> Array:
+        during = (self._last + 1 + 3 * np.arange(programs)).astype(np.int32)
+        self._last += 3 * programs
+        return during
+
+    def note(self, atomics: Atomics) -> None:
+        self._log.append(atomics)
+        self.has_atomics = True
+        self.has_volatile |= atomics.site.is_volatile
 
     def owner(self, segment: int) -> int:
         self._read_log()
         return self._owners.get(segment, segment - 1)
 
-    @property
-    def has_atomics(self) -> bool:
-        return bool(self._current)
+    def released_from(self, segment: int, detail: int) -> tuple[int, Site | None]:
+        """The first segment whose end publishes an access, and an atomic that has failed to."""
+        missed = None
+        while (atomic := self._closed_by.get(segment)) and not atomic.covers(detail):
+            segment = atomic.during + 2
+            missed = missed or (atomic.batch.site if atomic.batch.site.releases else None)
+        return segment, missed
 
-    def note_atomic(
-        self, programs: Array, addresses: Array, acquires: bool, releases: bool
-    ) -> Array:
-        """Returns the stamps of its own access. The two numbers after each are for its release,
-        and for the program's next segment."""
-        during = (self._last + 1 + 3 * np.arange(len(programs))).astype(np.int32)
-        self._log.append(_Atomic(self.stamps(programs), during, addresses, acquires, releases))
-        self._last += 3 * len(programs)
-        self._current.update(zip(programs.tolist(), (during + 2).tolist(), strict=True))
-        return during
+    def acquired_by(self, segment: int, detail: int) -> tuple[int, Site | None]:
+        """The last segment whose start an access comes after, and an atomic that it does not."""
+        missed = None
+        while (atomic := self._opened_by.get(segment)) and not atomic.covers(detail):
+            segment = atomic.before
+            missed = missed or (atomic.batch.site if atomic.batch.site.acquires else None)
+        return segment, missed
 
-    def is_ordered(self, earlier: int, later: int) -> bool:
-        if self.owner(earlier) == self.owner(later):
-            return True
-        if earlier not in self._closed_by:
-            return False
-        if self._search.start != later:
-            self._search = _Search(later, {later}, [-later])
-        reached, frontier = self._search.reached, self._search.frontier
-        while earlier not in reached and frontier and -frontier[0] >= self._closed_by[earlier]:
-            for node in self._earlier.get(-heapq.heappop(frontier), ()):
+    def is_ordered(self, earlier: int, later: int, trusts_volatile: bool = True) -> bool:
+        """`owner` must have been asked since the last atomic."""
+        if (key := (later, trusts_volatile)) not in self._searches:
+            if len(self._searches) > 8:  # One access asks from only a few segments.
+                self._searches.clear()
+            self._searches[key] = _Search({later}, [-later])
+        reached, frontier = self._searches[key].reached, self._searches[key].frontier
+        while earlier not in reached and frontier and -frontier[0] > self._end_of(earlier) - 1:
+            segment = -heapq.heappop(frontier)
+            polled = self._polled.get(segment, ()) if trusts_volatile else ()
+            for node in (*self._earlier.get(segment, ()), *polled):
                 if node not in reached:
                     reached.add(node)
                     heapq.heappush(frontier, -node)
         return earlier in reached
 
+    def _end_of(self, segment: int) -> float:
+        """No segment with a lower number than this comes after it."""
+        if atomic := self._closed_by.get(segment):
+            return atomic.during
+        return segment + 1 if segment + 2 in self._opened_by else np.inf
+
     def _read_log(self) -> None:
         log, self._log = self._log, []
-        for atomic in log:
-            rows = zip(
-                atomic.before.tolist(), atomic.during.tolist(), atomic.addresses, strict=True
-            )
-            for before, during, elements in rows:
+        for batch in log:
+            site, columns = batch.site, (batch.before, batch.during, batch.details, batch.addresses)
+            for before, during, detail, addresses in zip(
+                *(x.tolist() for x in columns), strict=True
+            ):
                 release, after = during + 1, during + 2
                 self._owners[during] = self._owners[after] = self._owners.get(before, before - 1)
-                self._closed_by[before], self._closed_by[during] = during, release
-                cells = set(elements.tolist()) - {0}
-                seen = {self._releases[cell] for cell in cells if cell in self._releases}
-                self._earlier[during] = [before, *(seen if atomic.acquires else ())]
-                self._earlier[after] = [during]
-                if atomic.releases:  # It passes on the releases that the cell already holds.
+                self._closed_by[before] = self._opened_by[after] = _Atomic(
+                    batch, before, during, detail
+                )
+                cells = set(addresses) - {0}
+                seen = [self._releases[cell] for cell in cells if cell in self._releases]
+                self._earlier[during], self._earlier[after] = [before], [during]
+                if site.acquires and site.is_volatile:
+                    self._polled[during] = seen
+                elif site.acquires:
+                    self._earlier[during] += seen
+                if site.releases:  # It passes on the releases that the cell already holds.
                     self._earlier[release] = [during, *seen]
                     self._releases.update(dict.fromkeys(cells, release))

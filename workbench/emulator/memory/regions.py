@@ -22,6 +22,7 @@ from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Shadow, view_of
 from workbench.emulator.memory.sites import Site
+from workbench.emulator.memory.unwritten import Marks, marks_of, set_marks
 from workbench.emulator.native.regions import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
@@ -93,12 +94,32 @@ class Memory:
             reached = np.array([_reaches(site, region) for region in self.regions])
             self._needs[site] = Needs(
                 self.table * reached[:, None],
-                any(region.view != WHOLE for region in regions),
-                site.roots is None or any(shadow.has_stamps for shadow in shadows),
-                site.reads and any(shadow.is_poisoned for shadow in shadows),
-                max((site.width >> shadow.cell_bits for shadow in shadows), default=1),
+                shadows,
+                view=any(region.view != WHOLE for region in regions),
+                stamps=site.roots is None or any(shadow.has_stamps for shadow in shadows),
+                atomics_meet=any(shadow.atomics_meet for shadow in shadows),
+                poison=site.reads and any(shadow.marks for shadow in shadows),
+                written=any(shadow.written is not None for shadow in shadows),
+                cells=max((site.width >> shadow.cell_bits for shadow in shadows), default=1),
             )
         return self._needs[site]
+
+    @property
+    def has_details(self) -> bool:
+        """Whether the race check must know the warps and the barriers."""
+        may_grow = any(site.roots is None for site in self._sites) and not self.is_blank
+        return may_grow or any(shadow.has_details for shadow in self._shadows.values())
+
+    def expect_poison(self, pointers: Array, is_ambiguous: bool) -> None:
+        """A kernel is about to copy poison to these elements, whose allocations may have none."""
+        for number in np.unique(self.locate(pointers)[0]).tolist():
+            storage = self.regions[number].storage
+            if storage is not None and marks_of(storage) is None:
+                marks = Marks(np.ones(storage.nbytes(), bool) if is_ambiguous else None)
+                set_marks(storage, marks)
+                self._shadows[storage].marks = marks
+        self.table = self.table[:0]
+        self._extend_table()
 
     def _extend_table(self) -> None:
         new, places = self.regions[len(self.table) :], defaultdict(list)
@@ -107,7 +128,9 @@ class Memory:
         for storage, regions in places.items():
             if storage not in self._shadows:
                 sites = [x for x in self._sites if any(_reaches(x, region) for region in regions)]
-                self._shadows[storage] = Shadow(storage, sites)
+                self._shadows[storage] = Shadow(
+                    storage, sites, any(x.releases for x in self._sites)
+                )
                 if storage is not None and any(site.writes for site in sites):
                     self.written.add(storage)
                     self._on_write(storage)
@@ -178,7 +201,7 @@ class BlankMemory(Memory):
         self._accesses_left -= 1 + math.prod(site.tile) // _ELEMENTS_AN_ACCESS
         if self._accesses_left < 0:
             raise EmulationError("Without values, this launch is too long to follow.")
-        return Needs(self.table, view=False, stamps=False, poison=False, cells=1)
+        return Needs(self.table)
 
 
 def _reaches(site: Site, region: Region) -> bool:

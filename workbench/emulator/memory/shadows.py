@@ -1,23 +1,20 @@
 """What the checks keep beside an allocation during one launch."""
 
-import mmap
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.memory.unwritten import is_poisoned
-from workbench.emulator.native.regions import LOAD, STORE, UPDATE, UPDATERS
+from workbench.emulator.memory.unwritten import has_exact_map, lazy_zeros, marks_of
+from workbench.emulator.native.regions import DETAILS, LOAD, STORE, UPDATE
 
-COLUMNS = UPDATERS + 1
+COLUMNS = DETAILS + 1
 WHOLE = (-1,)
 """This is the view of a tensor that fills its storage."""
-
-_LARGE_BYTES = 1 << 26
-_MAP_NORESERVE = 0x4000
 
 
 class Needs(NamedTuple):
@@ -25,34 +22,53 @@ class Needs(NamedTuple):
 
     regions: Array
     """The table of regions, in which those that it cannot rightly reach are empty."""
-    view: bool
-    stamps: bool
-    poison: bool
-    cells: int
+    shadows: Sequence["Shadow"] = ()
+    view: bool = False
+    stamps: bool = False
+    atomics_meet: bool = False
+    poison: bool = False
+    written: bool = False
+    """Whether it may reach an allocation that has a map of its written bytes."""
+    cells: int = 1
     """The most cells that one of its elements has in any shadow."""
 
 
 class Shadow:
     """It has a cell for each element, at the narrowest width at which the kernel touches one."""
 
-    def __init__(self, storage: torch.UntypedStorage | None, sites: Sequence[Site]) -> None:
+    def __init__(
+        self, storage: torch.UntypedStorage | None, sites: Sequence[Site], has_handovers: bool
+    ) -> None:
+        self._storage, self.marks = storage, marks_of(storage)
         self.cell_bits = min((site.width for site in sites), default=1).bit_length() - 1
         cells = (storage.nbytes() >> self.cell_bits) + 1 if storage is not None and sites else 0
         kinds = {site.kind for site in sites}
-        self.has_stamps = STORE in kinds or (LOAD in kinds and any(site.writes for site in sites))
-        self.is_poisoned = storage is not None and is_poisoned(storage)
-        sizes = [4 * (STORE in kinds), 8 * (LOAD in kinds), 8 * (UPDATE in kinds)]
-        self._arrays = [_zeros(cells * size) for size in (1, *(x * self.has_stamps for x in sizes))]
-        addresses = [array.ctypes.data if len(array) else 0 for array in self._arrays]
-        self.columns = (self.cell_bits, self.is_poisoned, *addresses)
+        self.atomics_meet = any(site.is_for_one_program for site in sites)
+        self.has_stamps = self.atomics_meet or STORE in kinds
+        self.has_stamps |= LOAD in kinds and any(site.writes for site in sites)
+        is_simple = [(site.kind, site.repeats) for site in sites] == [(STORE, False)]
+        self.has_details = self.has_stamps and (has_handovers or not is_simple)
 
+        widths = ((STORE, 4), (LOAD, 8), (UPDATE, 8))
+        sizes = [cells * width * (kind in kinds) * self.has_stamps for kind, width in widths]
+        self._touched, self._stamps = lazy_zeros(cells), lazy_zeros(sum(sizes) << self.has_details)
+        starts = accumulate([self._stamps.ctypes.data, *sizes])
+        stamps = [start if size else 0 for start, size in zip(starts, sizes, strict=False)]
+        self._addresses = self._touched.ctypes.data, *stamps, sum(sizes) * self.has_details
 
-def _zeros(size: int) -> Array:
-    """Only the pages that are written take up memory."""
-    if size < _LARGE_BYTES:
-        return np.zeros(size, np.uint8)
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    return np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
+    @property
+    def written(self) -> Array | None:
+        return self.marks.written if self.marks else None
+
+    @property
+    def columns(self) -> tuple[int, ...]:
+        written = 0 if self.written is None else self.written.ctypes.data
+        return self.cell_bits, self.marks is not None, written, *self._addresses
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether a single byte that holds poison is sure to be unwritten."""
+        return self._storage is None or self.marks is None or has_exact_map(self._storage)
 
 
 def view_of(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from workbench.emulator.native.regions import LOAD, STORE, UPDATE
 
 Roots = frozenset[int] | None
 """The positions of the parameters that a pointer may come from. None if it may lead anywhere."""
+_CTA = "2"
 
 
 class Role(NamedTuple):
@@ -21,13 +22,18 @@ class Role(NamedTuple):
 
 @dataclass(eq=False)
 class Site:
+    index: int
     op: Operation
     role: Role
     roots: Roots
     acquires: bool = False
     releases: bool = False
-    by_tma: bool = False
-    """True if it was a tensor descriptor's access, on a target that has TMA."""
+    repeats: bool = False
+    """True if a program may come here more than once."""
+    copies: bool = False
+    """True for a store of values that were loaded, and since then only moved about."""
+    by_tma: str | None = None
+    """On a target that has TMA, the tensor descriptor's operation that it came from."""
     patterns: dict[int, Array] = field(default_factory=dict)
     """Some of the address patterns that programs have had here, by fingerprint."""
 
@@ -35,10 +41,21 @@ class Site:
         pointers = self.op.operand_types[0]
         self.reads, self.writes = self.role.reads, self.role.writes
         self.tile, self.element = pointers.shape, str(pointers.pointee)
+        self.size = pointers.size
+        self.is_volatile = self.op.flag("isVolatile")
+        self.is_for_one_program = self.op.attributes.get("scope") == _CTA
         self.width = DTYPES.get(self.element, DTYPES["i8"]).itemsize
         # A volatile load is how one polls, so the race check counts it as an atomic.
-        is_atomic = self.role.is_atomic or self.op.flag("isVolatile")
+        is_atomic = self.role.is_atomic or self.is_volatile
         self.kind = UPDATE if is_atomic else STORE if self.writes else LOAD
+
+    @property
+    def verb(self) -> str:
+        return "loads" if not self.writes else "updates" if self.reads else "stores to"
+
+    @property
+    def deed(self) -> str:
+        return "loaded" if not self.writes else "updated" if self.reads else "stored to"
 
     def may_reach(self, position: int | None) -> bool:
         return self.roots is None or position in self.roots

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from workbench.emulator.memory.ordering import Ordering
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.taints import Causes
+from workbench.emulator.memory.threads import Clocks, Threads
 from workbench.emulator.memory.traffic import Traffic
 from workbench.triton_support.targets import Target
 
@@ -26,10 +28,13 @@ class LaunchState:
     sites: dict[Operation, Site]
     memory: Memory
     ordering: Ordering
+    clocks: Clocks
     findings: Findings
     models_adders: bool = True
     random: np.random.Generator | None = None
     """In the other order, it shuffles whatever a card may take in any order."""
+    threads: Threads | None = None
+    """None if no program can touch an element twice, or hand one over."""
     taints: Causes = field(default_factory=Causes)
     traffic: Traffic = field(default_factory=Traffic)
     racing: set[Site] = field(default_factory=set)
@@ -38,6 +43,10 @@ class LaunchState:
     programs_run: int = 0
     stopped_at: Location | None = None
     """Where programs of a sample waited in vain."""
+
+    @cached_property
+    def site_list(self) -> list[Site]:
+        return list(self.sites.values())
 
     def program_ids(self, programs: Array, axis: int) -> Array:
         x, y, _ = self.grid
@@ -72,3 +81,10 @@ class Batch:
     """Their numbers, counted through the grid with its first axis fastest."""
     taints: dict[int, Array]
     """The taint of each value that has elements which must not be used."""
+
+
+def derangement(random: np.random.Generator, count: int) -> Array:
+    """A random order of so many things, in which none keeps its place unless it is alone."""
+    cycle, order = random.permutation(count), np.empty(count, np.int64)
+    order[cycle] = np.roll(cycle, 1)
+    return order

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from workbench.emulator.memory.state import Batch
 
 # A taint is its kind's rank, then a number. Where two meet, the larger goes on.
-CAST, MASKED, OVERFLOW, HINT, UNDEFINED, UNINITIALIZED = range(1, 7)
+CAST, MASKED, HINT, OVERFLOW, UNDEFINED, UNINITIALIZED = range(1, 7)
 _RANKS = {
     "undefined_cast": CAST,
     "masked_value": MASKED,
-    "int32_overflow": OVERFLOW,
     "false_hint": HINT,
+    "int32_overflow": OVERFLOW,
     "undefined": UNDEFINED,
     "uninitialized": UNINITIALIZED,
 }

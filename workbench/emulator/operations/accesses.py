@@ -37,8 +37,8 @@ def _load(op: Operation, _kernel: Specialization) -> Run:
         batch: Batch, pointers: Array, mask: Array | None = None, other: Array | None = None
     ) -> Array:
         access = Access(op, batch, pointers, mask, other)
-        access.check_uses(1)
-        out, taints = np.empty(access.shape, DTYPES[element]), [access.unwritten()]
+        taints = [access.check_uses(1), access.unwritten()]
+        out = np.empty(access.shape, DTYPES[element])
         if mask is not None and access.is_masked:
             out[...] = 0 if other is None else other
             if other is None:

@@ -33,10 +33,24 @@ def _num_programs(op: Operation, _kernel: Specialization) -> Run:
     return lambda batch: np.array([batch.launch.grid[axis]], np.int32)
 
 
-@operation(
-    *("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume"),
-    *("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"),
-)
+@operation("gpu.barrier", "ttg.barrier", "ttg.local_barrier", effect=True)
+def _barrier(_op: Operation, _kernel: Specialization) -> Run:
+    return lambda batch: batch.launch.clocks.pass_barrier(batch.programs)
+
+
+@operation("llvm.intr.assume", effect=True)
+def _assume(op: Operation, _kernel: Specialization) -> Run:
+    def run(batch: Batch, condition: Array) -> None:
+        if not condition.all():
+            broken = np.broadcast_to(~condition, batch.programs.shape)
+            program = batch.launch.coordinates(batch.programs[np.argmax(broken)])
+            message = f"tl.assume is false in program {program}, and the compiler takes it as true"
+            batch.launch.report("false_hint", op.location, None, message, int(broken.sum()))
+
+    return run
+
+
+@operation("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents")
 def _nothing(_op: Operation, _kernel: Specialization) -> Run:
     return lambda *_: None
 

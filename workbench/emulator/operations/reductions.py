@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import NARROW, Array, common_shape, whole_tile
-from workbench.emulator.memory.state import Batch
+from workbench.emulator.memory.state import Batch, derangement
 from workbench.emulator.operations.registry import DEFINITIONS, Body, Run, flops_of, operation
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, worst
 from workbench.triton_support.specialization import Specialization
@@ -111,7 +111,7 @@ def _reduce(op: Operation, _kernel: Specialization, body: Body) -> Run:
         rows: Sequence[Array]
         rows, combine = _prepared(op, body, batch, operands)
         if batch.launch.random and not _commutative(op):
-            order = batch.launch.random.permutation(length)
+            order = derangement(batch.launch.random, length)
             rows = [x[..., order] for x in rows]
         while rows[0].shape[-1] > 1:
             rows = combine([x[..., ::2] for x in rows], [x[..., 1::2] for x in rows])

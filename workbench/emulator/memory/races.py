@@ -1,0 +1,141 @@
+"""Two accesses race if they touch one cell, one of them writes, and nothing orders them.
+
+Between programs, only a release and an acquire order them. Within a program, a barrier does, and so
+does being in one warp, whose threads take each instruction together.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.ordering import Atomics
+from workbench.emulator.memory.sites import Site
+from workbench.emulator.native import races
+from workbench.emulator.native.races import SAME_STORE, SEVERAL, SITE_BITS, UNKNOWN, WARP_BITS
+from workbench.emulator.native.regions import UPDATE
+
+if TYPE_CHECKING:
+    from workbench.emulator.memory.access import Access
+
+
+class _Conflict(NamedTuple):
+    element: int
+    their_segment: int
+    their_detail: int
+    elements: int
+    detail: int
+
+
+class RaceCheck:
+    """The check of one access. Making it moves the programs' clocks on to that access."""
+
+    def __init__(self, access: Access) -> None:
+        self._access, self._site, self._launch = access, access.site, access.batch.launch
+        self._programs, self._warps = access.batch.programs, _unknown(access.site.size)
+        if threads := self._launch.threads:
+            self._details = self._launch.clocks.reach(self._site, self._programs, threads)
+            self._warps = threads.warps.get(self._site, self._warps)
+        else:
+            self._details = np.zeros(len(self._programs), np.int32)
+
+    def order(self, addresses: Array) -> Array:
+        """Log an atomic that acquires or releases. Returns the segments of its own access."""
+        clocks, ordering = self._launch.clocks, self._launch.ordering
+        before, during = clocks.segments(self._programs), ordering.new_segments(len(self._programs))
+        warps = frozenset(self._warps.tolist())
+        ordering.note(Atomics(self._site, warps, before, during, self._details, addresses))
+        clocks.begin_segments(self._programs, during + 2)
+        return during
+
+    def check(self, values: Array, segments: Array | None = None) -> None:
+        access, site, launch = self._access, self._site, self._launch
+        segments = launch.clocks.segments(self._programs) if segments is None else segments
+        room = 5 * access.needs.cells * len(access.pointers) + len(segments)
+        found = np.empty((room, len(_Conflict._fields)), np.int32)
+        rows = races.find_conflicts(
+            *(access.pointers, access.mask, access.regions, values.view(f"i{values.itemsize}")),
+            *(site.kind, segments, self._details, self._warps),
+            *(site.kind == UPDATE and access.needs.atomics_meet, found),
+        )
+        if not rows or (site in launch.racing and launch.ordering.has_atomics):
+            return  # Searching on would take long, and add only to the count.
+        judged = set()
+        for conflict in map(_Conflict._make, found[:rows].tolist()):
+            segment = int(segments[conflict.element // site.size])
+            if (key := (segment, *conflict[1:3], conflict.detail)) in judged:
+                continue
+            judged.add(key)
+            if verdict := self._judge(conflict, segment):
+                what, severity = verdict
+                is_alone = not launch.ordering.has_atomics
+                count = int(found[:rows, 3].sum()) if is_alone else conflict.elements
+                access.report("race", conflict.element, what, count, severity)
+                if severity == "error":
+                    launch.racing.add(site)
+                    return
+
+    def _judge(self, conflict: _Conflict, segment: int) -> tuple[str, str] | None:
+        """If the two accesses race, the end of the finding's message and its severity."""
+        if conflict.their_detail == SAME_STORE:
+            return " twice in one store, with different values", "error"
+        ordering, other = self._launch.ordering, self._other_site(conflict.their_detail)
+        owner, are_atomic = (
+            ordering.owner(conflict.their_segment),
+            other.kind == self._site.kind == UPDATE,
+        )
+        if owner == ordering.owner(segment):
+            if are_atomic or not races.are_unordered(conflict.their_detail, conflict.detail):
+                return None
+            mine, theirs = _warp(conflict.detail), _warp(conflict.their_detail)
+            return (
+                f" in {mine}, which it has {other.deed} in {theirs} at {self._line(other)}, with "
+                "no barrier between; put tl.debug_barrier() there"
+            ), "error"
+        if are_atomic and not (other.is_for_one_program or self._site.is_for_one_program):
+            return None
+
+        earlier, unreleased = ordering.released_from(conflict.their_segment, conflict.their_detail)
+        later, unacquired = ordering.acquired_by(segment, conflict.detail)
+        is_ordered = ordering.is_ordered(earlier, later)
+        if is_ordered and not (
+            ordering.has_volatile and not ordering.is_ordered(earlier, later, False)
+        ):
+            return None
+        program = self._launch.coordinates(owner)
+        what = f", which program {program} has {other.deed} at {self._line(other)}"
+        if is_ordered:
+            return (
+                f"{what}. Only a volatile load orders the two, and that is no fence; poll with "
+                'an atomic of sem="acquire"'
+            ), "warning"
+        if (atomic := unreleased or unacquired) and ordering.is_ordered(
+            conflict.their_segment, segment
+        ):
+            return (
+                f"{what}. The atomic at {self._line(atomic)} orders only its own warp; put "
+                f"tl.debug_barrier() {'before' if unreleased else 'after'} it"
+            ), "error"
+        if are_atomic:
+            return f'{what}, and scope="cta" is atomic only within one program', "error"
+        return f"{what}, with nothing to order the two", "error"
+
+    def _other_site(self, detail: int) -> Site:
+        sites = self._launch.site_list
+        return self._site if detail < 0 else sites[detail >> WARP_BITS & (1 << SITE_BITS) - 1]
+
+    def _line(self, site: Site) -> str:
+        there = site.op.location
+        return f"line {there.line}" if there.file == self._site.op.location.file else str(there)
+
+
+def _warp(detail: int) -> str:
+    return "several warps" if detail & SEVERAL == SEVERAL else f"warp {detail & SEVERAL}"
+
+
+@cache
+def _unknown(elements: int) -> Array:
+    return np.full(elements, UNKNOWN, np.int32)
