@@ -43,6 +43,14 @@ def private_ceilings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_wait_for_a_core():
+    """Tests run side by side, which must not put `busy machine` on their rows."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.experiment.timing.calibration_loop._seconds_waited", float)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.experiment.timing import calibration_loop, pools, rounds
+from workbench.experiment.timing import pools, rounds
 
 QUICK = {"rounds": 3, "budget": 0.01, "ceilings": False}
 
@@ -49,7 +49,6 @@ def time_by(clock, monkeypatch):
     # The order of a round decides who gets which noise.
     monkeypatch.setattr(rounds, "random", SimpleNamespace(Random=lambda: random.Random(0)))
     monkeypatch.setattr(pools, "running_threads", set)
-    monkeypatch.setattr(calibration_loop, "_seconds_waited", float)
 
 
 def by_variant(results, column="status"):

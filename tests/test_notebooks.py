@@ -31,6 +31,7 @@ def test_conventions(name):
     assert (defaults["size"], defaults["results_dir"]) == ("default", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name not in NEED_FILES])
 def test_runs_at_the_small_size(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -48,6 +48,7 @@ def test_each_kernel_is_accurate(shape, dtype):
 
 
 @pytest.mark.parametrize("cols", [32776, 32777])
+@pytest.mark.slow
 def test_many_wide_rows(cols):
     """Streamed forward. Backward, most programs both reduce one segment and write another."""
     x, g = randn(2, 160, cols, dtype=torch.bfloat16)

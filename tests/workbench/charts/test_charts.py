@@ -10,6 +10,7 @@ from matplotlib.text import Text
 import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
 from workbench.charts import style
+from workbench.verdict import Status, Verdict
 
 CEILINGS = wb.Ceilings({"L2": 200, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6}, name="Model $9$")
 CHARTS = {
@@ -102,7 +103,7 @@ def test_counts_get_a_panel_each():
 def test_a_wrong_variant_is_marked_and_not_dropped(chart, cases):
     results = sweep(cases, ("base", "quick", "broken"))
     for row in results._rows[2::3]:
-        row.status, row.samples = "wrong", []
+        row.verdict, row.samples = Verdict(Status.WRONG), []
     assert any("broken" in text and "wrong" in text for text in texts(CHARTS[chart](results)))
 
 

@@ -147,6 +147,7 @@ def barriers(arrived_ptr, values_ptr, rounds):
             pass
 
 
+@pytest.mark.slow
 def test_a_grid_wide_barrier_needs_every_program_to_be_resident():
     values = torch.arange(100).repeat(6, 1)
     barriers[(100,)](torch.zeros(1, dtype=torch.int32), values, 5)

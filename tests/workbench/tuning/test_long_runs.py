@@ -24,6 +24,7 @@ def costly(x, a, b):
     return x + x
 
 
+@pytest.mark.slow
 def test_a_stopped_search_resumes_and_a_finished_one_is_played_back(tmp_path, monkeypatch, capsys):
     def run(stop_at=0, function=costly, trials=30):
         monkeypatch.setenv("SEEN", "")
@@ -79,6 +80,7 @@ def test_a_crash_or_a_hang_costs_one_configuration():
     assert tuning.best() == {"kind": "fine"}
 
 
+@pytest.mark.slow
 def test_all_the_steps_of_a_case_stay_on_one_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
 

@@ -83,6 +83,7 @@ def test_a_replay_counts_failures_and_skips_absent_rows():
     assert replay(table[:2].assign(milliseconds=[4.0, 4.0]), 3, 1).searched == 1.0
 
 
+@pytest.mark.slow
 def test_the_recorded_spaces():
     tables = recorded_spaces(Path(__file__).parents[4] / "shared" / "data")
     if len(tables) < len(RECORDED):

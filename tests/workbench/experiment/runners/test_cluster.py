@@ -11,6 +11,7 @@ from tests.experiments import QUICK, doubling
 from workbench.experiment import torch_settings
 
 distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

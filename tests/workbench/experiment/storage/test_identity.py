@@ -183,6 +183,7 @@ def test_a_file_that_the_code_names_and_a_module_as_it_is_loaded(tmp_path, monke
     del sys.modules["stale"]
 
 
+@pytest.mark.slow
 def test_what_is_too_large_to_read_counts_as_changed():
     vast = [[] for _ in range(100_000)]
     assert digest(vast) != digest(vast)

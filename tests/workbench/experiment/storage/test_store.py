@@ -172,6 +172,7 @@ def test_a_full_disk_while_overwriting_keeps_the_old_results(tmp_path, monkeypat
     assert list(wb.load(tmp_path).frame["variant"]) == ["old"]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_save_leaves_the_old_results_or_the_new(tmp_path):
     old, new = made_up({"old": [1.0] * 3}, rounds=1), made_up({"new": [1.0] * 2}, rounds=1)
     seen = []
@@ -287,6 +288,7 @@ def test_a_wrong_folder_is_named(tmp_path):
         wb.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_ten_thousand_rows_take_few_files(tmp_path):
     made_up({"a": [1.0] * 5000, "b": [2.0] * 5000}, rounds=1).save(tmp_path)
     assert len(list(tmp_path.glob("cases/*"))) == 157

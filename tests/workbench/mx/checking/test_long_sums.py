@@ -79,6 +79,7 @@ def test_running_sums_are_taken_within_each_group():
 
 
 @pytest.mark.parametrize(("k", "bits"), [(65536, torch.float32), (65536, 24), (1 << 19, 24)])
+@pytest.mark.slow
 def test_a_dropped_tail_is_named(k, bits):
     a, b = nvfp4(k)
     output = a.dequantize()[:, :-32] @ b.dequantize()[:, :-32].T
