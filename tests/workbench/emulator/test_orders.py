@@ -77,3 +77,17 @@ def test_the_first_order_gives_the_result_and_a_seed_repeats_the_second():
         assert launch("tickets")[:8].tolist() == torch.arange(512).view(8, 64).sum(1).tolist()
     messages = [found(launch, "combiner", seed=seed)[0].message for seed in (1, 1, 2)]
     assert messages[0] == messages[1] != messages[2]
+
+
+@triton.jit
+def append(count_ptr, cache_ptr):
+    slot = cache_ptr + tl.atomic_add(count_ptr, 1) * 2**24
+    tl.store(slot, tl.load(slot) + tl.program_id(0) + 1)
+
+
+def test_a_large_cache_is_put_back_after_the_second_order():
+    with wb.emulate() as gpu:
+        cache = zeros(4, 2**24)
+        append[(3,)](zeros(1, dtype=torch.int32), cache[1:])
+        assert (cache[:, 0].tolist(), cache.sum().item()) == ([0, 1, 2, 3], 6)
+    assert "changes cache_ptr[0] from 1 to " in gpu.findings[0].message

@@ -7,6 +7,7 @@ import torch
 
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.ir.values import NARROW
+from workbench.emulator.memory.snapshots import Pair
 from workbench.emulator.operations.dot import is_tf32
 from workbench.triton_support.launch import Launch
 
@@ -31,8 +32,9 @@ class Rounding(NamedTuple):
         return cls(2.0 ** -min(bits) if bits else 0.0, to_integers)
 
 
-def difference(first: torch.Tensor, second: torch.Tensor, rounding: Rounding | None) -> str | None:
-    """Say where two tensors first differ beyond `rounding`, or with None at all."""
+def difference(pair: Pair, rounding: Rounding | None) -> str | None:
+    """Say where a tensor has first changed beyond `rounding`, or with None at all."""
+    first, second, start = pair
     if first.is_floating_point():
         own = _WIDE_EPSILONS * (2**-52 if first.itemsize == 8 else 2**-23)
         relative = max(2 * rounding.epsilon, own) if rounding else 0.0
@@ -47,4 +49,5 @@ def difference(first: torch.Tensor, second: torch.Tensor, rounding: Rounding | N
     if not differs.any():
         return None
     index = tuple(differs.nonzero()[0].tolist())
-    return f"{list(index)} from {first[index].item():.8g} to {second[index].item():.8g}"
+    element = [each + start for each in index]
+    return f"{element} from {first[index].item():.8g} to {second[index].item():.8g}"

@@ -29,8 +29,8 @@ class Trials:
         self._tries_order = options.alternative is None and prepared(launch.kernel).order_matters
         self._before, self._after = Snapshot(), Snapshot()
         self._last = launch
-        is_needed = self._suspects or configs or self._tries_order
-        self.memory = Memory(self._before.keep) if is_needed else Memory()
+        self._is_needed = self._suspects or configs or self._tries_order
+        self.memory = Memory(snapshots=[self._before] if self._is_needed else [])
 
     def findings(self, compares: bool) -> Findings:
         """Run the trials, and leave the memory as the first run did.
@@ -38,11 +38,10 @@ class Trials:
         A sample of a launch has no whole result, so it `compares` nothing.
         """
         found = Findings()
-        if not (self._before.storages or self._configs):
+        if not self._is_needed:
             return found
         with torch._C.DisableTorchFunction():
-            for storage in self._before.storages:
-                self._after.keep(storage)
+            self._after = self._before.renewed()
             try:
                 found += self._repeat() if self._suspects else ()
                 compared = written_arguments(self._launch) if compares else set()
@@ -60,7 +59,7 @@ class Trials:
         tuning = self._launch.tuning
         assert tuning is not None
         self._before.restore(_storages(self._tensors, tuning.protected or ()))
-        self._run(tuning.prepare(self._launch.config), self._options, Memory())
+        self._run(tuning.prepare(self._launch.config), self._options, self._memory())
         rounding = Rounding.of([self._launch])
         for name in sorted(self._suspects):
             # An update that is as small as a rounding still adds up.
@@ -75,12 +74,12 @@ class Trials:
 
     def _drifts(self, name: str) -> bool:
         """Whether the second run has moved a tensor about as far as the first."""
-        if (tensor := self._tensors[name]).untyped_storage() not in self._after:
-            return False
-        before, once = (each.of(tensor).double() for each in (self._before, self._after))
-        steps = once - before, tensor.detach().double() - once
-        first, second = (step.nan_to_num(0, 0, 0).abs().sum() for step in steps)
-        return bool(2 * second > first > 0)
+        moved = torch.zeros(2, dtype=torch.float64, device="cpu")
+        pairs = (each.pairs(self._tensors[name]) for each in (self._before, self._after))
+        for before, once in zip(*pairs, strict=True):
+            states = torch.stack([x.double() for x in (before.then, once.then, once.now)])
+            moved += states.diff(dim=0).nan_to_num(0, 0, 0).abs().reshape(2, -1).sum(1)
+        return bool(2 * moved[1] > moved[0] > 0)
 
     def _shuffle(self, compared: set[str]) -> Iterator[Finding]:
         yield from self._again(self._launch.config, shuffles=True)
@@ -100,9 +99,7 @@ class Trials:
             return
         # Tiles of two sizes may go to different tensor cores, so compare without their losses.
         self._again(self._launch.config, models_adders=False)
-        first = Snapshot()
-        for storage in self._after.storages:
-            first.keep(storage)
+        first = self._after.renewed()
         self._again(config, models_adders=False)
         for name in sorted(compared):
             if where := self._difference(name, first, rounding):
@@ -111,20 +108,18 @@ class Trials:
 
     def _again(self, config: Any, **changes: Any) -> Findings:
         """Undo the launch and run it again."""
-
-        def keep(storage: torch.UntypedStorage) -> None:  # The first run may not have written it.
-            self._before.keep(storage)
-            self._after.keep(storage)
-
         self._before.restore()
         tuning = self._launch.tuning
         self._last = tuning.prepare(config) if tuning else self._launch
-        return self._run(self._last, replace(self._options, **changes), Memory(keep))
+        return self._run(self._last, replace(self._options, **changes), self._memory())
+
+    def _memory(self) -> Memory:
+        """A trial may write what the first run did not."""
+        return Memory(snapshots=[self._before, self._after])
 
     def _difference(self, name: str, earlier: Snapshot, rounding: Rounding | None) -> str | None:
-        if (tensor := self._tensors.get(name)) is None or tensor.untyped_storage() not in earlier:
-            return None
-        return difference(earlier.of(tensor), tensor.detach(), rounding)
+        pairs = earlier.pairs(self._tensors[name]) if name in self._tensors else ()
+        return next(filter(None, (difference(pair, rounding) for pair in pairs)), None)
 
     def _finding(self, kind: str, name: str, message: str) -> Finding:
         """It is located at the kernel's first write to the argument."""

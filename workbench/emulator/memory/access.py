@@ -104,6 +104,8 @@ class Access:
                 values[:] = 0
             return
         site, table = self.site, self.regions
+        if site.writes:
+            self._memory.before_writing(self.pointers, self.mask)
         if self.needs.view:
             self._check_view()
         if site.by_tma:

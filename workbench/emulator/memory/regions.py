@@ -12,7 +12,7 @@ import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Shadow, view_of
 from workbench.emulator.memory.sites import Site
+from workbench.emulator.memory.snapshots import CHUNK_BYTES, WHOLE_BYTES, Snapshot
 from workbench.emulator.memory.unwritten import Marks, marks_of, set_marks
 from workbench.emulator.native.regions import REGION_BITS
 
@@ -46,14 +47,22 @@ class Region:
 
 
 class Memory:
-    """`on_write` is told of each allocation that the launch may write, before it can."""
+    """`on_write` is told of each allocation that the launch may write, before it can.
+
+    The `snapshots` are made to keep whatever is overwritten.
+    """
 
     is_blank = False
     """Whether it holds nothing, as for meta tensors: loads give 0, and stores do nothing."""
     skips_iterations = False
     """Whether a `for` loop takes only its first and its last iteration."""
 
-    def __init__(self, on_write: Callable[[torch.UntypedStorage], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        on_write: Callable[[torch.UntypedStorage], None] = lambda _: None,
+        snapshots: Sequence[Snapshot] = (),
+    ) -> None:
+        self._snapshots, self._has_chunks = snapshots, False
         self.regions = [Region(None, 0, 0, 0, None)]
         self.table = np.zeros((1, COLUMNS), np.int64)
         """The regions as the compiled loops read them."""
@@ -110,6 +119,19 @@ class Memory:
         may_grow = any(site.roots is None for site in self._sites) and not self.is_blank
         return may_grow or any(shadow.has_details for shadow in self._shadows.values())
 
+    def before_writing(self, pointers: Array, mask: Array) -> None:
+        """Have the snapshots keep the chunks of large allocations that these elements lie in."""
+        if not (self._snapshots and self._has_chunks):
+            return
+        numbers, offsets = self.locate(pointers[mask] if len(mask) else pointers)
+        for number in np.unique(numbers).tolist():
+            region = self.regions[number]
+            if region.storage is not None and (size := region.end - region.first) > WHOLE_BYTES:
+                chunks = np.unique((offsets[numbers == number] - region.first) // CHUNK_BYTES)
+                starts = [x for x in (chunks * CHUNK_BYTES).tolist() if 0 <= x < size]
+                for snapshot in self._snapshots:
+                    snapshot.keep(region.storage, [(x, x + CHUNK_BYTES) for x in starts])
+
     def expect_poison(self, pointers: Array, is_ambiguous: bool) -> None:
         """A kernel is about to copy poison to these elements, whose allocations may have none."""
         for number in np.unique(self.locate(pointers)[0]).tolist():
@@ -134,6 +156,9 @@ class Memory:
                 if storage is not None and any(site.writes for site in sites):
                     self.written.add(storage)
                     self._on_write(storage)
+                    self._has_chunks |= (is_large := storage.nbytes() > WHOLE_BYTES)
+                    for snapshot in self._snapshots if storage.nbytes() and not is_large else ():
+                        snapshot.keep(storage, [(0, storage.nbytes())])
         rows = [(x.address, x.first, x.end, *self._shadows[x.storage].columns) for x in new]
         self.table = np.vstack([self.table, rows])
         longest = max(len(region.view) for region in self.regions)

@@ -11,7 +11,7 @@ longer holds poison, and from there on only a whole word of four bytes counts as
 import ctypes
 import mmap
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -37,9 +37,6 @@ class Marks:
     """True for each byte that is known to be written."""
     writer: tuple[str, str | None] | None = None
     """The kernel that last wrote to it, and the name of that argument."""
-
-    def copy(self) -> "Marks":
-        return replace(self, written=None if self.written is None else self.written.copy())
 
 
 def marks_of(storage: torch.UntypedStorage | None) -> Marks | None:
