@@ -32,13 +32,13 @@ def judged(operators: Mapping[str, Operator], seed: int = 0) -> pd.DataFrame:
 
 def _judged(operator: Operator, dtype: Any, backward: bool, seed: int) -> Iterator[dict[str, Any]]:
     inputs, target = partial(operator.inputs, dtype), operator.target
-    definition = Definition(inputs, {}, operator.exact, target=target, backward=backward)
+    definition = Definition(
+        inputs, {}, operator.exact, target=target, backward=backward, configs="first"
+    )
     harness = Harness(definition, {}, Options(seed=seed))
     right_answer = None
     for name, function in {RIGHT: operator.function, **planted(operator, backward)}.items():
-        precision = operator.precisions.get(dtype)
-        variant = Variant(function, precision=precision, overwrites=operator.overwrites)
-        candidate = Candidate(variant, Row("{}", name))
+        candidate = Candidate(Variant(function), Row("{}", name))
         with candidate.guarded():
             harness.judge(candidate)
         answer = candidate.state and candidate.state.answer

@@ -28,8 +28,6 @@ class Operator:
     """The positions of the inputs that it updates in place."""
     dtypes: Sequence[torch.dtype] = FLOATS
     target: str | None = None
-    precisions: Mapping[torch.dtype, str | torch.dtype] = field(default_factory=dict)
-    overwrites: bool = False
 
     def exact(self, *inputs: Any) -> Any:
         """Compute the result in float64, and round what it writes back into the inputs."""
@@ -48,6 +46,16 @@ def normal(*shapes: tuple[int, ...], scale: float = 1) -> Callable[[torch.dtype]
         return [x.to(dtype) for x in (scale * first, *rest)]
 
     return inputs
+
+
+def wide(x: Tensor) -> Tensor:
+    """Return a 16-bit tensor in f32, as a kernel loads it."""
+    return x.float() if x.dtype in FLOATS else x
+
+
+def with_options(function: Function, **mistakes: Mapping[str, Any]) -> dict[str, Function]:
+    """Make a wrong twin of `function` from each set of keywords."""
+    return {name.replace("_", " "): partial(function, **x) for name, x in mistakes.items()}
 
 
 def planted(operator: Operator, backward: bool) -> dict[str, Function]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -254,8 +253,16 @@ def test_a_tensor_that_computes_on_first_use(check):
 @pytest.mark.parametrize("has_check", [False, True])
 @pytest.mark.parametrize("is_pooled", [False, True])
 def test_work_that_is_handed_to_a_thread(is_pooled, has_check):
+    may_write, has_written = threading.Event(), threading.Event()
+
+    def write(x, out):
+        may_write.wait()
+        torch.add(x, x, out=out)
+        has_written.set()
+
     def patient(y, x):
-        time.sleep(0.01)
+        may_write.set()
+        has_written.wait()
         return y.equal(2 * x)
 
     with ThreadPoolExecutor(1) as pool:
@@ -263,14 +270,15 @@ def test_work_that_is_handed_to_a_thread(is_pooled, has_check):
         def variant(x):
             out = torch.empty_like(x)
             if is_pooled:
-                pool.submit(torch.add, x, x, out=out)
+                pool.submit(write, x, out)
             else:
-                threading.Timer(1e-3, torch.add, (x, x), {"out": out}).start()
+                threading.Thread(target=write, args=(x, out)).start()
             return out
 
-        for _ in range(5):
-            status, message = outcome(variant, check=patient if has_check else None)
-            assert status == "wrong" or "thread" in message
+        status, message = outcome(variant, check=patient if has_check else None)
+        may_write.set()
+        assert status == "wrong"
+        assert not has_check or "changed after it had returned" in message
         waiting = outcome(lambda x: pool.submit(torch.add, x, x).result())
     assert waiting[0] == "ok"
     assert "leaves a thread" not in waiting[1]
