@@ -133,6 +133,9 @@ class Expected:
             (sizes.norm(dim=1, keepdim=True) / math.sqrt(sizes.shape[1])).clamp_(x, _SPREAD * x)
             for sizes, x in zip(self._sizes(), medians, strict=True)
         ]
+        # A row of exact zeros has no size of its own, and a kernel may reach it by cancelling.
+        typical = _row_medians(torch.cat(usual).T)
+        usual = [x.where(x > 0, typical) for x in usual]
         return Sensitivity(elements, sums, usual if computes else (), depth, is_zero)
 
     @cached_property

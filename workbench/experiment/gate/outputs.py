@@ -45,8 +45,10 @@ def input_names(reference: Callable[..., Any] | None, inputs: Arguments) -> list
 def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str, Any]:
     """Return a result's parts by name. `scalar_dtype` is the precision behind a bare float."""
     if isinstance(value, Outcome):
-        effects = {name: as_tensor(array) for name, array in value.effects.items()}
-        return {**parts(value.output, scalar_dtype), **value.gradients, **effects}
+        others = {**value.gradients, **value.effects}
+        return parts(value.output, scalar_dtype) | {
+            name: as_tensor(x) for name, x in others.items()
+        }
     found = dict(leaves(value, "output"))
     for name, leaf in found.items():
         if type(leaf) is float:

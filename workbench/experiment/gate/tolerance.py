@@ -211,6 +211,7 @@ class Tolerance:
         table, rounding = with_total(rows), self.rounding
         table[2, 0] = torch.linalg.vector_norm(rows[2])
         sums, (spread, sizes, floors) = table[:2], table[2:]
+        sizes = sizes.where(sizes > 0, sizes[0] / rows.shape[1])
         moved = torch.zeros_like(sums)
         if self.sensitivity is not None:
             moved += self.sensitivity.sums

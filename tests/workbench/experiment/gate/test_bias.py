@@ -89,6 +89,21 @@ def test_a_tiny_row_that_is_left_at_zero(dtype):
     assert "zero: unwritten, or dropped, confined to one row, [9, :]" in message
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_of_zeros_may_be_reached_by_cancelling(dtype):
+    def before(x):
+        return nn.pad(x.double().cumsum(0), (0, 0, 1, -1))
+
+    def from_the_end(x, leak=0):
+        after = x.float().flip(0).cumsum(0).flip(0)
+        return (x.float().sum(0) - after + leak * (torch.arange(len(x)) == 0)[:, None]).to(dtype)
+
+    x = (torch.randn(64, 128) * torch.rand(64, 128) ** 4).to(dtype)
+    assert from_the_end(x)[0].any()
+    passes(from_the_end, before, x)
+    assert "one row" in failure(lambda x: from_the_end(x, 0.2), before, x)
+
+
 def test_a_sort_that_leaves_neighbours_swapped():
     def swapped(x):
         return x.sort().values.view(len(x), -1, 2).flip(-1).view(x.shape)
