@@ -4,7 +4,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -95,6 +95,8 @@ class Definition:
     waive: tuple[str, ...] = ()
     """This and `order_seed` come from an enclosing `wb.emulate`."""
     order_seed: int = 0
+    keeps_cpu_inputs: bool = False
+    """True if the target is inherited. CPU inputs then stay there, as they do beside a real GPU."""
 
     def __post_init__(self) -> None:
         _require_function("inputs", self.inputs)
@@ -134,9 +136,13 @@ class Definition:
         """Take what is not stated from the `wb.emulate` block that this thread is in, if any."""
         if (outer := emulator.current_options()) is None:
             return self
-        target, configs = self.target or outer.target.name, self.configs or outer.configs
         return replace(
-            self, target=target, configs=configs, waive=outer.waive, order_seed=outer.seed
+            self,
+            target=self.target or outer.target.name,
+            configs=self.configs or outer.configs,
+            waive=outer.waive,
+            order_seed=outer.seed,
+            keeps_cpu_inputs=self.target is None,
         )
 
     @contextmanager
@@ -154,7 +160,8 @@ class Definition:
                 yield
             return
         options |= {"waive": waived, "seed": self.order_seed}
-        with emulator.Emulation(emulator.Options(find_target(self.target), **options)) as gpu:
+        gpu = emulator.Emulation(emulator.Options(find_target(self.target), **options))
+        with gpu, emulator.emulating_cpu_launches() if self.keeps_cpu_inputs else nullcontext():
             yield
         if gpu.findings.errors and current_observation() is None:
             raise emulator.EmulationError(repr(gpu.findings.errors))

@@ -230,7 +230,8 @@ class Harness:
     def _inputs(self, seed: int) -> operands.Arguments:
         with seeded(seed), self._definition.running():
             inputs = operands.as_arguments(for_case(self._definition.inputs, self._case))
-            return inputs if self._definition.target is None else emulated.on_the_gpu(inputs)
+            stays = self._definition.target is None or self._definition.keeps_cpu_inputs
+            return inputs if stays else emulated.on_the_gpu(inputs)
 
     @contextmanager
     def _guard(self, candidate: Candidate, as_its_own: bool = False) -> Iterator[None]:

@@ -52,6 +52,18 @@ def test_the_first_alone_is_a_doubt_and_an_enclosing_block_decides():
         wb.assert_matches(launch, twice, x, configs="some")
 
 
+def test_cpu_inputs_move_to_a_target_that_is_given_and_not_to_one_that_is_inherited():
+    def on(device):
+        return lambda x: 2 * x if x.device.type == device else x
+
+    x = torch.randn(192)
+    passes(on("cuda"), twice, x, target="sm_90")
+    assert doubling({"a": on("cuda")}, target="sm_90").run(**QUICK).ok
+    with wb.emulate("sm_90"):
+        passes(on("cpu"), twice, x)
+        passes(doubler(64), twice, x)
+
+
 def test_the_row_says_how_many_ran():
     row = doubling({"a": doubler(32, 64)}, [192], target="sm_90").run(**QUICK).frame.iloc[0]
     assert (row.status, row.configs_run, row.configs) == ("untimed", 2, 2)
