@@ -9,7 +9,7 @@ import torch
 from workbench.emulator import emulating_cpu_launches
 from workbench.triton_support import require_triton
 from workbench.triton_support.device import current_device
-from workbench.triton_support.targets import DEFAULT_TARGET, Target
+from workbench.triton_support.targets import Target
 
 
 class Gpu(NamedTuple):
@@ -31,7 +31,7 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
     require_triton()
     from workbench.triton_support.driver import current_architecture
 
-    if (gpu := current_device.get()) and (gpu.traces or device.type == "cpu"):
+    if (gpu := current_device.get()) and gpu.traces:
         yield Gpu.of(gpu.target)
     elif device.type == "cuda":
         with torch.cuda.device(device):
@@ -39,7 +39,9 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
             yield Gpu(*current_architecture(), card.multi_processor_count, card.L2_cache_size)
     elif device.type == "cpu":
         with emulating_cpu_launches():
-            yield Gpu.of(DEFAULT_TARGET)
+            gpu = current_device.get()
+            assert gpu is not None
+            yield Gpu.of(gpu.target)
     elif device.type == "meta":
         yield None
     else:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from workbench import patches
 from workbench.arguments import as_integer, require_choice
 from workbench.emulator.findings import Finding, Findings, as_html, checked_kinds
 from workbench.emulator.options import CONFIGS, UNTIMED, Options
@@ -144,15 +145,20 @@ def emulating_cpu_launches(
     """Run the Triton launches whose tensors are all on the CPU, on the default target.
 
     Outside an experiment's variant, an error is raised after its launch, and a warning is warned.
-    Inside `wb.emulate` or `wb.inspect`, their GPU goes on taking the launches.
+    Inside `wb.emulate` or `wb.inspect`, their GPU takes these launches too.
     """
     waived = checked_kinds(waive)
-    if sys.modules.get("triton") is None or current_options():
+    if sys.modules.get("triton") is None:
         yield
+        return
+    outer = current_device.get()
+    if outer and outer.cuda and not outer.cuda.is_forked:
+        with ExitStack() as undo:
+            patches.replace(undo, outer.cuda, "takes_cpu_launches", True)
+            yield
         return
     from workbench.emulator.device import ForCpuTensors
 
-    outer = current_device.get()
     base = outer.options if isinstance(outer, ForCpuTensors) else _FOR_CPU_TENSORS
     waived, poisoning = waived + base.waive, poisoning or base.poisons
     with ForCpuTensors(replace(base, waive=waived, poisons=poisoning, **options)):
@@ -187,6 +193,6 @@ def suspended() -> Iterator[None]:
 
 def move_to_gpu(tensor: torch.Tensor) -> None:
     """Make a tensor count as being on the emulated GPU, without a copy."""
-    from workbench.emulator.fake_cuda.placement import mark
+    from workbench.emulator.fake_cuda.sides import mark
 
     mark(tensor, "device")

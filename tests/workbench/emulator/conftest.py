@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import workbench as wb
 
@@ -11,3 +12,10 @@ def gpu():
     with wb.emulate("sm_90") as emulation:
         yield emulation
     emulation.assert_ok()
+
+
+@pytest.fixture
+def cuda_by_default(gpu):
+    """The test's new tensors are on the emulated GPU, unless they name a device."""
+    with torch.device("cuda"):
+        yield

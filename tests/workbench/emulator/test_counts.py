@@ -20,7 +20,7 @@ from workbench.triton_support.targets import TARGETS
 
 def counts(function, *args, target="sm_90", **kwargs):
     with wb.emulate(target) as gpu:
-        function(*args, **kwargs)
+        function(*(x.cuda() for x in args), **kwargs)
     assert not gpu.findings
     (launch,) = gpu.launches.to_dict("records")
     return launch

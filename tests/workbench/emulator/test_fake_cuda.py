@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from workbench.codegen import device_target
 from workbench.emulator import EmulationError
+from workbench.triton_support.targets import TARGETS
 
 
 @triton.jit
@@ -61,6 +62,8 @@ def test_code_sees_the_target(target, name, capability, hip, warp):
         assert driver.get_current_target().backend == ("hip" if hip else "cuda")
         assert properties.warp_size == driver.utils.get_device_properties(0)["warpSize"] == warp
         assert device_target("cuda") == target
+        gb_per_s = 2 * properties.memory_clock_rate * properties.memory_bus_width / 8e6
+        assert gb_per_s == pytest.approx(TARGETS[target].gb_per_s)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +103,11 @@ def test_a_gpu_tensor_is_one_again_in_the_next_block():
         assert scale(x).tolist() == [2, 2, 2]
 
 
-def test_a_forgotten_device_is_refused_as_on_a_gpu(gpu):
-    with pytest.raises(ValueError, match="out_ptr of scale_kernel is a CPU tensor"):
-        scale_kernel[(1,)](torch.ones(4, device="cuda"), torch.empty(4), 4, 1.0)
+def test_a_second_gpu_and_a_launch_on_a_meta_tensor_are_refused(gpu):
     with pytest.raises(RuntimeError, match="no cuda:1"):
         torch.ones(1, device="cuda:1")
     with pytest.raises(ValueError, match="x_ptr is a meta tensor"):
-        scale_kernel[(1,)](torch.ones(4, device="meta"), torch.empty(4), 4, 1.0)
+        scale_kernel[(1,)](torch.ones(4, device="meta"), torch.empty(4).cuda(), 4, 1.0)
 
 
 def test_default_devices_and_generators():
@@ -114,6 +115,8 @@ def test_default_devices_and_generators():
         with torch.device("cuda"):
             assert torch.nn.Linear(2, 2).weight.is_cuda
             assert not torch.ones(1, device="cpu").is_cuda
+            with wb.emulate("gfx942"):
+                assert torch.zeros(3).is_cuda
         generator = torch.Generator("cuda").manual_seed(1)
         assert isinstance(generator, torch.Generator)
         torch.set_default_device("cuda")
@@ -284,13 +287,13 @@ def test_a_library_that_keeps_its_first_answer(tmp_path, monkeypatch, recwarn):
     for _ in range(2):
         with wb.emulate("sm_90"):
             library = importlib.import_module("keeps_answers")
-            library.kernel[(1,)](torch.ones(1))
+            library.kernel[(1,)](torch.ones(1, device="cuda"))
             assert (library.IS_HOPPER, library.backend()) == (True, "cuda")
     assert not [each for each in recwarn if "keeps_answers" in str(each.message)]
     with wb.emulate("gfx950"):
         assert library.backend() == "hip"
         with pytest.warns(UserWarning, match="keeps_answers .* was imported for sm_90"):
-            library.kernel[(1,)](torch.ones(1))
+            library.kernel[(1,)](torch.ones(1, device="cuda"))
     del sys.modules["keeps_answers"]
 
 

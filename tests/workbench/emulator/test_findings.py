@@ -192,7 +192,7 @@ def test_configurations_may_add_in_other_orders():
     configs = [triton.Config({"DEPTH": depth}) for depth in (16, 128)]
     kernel = triton.autotune(configs, [])(product)
     assert not found(
-        lambda: kernel[(1,)](torch.randn(32, 512), zeros(16, 16).cpu(), 512, 16),
+        lambda: kernel[(1,)](torch.randn(32, 512).cuda(), zeros(16, 16), 512, 16),
         configs="all",
         target="gfx942",
     )
@@ -204,7 +204,8 @@ def fill(out_ptr, n):
 
 
 def test_too_much_shared_memory_or_too_many_threads():
-    a, out = torch.zeros(128, 512).half(), torch.zeros(64, 64)
+    with wb.emulate():
+        a, out = zeros(128, 512).half(), zeros(64, 64)
     findings = found(lambda: product[(1,)](a, out, 512, 64, 256, num_stages=3), target="sm_86")
     assert (
         "shared memory" in assert_finds(findings, "cannot_launch", product, "@triton.jit").message
@@ -238,7 +239,7 @@ def experiment(variants, **options):
 @pytest.mark.parametrize("target", [None, "sm_90"])
 def test_tf32_shows_in_the_values(target):
     def multiply(a, precision):
-        product[(1,)](a, out := torch.empty(16, 16), 64, 16, 32, precision)
+        product[(1,)](a, out := a.new_empty(16, 16), 64, 16, 32, precision)
         return out
 
     variants = {name: lambda a, name=name: multiply(a, name) for name in ("tf32", "ieee")}

@@ -11,9 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import workbench as wb
 from tests.tiles import jit
 from workbench.codegen import interpret_cpu_launches
-from workbench.emulator import EmulationError
+from workbench.emulator import EmulationError, move_to_gpu, suspended
 
-pytestmark = pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated"),
+    pytest.mark.usefixtures("cuda_by_default"),
+]
 
 
 @triton.jit
@@ -26,6 +29,7 @@ def copy(x_ptr, out_ptr, n, shift, MASK_STORE: tl.constexpr = True):
 def test_a_store_past_the_end_is_reported_once_and_not_made():
     memory = bytearray(4 * 300)
     out = torch.frombuffer(memory, dtype=torch.float32, count=200)
+    move_to_gpu(out)
     with wb.emulate() as gpu:
         for _ in range(2):
             copy[(4,)](torch.ones(200), out, 200, 0, False)
@@ -57,6 +61,8 @@ def test_no_offset_reaches_other_memory(shift):
 
 def test_without_a_block_to_hold_it_a_finding_is_raised():
     with (
+        suspended(),
+        torch.device("cpu"),
         pytest.raises(EmulationError, match=r"loads x_ptr\[0\].*no elements"),
         interpret_cpu_launches(),
     ):

@@ -23,7 +23,7 @@ def test_against_tritons_interpreter(interpreter, name):
     operands = study.inputs(name, SIZES[name])
     theirs = interpreter.submit(study.call, name, operands).result()
     with wb.emulate("gfx950"):  # Its products are IEEE, as the interpreter's are.
-        ours = getattr(textbook, name)(*operands)
+        ours = getattr(textbook, name)(*(x.cuda() for x in operands))
     torch.testing.assert_close(ours, theirs)
     assert study.is_right(name, ours, operands)
     assert not study.is_right(name, ours * 1.01, operands)
@@ -36,7 +36,7 @@ def test_the_benchmark(capsys):
 
 def test_a_helper_that_is_defined_anew_is_compiled_anew(gpu):
     kernel = jit("@triton.jit\ndef kernel(x_ptr):\n    tl.store(x_ptr, helper())\n")
-    x = torch.zeros(1)
+    x = torch.zeros(1, device="cuda")
     for value in (1, 2):
         kernel.fn.__globals__["helper"] = jit(f"@triton.jit\ndef helper():\n    return {value}\n")
         kernel[(1,)](x)

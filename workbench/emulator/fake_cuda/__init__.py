@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from workbench.emulator.fake_cuda import autocast, autograd, cuda_api, libraries
+from workbench.emulator.fake_cuda import autocast, autograd, cuda_api, libraries, refusals, sources
 from workbench.emulator.fake_cuda.context import FakeCuda
 from workbench.emulator.fake_cuda.launches import admit
 from workbench.emulator.fake_cuda.libraries import note_query
@@ -19,6 +19,8 @@ def _patch(undo: ExitStack) -> None:
     cuda_api.patch(undo)
     autocast.patch(undo)
     autograd.patch(undo)
+    refusals.patch(undo)
+    sources.patch(undo)
 
 
 _patches = SharedPatches(_patch)
@@ -26,7 +28,7 @@ _patches = SharedPatches(_patch)
 
 @contextmanager
 def faking(cuda: FakeCuda) -> Iterator[None]:
-    """Prepare torch for a block. It answers for `cuda` while that is the current device's."""
+    """Patch torch for a block. The patches act only while `cuda` belongs to the current device."""
     with cuda.undo as undo:
         undo.enter_context(_patches.applied())
         undo.enter_context(libraries.noting_imports(cuda.target))
@@ -42,6 +44,6 @@ def _default_device() -> torch.device | None:
 
 
 def _restore_default_device(device: torch.device | None) -> None:
-    """A default of "cuda" would break every allocation after the block."""
+    """Undo a default of "cuda", which would break every allocation after the block."""
     if (now := _default_device()) is not None and now.type == "cuda" and now != device:
         torch.set_default_device(device)

@@ -1,4 +1,4 @@
-"""CUDA's autocast, by way of the CPU's."""
+"""Imitate CUDA's autocast with the CPU's."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ _IN_F32 = frozenset(
     pdist cdist cosine_similarity logsumexp prod softmax log_softmax cumprod cumsum sum vector_norm
     matrix_norm rms_norm interpolate""".split()  # noqa: SIM905
 )
-"""What CUDA's autocast widens. The CPU's does so itself for the losses."""
+"""CUDA's autocast runs these in float32. The CPU's already does so for the losses."""
 
 
 def patch(undo: ExitStack) -> None:

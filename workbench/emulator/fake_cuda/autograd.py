@@ -1,82 +1,88 @@
-"""Keep track of GPU tensors that torch makes past our modes, above all in backward passes."""
+"""Keep backward passes under the fake CUDA, and put each gradient on the side of its tensor.
 
-from collections.abc import Callable
+Autograd makes gradients in C++, where our modes do not see them. They are marked where they come
+out to Python.
+"""
+
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
-from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda, wrap
-from workbench.emulator.fake_cuda.placement import Placement, mark, on_gpu, torch_modes
+from workbench.emulator.fake_cuda.context import required_cuda, wrap
+from workbench.emulator.fake_cuda.placement import torch_modes
+from workbench.emulator.fake_cuda.sides import Side, are_mixed, device_name, moved
 from workbench.tensors import tensors_in
 
-_ON_HOST = "_workbench_on_host"
+_SIDES = "_workbench_sides"
+"""This attribute of a custom function's node holds the sides of its inputs and of its outputs."""
 
 
 def patch(undo: ExitStack) -> None:
     wrap(undo, torch.autograd, "_engine_run_backward", _run_backward)
-    wrap(undo, torch.autograd.Function, "apply", _custom_forward)
+    # `Function.apply` calls this one, even where a library has bound it before the block.
+    wrap(undo, _SingleLevelFunction, "apply", _custom_forward)
     wrap(undo, BackwardCFunction, "apply", _custom_backward)
-    wrap(undo, torch.Tensor, "_make_wrapper_subclass", _make_wrapper)
-    wrap(undo, torch, "from_numpy", _from_numpy)
-    wrap(undo, torch, "load", _load)
 
 
-def _cuda() -> FakeCuda:
-    cuda = active_cuda()
-    assert cuda is not None
-    return cuda
+def _run_backward(
+    usual: Callable[..., Any], outputs: Any, gradients: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """torch leaves our modes while they handle `backward`, so enter them again."""
+    cuda = required_cuda()
+    if cuda.watcher:
+        cuda.watcher.flush()
+    _check_gradients("", gradients, _sides(outputs))
+    with torch_modes(cuda):
+        results = usual(outputs, gradients, *args, **kwargs)
+    return results and _on_sides(results, _sides(args[2]))  # `grad` returns those of its inputs.
 
 
-def _run_backward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`backward` is called from the mode's own handler, where the mode is off."""
-    if watcher := _cuda().watcher:
-        watcher.flush()
-    with torch_modes(_cuda()):
-        return usual(*args, **kwargs)
-
-
-def _custom_forward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = usual(*args, **kwargs)
-    outputs = tensors_in([result])
+def _custom_forward(usual: Callable[..., Any], function: type, *args: Any, **kwargs: Any) -> Any:
+    result = usual(function, *args, **kwargs)
     with torch._C.DisableTorchFunction():
-        if not any(map(Placement(_cuda()).is_on_gpu, outputs)):
-            for node in (x.grad_fn for x in outputs if isinstance(x.grad_fn, BackwardCFunction)):
-                setattr(node, _ON_HOST, True)
+        for node in {x.grad_fn for x in tensors_in([result])}:
+            if isinstance(node, BackwardCFunction) and not hasattr(node, _SIDES):
+                setattr(node, _SIDES, (_sides(args), _sides(_as_tuple(result))))
     return result
 
 
-def _custom_backward(usual: Callable[..., Any], context: Any, *gradients: Any) -> Any:
-    if _cuda().places_tensors and not hasattr(context, _ON_HOST):
-        gradients = tuple(on_gpu(x) if isinstance(x, torch.Tensor) else x for x in gradients)
-    results = usual(context, *gradients)
-    if watcher := _cuda().watcher:
+def _custom_backward(usual: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+    inputs, outputs = getattr(node, _SIDES, ((), ()))
+    results = usual(node, *_on_sides(gradients, outputs))
+    if watcher := required_cuda().watcher:
         watcher.flush()
+    _check_gradients(f"Function {type(node).__name__} returned an ", _as_tuple(results), inputs)
     return results
 
 
-def _means_gpu(device: Any) -> bool:
-    is_named = isinstance(device, str | torch.device)
-    return is_named and _cuda().places_tensors and torch.device(device).type == "cuda"
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
-def _make_wrapper(usual: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    if _means_gpu(kwargs.get("device")):
-        return on_gpu(usual(*args, **kwargs | {"device": "cpu"}))
-    return usual(*args, **kwargs)
+def _sides(values: Iterable[Any]) -> list[Side]:
+    cuda = required_cuda()
+    sides = (cuda.side_of(x) if isinstance(x, torch.Tensor) else "unknown" for x in values)
+    return ["host" if side == "pinned" else side for side in sides]
 
 
-def _from_numpy(usual: Callable[..., torch.Tensor], array: Any) -> torch.Tensor:
-    mark(tensor := usual(array), "host")
-    return tensor
+def _on_sides(gradients: tuple[Any, ...], sides: Iterable[Side]) -> tuple[Any, ...]:
+    if required_cuda().adopts:  # They count as the GPU's anyway, and some may be the caller's.
+        return gradients
+    known = {index: side for index, side in enumerate(sides) if side != "unknown"}
+    return tuple(
+        moved(x, known[index]) if index in known and isinstance(x, torch.Tensor) else x
+        for index, x in enumerate(gradients)
+    )
 
 
-def _load(
-    usual: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    def to_gpu(storage: torch.UntypedStorage, _location: str) -> torch.UntypedStorage:
-        mark(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), "device")
-        return storage
-
-    return usual(f, to_gpu if _means_gpu(map_location) else map_location, *args, **kwargs)
+def _check_gradients(source: str, gradients: tuple[Any, ...], sides: Iterable[Side]) -> None:
+    """Autograd moves a scalar gradient to its tensor's device, and refuses any other."""
+    for index, (expected, got) in enumerate(zip(sides, _sides(gradients), strict=False)):
+        if required_cuda().refuses and are_mixed((expected, got)) and gradients[index].ndim:
+            raise RuntimeError(
+                f"{source}invalid gradient at index {index} - expected device "
+                f"{device_name(expected)} but got {device_name(got)}"
+            )

@@ -1,17 +1,20 @@
-"""The fake CUDA that this thread is under, and who is asking it."""
+"""The state of the fake CUDA that this thread is under, and the means to patch torch for it."""
 
 import functools
 import inspect
+import os
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from types import ClassMethodDescriptorType
 from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from workbench.emulator.fake_cuda.sides import Side, mark, marked_side, memory_of
 from workbench.patches import replace
 from workbench.triton_support.device import current_device
 from workbench.triton_support.targets import Target
@@ -20,21 +23,21 @@ _DISPATCH = ("__torch_function__", "handle_torch_function")
 
 
 class Watcher(Protocol):
-    """It is told of every torch function that gets or gives tensors."""
+    """A watcher is told of every torch function that takes or returns tensors."""
 
     def before(self, function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> None: ...
 
     def after(self, inputs: list[torch.Tensor], new: list[torch.Tensor]) -> None: ...
 
     def flush(self) -> None:
-        """Autograd is about to read tensors where no mode sees it."""
+        """Run the pending launches, since autograd is about to read tensors past our modes."""
 
 
 @dataclass(eq=False)
 class FakeCuda:
     target: Target
     poisoning: TorchFunctionMode | None = None
-    """The mode that poisons new tensors, which backward passes must enter again."""
+    """This mode poisons new tensors. A backward pass must enter it again."""
     adopts: bool = False
     """Whether tensors from before the block, meta ones too, count as being on the GPU."""
     places_tensors: bool = True
@@ -43,22 +46,73 @@ class FakeCuda:
     is_meta: bool = False
     """Whether meta tensors stand for the GPU's, so that real ones are the host's."""
     made: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
-    """The storages that were made in the block."""
+    """These storages were made in the block. They are kept only where tensors are adopted."""
     undo: ExitStack = field(default_factory=ExitStack)
     is_eager: bool = False
     caches: dict[int, Callable[[], None]] = field(default_factory=dict)
     checked_packages: set[str] = field(default_factory=set)
+    takes_cpu_launches: bool = False
+    """Whether a launch whose tensors are all on the CPU is meant for the emulator."""
+    process: int = field(default_factory=os.getpid)
+    _is_inside_torch: bool = False
+
+    @property
+    def refuses(self) -> bool:
+        """Whether misuse raises as on a card. Where tensors are adopted, no side is certain."""
+        return not self.adopts
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self.process
+
+    def side_of(self, tensor: torch.Tensor, *, remember: bool = False) -> Side:
+        """A tensor with no mark is a CPU tensor, unless torch may just have made it past our modes.
+
+        With `remember` it gets the mark, so that it is still known inside torch.
+        """
+        side = marked_side(tensor)
+        if self.adopts and (side in (None, "unknown") or memory_of(tensor) not in self.made):
+            is_adopted = self.places_tensors and (tensor.is_meta or not self.is_meta)
+            return "device" if is_adopted else "unknown"
+        if side is None and remember and not self._is_inside_torch:
+            mark(tensor, "host")
+        return side or ("unknown" if self._is_inside_torch else "host")
+
+    @contextmanager
+    def inside_torch(self) -> Iterator[None]:
+        """Surround a torch function. It may call back, as a backward pass or a subclass does."""
+        before, self._is_inside_torch = self._is_inside_torch, True
+        try:
+            yield
+        finally:
+            self._is_inside_torch = before
+
+    def require_own_process(self) -> None:
+        """CUDA does not survive a fork, and a child's findings would not reach the block."""
+        if self.refuses and self.is_forked:
+            raise RuntimeError(
+                "Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
+                "multiprocessing, you must use the 'spawn' start method"
+            )
 
 
 def active_cuda() -> FakeCuda | None:
     return device.cuda if (device := current_device.get()) else None
 
 
+def required_cuda() -> FakeCuda:
+    cuda = active_cuda()
+    assert cuda is not None
+    return cuda
+
+
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Under the fake CUDA, calls go to `wrapper(usual, ...)`."""
+    """Send the calls that are made under the fake CUDA to `wrapper(usual, ...)`."""
     original = inspect.getattr_static(owner, name)
     kind = type(original) if isinstance(original, classmethod | staticmethod) else None
     usual = original.__func__ if kind else original
+    if isinstance(original, ClassMethodDescriptorType):
+        kind = classmethod
 
     @functools.wraps(usual)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -67,20 +121,22 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
     replace(undo, owner, name, kind(patched) if kind else patched)
 
 
-def torch_is_asking(depth: int) -> bool:
-    """Whether the caller `depth` frames up is torch itself.
+def torch_is_asking() -> bool:
+    """Return True if the code that called into the fake CUDA is torch's own.
 
-    torch gets the truth: told of a GPU, it would call into CUDA, and remember that it has one.
+    torch gets the truth. If it were told of a GPU, it would call into CUDA, and remember it.
     """
-    module, function = caller(depth + 1)
+    module, function = caller()
     is_torch = module == "torch" or module.startswith("torch.")
     # Of torch's own code, `custom_fwd` picks out GPU tensors, and one module launches kernels.
     return is_torch and function != "_cast" and not module.startswith("torch.sparse._triton_ops")
 
 
-def caller(depth: int) -> tuple[str, str]:
-    """The module and the function `depth` frames up, past torch's dispatch."""
-    frame = sys._getframe(depth + 1)
-    while frame.f_code.co_name in _DISPATCH and frame.f_back:
+def caller() -> tuple[str, str]:
+    """Return the module and the function that called into the fake CUDA."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_name in _DISPATCH or frame.f_globals.get("__package__") == __package__
+    ):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")), frame.f_code.co_name

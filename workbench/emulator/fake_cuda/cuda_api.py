@@ -1,4 +1,4 @@
-"""What `torch.cuda` and its relatives answer under the fake CUDA.
+"""The answers of `torch.cuda` and its relatives under the fake CUDA.
 
 Each name becomes a property of its module, so that other threads, and torch itself, still find
 the real thing there. A class is replaced by a class and a function by a function, since libraries
@@ -18,20 +18,26 @@ import torch.nn.attention
 import torch.utils._triton
 
 from workbench.emulator.fake_cuda import libraries
-from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda, torch_is_asking
-from workbench.emulator.fake_cuda.placement import GPU, require_device_zero
+from workbench.emulator.fake_cuda.context import (
+    FakeCuda,
+    active_cuda,
+    required_cuda,
+    torch_is_asking,
+)
+from workbench.emulator.fake_cuda.devices import require_device_zero
+from workbench.emulator.fake_cuda.refusals import GpuGenerator
+from workbench.emulator.fake_cuda.sides import GPU
 from workbench.emulator.findings import EmulationError
 from workbench.triton_support.targets import Target
 
 _CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
+_BUS_BITS = 5120  # This is an H100's. Only its product with the clock is right for every target.
 _Generator, _compile, _fork_rng = torch.Generator, torch.compile, torch.random.fork_rng
 
 
 def _target() -> Target:
-    cuda = active_cuda()
-    assert cuda is not None
     libraries.note_query()
-    return cuda.target
+    return required_cuda().target
 
 
 def _properties(_device: object = None) -> SimpleNamespace:
@@ -52,13 +58,16 @@ def _properties(_device: object = None) -> SimpleNamespace:
         shared_memory_per_multiprocessor=target.shared_bytes + (1024 if is_nvidia else 0),
         L2_cache_size=target.l2_mib << 20,
         total_memory=target.memory_gib << 30,
+        # Libraries take the bandwidth from these two, with two transfers a cycle, in kHz.
+        memory_bus_width=_BUS_BITS,
+        memory_clock_rate=round(target.gb_per_s * 1e6 * 8 / _BUS_BITS / 2),
         is_integrated=0,
         is_multi_gpu_board=0,
     )
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
-    """All work is done by the time that its call returns."""
+    """There is nothing to wait for, since all work is done by the time that its call returns."""
 
 
 def _set_device(device: Any) -> None:
@@ -80,7 +89,7 @@ class _Event:
         return True
 
     def elapsed_time(self, _end: "_Event") -> float:
-        """It is no measurement. NaN would stop a benchmark that sizes its loop by it."""
+        """Nothing is measured. NaN would stop a benchmark that sizes its loop by the result."""
         return math.inf
 
 
@@ -114,11 +123,11 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
 
     def __call__(cls, device: Any = "cpu") -> torch.Generator:
         on_gpu = active_cuda() is not None and torch.device(device).type == "cuda"
-        return _Generator("cpu" if on_gpu else device)
+        return GpuGenerator() if on_gpu else _Generator(device)
 
 
 def keep_eager(cuda: FakeCuda, *, if_imported: bool = False) -> None:
-    """`torch.compile` would build CPU code for what are said to be GPU tensors."""
+    """Make `torch.compile` run eagerly, or it would build CPU code for GPU tensors."""
     waits = if_imported and "torch._dynamo" not in sys.modules  # It takes seconds to import.
     if cuda.places_tensors and not (cuda.is_eager or waits):
         cuda.undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -141,7 +150,7 @@ def _has_tma() -> bool:
 
 @contextmanager
 def _any_attention() -> Iterator[None]:
-    """The CPU has not all of CUDA's backends to choose from."""
+    """Ignore the choice of a backend, since the CPU lacks some of CUDA's."""
     yield
 
 
@@ -209,9 +218,13 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         "has_triton_stable_tma_api": _has_tma,
         "has_triton_tensor_descriptor_host_tma": _has_tma,
     },
-    # What the launchers that Inductor writes import.
+    # The launchers that Inductor writes import these two.
     torch._C: {"_cuda_getCurrentRawStream": _always(0)},
     torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
+}
+_START_CUDA = {
+    *("init", "synchronize", "current_device", "set_device", "current_stream", "default_stream"),
+    *("mem_get_info", "get_device_properties", "get_device_name", "get_device_capability"),
 }
 _VERSIONS: dict[str, Callable[[], object]] = {
     "cuda": lambda: _CUDA_VERSION if _target().backend == "cuda" else None,
@@ -243,7 +256,9 @@ def _callable(module: ModuleType, name: str, answer: Any, beside_a_gpu: bool = F
 
     @functools.wraps(usual)
     def function(*args: Any, **kwargs: Any) -> Any:  # A library may keep it past the block.
-        return (answer if active_cuda() else usual)(*args, **kwargs)
+        if (cuda := active_cuda()) and name in _START_CUDA:
+            cuda.require_own_process()
+        return (answer if cuda else usual)(*args, **kwargs)
 
     return _property(
         module, name, _always(answer if isinstance(answer, type) else function), beside_a_gpu
@@ -259,7 +274,7 @@ def _property(
     def get(_module: ModuleType) -> object:
         cuda = active_cuda()
         answers = cuda is not None and (beside_a_gpu or cuda.places_tensors)
-        if answers and names.get(name) is usual and not torch_is_asking(1):
+        if answers and names.get(name) is usual and not torch_is_asking():
             return read()
         if name not in names:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Call a torch function on fake GPU tensors, also where torch has it for CUDA alone."""
+"""Run the calls that torch implements only for CUDA."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def _product(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _custom_operator(
     func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """A library's operator runs its CUDA kernel, and under `mode`, which torch has set aside."""
+    """Run the CUDA kernel of a library's operator. torch has left `mode`, so enter it again."""
     overloads = [func] if isinstance(func, OpOverload) else func.op_overloads()
     namespace = overloads[0].namespace
     has = torch._C._dispatch_has_kernel_for_dispatch_key

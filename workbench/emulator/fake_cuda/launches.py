@@ -2,19 +2,24 @@
 
 from workbench.emulator.fake_cuda.context import FakeCuda
 from workbench.emulator.fake_cuda.libraries import warn_if_imported_for_another_gpu
-from workbench.emulator.fake_cuda.placement import side_of
 from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
 
 
 def admit(cuda: FakeCuda, launch: Launch) -> None:
+    cuda.require_own_process()
     warn_if_imported_for_another_gpu(cuda, launch.kernel.module)
     launch.require_allocator()
     tensors = {name: tensor_behind(value) for name, value in launch.variables.items()}
-    sides = {side_of(x): name for name, x in tensors.items() if x is not None and x.numel()}
-    # A launch on nothing but CPU tensors is taken as meant, as it is in an experiment.
-    if "device" in sides and "host" in sides:
-        raise ValueError(
-            f"{sides['host']} of {launch.kernel.name} is a CPU tensor, which a GPU cannot reach, "
-            f"and {sides['device']} is on the GPU; make it with device='cuda'."
+    # An empty tensor and a meta tensor have a null pointer, which Triton lets through.
+    sides = {name: cuda.side_of(x) for name, x in tensors.items() if x is not None and x.data_ptr()}
+    if cuda.takes_cpu_launches and "device" not in sides.values():
+        return
+    for name in (name for name, side in sides.items() if side == "host"):
+        at = f" (at {list(tensors).index(name)})" if cuda.target.backend == "hip" else ""
+        error = ValueError(f"Pointer argument{at} cannot be accessed from Triton (cpu tensor?)")
+        error.add_note(
+            f"{name} of {launch.kernel.name} is a CPU tensor; make it with device='cuda', or move "
+            "it with .cuda(), inside the block."
         )
+        raise error
