@@ -40,6 +40,7 @@ def _decode(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """A quarter of the low nibbles of `codes` times their scales, as bf16.
 
     6 × 2^127 is past bf16's range. A quarter of it is not, nor is that of 0.5 × 2^-127 below it.
+    That is subnormal, though, so gfx90a's matrix units lose elements whose scale byte is under 4.
     """
     codes = codes.to(tl.uint16).reshape(scales.shape[0], scales.shape[1], _BLOCK_BYTES)
     # At the bottom of bf16's exponent, a code reads as its value times 2^-126; 0.5 is subnormal.

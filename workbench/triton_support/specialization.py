@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -82,9 +83,11 @@ class Specialization:
 
     def ir(self, stage: Stage) -> str:
         """The kernel's IR in MLIR's generic form."""
-        module, context = self._parsed(self.compiled.asm["ttgir" if stage == "ttgir" else "ttir"])
+        text = self.compiled.asm["ttgir" if stage == "ttgir" else "ttir"]
+        to_pointers = stage in ("pointers", "coalesced") and self.uses_descriptors
+        module, context = self._parsed(_hide_float_extrema(text) if to_pointers else text)
         manager, target = ir.pass_manager(context), self.target
-        if stage in ("pointers", "coalesced") and self.uses_descriptors:
+        if to_pointers:
             passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
             passes.common.add_canonicalizer(manager)
             passes.common.add_cse(manager)
@@ -94,7 +97,8 @@ class Specialization:
             passes.ttgpuir.add_coalesce(manager)
         with self._compiling():
             manager.run(module, stage)
-        return _generic_form(module, context)
+        text = _generic_form(module, context)
+        return _restore_float_extrema(text) if to_pointers else text
 
     def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
         """The same, if some arguments were multiples of 16 and others were 1."""
@@ -129,6 +133,24 @@ class Specialization:
         except Exception as error:
             message = f"{self.name} does not compile for {self.target.name}: {_reasons(error)}"
             raise CompileError(message) from error
+
+
+def _hide_float_extrema(ttir: str) -> str:
+    """Only TMA has a min and a max of floats, so the pass that makes pointers refuses them. They
+    go through it as `and` and `or`, which no float has otherwise."""
+    for kind, disguise in (("min", "and"), ("max", "or")):
+        ttir = re.sub(rf"(?<=tt\.descriptor_reduce ){kind}(?=,.*xb?f16>)", disguise, ttir)
+    return ttir
+
+
+def _restore_float_extrema(generic: str) -> str:
+    for kind, disguise in (
+        (ir.ATOMIC_OP.MIN, ir.ATOMIC_OP.AND),
+        (ir.ATOMIC_OP.MAX, ir.ATOMIC_OP.OR),
+    ):
+        pattern = rf"(?<=atomic_rmw_op = ){int(disguise)}(?= .*-> tensor<[\dx]+b?f16)"
+        generic = re.sub(pattern, str(int(kind)), generic)
+    return generic
 
 
 def _generic_form(module: Any, context: Any) -> str:

@@ -35,13 +35,11 @@ class Target:
     """How each matrix unit adds. A unit without a model adds as IEEE says."""
     has_tma: bool = False
     """Whether the Tensor Memory Accelerator moves the tiles of tensor descriptors."""
-    has_warpgroup_mma: bool = False
-    """Whether four warps multiply a tile together. Only that instruction takes fp8 there."""
     tensor_memory_columns: int = 0
-    scaled_dot_rows: int = 1
-    """The fewest rows for which `tl.dot_scaled` uses the native instructions."""
-    mixes_fp4: bool = True
-    """Whether it uses them for an FP4 operand beside an fp8 one."""
+    flushes_in_matrix_units: bool = False
+    """Whether its f16 and bf16 matrix instructions take subnormals as zero."""
+    has_scaled_casts: bool = False
+    """Whether one instruction widens an FP4 or fp8 element and applies its E8M0 scale."""
 
     max_threads = 1024
 
@@ -76,6 +74,11 @@ class Target:
         return 65536 if self.is_nvidia else 131072
 
     @property
+    def casts_integers_to_bf16(self) -> bool:
+        """Whether one instruction does so. Other targets round to f32 first."""
+        return self.is_nvidia and self.capability >= (9, 0)
+
+    @property
     def has_native_fp4(self) -> bool:
         return "fp4" in self.tflops
 
@@ -95,21 +98,19 @@ TARGETS = {
         Target("sm_89", "NVIDIA L4", (8, 9), 58, 1536, 24, 99, 48, 24,
                300, _peaks(0.5, 30.3, 60, 121, 242, 242), LOVELACE),
         Target("sm_90", "NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 32, 227, 50, 80,
-               3350, _peaks(67, 67, 495, 989, 1979, 1979), HOPPER,
-               has_tma=True, has_warpgroup_mma=True),
+               3350, _peaks(67, 67, 495, 989, 1979, 1979), HOPPER, has_tma=True),
         Target("sm_100", "NVIDIA B200", (10, 0), 148, 2048, 32, 227, 126, 180,
                8000, _peaks(40, 80, 1125, 2250, 4500, 4500, 9000), BLACKWELL,
-               has_tma=True, has_warpgroup_mma=True, tensor_memory_columns=512,
-               scaled_dot_rows=128),
+               has_tma=True, tensor_memory_columns=512),
         Target("sm_120", "NVIDIA GeForce RTX 5090", (12, 0), 170, 1536, 24, 99, 96, 32,
                1792, _peaks(1.6, 104.8, 104.8, 209.5, 838, 419, 1676), BLACKWELL,
-               has_tma=True, mixes_fp4=False),
+               has_tma=True),
         Target("gfx90a", "AMD Instinct MI210", (9, 0), 104, 2048, 32, 64, 8, 64,
-               1638, _peaks(45.3, 45.3, 0, 181, 181)),
+               1638, _peaks(45.3, 45.3, 0, 181, 181), flushes_in_matrix_units=True),
         Target("gfx942", "AMD Instinct MI300X", (9, 4), 304, 2048, 32, 64, 4, 192,
                5300, _peaks(163.4, 163.4, 653.7, 1307, 2615, 2615)),
         Target("gfx950", "AMD Instinct MI350X", (9, 5), 256, 2048, 32, 160, 4, 288,
-               8000, _peaks(72.1, 144.2, 0, 2310, 4614, 4614, 9228)),
+               8000, _peaks(72.1, 144.2, 0, 2310, 4614, 4614, 9228), has_scaled_casts=True),
     )
 }
 # fmt: on

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.codegen import interpret_cpu_launches
+from workbench.codegen.inspection import device_target
 from workbench.mx import gpu_gemm
+from workbench.triton_support.targets import FP4_TARGETS
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu
@@ -43,6 +44,7 @@ def test_operands_that_reveal_the_usual_mistakes():
     assert torch.equal(gpu_gemm(a, b), wb.mx.gemm(a, b))
 
 
+@pytest.mark.skipif(device_target(DEVICE) == "gfx90a", reason="its matrix units flush subnormals")
 def test_every_code_at_the_ends_of_the_scales():
     # One element a row of A, so that each output is a single exact product.
     data = torch.zeros(16, 16, dtype=torch.uint8)
@@ -65,13 +67,13 @@ def test_strided_and_empty_operands():
     assert gpu_gemm(a[:0], b).shape == (0, 3)
 
 
-def test_the_native_path_in_the_emulator():
-    from workbench.kernels.gpu.mx_gemm import launch
-
+@pytest.mark.parametrize("target", FP4_TARGETS)
+def test_the_native_path_in_the_emulator(target):
     a, b = operand(130, 288, device="cpu"), operand(9, 288, device="cpu")
-    output = torch.empty(130, 9)
-    with interpret_cpu_launches():
-        launch([a.data, a.scales, b.data, b.scales], output, native=True, warp_size=32)
+    with wb.emulate(target) as gpu:
+        output = gpu_gemm(a.to("cuda"), b.to("cuda")).cpu()
+    assert not gpu.findings
+    assert gpu.launches.flops_fp4.item() > 0
     assert wb.mx.check(output, a, b).ok
 
 
@@ -79,6 +81,7 @@ def test_the_native_path_in_the_emulator():
     ("target", "instruction", "fp4"),
     [
         ("sm_100", "kind::mxf4", "native"),
+        ("sm_120", "kind::mxf4", "native"),
         ("gfx950", "v_mfma_scale_f32", "native"),
         ("sm_90", "bf16", None),
         ("gfx942", "bf16", None),
@@ -93,7 +96,7 @@ def test_compiled_code(target, instruction, fp4):
     assert code.layouts
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_90", *FP4_TARGETS])
 def test_sizes_of_one_compile(target):
     """The compiler turns an argument of 1 into a constant."""
     a = operand(1, 32, device="cpu")

@@ -97,18 +97,58 @@ def test_against_the_card(name):
     assert_within_rounding(emulated, run(function, tensors, None))
 
 
-@pytest.mark.needs_gpu
-@pytest.mark.parametrize("accumulates", [False, True])
-@pytest.mark.parametrize("shape", [(16, 32), (64, 32), (64, 128)], ids=str)  # mma, then wgmma
-@pytest.mark.parametrize(
-    "dtype", ["float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2"]
-)
-def test_dot_bit_for_bit(dtype, shape, accumulates):
-    if torch.version.hip or ("8" in dtype and torch.cuda.get_device_capability() < (8, 9)):
-        pytest.skip("the model is of NVIDIA's tensor cores, for the types that they have")
-    a, b = torch.randn(2, 8, *shape) * 2.0 ** torch.randint(-6, 3, (2, 8, *shape))
-    c = torch.randn(8, shape[0], shape[0]) * accumulates
-    tensors = a.to(getattr(torch, dtype)), b.mT.contiguous().to(getattr(torch, dtype)), c
-    dot = partial(apply, "tl.dot(x, y, z)", like=c)
-    emulated, real = run(dot, tensors, device_target("cuda")), run(dot, tensors, None)
+def assert_same_bits(expression, tensors, like):
+    product = partial(apply, expression, like=like)
+    emulated, real = run(product, tensors, device_target("cuda")), run(product, tensors, None)
     assert torch.equal(emulated.view(torch.int32), real.view(torch.int32))
+
+
+def spread_out(*shape):
+    return torch.randn(shape) * 2.0 ** torch.randint(-6, 3, shape)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize(  # Two for `mma.sync`, and two that Hopper gives to `wgmma`.
+    "shape", [(16, 16, 32), (64, 8, 64), (64, 64, 32), (64, 64, 128)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "operand"),
+    [
+        *(
+            (name, "{}")
+            for name in ("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2")
+        ),
+        ("float8_e5m2", "{}.to(tl.float16)"),
+        ("float16", "{}.to(tl.float32)"),
+    ],
+)
+def test_dot_bit_for_bit(dtype, operand, shape):
+    if torch.version.hip or ("e4m3" in dtype and torch.cuda.get_device_capability() < (8, 9)):
+        pytest.skip("the model is of NVIDIA's tensor cores, for the types that they have")
+    (rows, columns, depth), dtype = shape, getattr(torch, dtype)
+    a, b = spread_out(8, rows, depth).to(dtype), spread_out(8, depth, columns).to(dtype)
+    c = torch.randn(8, rows, columns)
+    c[:4] = 0
+    assert_same_bits(f"tl.dot({operand.format('x')}, {operand.format('y')}, z)", (a, b, c), c)
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize(("rows", "depth"), [(16, 32), (32, 128), (128, 128)])
+def test_dot_scaled_bit_for_bit(rows, depth):
+    if torch.version.hip:
+        pytest.skip("the model is of NVIDIA's tensor cores")
+    a = spread_out(8, rows, depth).bfloat16()
+    b = torch.randint(0, 256, (8, depth // 2, rows), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (8, rows, depth // 32), dtype=torch.uint8)
+    scales[0] = 0
+    expression = "tl.dot_scaled(x, None, 'bf16', y, z, 'e2m1')"
+    assert_same_bits(expression, (a, b, scales), torch.zeros(8, rows, rows))
+
+
+@pytest.mark.needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_what_a_product_keeps_of_one_factor(dtype):
+    """Nothing is added, so this holds on AMD too: TF32's and xf32's cut, and subnormals."""
+    a = (spread_out(8, 32, 32) * 2**-10).abs().to(dtype)
+    identity = torch.eye(32).repeat(8, 1, 1).to(dtype)
+    assert_same_bits("tl.dot(x, y)", (a, identity), a.float())

@@ -1,173 +1,19 @@
-"""Operations on elements, against torch, Python's integers and gfloat."""
+"""What the table of operations leaves out: every tie, warnings, options and worked cases."""
 
 import math
-import operator
 
 import gfloat
 import gfloat.formats
-import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import workbench as wb
-from tests.tiles import apply, assert_gives
+from tests.findings import assert_finds
+from tests.tiles import assert_gives
 
 pytestmark = pytest.mark.usefixtures("gpu")
-
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-INTEGERS = [
-    torch.int8,
-    torch.uint8,
-    torch.int16,
-    torch.int32,
-    torch.uint32,
-    torch.int64,
-    torch.uint64,
-]
-SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-40, 6e-8, 65504.0]
-
-
-def floats(dtype):
-    x = torch.randn(3, 64, dtype=torch.float64) * 3
-    x[0, torch.randperm(16)[:8]] = torch.tensor(SPECIAL, dtype=torch.float64)
-    return x.to(dtype)
-
-
-def integers(dtype):
-    x = torch.randint(0, 256, (3, 64 * dtype.itemsize), dtype=torch.uint8).view(dtype)
-    limits = torch.iinfo(dtype)
-    x[0, :4] = torch.tensor([limits.min, limits.max, 1, 3], dtype=dtype)
-    return x
-
-
-def exactly(function, *tensors, dtype):
-    values = np.frompyfunc(function, len(tensors), 1)(
-        *(np.array(x.tolist(), object) for x in tensors)
-    )
-    wrapped = (values % 2**64).astype(np.uint64).astype(f"u{dtype.itemsize}")
-    return torch.from_numpy(wrapped).view(dtype)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("expression", "function"),
-    [
-        ("x + y", torch.add),
-        ("x - y", torch.sub),
-        ("x * y", torch.mul),
-        ("x / y", torch.div),
-        ("x % y", torch.fmod),
-        ("tl.abs(x) - -y", lambda x, y: x.abs() + y),
-        ("tl.maximum(x, y)", torch.fmax),
-        ("tl.minimum(x, y)", torch.fmin),
-        ("tl.maximum(x, y, tl.PropagateNan.ALL)", torch.maximum),
-        ("tl.minimum(x, y, tl.PropagateNan.ALL)", torch.minimum),
-        ("tl.clamp(x, -1.0, 0.5, tl.PropagateNan.ALL)", lambda x, y: x.clamp(-1, 0.5)),
-        ("tl.clamp(x, -1.0, 0.5)", lambda x, y: x.nan_to_num(-1).clamp(-1, 0.5)),
-        ("tl.where(x < y, x, 0.3)", lambda x, y: torch.where(x < y, x, 0.3)),
-        (
-            "(x == y) + 2 * (x != y) + 4 * (x > y)",
-            lambda x, y: (x == y) + 2 * (x != y) + 4 * (x > y),
-        ),
-        ("(x <= y) + 2 * (x >= y)", lambda x, y: (x <= y) + 2 * (x >= y)),
-    ],
-)
-def test_float_arithmetic_is_rounded_as_torch_rounds(expression, function, dtype):
-    x, y = floats(dtype), floats(dtype)
-    y[1, :4] = x[1, :4]
-    assert_gives(expression, x, y, expected=function(x, y))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(
-    "name", ["exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil"]
-)
-def test_math_functions(name, dtype):
-    x = floats(dtype)
-    expected = getattr(torch, name)(x.double()).to(dtype)
-    assert_gives(f"tl.{name}(x)", x, expected=expected, rtol=4 * torch.finfo(dtype).eps)
-
-
-def test_precise_division_and_root():
-    x, y = floats(torch.float32), floats(torch.float32)
-    assert_gives("tl.div_rn(tl.sqrt_rn(x), y)", x, y, expected=x.double().sqrt().float() / y)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_fma_rounds_once(dtype):
-    eps = torch.finfo(dtype).eps
-    x = torch.full((1, 2), 1 + eps, dtype=dtype)
-    assert_gives("tl.fma(x, x, y)", x, -(x * x), expected=torch.full_like(x, eps * eps))
-
-
-def truncated(x, y):
-    return abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1)
-
-
-@pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize(
-    ("expression", "function"),
-    [
-        ("x + y", operator.add),
-        ("x - y", operator.sub),
-        ("x * y", operator.mul),
-        ("x // (y | 1)", lambda x, y: truncated(x, y | 1)),
-        ("x % (y | 1)", lambda x, y: x - truncated(x, y | 1) * (y | 1)),
-        ("(x & y) + (x | y) * (x ^ ~y)", lambda x, y: (x & y) + (x | y) * (x ^ ~y)),
-        ("(x << (y & 7)) + (x >> (y & 7))", lambda x, y: (x << (y & 7)) + (x >> (y & 7))),
-        ("tl.maximum(x, y) - tl.minimum(x, y) + tl.abs(x)", lambda x, y: abs(x - y) + abs(x)),
-        (
-            "(x < y) + 2 * (x >= y) + 4 * (x == y)",
-            lambda x, y: (x < y) + 2 * (x >= y) + 4 * (x == y),
-        ),
-        (
-            "(x > y) + 2 * (x <= y) + 4 * (x != y)",
-            lambda x, y: (x > y) + 2 * (x <= y) + 4 * (x != y),
-        ),
-    ],
-)
-def test_integer_arithmetic_wraps_and_divides_as_c_does(expression, function, dtype):
-    x, y = integers(dtype), integers(dtype).roll(1, 0)
-    assert_gives(expression, x, y, expected=exactly(function, x, y, dtype=dtype))
-
-
-@pytest.mark.parametrize("dtype", [torch.uint32, torch.uint64])
-def test_the_high_half_of_a_product(dtype):
-    x, y = integers(dtype), integers(dtype)
-    expected = exactly(lambda x, y: x * y >> 8 * dtype.itemsize, x, y, dtype=dtype)
-    assert_gives("tl.umulhi(x, y)", x, y, expected=expected)
-
-
-def test_booleans_are_integers_of_one_bit():
-    x, y = torch.rand(2, 3, 64) < 0.5
-    assert_gives("(x & y) | (~x & ~y)", x, y, expected=x == y)
-    assert_gives("x + y", x, y, expected=x ^ y)
-    assert_gives("(x > y).to(tl.float32)", x, y, expected=(x & ~y).float())
-
-
-@pytest.mark.parametrize("source", [*INTEGERS, torch.bool])
-def test_casts_from_integers(source):
-    x = torch.rand(3, 64) < 0.5 if source == torch.bool else integers(source)
-    for dtype in (torch.int8, torch.int32, torch.uint64):
-        assert_gives("x", x, expected=exactly(int, x, dtype=dtype))
-    for dtype in FLOATS:
-        assert_gives("x", x, expected=x.to(dtype))
-    assert_gives("x.to(tl.int1)", x, expected=x.bool())
-
-
-@pytest.mark.parametrize("source", FLOATS)
-def test_casts_from_floats(source):
-    x = floats(source)
-    for dtype in FLOATS:
-        assert_gives("x", x, expected=x.to(dtype))
-    assert_gives("x", x[1:], expected=x[1:].int())
-    assert_gives("tl.abs(x)", x[1:], expected=x[1:].abs().to(torch.uint8))
-
-
-def test_a_float_past_an_integers_range_saturates():
-    x = torch.tensor([[math.nan, math.inf, -3e9, 3e9]])
-    limits = torch.iinfo(torch.int32)
-    assert_gives("x", x, expected=torch.tensor([[0, limits.max, limits.min, limits.max]]).int())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -207,15 +53,79 @@ def test_narrow_floats_round_as_gfloat_does(name, rounding):
 
     x = torch.cat([around_every_tie(dtype), around_every_tie(dtype) * 1.25])
     mode = gfloat.RoundMode.TiesToEven if rounding == "rtne" else gfloat.RoundMode.TowardZero
-    rounded = gfloat.round_ndarray(info, x.double().numpy(), mode, sat=dtype.itemsize == 1)
+    saturates = dtype.itemsize == 1 and rounding == "rtne"
+    rounded = gfloat.round_ndarray(info, x.double().numpy(), mode, sat=saturates)
     expression = f"x.to(tl.{name}, fp_downcast_rounding='{rounding}').to(tl.float32)"
     assert_gives(expression, x, expected=torch.from_numpy(rounded).float())
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz])
-def test_amds_fp8_formats(dtype):
-    x = around_every_tie(dtype)
-    with wb.emulate("gfx942"):
-        assert_gives("x.to(tl.float32)", every_value(dtype), expected=every_value(dtype).float())
-        found = apply("x", x, like=x.to(dtype))
-    assert torch.equal(found.view(torch.int8), x.to(dtype).view(torch.int8))
+@triton.jit
+def biased(x_ptr, out_ptr, least):
+    index = tl.arange(0, 4)
+    x = tl.load(x_ptr + index)
+    codes = x.to(tl.uint8) + 127
+    tl.store(out_ptr + index, codes, x >= least)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"), [("sm_90", [127, 127, 127, 129]), ("gfx950", [124, 126, 127, 129])]
+)
+def test_a_negative_float_as_uint8_has_the_targets_value_and_warns_if_it_is_used(target, expected):
+    def run(least):
+        with wb.emulate(target) as gpu:
+            out = torch.zeros(4, dtype=torch.uint8, device="cuda")
+            biased[(1,)](torch.tensor([-3.0, -1.0, -0.5, 2.0], device="cuda"), out, least)
+            return out.tolist(), gpu.findings
+
+    values, findings = run(-9.0)
+    assert values == expected
+    finding = assert_finds(findings, "undefined_cast", biased, "tl.uint8", "out_ptr")
+    assert (finding.severity, finding.count) == ("warning", 2)
+    assert "0 on NVIDIA and 253 on AMD" in finding.message
+    assert not run(-0.5)[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "expression", "x", "expected", "warns"),
+    [
+        ("sm_90", "x.to(tl.int32)", [math.nan, 3e9], [0, 2**31 - 1], False),
+        ("sm_90", "x.to(tl.int16)", [7e4, 1], [32767, 1], True),
+        ("gfx942", "x.to(tl.int16)", [7e4, 1], [4464, 1], True),
+        ("sm_90", "x.to(tl.int64)", [math.nan, 1], [-(2**63), 1], True),
+        ("sm_80", "x.to(tl.float8e5)", [1.125, 57344], [1.25, 57344], False),
+        ("sm_80", "x.to(tl.float8e5)", [1e5, math.nan], [math.inf, 0], True),
+        ("sm_89", "x.to(tl.float8e4nv)", [1.0626, 1e5], [1, 448], False),
+        ("sm_90", "x.to(tl.float8e4nv)", [1.0626, 1e5], [1.125, 448], False),
+        ("gfx942", "x.to(tl.float16).to(tl.float8e4nv)", [470, 480], [math.nan, 448], True),
+        ("sm_90", "0 / tl.exp2(x)", [-127, -126], [math.nan, 0], False),
+        ("sm_90", "x % 0.1", [1, 0.125], [-(2**-26), 0.125 - 13421773 * 2**-27], False),
+        ("sm_90", "tl.clamp(x / x, -448.0, 448.0)", [0, 1], [448, 1], False),
+    ],
+)
+def test_worked_cases(target, expression, x, expected, warns):
+    x, expected = torch.tensor([x], dtype=torch.float32), torch.tensor([expected]).double()
+    with wb.emulate(target) as gpu:
+        wide = ".to(tl.float32)" if "float8" in expression else ""
+        assert_gives(expression + wide, x, expected=expected)
+    assert [finding.kind for finding in gpu.findings] == ["undefined_cast"] * warns
+
+
+@triton.jit
+def tiny(x_ptr):
+    tl.store(x_ptr, tl.exp2(tl.load(x_ptr)))
+    tl.store(x_ptr + 1, tl.load(x_ptr + 1) * 2.0**-3)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "expected"),
+    [
+        ("sm_90", {}, [0, 2**-128]),
+        ("sm_90", {"enable_reflect_ftz": False}, [2**-127, 2**-128]),
+        ("gfx942", {"allow_flush_denorm": True}, [0, 0]),
+    ],
+)
+def test_the_launch_options_on_subnormals(target, options, expected):
+    with wb.emulate(target):
+        x = torch.tensor([-127, 2**-125], device="cuda")
+        tiny[(1,)](x, **options)
+        assert x.tolist() == expected

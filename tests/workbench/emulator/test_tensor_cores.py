@@ -1,5 +1,6 @@
-"""`tl.dot` under an NVIDIA target, against recordings of real cards and against the plain model."""
+"""`tl.dot` under a target, against recordings of real cards and against the plain model."""
 
+import math
 from fractions import Fraction
 from pathlib import Path
 
@@ -130,18 +131,87 @@ def test_hoppers_short_fp8_accumulator_and_its_promotion():
     assert error("gfx950") < 1e-6
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100", "sm_120"])
-@pytest.mark.parametrize("rows", [32, 128])
-def test_the_unit_is_the_one_that_triton_picks(target, rows):
-    a, c = torch.zeros(1, rows, 128).to(torch.float8_e4m3fn), torch.zeros(1, rows, rows)
+@pytest.mark.parametrize(
+    ("target", "rows", "columns", "unit"),
+    [
+        ("sm_89", 32, 32, "fp8"),
+        ("sm_90", 32, 32, "f16"),
+        ("sm_90", 64, 8, "f16"),
+        ("sm_90", 64, 16, "fp8"),
+        ("sm_100", 64, 8, "f16"),
+        ("sm_100", 128, 128, "fp8"),
+        ("sm_120", 32, 32, "fp8"),
+        ("gfx90a", 32, 32, "f16"),
+        ("gfx950", 32, 32, "fp8"),
+    ],
+)
+def test_the_unit_is_the_one_that_triton_picks(target, rows, columns, unit):
+    a, b = (torch.zeros(1, n, 128).to(torch.float8_e4m3fn) for n in (rows, columns))
 
     def launch():
-        apply("tl.dot(x, y)", a, a.mT, like=c)
+        apply("tl.dot(x, y)", a, b.mT, like=torch.zeros(1, rows, columns))
 
     with wb.emulate(target) as gpu:
         launch()
     (instruction,) = wb.inspect(launch, target=target)[0].matrix_ops
-    assert ("flops_fp8" in gpu.launches) == ("e4m3" in instruction or "f8f6f4" in instruction)
+    assert gpu.launches[f"flops_{unit}"].item() == 2 * rows * columns * 128
+    assert (unit == "fp8") == ("e4m3" in instruction or "f8f6f4" in instruction)
+
+
+@pytest.mark.parametrize(
+    ("target", "widen"), [("sm_80", ""), ("sm_90", ""), ("sm_90", ".to(tl.float16)")]
+)
+def test_widened_fp8_is_dealt_out_to_the_instructions_in_pairs(target, widen):
+    a, b = spread_out(2, 1, 16, 64, dtype=torch.float8_e5m2, span=14)
+    with wb.emulate(target):
+        found = apply(f"tl.dot(x{widen}, y{widen})", a, b.mT, like=torch.zeros(1, 16, 16))[0]
+
+    def in_order(order):
+        rows, adder = [x[0].float()[:, order] for x in (a, b)], TARGETS[target].adders["f16"]
+        return [[plain(x, y, 0, -14, adder) for y in rows[1]] for x in rows[0]]
+
+    assert found.tolist() == in_order(sorted(range(64), key=lambda k: (k // 32, k % 4 >= 2)))
+    assert found.tolist() != in_order(list(range(64)))
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "in_xf32"),
+    [("gfx942", 16, True), ("gfx942", 8, False), ("gfx950", 16, False)],
+)
+def test_an_f32_product_on_gfx942_is_xf32_if_its_tile_fits_the_instruction(target, rows, in_xf32):
+    a, b = torch.full((1, rows, 16), 1 + 2**-10 + 2**-11), torch.eye(16)[None]
+    with wb.emulate(target) as gpu:
+        found = apply("tl.dot(x, y)", a, b, like=a)
+    assert found.unique().tolist() == [1 + 2**-10 + 2**-11 * (not in_xf32)]
+    assert [finding.kind for finding in gpu.findings] == ["tf32"] * in_xf32
+
+
+@pytest.mark.parametrize(("target", "expected"), [("gfx90a", 0), ("gfx942", 2**-11)])
+def test_gfx90a_takes_a_subnormal_factor_as_zero(target, expected):
+    a, b = torch.full((1, 16, 16), 2**-15).half(), torch.ones(1, 16, 16).half()
+    assert dot(target, a, b, torch.zeros(1, 16, 16)).unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("target", "wide", "options", "expected"),
+    [
+        ("sm_90", "bf16", "", [0, 2.0**-25, 2.0**15, math.nan]),
+        ("sm_90", "bf16", ", fast_math=True", [0, 2.0**-25, 2.0**15, math.inf]),
+        ("sm_90", "fp16", "", [0, 0, math.inf, math.nan]),
+        ("gfx942", "fp16", "", [0, 0, math.inf, math.nan]),
+        ("gfx950", "bf16", "", [2.0**-128, 2.0**-25, 2.0**15, math.nan]),
+        ("gfx950", "fp16", "", [0, 0, 2.0**15, math.nan]),
+    ],
+)
+def test_a_decomposed_scaled_product_scales_in_16_bits(target, wide, options, expected):
+    """Each result is the mean of 64 halves, times the scale of its column."""
+    a = torch.full((1, 32, 64), 1 / 64, dtype=torch.float16 if wide == "fp16" else torch.bfloat16)
+    halves = torch.full((1, 32, 32), 0x11, dtype=torch.uint8)
+    scales = torch.tensor([0, 103, 143, 255], dtype=torch.uint8).repeat(1, 2, 8).mT
+    with wb.emulate(target):
+        expression = f"tl.dot_scaled(x, None, '{wide}', y, z, 'e2m1'{options})"
+        found = apply(expression, a, halves, scales, like=torch.zeros(1, 32, 32))
+    np.testing.assert_array_equal(found[0, 0, :4], expected)
 
 
 @pytest.mark.parametrize("element", ["e2m1", "e4m3"])

@@ -44,6 +44,13 @@ def encode(x: Array, element: str, toward_zero: bool = False) -> Array:
     return _toward_zero(codes, x, element) if toward_zero else codes
 
 
+def encode_argument(value: float, element: str) -> Array:
+    """A kernel's scalar argument. Triton's launcher makes a bf16 by cutting an f32 short."""
+    if element == "bf16":
+        return (as_bits(np.array([value], np.float32)) >> 16).astype(np.int16)
+    return encode(np.array([value]), element)
+
+
 def _toward_zero(nearest: Array, x: Array, element: str) -> Array:
     """Step back one code wherever rounding to nearest has moved away from zero."""
     grew = np.abs(decode(nearest, element)) > np.abs(x)

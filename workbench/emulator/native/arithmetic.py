@@ -1,4 +1,4 @@
-"""Two operations that NumPy lacks, or is slow at."""
+"""Operations that NumPy lacks, or is slow at."""
 
 from typing import Any
 
@@ -23,6 +23,15 @@ def magnitude(values: Array) -> float:
     for index in range(len(values)):
         low, high = min(low, values[index]), max(high, values[index])
     return max(-float(low), float(high))
+
+
+@compiled
+def without_subnormals(values: Array, least: Any) -> Array:
+    out = np.empty_like(values)
+    for index in range(len(values)):
+        x = values[index]
+        out[index] = np.copysign(least - least, x) if abs(x) < least else x
+    return out
 
 
 @compiled

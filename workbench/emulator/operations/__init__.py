@@ -8,6 +8,8 @@ from workbench.emulator.operations import (  # noqa: F401 (each defines its oper
     arithmetic,
     casts,
     dot,
+    float_casts,
+    integer_casts,
     libdevice,
     program,
     reductions,

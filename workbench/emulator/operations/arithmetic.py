@@ -20,6 +20,7 @@ from workbench.emulator.ir.values import (
 )
 from workbench.emulator.native.arithmetic import fused_multiply_add
 from workbench.emulator.operations.registry import Flops, Run, operation
+from workbench.emulator.operations.subnormals import flushing
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
@@ -69,8 +70,8 @@ def each_element(count: int) -> Flops:
 
 def _float(name: str, function: Function, flops: int = 1, *, commutes: bool = False) -> None:
     @operation(name, flops=each_element(flops), ufunc=function if commutes else None)
-    def build(op: Operation, _kernel: Specialization) -> Run:
-        return on_floats(function, op.result_types[0].element)
+    def build(op: Operation, kernel: Specialization) -> Run:
+        return on_floats(flushing(function, op, kernel), op.result_types[0].element)
 
 
 def _signed(name: str, function: Function, *, commutes: bool = False, **facts: Any) -> None:
@@ -119,7 +120,6 @@ _float("arith.addf", np.add, commutes=True)
 _float("arith.subf", np.subtract)
 _float("arith.mulf", np.multiply, commutes=True)
 _float("arith.divf", np.divide)
-_float("arith.remf", np.fmod)
 _float("arith.negf", np.negative, flops=0)  # A GPU folds it into the instruction that follows.
 _float("arith.maximumf", np.maximum, commutes=True)
 _float("arith.minimumf", np.minimum, commutes=True)
@@ -131,7 +131,6 @@ _float("math.erf", erf)
 _float("math.exp", np.exp)
 _float("math.exp2", np.exp2)
 _float("math.floor", np.floor)
-_float("math.fma", fma, flops=2)
 _float("math.log", np.log)
 _float("math.log2", np.log2)
 _float("math.rsqrt", lambda x: 1 / np.sqrt(x))
@@ -184,10 +183,51 @@ def _magnitude(op: Operation, _kernel: Specialization) -> Run:
     return lambda x: x & narrow.magnitude_mask
 
 
+@operation("math.fma", flops=each_element(2))
+def _fused(op: Operation, kernel: Specialization) -> Run:
+    element = op.result_types[0].element
+    is_through_f32 = element == "bf16" and not kernel.target.is_nvidia  # AMD has no bf16 FMA.
+    if element in NARROW and not is_through_f32:
+        return on_floats(_fma_to_odd, element)
+    return on_floats(flushing(fma, op, kernel), element)
+
+
+def _fma_to_odd(x: Array, y: Array, z: Array) -> Any:
+    """For narrow floats, whose product is exact in f64. An inexact sum gets an odd last bit, so
+    that a second rounding takes it for no tie."""
+    product = x.astype(np.float64) * y
+    total = product + z
+    lost = (product - (total - (total - product))) + (z - (total - product))
+    is_even = (np.abs(lost) > 0) & (as_bits(total) & 1 == 0)
+    return np.where(is_even, np.nextafter(total, lost * np.inf), total)
+
+
+@operation("arith.remf", flops=each_element(1))
+def _remainder(op: Operation, kernel: Specialization) -> Run:
+    """NVIDIA's is not exact: where the quotient rounds up to an integer, it has the wrong sign."""
+
+    def by_division(x: Array, y: Array) -> Any:
+        return np.where(np.isinf(y), x, fma(-np.trunc(x / y), y, x))
+
+    function = by_division if kernel.target.is_nvidia else np.fmod
+    return on_floats(function, op.result_types[0].element)
+
+
 @operation("tt.clampf", flops=each_element(2))
-def _clamp(op: Operation, _kernel: Specialization) -> Run:
-    lower, upper = (np.minimum, np.maximum) if op.integer("propagateNan") else (np.fmin, np.fmax)
-    return on_floats(lambda x, low, high: lower(upper(x, low), high), op.result_types[0].element)
+def _clamp(op: Operation, kernel: Specialization) -> Run:
+    """A NaN that does not propagate gives the lower bound. But from sm_90 on, Triton may clamp to
+    ±limit with one `min.xorsign.abs`. That keeps a NaN's sign, and the card's NaNs are positive."""
+    element = op.result_types[0].element
+    if op.integer("propagateNan"):
+        return on_floats(lambda x, low, high: np.minimum(np.maximum(x, low), high), element)
+    by_magnitude = f"xorsign.abs.{element}" in kernel.compiled.asm.get("ptx", "")
+
+    def clamp(x: Array, low: Array, high: Array) -> Any:
+        if by_magnitude and (low == -high).all():
+            return np.fmax(np.fmin(x, high), low)
+        return np.fmin(np.fmax(x, low), high)
+
+    return on_floats(clamp, element)
 
 
 @operation("arith.cmpi")

@@ -1,6 +1,8 @@
 """Matrix products: as the target's tensor cores compute them, or else in IEEE arithmetic."""
 
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -9,7 +11,15 @@ from workbench.emulator.ir.floats import decode, encode, is_float, values_of
 from workbench.emulator.ir.values import NARROW, Array, as_unsigned, whole_tile
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations import tensor_cores
+from workbench.emulator.operations.float_casts import routine_for
+from workbench.emulator.operations.matrix_instructions import (
+    Instruction,
+    instruction_of,
+    is_tf32,
+    scaled_formats,
+)
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.emulator.operations.subnormals import flushed
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean, worst
 from workbench.emulator.operations.tensor_cores import Factor
 from workbench.formats.elements import E2M1
@@ -17,58 +27,24 @@ from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
-_SCALED_ELEMENTS = {0: "f8E4M3FN", 1: "f8E5M2", 4: "e2m1", 5: "bf16", 6: "f16"}
+__all__ = ["is_tf32", "scaled_formats"]
+
 _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
-_TF32, _IEEE = "0", "2"
 _TF32_WARNING = (
     "this f32 tl.dot runs in TF32, which keeps 10 of its inputs' 23 fraction bits; for f32, pass "
     'input_precision="ieee"'
 )
 _FP8_INSTRUCTION_DEPTH = 32
 
-
-def is_tf32(op: Operation) -> bool:
-    return op.attributes.get("inputPrecision") == _TF32 and op.operand_types[0].element == "f32"
-
-
-def unit_of(op: Operation, target: Target, warps: int) -> str:
-    """The arithmetic unit that Triton gives a product to."""
-    element = op.operand_types[0].element
-    if op.name == "tt.dot_scaled":
-        formats = set(scaled_formats(op))
-        rows = op.result_types[0].shape[-2]
-        is_mixed = "e2m1" in formats and len(formats) > 1
-        is_native = target.has_native_fp4 and rows >= target.scaled_dot_rows
-        is_native &= not formats & {"bf16", "f16"} and (target.mixes_fp4 or not is_mixed)
-        return "f16" if not is_native else "fp4" if formats == {"e2m1"} else "fp8"
-    if element.startswith("f8"):
-        return "fp8" if _has_fp8_instruction(op, target, warps) else "f16"
-    if element == "f32":  # The precisions that split an f32 use the narrow units, several times.
-        precision = op.attributes.get("inputPrecision", _IEEE)
-        return "f32" if precision == _IEEE else "tf32" if precision in (_TF32, "1") else "f16"
-    return {"f64": "f64", "i8": "int8"}.get(element, "f16")
+_units: WeakKeyDictionary[Operation, str] = WeakKeyDictionary()
+"""The unit of each product that has been built, for its flops."""
 
 
-def _has_fp8_instruction(op: Operation, target: Target, warps: int) -> bool:
-    """Hopper and Blackwell have one only for the tiles that four warps take together."""
-    if not target.has_warpgroup_mma:
-        return "fp8" in target.tflops
-    shape = op.result_types[0].shape
-    fits = len(shape) == 2 and shape[0] % 64 == 0 and shape[1] % 8 == 0 and warps % 4 == 0
-    is_exact = op.integer("maxNumImpreciseAcc") < 32 and op.result_types[0].element == "f32"
-    return fits and not (_promotes(target) and is_exact)
-
-
-def _promotes(target: Target) -> bool:
-    """Whether Triton heeds `max_num_imprecise_acc`: only for Hopper's short fp8 accumulator."""
-    return target.has_warpgroup_mma and target.adders["fp8"].result_bits < 23
-
-
-def _flops(op: Operation, target: Target, warps: int) -> dict[str, int]:
+def _flops(op: Operation, _target: Target, _warps: int) -> dict[str, int]:
     rows = op.result_types[0].shape[-2]
     depth = op.operand_types[0].shape[-1] * op.operand_types[0].shape[-2] // rows
     depth *= 2 if op.attributes.get("a_elem_type") == "4" else 1  # A byte holds two E2M1.
-    return {unit_of(op, target, warps): 2 * op.result_types[0].size * depth}
+    return {_units[op]: 2 * op.result_types[0].size * depth}
 
 
 def _taint(op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
@@ -87,11 +63,13 @@ def _taint(op: Operation, _function: Function, values: Values, taints: Taints) -
 
 
 @operation("tt.dot", effect=True, taint=_taint, flops=_flops)
-def _dot(op: Operation, _kernel: Specialization) -> Run:
+def _dot(op: Operation, kernel: Specialization) -> Run:
     left, right, total = op.operand_types
-    in_tf32 = is_tf32(op)
     if not is_float(left.element) and left.element != "i8":
         raise UnsupportedError(f"tl.dot on {left.element}")
+    instruction, elements = instruction_of(op, kernel), [x.element for x in op.operand_types]
+    _units[op] = instruction.unit
+    in_tf32 = is_tf32(op) and instruction.unit == "tf32"
 
     def floats(batch: Batch, a: Array, b: Array, c: Array) -> Array:
         a = whole_tile(decode(a, left.element), left.shape)
@@ -99,8 +77,8 @@ def _dot(op: Operation, _kernel: Specialization) -> Run:
         c, launch = decode(c, total.element), batch.launch
         if in_tf32:
             launch.report("tf32", op.location, None, _TF32_WARNING, len(batch.programs))
-        if (target := _modelled(batch)) and (in_tf32 or left.element in NARROW):
-            return encode(_on_tensor_cores(op, target, launch.warps, a, b, c), total.element)
+        if launch.models_adders and (in_tf32 or left.element in NARROW):
+            return encode(_product(instruction, kernel.target, elements, a, b, c), total.element)
         return encode(_plus(a @ b, c), total.element)
 
     def integers(_batch: Batch, a: Array, b: Array, c: Array) -> Array:
@@ -111,25 +89,25 @@ def _dot(op: Operation, _kernel: Specialization) -> Run:
     return floats if is_float(left.element) else integers
 
 
-def _modelled(batch: Batch) -> Target | None:
-    target = batch.launch.target
-    return target if target.adders and batch.launch.models_adders else None
-
-
-def _on_tensor_cores(
-    op: Operation, target: Target, warps: int, a: Array, b: Array, c: Array
+def _product(
+    instruction: Instruction, target: Target, elements: Sequence[str], a: Array, b: Array, c: Array
 ) -> Array:
-    left, right, total = (kind.element for kind in op.operand_types)
-    unit, in_f16 = unit_of(op, target, warps), total == "f16"
-    if unit == "tf32":
+    """a @ b + c, as the instruction computes it. `elements` are the types of the three."""
+    left, right = (instruction.widened_to or element for element in elements[:2])
+    if instruction.unit == "tf32":  # AMD calls it xf32.
         kept = np.int32(-1 << 23 - TF32_FRACTION_BITS)
         a, b = ((x.view(np.int32) & kept).view(np.float32) for x in (a, b))
-    elif unit == "f16" and left.startswith("f8"):
-        left = right = "f16"
-    adder = target.adders[unit]
-    depth, promoted_after = a.shape[-1], op.integer("maxNumImpreciseAcc")
-    if not _promotes(target) or unit != "fp8" or in_f16 or promoted_after > depth:
-        return tensor_cores.product(Factor.of(a, left), Factor.of(b, right), c, adder, in_f16)
+    if instruction.unit == "f16" and target.flushes_in_matrix_units:
+        least = 2.0 ** NARROW[left].min_exponent
+        return flushed(_plus(flushed(a, least) @ flushed(b, least), flushed(c)))
+    if (adder := target.adders.get(instruction.unit)) is None:
+        return _plus(a @ b, c)
+
+    depth, promoted_after = a.shape[-1], instruction.promoted_after
+    if not 0 < promoted_after <= depth:
+        order = instruction.order(depth, left)
+        factors = Factor.of(a[..., order], left), Factor.of(b[..., order, :], right)
+        return tensor_cores.product(*factors, c, adder, in_f16=elements[2] == "f16")
     # Triton starts the short accumulator afresh, and adds it to a true f32 one.
     length = promoted_after + -promoted_after % _FP8_INSTRUCTION_DEPTH
     for start in range(0, depth, length):
@@ -143,33 +121,49 @@ def _plus(product: Array, c: Array) -> Array:
     return np.add(product, c, out=product if len(c) <= len(product) else None)
 
 
-def scaled_formats(op: Operation) -> list[str]:
-    return [_SCALED_ELEMENTS.get(op.integer(f"{side}_elem_type"), "six-bit") for side in "ab"]
-
-
 @operation("tt.dot_scaled", effect=True, taint=_taint, flops=_flops)
-def _dot_scaled(op: Operation, _kernel: Specialization) -> Run:
+def _dot_scaled(op: Operation, kernel: Specialization) -> Run:
     if "six-bit" in (formats := scaled_formats(op)):
         raise UnsupportedError("tl.dot_scaled on six-bit floats")
     along_k = [op.attributes.get(f"{side}_k_pack") != "false" for side in ("lhs", "rhs")]
     has_scale, types = op.integers("operandSegmentSizes")[3:], op.operand_types
+    instruction, target = instruction_of(op, kernel), kernel.target
+    _units[op] = instruction.unit
 
     def run(batch: Batch, *operands: Array) -> Array:
         tiles = [whole_tile(x, kind.shape) for x, kind in zip(operands, types, strict=True)]
+        wide = instruction.widened_to if batch.launch.models_adders else None
         given, sides = zip(tiles[3:], types[3:], strict=True), []
         for side, codes in enumerate((tiles[0], tiles[1].mT)):  # Both are now [rows, K].
-            values = _elements(codes, formats[side], -1 if along_k[side] else -2)
+            element = formats[side]
+            if wide and element != "e2m1":
+                codes, element = routine_for(target, element, wide)(codes, element, wide), wide
+            values = _elements(codes, element, -1 if along_k[side] else -2)
             ones = np.ones((1,) * values.ndim)
             sides.append((values, _scales(values, *next(given)) if has_scale[side] else ones))
         c = decode(tiles[2], types[2].element)
-        if target := _modelled(batch):
-            unit = unit_of(op, target, batch.launch.warps)
-            total = tensor_cores.scaled_product(sides, formats, c, target.adders, unit)
+        if wide:
+            a, b = (_scaled_in(wide, *side, target, op.flag("fastMath")) for side in sides)
+            total = _product(instruction, target, [*formats, types[2].element], a, b.mT, c)
+        elif batch.launch.models_adders and instruction.unit in target.adders:
+            total = tensor_cores.scaled_product(sides, formats, c, target.adders[instruction.unit])
         else:
             total = np.multiply(*sides[0]) @ np.multiply(*sides[1]).mT + c
         return encode(total, types[2].element)
 
     return run
+
+
+def _scaled_in(wide: str, values: Array, scales: Array, target: Target, fast_math: bool) -> Array:
+    """Without a scaled product, Triton scales the elements in 16 bits.
+
+    It shifts the scale's byte into a float's exponent, where 0 means zero and 255 inf, and makes
+    255 NaN again unless `fast_math`. In f16 the scale itself may then overflow, or vanish.
+    """
+    if not target.has_scaled_casts:
+        shifted = flushed(np.nan_to_num(scales, nan=np.inf) if fast_math else scales)
+        scales = decode(encode(shifted.astype(np.float32), wide), wide)
+    return decode(encode((values * scales).astype(np.float32), wide), wide)
 
 
 def _elements(codes: Array, element: str, packed_axis: int) -> Array:

@@ -1,7 +1,7 @@
 """NVIDIA's libdevice and AMD's twin of it.
 
 A function of floats is computed in f64 and rounded once, so it is closer than a GPU's, whose fast
-forms in particular are approximate.
+forms in particular are approximate. It flushes subnormals where the GPU's does.
 """
 
 import operator
@@ -17,8 +17,9 @@ from workbench.emulator.ir import Operation
 from workbench.emulator.ir.floats import decode, encode, is_float
 from workbench.emulator.ir.values import DTYPES, Array, as_bits, as_unsigned
 from workbench.emulator.operations.arithmetic import each_element, fma, multiply_high
-from workbench.emulator.operations.casts import saturated
+from workbench.emulator.operations.integer_casts import CONVERSIONS
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.emulator.operations.subnormals import flushing
 from workbench.triton_support.specialization import Specialization
 
 Function = Callable[..., Any]
@@ -150,22 +151,23 @@ _TO_INTEGER = {"n": np.rint, "z": np.trunc, "u": np.ceil, "d": np.floor}
 
 
 @operation("tt.extern_elementwise", flops=each_element(1))
-def _extern(op: Operation, _kernel: Specialization) -> Run:
+def _extern(op: Operation, kernel: Specialization) -> Run:
     symbol, element = op.attributes["symbol"], op.result_types[0].element
     known = re.fullmatch(r"__(?:nv|ocml|ockl|triton_hip)_(?:fast_)?(\w+?)(?:_[fu]\d\d)?", symbol)
     if not known or (function := _find(known[1], DTYPES[element])) is None:
         raise UnsupportedError(f"the external function {symbol}")
     elements = [kind.element for kind in op.operand_types]
+    to_integer = CONVERSIONS[kernel.target.backend]
 
     def run(*operands: Array) -> Array:
         result = function(*map(decode, operands, elements))
         if is_float(element):
             return encode(result, element)
         if result.dtype.kind == "f":
-            return saturated(result, DTYPES[element])
+            return to_integer(result, elements[0], DTYPES[element])
         return result.astype(DTYPES[element])  # type: ignore[no-any-return]
 
-    return run
+    return flushing(run, op, kernel)
 
 
 def _find(name: str, dtype: np.dtype[Any]) -> Function | None:
@@ -193,7 +195,7 @@ def _conversion(*name: str, dtype: np.dtype[Any]) -> Function:
     from_unsigned, to_unsigned, _, mode = name
     if dtype.kind == "i":
         through = np.dtype(f"{to_unsigned or 'i'}{dtype.itemsize}")
-        return lambda x: saturated(_TO_INTEGER[mode](x), through)
+        return lambda x: CONVERSIONS["cuda"](_TO_INTEGER[mode](x), f"f{8 * x.itemsize}", through)
     convert = _directed(lambda x: x.astype(dtype), operator.sub, mode)
     return lambda x: convert(as_unsigned(x) if from_unsigned else x)
 

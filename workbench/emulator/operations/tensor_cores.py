@@ -1,13 +1,12 @@
 """Hand tiles to the compiled model of NVIDIA's tensor cores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from workbench.emulator.ir.floats import decode, encode
 from workbench.emulator.ir.values import NARROW, Array
 from workbench.emulator.native import tensor_core
 from workbench.formats.elements import E2M1
@@ -58,26 +57,16 @@ def product(a: Factor, b: Factor, c: Array, adder: Adder, in_f16: bool = False) 
 
 
 def scaled_product(
-    sides: Sequence[tuple[Array, Array]],
-    formats: Sequence[str],
-    c: Array,
-    adders: Mapping[str, Adder],
-    unit: str,
+    sides: Sequence[tuple[Array, Array]], formats: Sequence[str], c: Array, adder: Adder
 ) -> Array:
     """Each side is its elements and their scales, as [programs, rows, K]."""
-    if unit == "fp4":
-        return _product_of_runs(sides, c, adders[unit])
-    factors = []
-    for (values, scales), element in zip(sides, formats, strict=True):
-        if unit == "f16":  # Without an instruction, Triton scales the elements in 16 bits.
-            wide = "f16" if "f16" in formats else "bf16"
-            scaled = encode((values * scales).astype(np.float32), wide)
-            factors.append(Factor.of(decode(scaled, wide), wide))
-        else:
-            exponents = Factor.of(values, element).exponents + _scale_exponents(scales)
-            factors.append(Factor(values * scales, exponents))
-    adder = adders[unit]
-    return product(factors[0], Factor(*(x.mT for x in factors[1])), c, adder)
+    if adder.exact_run > 1:
+        return _product_of_runs(sides, c, adder)
+    a, b = (
+        Factor(values * scales, Factor.of(values, element).exponents + _scale_exponents(scales))
+        for (values, scales), element in zip(sides, formats, strict=True)
+    )
+    return product(a, Factor(*(x.mT for x in b)), c, adder)
 
 
 def _scale_exponents(scales: Array) -> Array:
