@@ -1,7 +1,7 @@
-"""The GPU of `wb.inspect`, which learns what a launcher launches and changes none of its tensors.
+"""The GPU of `wb.inspect` lists what a launcher launches, and changes none of its tensors.
 
-Launches stay pending, and are run only once the launcher touches what they write: only then can
-what it launches next depend on them.
+A launch stays pending until the launcher touches a tensor that it writes. Only then can the later
+launches depend on it, so only then is it run.
 """
 
 import weakref
@@ -20,7 +20,7 @@ from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.options import Options
-from workbench.tensors import storage_of, tensor_behind, tensors_in
+from workbench.tensors import storage_of, tensor_behind, tensors_in, written_by
 from workbench.triton_support.launch import Launch, Tuning
 from workbench.triton_support.targets import CompileError, Target
 
@@ -43,31 +43,42 @@ _TAKE_SIZES = _names(
     "__getitem__ view reshape expand repeat narrow split empty zeros ones full arange rand randn "
     "new_empty new_zeros new_ones new_full"
 )
-_IN_PLACE = {f"__i{name}__" for name in _names("add sub mul truediv floordiv mod pow and or xor")}
-_IN_PLACE.add("__setitem__")
 
 
 def trace_launches(
     call: Callable[[], object], given: Iterable[object], target: Target
 ) -> list[Launch]:
-    """Return the launches of `call()`, compiled. `given` are its arguments."""
-    gpu = _Tracing(target, any(tensor.is_meta for tensor in tensors_in(given)))
-    try:
-        with gpu:
-            call()
-    finally:
-        gpu.restore()
-    return gpu.launches
+    """Return the compiled launches of `call()`, whose arguments are `given`.
+
+    "cuda" means CPU memory, unless the call uses a tensor that is on a real GPU.
+    """
+    tensors = tensors_in(given)
+    is_meta = any(tensor.is_meta for tensor in tensors)
+    if not any(map(_is_on_a_real_gpu, tensors)):
+        with suppress(_RealGpuTensor):
+            return _Tracing(target, is_meta, places_tensors=True).trace(call)
+    return _Tracing(target, is_meta, places_tensors=False).trace(call)
+
+
+class _RealGpuTensor(BaseException):
+    """The launcher has a real GPU's tensor, from a module or a closure, so it must start again.
+
+    It is no `Exception`, so that the launcher does not catch it.
+    """
+
+
+def _is_on_a_real_gpu(tensor: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return tensor.is_cuda
 
 
 class _Tracing(Apart):
     traces = True
 
-    def __init__(self, target: Target, is_meta: bool) -> None:
+    def __init__(self, target: Target, is_meta: bool, *, places_tensors: bool) -> None:
         super().__init__(Options(target, poisons=False))
-        has_gpu = torch._C._has_cuda and torch._C._cuda_getDeviceCount() > 0
         self._cuda = FakeCuda(
-            target, adopts=True, places_tensors=not has_gpu, watcher=self, is_meta=is_meta
+            target, adopts=True, places_tensors=places_tensors, watcher=self, is_meta=is_meta
         )
         self.launches: list[Launch] = []
         self._pending: list[Launch] = []
@@ -75,7 +86,16 @@ class _Tracing(Apart):
         self._originals: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._unwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, str]
-        self._unwritten = weakref.WeakKeyDictionary()  # With the reason why no kernel wrote it.
+        self._unwritten = weakref.WeakKeyDictionary()
+        """For each storage whose values are not known, this says why its kernel was not run."""
+
+    def trace(self, call: Callable[[], object]) -> list[Launch]:
+        try:
+            with self:
+                call()
+        finally:
+            self._restore()
+        return self.launches
 
     def new_cuda(self, poisoning: Poisoning | None) -> FakeCuda:
         return self._cuda
@@ -100,12 +120,14 @@ class _Tracing(Apart):
         self._pending.append(launch)
 
     def before(self, function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
+        if self._cuda.places_tensors and any(map(_is_on_a_real_gpu, inputs)):
+            raise _RealGpuTensor
         name = getattr(function, "__name__", "")
         for tensor in inputs:
             self._keep_gradient(tensor)
         is_view = name in _VIEWS_IF_CONTIGUOUS and inputs[0].is_contiguous()
         used = inputs[1:] if name in _READ_NO_VALUES or is_view else inputs  # The rest are sizes.
-        written, storages = _written(function, inputs, kwargs), _storages(used)
+        written, storages = written_by(function, inputs, kwargs), _storages(used)
         if any(_depends(storages, _storages(written), launch) for launch in self._pending):
             self.flush()
         if self._unwritten and (reason := self._why_unwritten(_storages(_steering(name, inputs)))):
@@ -113,7 +135,7 @@ class _Tracing(Apart):
                 f"The launcher reads, with {name}, a tensor that a kernel may have written, so "
                 f"what it launches next is not known: {reason}"
             )
-        for storage in storages:  # Not only `written`: a norm updates its statistics unannounced.
+        for storage in storages:  # Save them all, since a batch norm writes without saying so.
             self._keep(storage)
         self._spread(inputs, written)
 
@@ -133,13 +155,12 @@ class _Tracing(Apart):
             if reason is not None:
                 self._unwritten.update(dict.fromkeys(_storages(_outputs(launch)), reason))
 
-    def restore(self) -> None:
+    def _restore(self) -> None:
+        """Put the caller's tensors and gradients back. Unchanged memory may be read-only."""
         with torch._C.DisableTorchFunction():
             for storage, original in self._originals.items():
                 now, before = _bytes(storage), _bytes(original)
-                if now.shape == before.shape and not torch.equal(
-                    now, before
-                ):  # It may be read-only.
+                if now.shape == before.shape and not torch.equal(now, before):
                     now.copy_(before)
             for tensor, gradient in self._gradients.values():
                 tensor.grad = gradient
@@ -170,28 +191,15 @@ class _Tracing(Apart):
 def _depends(
     used: set[torch.UntypedStorage], written: set[torch.UntypedStorage], launch: Launch
 ) -> bool:
-    """Whether a torch function must come after `launch`."""
+    """Return True if `launch` must run before a torch function that touches these storages."""
     if not launch.kernel.is_gluon and read(launch.kernel, "ttir").named("tt.int_to_ptr"):
-        return True  # It may reach any tensor.
+        return True  # It makes pointers from integers, so it may touch any tensor.
     reached = _storages(_tensors(launch))
     return bool(written & reached or (used & reached and used & _storages(_outputs(launch))))
 
 
-def _written(
-    function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]
-) -> list[torch.Tensor]:
-    name = getattr(function, "__name__", "").partition(".")[0]
-    if (
-        name in _IN_PLACE
-        or (name.endswith("_") and not name.endswith("__"))
-        or kwargs.get("inplace")
-    ):
-        return inputs if name.startswith(("_foreach", "_fused")) else inputs[:1]
-    return tensors_in([kwargs.get("out")])
-
-
 def _steering(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors whose values reach the host, as a number or as a size."""
+    """Return the inputs whose values reach the host, as a number or as a size."""
     by_mask = name == "__getitem__" and any(x.dtype == torch.bool for x in inputs[1:])
     if by_mask or name in _STEER_THE_HOST or (name == "where" and len(inputs) == 1):
         return inputs

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.emulator import EmulationError
+from workbench.emulator import EmulationError, tracing
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -130,3 +130,48 @@ def test_beside_meta_tensors_a_real_one_is_the_hosts():
         work[(int(lengths + torch.ones(1, device=lengths.device)),)](x)
 
     assert len(wb.inspect(function, torch.empty(4, device="meta"), torch.tensor([2]))) == 1
+
+
+def work_on_a_copy(x):
+    assert x.is_cuda
+    work[(16,)](torch.zeros(16, device="cuda") + x)
+
+
+@pytest.mark.parametrize("machine", ["mocked", pytest.param("real", marks=pytest.mark.needs_gpu)])
+def test_a_machine_with_a_gpu_adopts_cpu_meta_and_emulated_tensors_too(machine, monkeypatch):
+    if machine == "mocked":
+        monkeypatch.setattr(torch._C, "_has_cuda", True)
+        monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 1, raising=False)
+    with wb.emulate():
+        emulated = torch.ones(16, device="cuda")
+    for x in (torch.ones(16), torch.ones(16, device="meta"), emulated):
+        assert len(wb.inspect(work_on_a_copy, x)) == 1
+
+
+def test_a_real_gpus_tensor_turns_the_placing_off_however_it_comes(monkeypatch):
+    real, counter, seen = torch.ones(16), torch.zeros(()), []
+    monkeypatch.setattr(tracing, "_is_on_a_real_gpu", lambda tensor: tensor is real)
+
+    def launch(x):
+        seen.append((counter.is_cuda, counter.add_(1).item()))
+        work[(16,)](x + 1)
+
+    assert len(wb.inspect(launch, real)) == len(wb.inspect(lambda: launch(real))) == 1
+    assert seen == [(False, 1), (True, 1), (False, 1)]
+
+
+@pytest.mark.needs_gpu
+def test_a_real_gpus_tensor_may_be_an_argument_or_come_from_a_closure():
+    x = torch.ones(16, device="cuda")
+    assert len(wb.inspect(work_on_a_copy, x)) == len(wb.inspect(lambda: work_on_a_copy(x))) == 1
+
+
+def test_the_callers_tensors_are_cpu_tensors_afterwards():
+    class Identity(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: work[(16,)](gradient) and gradient)
+
+    x, gradient = torch.ones(16, requires_grad=True), torch.ones(16)
+    assert len(wb.inspect(lambda: Identity.apply(x).backward(gradient))) == 1
+    with wb.emulate():
+        assert (x.is_cuda, gradient.is_cuda) == (False, False)
