@@ -13,7 +13,7 @@ from workbench.machine.files import write_atomically
 from workbench.machine.fingerprint import Machine, this_machine
 from workbench.machine.roofs import Ceilings
 
-_EDITION = 2  # Files of the first may be from a busy machine, and lack some units.
+_EDITION = 3  # Raise this when a probe changes, so that older files are measured again.
 _known: dict[Path, Ceilings] = {}
 
 

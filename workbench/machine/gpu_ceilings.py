@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 def measure_gpu_ceilings(device: torch.device) -> Ceilings:
-    """L2 and DRAM bandwidth; f32 and f64 multiply-adds; the matrix units that it has."""
+    """Measure the bandwidth of L2 and DRAM, and the rate of each arithmetic unit that it has."""
     properties = torch.cuda.get_device_properties(device)
     free_bytes, _ = torch.cuda.mem_get_info(device)
     sizes = Sizes(
@@ -80,16 +80,12 @@ def run_probes(
         x = noise(sizes.programs * probes.TILE, dtype)
         return rate(lambda: probes.multiply_add(x, sizes.steps))
 
-    def matrix(dtype: torch.dtype) -> float:
-        side = sizes.matrix_side
+    def matrix(dtype: torch.dtype, side: int = sizes.matrix_side, precision: str = "ieee") -> float:
         a, b, out = (noise(side * side, dtype).view(side, side) for _ in range(3))
-        return rate(lambda: 2 * side * torch.matmul(a, b.T, out=out).numel())
-
-    def tf32() -> float:
         backend = torch.backends.cuda.matmul
-        before, backend.fp32_precision = backend.fp32_precision, "tf32"
+        before, backend.fp32_precision = backend.fp32_precision, precision
         try:
-            return matrix(torch.float32)
+            return rate(lambda: 2 * side * torch.matmul(a, b.T, out=out).numel())
         finally:
             backend.fp32_precision = before
 
@@ -101,12 +97,17 @@ def run_probes(
     one = torch.ones((), dtype=torch.float32, device=device)
     scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
     optional: list[tuple[str, Callable[[], float]]] = [
-        ("tf32", tf32),
+        ("tf32", partial(matrix, torch.float32, precision="tf32")),
         ("int8", partial(narrow, torch._int_mm, torch.int8)),
         ("fp8", partial(narrow, scaled, torch.float8_e4m3fn)),
         ("fp8", partial(narrow, scaled, torch.float8_e4m3fnuz)),  # An MI300X's.
     ]
-    gflops = {unit: multiply_add(dtype) for unit, dtype in _FLOATS.items()}
+    # An H100's tensor cores do f64 at twice the rate of its multiply-adds. The matrices are
+    # smaller here, since a consumer card would take a minute.
+    gflops = {
+        unit: max(multiply_add(dtype), matrix(dtype, sizes.matrix_side // 2))
+        for unit, dtype in _FLOATS.items()
+    }
     gflops |= {unit: matrix(dtype) for unit, dtype in _MATRIX_UNITS.items()}
     for unit, probe in optional:
         with suppress(RuntimeError, ValueError):  # The device has no such unit.

@@ -27,18 +27,18 @@ def test_the_compiler_keeps_that_work():
     assert assembly.count("fma.rn.f32") >= 16 * probes.TILE // 128
 
 
-def test_each_ceiling_is_its_best_probe():
+@pytest.mark.parametrize(("side", "product_wins"), [(16, False), (128, True)])
+def test_each_ceiling_is_its_best_probe(side, product_wins):
     sizes = gpu_ceilings.Sizes(
-        l2_bytes=2**16, dram_bytes=2**17, programs=2, steps=1, matrix_side=16
+        l2_bytes=2**16, dram_bytes=2**17, programs=2, steps=1, matrix_side=side
     )
     with interpret_cpu_launches():
         ceilings = gpu_ceilings.run_probes(torch.device("cpu"), sizes, lambda work: work(), "toy")
     assert ceilings.gb_per_s == {"L2": 2 * 4 * probes.TILE, "DRAM": 2**17}
-    multiply_adds = 2 * 16 * 2 * probes.TILE
+    multiply_adds, product = 2 * 16 * 2 * probes.TILE, 2 * (side // 2) ** 3
     assert ceilings.gflops == {
-        "f32": multiply_adds,
-        "f64": multiply_adds,
-        **dict.fromkeys(("f16", "bf16", "tf32", "int8", "fp8"), 2 * 16**3),
+        **dict.fromkeys(("f32", "f64"), product if product_wins else multiply_adds),
+        **dict.fromkeys(("f16", "bf16", "tf32", "int8", "fp8"), 2 * side**3),
     }
 
 
@@ -47,3 +47,12 @@ def test_a_real_gpu_has_plausible_ceilings():
     ceilings = gpu_ceilings.measure_gpu_ceilings(torch.device("cuda"))
     assert 50 < ceilings.gb_per_s["DRAM"] < ceilings.gb_per_s["L2"] < 100_000
     assert ceilings.gflops["f32"] < ceilings.gflops["f16"]
+
+
+@pytest.mark.needs_gpu
+def test_a_float64_product_stays_under_its_ceiling():
+    from triton.testing import do_bench
+
+    ceilings = gpu_ceilings.measure_gpu_ceilings(torch.device("cuda"))
+    a = torch.rand(2048, 2048, dtype=torch.float64, device="cuda")
+    assert 2 * 2048**3 / do_bench(lambda: a @ a) / 1e6 < 1.25 * ceilings.gflops["f64"]
