@@ -2,11 +2,12 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, islice
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -14,6 +15,7 @@ from workbench import poison
 from workbench.experiment import operands
 from workbench.experiment.operands import Arguments, arrays, as_tensor, leaves
 from workbench.experiment.timing.rounds import SAMPLE_SECONDS, Guard, collector_paused
+from workbench.patches import replace
 
 GRAPH, EVENTS, WALL_CLOCK = "graph", "events", "wall clock"
 
@@ -56,6 +58,7 @@ class CudaTimer:
         self._function, self._argument_sets, self._device = function, argument_sets, device
         self._fresh, self._is_right = fresh, is_right
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._output_blocks = 1
         self.method = EVENTS
         self.calls = len(argument_sets)
         self.host_seconds = math.nan
@@ -65,6 +68,9 @@ class CudaTimer:
     def survey(self) -> None:
         """Size the batch, and hold the events against a wall clock."""
         with torch.cuda.device(self._device):
+            output_bytes = operands.count_bytes(self._function(*self._argument_sets[0]))
+            enough, _ = copies_to_rotate(self._device, output_bytes)
+            self._output_blocks = min(enough, len(self._argument_sets))
             self._time(self._launch)
             copies, seconds = len(self._argument_sets), max(self._time(self._launch).wall, 1e-6)
             self.calls = copies * math.ceil(SAMPLE_SECONDS / seconds / copies)
@@ -98,8 +104,10 @@ class CudaTimer:
             return self._time(run, lead_in=True).events
 
     def _launch(self) -> None:
+        # A freed output's block would go to the next call, whose writes would then stay in L2.
+        held: deque[object] = deque(maxlen=self._output_blocks - 1)
         for arguments in islice(cycle(self._argument_sets), self.calls):
-            self._function(*arguments)
+            held.append(self._function(*arguments))
 
     def _synchronizes(self) -> bool:
         """Return True if a call waits for the device, which would make a capture fail."""
@@ -140,13 +148,17 @@ class CudaTimer:
     def _captured(self, run: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph | None, object]:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         # torch's own capture stream belongs to the first device that was captured on.
-        stream = torch.cuda.Stream(self._device)
+        stream, pool = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
         with warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph.
             try:
-                with torch.cuda.graph(graph, stream=stream):
+                with torch.cuda.graph(graph, pool=pool, stream=stream), _syncs_refused():
                     return graph, run()
             except RuntimeError:
                 torch.cuda.set_stream(current)
+                # After a broken capture, torch 2.11's allocator still allocates for it.
+                with suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+                    torch._C._cuda_releasePool(stream.device_index, pool)
                 # Only a capture that ends takes torch's random numbers out of capture mode.
                 with (
                     suppress(RuntimeError),
@@ -197,10 +209,17 @@ def agree_on_a_method(timers: Mapping[str, CudaTimer], guard: Guard) -> list[str
 
 @contextmanager
 def _syncs_refused() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    """Make a wait for the device raise before it reaches CUDA, where it would break a capture."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    with ExitStack() as undo:
+        # torch's debug mode sees a wait for a stream, but none for the device or for an event.
+        replace(undo, torch._C, "_cuda_synchronize", refuse)
+        replace(undo, torch._C, "_accelerator_synchronizeDevice", refuse)
+        replace(undo, torch.cuda.Event, "synchronize", refuse)
+        undo.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
+            torch.cuda.set_sync_debug_mode("error")
         yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

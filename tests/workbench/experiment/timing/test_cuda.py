@@ -1,5 +1,6 @@
-"""The CUDA timer on a stand-in that keeps the rules of torch's graphs, streams and generators."""
+"""The CUDA timer on a fake GPU that keeps the rules of torch's graphs, streams and generators."""
 
+import weakref
 from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -20,6 +21,20 @@ class Stream(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
+class Event:
+    def __init__(self, enable_timing=False):
+        self.at = None
+
+    def record(self):
+        self.at = max(self.gpu.busy_until[self.gpu.current_stream()], self.gpu.now)
+
+    def elapsed_time(self, end):
+        return 1e3 * (end.at - self.at)
+
+    def synchronize(self):
+        self.gpu.wait_in_the_driver()
+
+
 class FakeGpu:
     """Each stream is a queue. A capture records the kernels of its own stream, and no others."""
 
@@ -28,6 +43,13 @@ class FakeGpu:
         self.streams = {name: Stream(device=name) for name in ("cuda:0", "cuda:1")}
         self.default_capture_stream = self.capture = None
         self.sync_mode, self.random_is_capturing, self.failed_captures = 0, False, 0
+        self.allocates_for = None
+        self.native = SimpleNamespace(
+            _cuda_synchronize=self.wait_in_the_driver,
+            _cuda_endAllocateToPool=self.end_allocating,
+            _cuda_releasePool=lambda index, pool: None,
+        )
+        self.Event = type("Event", (Event,), {"gpu": self})
 
     def launch(self, seconds, work=lambda: None, stream=None):
         self.now += LAUNCH
@@ -42,21 +64,27 @@ class FakeGpu:
         work()
 
     def synchronize(self):
+        self.native._cuda_synchronize()
+
+    def wait_in_the_driver(self):
+        """Another library may call this, where torch does not see it."""
         if self.capture:
+            self.is_broken = True
             raise RuntimeError("operation not permitted when stream is capturing")
         self.now = max([self.now, *self.busy_until.values()])
 
     def item(self):
         if self.sync_mode == "error":
             raise RuntimeError("called a synchronizing CUDA operation")
-        self.synchronize()
+        self.wait_in_the_driver()
 
-    def Event(self, enable_timing):
-        def record():
-            event.at = max(self.busy_until[self.current_stream()], self.now)
+    def graph_pool_handle(self):
+        return object()
 
-        event = SimpleNamespace(record=record, elapsed_time=lambda end: 1e3 * (end.at - event.at))
-        return event
+    def end_allocating(self, index, pool):
+        if pool is not self.allocates_for:
+            raise RuntimeError("not currently recording to mempool_id")
+        self.allocates_for = None
 
     def CUDAGraph(self):
         @torch.inference_mode()
@@ -68,21 +96,25 @@ class FakeGpu:
         return graph
 
     @contextmanager
-    def graph(self, graph, stream=None):
+    def graph(self, graph, pool=None, stream=None):
+        self.synchronize()
         self.default_capture_stream = self.default_capture_stream or self.Stream(self.present)
         stream = stream or self.default_capture_stream
         before = self.streams[stream.device]
         self.set_stream(stream)
         self.capture, self.random_is_capturing = (stream, graph.kernels), True
+        self.is_broken, self.allocates_for = False, self.allocates_for or pool
         try:
             yield
-        except RuntimeError:  # `capture_end` raises, before the stream and the generator are reset.
-            self.failed_captures += 1
-            raise
         finally:
             self.capture = None
-        self.random_is_capturing = False
-        self.set_stream(before)
+            if self.is_broken:  # `capture_end` raises before it has reset anything.
+                self.failed_captures += 1
+                raise RuntimeError("operation failed due to a previous error during capture")
+            if pool is self.allocates_for:
+                self.allocates_for = None
+            self.random_is_capturing = False
+            self.set_stream(before)
 
     @contextmanager
     def device(self, name):
@@ -90,7 +122,7 @@ class FakeGpu:
         yield
 
     def Stream(self, device):
-        return Stream(device=device)
+        return Stream(device=device, device_index=int(device[-1]))
 
     def current_stream(self):
         return self.streams[self.present]
@@ -111,8 +143,8 @@ class FakeGpu:
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = FakeGpu()
-    stand_in = SimpleNamespace(cuda=gpu, version=SimpleNamespace(hip=None))
-    monkeypatch.setattr(cuda, "torch", stand_in)
+    fake_torch = SimpleNamespace(cuda=gpu, _C=gpu.native, version=SimpleNamespace(hip=None))
+    monkeypatch.setattr(cuda, "torch", fake_torch)
     monkeypatch.setattr(cuda, "perf_counter", lambda: gpu.now)
     monkeypatch.setattr(operands, "device_of", lambda _: "cuda:0")
     return gpu
@@ -187,7 +219,7 @@ def test_nor_is_one_on_another_librarys_arrays(gpu, monkeypatch):
 
 def test_a_capture_leaves_the_users_tensors_as_they_were(gpu):
     weights = torch.arange(1, 5)
-    for function in (doubler(gpu, 2e-6, then=gpu.synchronize), doubler(gpu, 2e-6, Stream())):
+    for function in (doubler(gpu, 2e-6, then=gpu.wait_in_the_driver), doubler(gpu, 2e-6, Stream())):
         is_right = (2 * weights).equal
         timer = cuda.CudaTimer(function, [(weights,)], "cuda:0", lambda: (weights,), is_right)
         assert not timer.capture()
@@ -201,11 +233,27 @@ def test_a_second_gpu_gets_a_capture_stream_of_its_own(gpu):
 
 def test_a_sync_is_found_without_a_capture_and_a_failed_capture_is_undone(gpu):
     stream = gpu.current_stream()
-    assert timed(doubler(gpu, 2e-6, then=gpu.item))[0] == "events"
+    for wait in (gpu.item, gpu.synchronize, lambda: gpu.Event().synchronize()):
+        assert timed(doubler(gpu, 2e-6, then=wait))[0] == "events"
     assert (gpu.failed_captures, gpu.sync_mode) == (0, 0)
-    assert timed(doubler(gpu, 2e-6, then=gpu.synchronize))[0] == "events"
-    assert (gpu.failed_captures, gpu.random_is_capturing) == (1, False)
+    assert timed(doubler(gpu, 2e-6, then=gpu.wait_in_the_driver))[0] == "events"
+    assert (gpu.failed_captures, gpu.random_is_capturing, gpu.allocates_for) == (1, False, None)
     assert gpu.current_stream() is stream
+
+
+@pytest.mark.parametrize(("copies", "mib", "blocks"), [(1, 1, 1), (8, 1, 8), (8, 4, 3), (8, 64, 1)])
+def test_outputs_rotate_with_the_inputs_until_they_outgrow_the_cache(gpu, copies, mib, blocks):
+    alive, most_alive = weakref.WeakValueDictionary(), [0]
+
+    def call():
+        out = torch.empty(mib << 20, dtype=torch.uint8)
+        alive[id(out)] = out
+        most_alive[0] = max(most_alive[0], len(alive))
+        gpu.launch(1e-3)
+        return out
+
+    cuda.CudaTimer(call, [()] * copies, "cuda:0", tuple, bool).survey()
+    assert (most_alive, len(alive)) == ([blocks], 0)
 
 
 def test_rotation_outgrows_the_last_cache(gpu):
@@ -294,3 +342,30 @@ def test_a_short_gpu_call_is_timed_and_flagged():
     assert set(frame["timer"]) == {"graph"}
     assert (frame["host_seconds"] > frame["seconds"]).all()
     assert frame["message"].str.contains("launch-bound").all()
+
+
+@pytest.mark.needs_gpu
+def test_a_variant_that_synchronizes_leaves_the_allocator_working():
+    def waiting(x):
+        torch.cuda.synchronize()
+        return x + x
+
+    experiment = doubling({"waits": waiting}, inputs=lambda n: (torch.randn(n, device="cuda"),))
+    assert set(experiment.run(ceilings=False).frame["timer"]) == {"events"}
+    torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()  # It frees nothing while the allocator is in a capture.
+    assert torch.cuda.memory_reserved() <= reserved - (1 << 28)
+
+
+@pytest.mark.needs_gpu
+def test_rotated_calls_write_to_different_blocks():
+    addresses = set()
+
+    def call(x):
+        addresses.add((out := x + x).data_ptr())
+        return out
+
+    sets = [(torch.randn(1 << 16, device="cuda"),) for _ in range(4)]
+    cuda.CudaTimer(call, sets, "cuda:0", tuple, bool).survey()
+    assert len(addresses) >= 4
