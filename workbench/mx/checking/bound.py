@@ -145,17 +145,12 @@ class Problem:
         """The most that the result can be off before it is rounded to the output's dtype."""
         k, accumulator, partial_sum = self.a.shape[-1], self.accumulator, self._partial_sum(part)
         a_least_bits, b_least_bits = self._least_bits
-        is_mxfp4 = all(getattr(side, "format", None) == MXFP4 for side in (self.a, self.b))
-        # Roundings of random sign grow with √K. They add up only as far as the terms share a sign.
-        agreement = self._largest_run(part).div_(partial_sum).nan_to_num_(1, 1)
-        random_steps = _DEVIATIONS * math.sqrt(k) * accumulator.order_share
-        steps = agreement.square_().mul_(k).add_(random_steps).clamp_(max=k)
-        growth = steps.add_(0 if is_mxfp4 else _TERM_ROUNDINGS).mul_(accumulator.roundoff)
+        growth = self._growth(part, partial_sum)
         least_bits = a_least_bits[part] * b_least_bits[part]
         smallest = torch.finfo(accumulator.dtype).smallest_normal
         flushed = (least_bits < smallest).double() * (k * smallest) if self._may_underflow else None
         may_round = least_bits.mul_(2.0**accumulator.bits).le_(partial_sum)
-        sum_error = may_round.mul_(partial_sum).mul_(growth.addcmul_(growth, growth))
+        sum_error = may_round.mul_(partial_sum).mul_(growth)
         if flushed is not None:
             sum_error += flushed
 
@@ -171,6 +166,20 @@ class Problem:
         partial_sum.add_(sum_error, alpha=1 + 1 / relative)
         # An infinite term settles the result, as relu(-inf) does, and leaves nothing to round.
         return unsigned(epilogue, part).apply(partial_sum).mul_(relative).nan_to_num_(0, 0)
+
+    def _growth(self, part: Any, partial_sum: torch.Tensor) -> torch.Tensor:
+        """The sum's error as a share of its largest partial sum: n u (1 + n u) for n roundings.
+
+        Roundings of random sign count as √K. They add up only as far as the terms share a sign.
+        """
+        k, roundoff = self.a.shape[-1], self.accumulator.roundoff
+        is_mxfp4 = all(getattr(side, "format", None) == MXFP4 for side in (self.a, self.b))
+        of_terms = 0 if is_mxfp4 else _TERM_ROUNDINGS
+        random = _DEVIATIONS * math.sqrt(k) * self.accumulator.order_share
+        agreement = self._largest_run(part).div_(partial_sum).nan_to_num_(1, 1)
+        least = agreement.new_tensor((of_terms + random) * roundoff)
+        growth = torch.addcmul(least, agreement, agreement, value=k * roundoff, out=agreement)
+        return growth.clamp_(max=(of_terms + k) * roundoff).addcmul_(growth, growth)
 
     def _partial_sum(self, part: Any) -> torch.Tensor:
         """The largest partial sum of any order: that of all the terms of one sign."""
@@ -241,7 +250,7 @@ class _WithRunningSums(Problem):
                 rows = a.split(self.groups.bincount(minlength=len(b)).tolist())
                 total += torch.cat([x @ y.T for x, y in zip(rows, b, strict=True)])
             low, high = low.minimum(total), high.maximum(total)
-        return high - low
+        return torch.sub(high, low)
 
 
 def unsigned(epilogue: Epilogue, part: Any = ...) -> Epilogue:

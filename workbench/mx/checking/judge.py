@@ -132,25 +132,24 @@ def _passed(
     if blind_share >= _BLIND_SHARE_WORTH_A_DOUBT:
         text = f"0 would pass for about {blind_share:.0%} of the elements. {_WAY_OUT}"
         doubts.append(Flag(FlagKind.CHECK_REMARK, f"This proves little: {text}"))
-    if error:
-        outcome = f"within tolerance. {_example(problem, output, errors)}"
+    if worst := _worst(errors) if error else None:
+        outcome = f"within tolerance. {_example(problem, output, errors, worst)}"
     else:
         outcome = "within tolerance" if overflows else "the exact result, rounded"
     message = " ".join(
         [f"Passed: all {count:,} elements are {outcome}.", *(x.text for x in doubts)]
     )
-    worst = _worst(errors) if error else None
     return Report(True, None, message, error, 0.0, worst, errors, tuple(doubts))
 
 
 def _failed(
     problem: Problem, output: torch.Tensor, errors: torch.Tensor, diagnoses: list[Diagnosis]
 ) -> Report:
-    bad, count = int((errors > 1).sum()), errors.numel()
+    bad, count, worst = int((errors > 1).sum()), errors.numel(), _worst(errors)
     first, *others = diagnoses or [_UNKNOWN]
     message = (
         f"{first.cause}: {first.detail}. {bad:,} of {count:,} elements ({percent(bad / count)}) "
-        f"are wrong. {_example(problem, output, errors)}."
+        f"are wrong. {_example(problem, output, errors, worst)}."
     )
     if others:
         message += (
@@ -163,11 +162,12 @@ def _failed(
             f"accumulator={_SHORT_FP8_BITS}, here and to wb.mx.revealing_operands."
         )
     error = float(errors.max())
-    return Report(False, first.cause, message, error, bad / count, _worst(errors), errors)
+    return Report(False, first.cause, message, error, bad / count, worst, errors)
 
 
-def _example(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> str:
-    worst = _worst(errors)
+def _example(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, worst: tuple[int, ...]
+) -> str:
     spot, error = tuple(slice(index, index + 1) for index in worst), float(errors[worst])
     size = f", {error:.3g} times its tolerance" if math.isfinite(error) else ""
     return (
