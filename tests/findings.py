@@ -1,6 +1,5 @@
 """Run a launcher in the emulator, and say what it must find."""
 
-import pytest
 import torch
 
 import workbench as wb
@@ -26,15 +25,6 @@ def assert_finds(findings, kind, kernel, text, argument=None):
 
 def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="cuda")
-
-
-@pytest.fixture
-def on_gpu():
-    """New tensors are on an emulated H100, which must end with no error."""
-    with wb.emulate("sm_90") as gpu:
-        torch.set_default_device("cuda")
-        yield gpu
-    gpu.assert_ok()
 
 
 def line_of(kernel, text):

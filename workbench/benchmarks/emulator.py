@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from workbench.benchmarks.peak_memory import peak_bytes, restart_peak
 from workbench.benchmarks.scorecard import Scorecard, add_options
-from workbench.emulator import emulate
+from workbench.emulator import emulate, move_to_gpu
 from workbench.emulator.ir.values import Array
 from workbench.experiment import Experiment
 from workbench.experiment.analysis.tables import as_text
@@ -163,6 +163,8 @@ def call(name: str, operands: list[torch.Tensor]) -> torch.Tensor:
 def time_call(name: str, size: int) -> Timing:
     """In a `worker`."""
     operands, gpu = inputs(name, size), emulate("sm_90")
+    for operand in operands:
+        move_to_gpu(operand)
     before = restart_peak()
     with nullcontext() if os.environ["TRITON_INTERPRET"] == "1" else gpu:
         start = time.perf_counter()

@@ -9,7 +9,18 @@ from workbench.cli.main import main
 def test_it_reports_its_rates_and_exits_by_them(capsys):
     status = main(["bench", "calibration", "--trials", "1", "--reruns", "2", "--operators", "1"])
     printed = capsys.readouterr().out
-    assert re.findall(r"\d+ of (\d+)", printed) == ["6", "30", "3", "21", "3", "1", "1", "1", "12", "2"]
+    assert re.findall(r"\d+ of (\d+)", printed) == [
+        "6",
+        "30",
+        "3",
+        "21",
+        "3",
+        "1",
+        "1",
+        "1",
+        "12",
+        "2",
+    ]
     assert status == ("MISSED" in printed)
 
 

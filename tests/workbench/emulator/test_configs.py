@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 import workbench as wb
-from tests.findings import assert_finds, found, on_gpu, zeros  # noqa: F401
+from tests.findings import assert_finds, found, zeros
 
-pytestmark = pytest.mark.usefixtures("on_gpu")
+pytestmark = pytest.mark.usefixtures("cuda_by_default")
 
 
 @triton.jit

@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 
 import workbench as wb
-from tests.findings import on_gpu  # noqa: F401
 from workbench.emulator import EmulationError
 
-pytestmark = pytest.mark.usefixtures("on_gpu")
+pytestmark = pytest.mark.usefixtures("cuda_by_default")
 POLL = tl.constexpr(getattr(tl, "atomic_poll", None))
 
 
