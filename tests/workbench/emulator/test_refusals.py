@@ -170,6 +170,13 @@ def custom_gradients():
     return x.grad, y.grad
 
 
+def hooked_gradients():
+    layer, kept = nn.Linear(4, 4).cuda(), []
+    layer.register_full_backward_hook(lambda _, inputs, outputs: kept.extend(inputs + outputs))
+    layer(leaf(4)).exp().sum().backward()
+    return kept
+
+
 def ctc_loss():
     lengths = torch.tensor([4]), torch.tensor([2])
     return functional.ctc_loss(cuda(4, 1, 3).log_softmax(2), index("cpu")[None] + 1, *lengths)
@@ -216,6 +223,7 @@ ALLOWED = {
         lambda: torch.vmap(torch.func.grad(lambda x: (x * cuda(4)).sum()))(cuda(2, 4)),
         "cuda",
     ),
+    "hooked gradients": (hooked_gradients, "cuda cuda"),
     "TorchScript": (scripted, "cuda"),
     "a subclass's inner tensor": (lambda: Wrapper(cuda(4)).exp().inner, "cuda"),
     "a copied generator": (
@@ -240,7 +248,10 @@ def test_what_cuda_allows_runs_and_lands_on_the_right_side(any_gpu, name):
 def test_a_gpu_tensor_that_comes_back_by_a_way_we_cannot_follow_is_not_refused(any_gpu):
     torch.save(x := cuda(4), file := io.BytesIO())
     file.seek(0)
-    for back in (torch.load(file), pickle.loads(pickle.dumps(x)), torch.from_dlpack(x)):
+    y, kept = 1 * leaf(4), []
+    y.grad_fn.register_prehook(lambda gradients: kept.append(gradients[0].detach()))
+    y.sum().backward()
+    for back in (torch.load(file), pickle.loads(pickle.dumps(x)), torch.from_dlpack(x), *kept):
         torch.testing.assert_close(back, x)
         assert (back * 2 + x).tolist() == [3] * 4
 

@@ -68,15 +68,17 @@ class FakeCuda:
     def side_of(self, tensor: torch.Tensor, *, remember: bool = False) -> Side:
         """A tensor with no mark is a CPU tensor, unless torch may just have made it past our modes.
 
-        With `remember` it gets the mark, so that it is still known inside torch.
+        With `remember` it gets that mark, so that it has the same side inside torch and outside.
         """
         side = marked_side(tensor)
         if self.adopts and (side in (None, "unknown") or memory_of(tensor) not in self.made):
             is_adopted = self.places_tensors and (tensor.is_meta or not self.is_meta)
             return "device" if is_adopted else "unknown"
-        if side is None and remember and not self._is_inside_torch:
-            mark(tensor, "host")
-        return side or ("unknown" if self._is_inside_torch else "host")
+        if side is None:
+            side = "unknown" if self._is_inside_torch else "host"
+            if remember:
+                mark(tensor, side)
+        return side
 
     @contextmanager
     def inside_torch(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Libraries ask what the GPU is once, and keep the answer.
 
-An answer in a `functools.cache` is dropped when the block ends. One in a module's constant cannot
-be, so a launch from a library that was imported for another GPU gets a warning.
+An answer in a `functools.cache` is dropped when the block ends. An answer in a module's constant
+cannot be dropped, so a launch from a library that was imported for another GPU gets a warning.
 """
 
 import sys
@@ -38,6 +38,7 @@ def _note_imports(target: Target | None) -> None:
 
 
 def note_query() -> None:
+    """Find the cached functions among the callers, and clear them when the block ends."""
     if (cuda := active_cuda()) is None:
         return
     frame: FrameType | None = sys._getframe(1)

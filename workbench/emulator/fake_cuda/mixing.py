@@ -49,12 +49,12 @@ class _Operand(NamedTuple):
 
 
 class DeviceCheck(TorchDispatchMode):
-    """Checks the operators of one torch function, and learns the sides of what they return."""
+    """This mode checks the operators of one torch function, and learns their results' sides."""
 
     supports_higher_order_operators = True
 
     def __init__(self, inputs: list[torch.Tensor], sides: list[Side]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._sides = dict(zip(map(memory_of, inputs), sides, strict=True))
 
     @classmethod
