@@ -107,9 +107,10 @@ class Problem:
         for part in _slabs(self.shape):
             wanted = self.exact(part)
             blank = self.epilogue.apply(torch.zeros_like(wanted), part).to(dtype)
-            if (counts := (wanted.to(dtype) != blank) & wanted.isfinite()).any():
+            counts = (wanted.to(dtype) != blank) & wanted.isfinite()
+            if total := int(counts.count_nonzero()):
                 is_blind = (wanted - blank).abs() <= self.tolerance(dtype, part)
-                yield float(is_blind[counts].double().mean())
+                yield int((is_blind & counts).count_nonzero()) / total
 
     def overflows(self, output: torch.Tensor) -> int:
         """How many elements are inf or NaN where the exact result, rounded, is finite."""
