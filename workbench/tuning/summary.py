@@ -129,14 +129,14 @@ def tell_the_report(name: str, searches: Sequence[CaseSearch]) -> None:
     """Report a configuration that fails as a doubt, and a case with no right one as a failure."""
     rows = [row for search in searches for row in search.ranking.rows.values()]
     bugs = [row for row in rows if row.status.failed and not _cannot_launch(row)]
-    found = [["configurations", "failures", tally(bugs)]] if bugs else []
+    found = [{"variant": "configurations", "text": tally(bugs)}] if bugs else []
     flags = [flag for search in searches for flag in _winners_flags(search)]
-    found += [["the winner", x.kind, x.text] for x in flags if x.casts_doubt_on_speed]
+    found += [{"variant": "the winner", **x._asdict()} for x in flags if x.casts_doubt_on_speed]
     lost = [each for each in searches if has_failed(each) or not each.is_over]
     tell_report(
         experiment=name,
         rows=sum(row.status is not Status.SKIPPED for row in rows),
-        failures=[["the tuning", "failed", outcome(search)] for search in lost],
+        failures=[{"variant": "the tuning", "text": outcome(search)} for search in lost],
         doubts=found,
     )
 
