@@ -6,28 +6,25 @@ subclass these names and use them in annotations.
 """
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.attention
 import torch.utils._triton
 
-from workbench.emulator.fake_cuda import libraries
+from workbench.emulator.fake_cuda import libraries, streams
 from workbench.emulator.fake_cuda.context import (
     FakeCuda,
     active_cuda,
     required_cuda,
     torch_is_asking,
 )
-from workbench.emulator.fake_cuda.devices import require_device_zero
 from workbench.emulator.fake_cuda.refusals import GpuGenerator
 from workbench.emulator.fake_cuda.sides import GPU
-from workbench.emulator.findings import EmulationError
 from workbench.triton_support.targets import Target
 
 _CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
@@ -64,57 +61,6 @@ def _properties(_device: object = None) -> SimpleNamespace:
         is_integrated=0,
         is_multi_gpu_board=0,
     )
-
-
-def _nothing(*_args: Any, **_kwargs: Any) -> None:
-    """There is nothing to wait for, since all work is done by the time that its call returns."""
-
-
-def _set_device(device: Any) -> None:
-    require_device_zero(device if isinstance(device, int) else torch.device(device).index)
-
-
-def _no_graphs(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise EmulationError("The emulator cannot capture a CUDA graph; call the code directly.")
-
-
-class _Graph:
-    __init__ = _no_graphs
-
-
-class _Event:
-    __init__ = record = wait = synchronize = _nothing
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, _end: "_Event") -> float:
-        """Nothing is measured. NaN would stop a benchmark that sizes its loop by the result."""
-        return math.inf
-
-
-class _Stream:
-    __init__ = __exit__ = synchronize = wait_event = wait_stream = _nothing
-    query = _Event.query
-    device, device_index, cuda_stream, stream_id = GPU, 0, 0, 0
-
-    def __enter__(self) -> "_Stream":
-        return self
-
-    def record_event(self, event: _Event | None = None) -> _Event:
-        return event or _Event()
-
-
-class _DeviceGuard(nullcontext[None]):
-    def __init__(self, device: Any) -> None:
-        super().__init__()
-        if device not in (None, -1):
-            _set_device(device)
-
-
-class _DeviceOf(nullcontext[None]):
-    def __init__(self, _tensor: object) -> None:
-        super().__init__()
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
@@ -161,9 +107,9 @@ def _always(value: object) -> Callable[..., object]:
 _EVERY_ACCELERATOR: dict[str, Any] = {
     "is_available": _always(True),
     "device_count": _always(1),
-    "current_stream": _always(_STREAM := _Stream()),
-    **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), _nothing),
-    **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), _nothing),
+    "current_stream": _always(_STREAM := streams.Stream()),
+    **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), streams.nothing),
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), streams.nothing),
     **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _always(0)),
     **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _always(0)),
 }
@@ -178,33 +124,33 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
     torch.cuda: {
         **_EVERY_ACCELERATOR,
         **dict.fromkeys(("is_initialized", "is_bf16_supported"), _always(True)),
-        **dict.fromkeys(("init", "ipc_collect", "reset_max_memory_allocated"), _nothing),
-        **dict.fromkeys(("device", "_DeviceGuard"), _DeviceGuard),
-        "device_of": _DeviceOf,
+        **dict.fromkeys(("init", "ipc_collect", "reset_max_memory_allocated"), streams.nothing),
+        **dict.fromkeys(("device", "_DeviceGuard"), streams.DeviceGuard),
+        "device_of": streams.DeviceOf,
         "stream": lambda stream: nullcontext(),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
-        **dict.fromkeys(("CUDAGraph", "graph"), _Graph),
-        "make_graphed_callables": _no_graphs,
+        **dict.fromkeys(("CUDAGraph", "graph"), streams.Graph),
+        "make_graphed_callables": streams.no_graphs,
         "current_device": _always(0),
-        "set_device": _set_device,
+        "set_device": streams.set_device,
         "default_stream": _always(_STREAM),
         "is_current_stream_capturing": _always(False),
         "mem_get_info": lambda device=None: (_target().memory_gib << 30,) * 2,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
         "initial_seed": torch.default_generator.initial_seed,
-        "Stream": _Stream,
-        "Event": _Event,
+        "Stream": streams.Stream,
+        "Event": streams.Event,
     },
     torch.accelerator: {
         **_EVERY_ACCELERATOR,
         "current_accelerator": _always(torch.device("cuda")),
         "current_device_index": _always(0),
-        "set_device_index": _set_device,
-        "device_index": _DeviceGuard,
+        "set_device_index": streams.set_device,
+        "device_index": streams.DeviceGuard,
     },
     torch.cuda.nvtx: {
-        **dict.fromkeys(("range_push", "range_pop", "mark"), _nothing),
+        **dict.fromkeys(("range_push", "range_pop", "mark"), streams.nothing),
         "range": lambda *_args, **_kwargs: ExitStack(),
     },
     torch: {"Generator": _AnyGenerator("Generator", (), {}), "compile": _compile_later},
