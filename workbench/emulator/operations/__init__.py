@@ -7,6 +7,7 @@ from workbench.emulator.operations import (  # noqa: F401 (each defines its oper
     accesses,
     arithmetic,
     casts,
+    constants,
     dot,
     float_casts,
     integer_casts,

@@ -1,6 +1,5 @@
-"""Constants, and arithmetic element by element."""
+"""Arithmetic, element by element."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -259,25 +258,3 @@ def _select(op: Operation, _kernel: Specialization) -> Run:
     axes = len(op.result_types[0].shape) - len(op.operand_types[0].shape)
     to_tile = (..., *[None] * axes)
     return lambda condition, x, y: np.where(condition[to_tile], x, y)
-
-
-@operation("arith.constant", "ub.poison")
-def _constant(op: Operation, _kernel: Specialization) -> Run:
-    (kind,) = op.result_types
-    text = op.attributes["value"] if op.name == "arith.constant" else "0"
-    if text.startswith("0x") and len(text) > 2 + 2 * DTYPES[kind.element].itemsize:
-        values = np.frombuffer(bytes.fromhex(text[2:]), DTYPES[kind.element]).copy()
-    else:
-        values = np.hstack([_literal(word, kind.element) for word in re.findall(r"[-+\w.]+", text)])
-    value = values.reshape(1, *(kind.shape if len(values) > 1 else [1] * len(kind.shape)))
-    return lambda: value
-
-
-def _literal(word: str, element: str) -> Array:
-    dtype = DTYPES[element]
-    if word in ("true", "false"):
-        return np.array([word == "true"])
-    if is_float(element) and not word.startswith("0x"):
-        return encode(np.array([float(word)]), element)
-    bits = np.array([int(word, 0) % 2**64], np.uint64).astype(f"u{dtype.itemsize}")
-    return as_bits(bits).view(dtype)

@@ -41,8 +41,8 @@ def _upper_byte(x: Array, source: str, _result: str, plus: int = 0) -> Array:
 
 def _rebiased(x: Array, _source: str, _result: str) -> Array:
     """From bf16 to E5M2 by integer arithmetic, which is right only for normal results."""
-    magnitude: Array = np.clip(x & 0x7FFF, 0x3800, 0x57E0) - 0x3800 + 0x10 >> 5
-    return (magnitude | x >> 8 & 0x80).astype(np.int8)
+    magnitude = np.clip(x & 0x7FFF, 0x3800, 0x57E0) - 0x3800 + 0x10 >> 5
+    return np.asarray(magnitude | x >> 8 & 0x80).astype(np.int8)
 
 
 def _through_cut_f16(x: Array, source: str, result: str) -> Array:

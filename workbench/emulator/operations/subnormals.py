@@ -32,9 +32,10 @@ _KEEPING_IN_LIBDEVICE = {  # These scale their operand or their result, or work 
 }
 
 
-def flushed(x: Array, least: float = 2.0**-126) -> Any:
+def flushed(x: Array, least: float = 2.0**-126) -> Array:
     """`x`, with a zero of the same sign for each magnitude under `least`."""
-    return without_subnormals(x.ravel(), x.dtype.type(least)).reshape(x.shape)
+    flat: Array = without_subnormals(x.ravel(), x.dtype.type(least))
+    return flat.reshape(x.shape)
 
 
 def flushing(
@@ -44,7 +45,7 @@ def flushing(
     if not _flushes(op.attributes.get("symbol", op.name), kernel):
         return function
 
-    def if_f32(x: Array) -> Any:
+    def if_f32(x: Array) -> Array:
         return flushed(x) if x.dtype == np.float32 else x
 
     return lambda *operands: if_f32(function(*map(if_f32, operands)))
