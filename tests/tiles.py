@@ -4,6 +4,7 @@ import linecache
 import zlib
 from functools import cache
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -17,6 +18,13 @@ def jit(source, **names):
     scope = {"__name__": __name__, "triton": triton, "tl": tl, "libdevice": libdevice, **names}
     exec(compile(source, filename, "exec"), scope)
     return list(scope.values())[-1]
+
+
+def require_fp8_casts(target):
+    if target.startswith("gfx") and triton.__version__.startswith("3.6"):
+        pytest.skip(
+            "Triton 3.6 casts fp8 as for the first AMD target that the process compiled for"
+        )
 
 
 def _offsets(shape):

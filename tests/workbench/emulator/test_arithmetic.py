@@ -11,7 +11,7 @@ import triton.language as tl
 
 import workbench as wb
 from tests.findings import assert_finds
-from tests.tiles import assert_gives
+from tests.tiles import assert_gives, require_fp8_casts
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -103,6 +103,8 @@ def test_a_negative_float_as_uint8_has_the_targets_value_and_warns_if_it_is_used
     ],
 )
 def test_worked_cases(target, expression, x, expected, warns):
+    if "float8" in expression:
+        require_fp8_casts(target)
     x, expected = torch.tensor([x], dtype=torch.float32), torch.tensor([expected]).double()
     with wb.emulate(target) as gpu:
         wide = ".to(tl.float32)" if "float8" in expression else ""

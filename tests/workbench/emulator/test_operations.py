@@ -11,7 +11,7 @@ import workbench as wb
 from tests import libdevice_table, operation_table
 from tests.arithmetic_oracle import E4M3, E5M2, F64, FNUZ, last_place
 from tests.operation_table import SIZE
-from tests.tiles import jit
+from tests.tiles import jit, require_fp8_casts
 from workbench.codegen.inspection import device_target
 from workbench.triton_support.targets import TARGETS
 
@@ -87,6 +87,8 @@ def differences(row, found, expected, ulps):
 
 @pytest.mark.parametrize(("group", "target"), CASES)
 def test_against_the_oracle(group, target):
+    if "fp8" in group:
+        require_fp8_casts(target)
     rows = list(GROUPS[group](TARGETS[target]))
     results = zip(rows, emulated(rows, target), strict=True)
     faults = [x for row, ours in results for x in differences(row, ours, row.expected, row.ulps)]

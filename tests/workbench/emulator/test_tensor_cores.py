@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.tiles import apply
+from tests.tiles import apply, require_fp8_casts
 from workbench.reference import tensor_core as model
 from workbench.triton_support.targets import TARGETS
 
@@ -146,6 +146,7 @@ def test_hoppers_short_fp8_accumulator_and_its_promotion():
     ],
 )
 def test_the_unit_is_the_one_that_triton_picks(target, rows, columns, unit):
+    require_fp8_casts(target)
     a, b = (torch.zeros(1, n, 128).to(torch.float8_e4m3fn) for n in (rows, columns))
 
     def launch():
