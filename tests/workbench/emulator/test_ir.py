@@ -95,3 +95,12 @@ def test_every_stage_of_a_real_kernel(target, stage):
         assert (len(op.operands), len(op.results)) == (len(op.operand_types), len(op.result_types))
     (store,) = (op for op in operations if op.name.endswith(("tt.store", "buffer_store")))
     assert store.location == (__file__, column_sums.starting_line_number + 6)
+
+
+def test_a_slice_is_its_parent_without_one_axis():
+    linear = (
+        "#ttg.linear<{register = [[0, 1]], lane = [[0, 2], [1, 0], [2, 0], [4, 0], [8, 0]], "
+        "warp = [[16, 0], [0, 4]], block = []}>"
+    )
+    layout = layout_of(Type((32,), "f32", None, f"#ttg.slice<{{dim = 1, parent = {linear}}}>"))
+    assert {holder[:2] for holder in layout.holders(17)} == {(1, 2), (1, 3), (3, 2), (3, 3)}

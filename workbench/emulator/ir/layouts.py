@@ -29,8 +29,10 @@ def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
         return None
     kind, warps = fields.get("kind"), fields.get("warpsPerCTA", ())
     if kind == "slice":  # It is what is left of its parent after a reduction along one axis.
-        axis = fields["dim"]
-        parent = _build((*shape[:axis], 1, *shape[axis:]), fields["parent"])
+        axis, whole = fields["dim"], fields["parent"]
+        for basis in (x for part in ("register", "lane", "warp") for x in whole.get(part, ())):
+            basis[axis] = 0
+        parent = _build((*shape[:axis], 1, *shape[axis:]), whole)
         return parent and parent.reshape(shape)
     if kind == "linear":
         return lanes.linear(shape, fields["register"], fields["lane"], fields["warp"])

@@ -89,7 +89,7 @@ def _mapped_poison(size: int) -> torch.UntypedStorage:
         for address in range(memory.ctypes.data, memory.ctypes.data + size, _FILE_BYTES):
             if mapper(address, _FILE_BYTES, *how, file.fileno(), 0) != address:
                 raise MemoryError(os.strerror(ctypes.get_errno()))
-    return torch.from_numpy(memory[:size]).untyped_storage()
+    return torch.from_dlpack(memory[:size]).untyped_storage()
 
 
 def unpoison(storage: torch.UntypedStorage) -> None:
