@@ -1,11 +1,12 @@
 """Compare a result with the reference's, part by part, and probe the reference where in doubt.
 
-Every output goes through the same stages: no probes, then 2, then 8, and then the probes for ties.
-It passes at the first stage that explains its errors. The probes are seeded and each stage is kept,
-so an output's `error` does not depend on what was judged before it.
+Every output goes through the same stages: no probes, then 2, then 8, and last of all the allowances
+for constants and for ties. It passes at the first stage that explains its errors. The probes are
+seeded and each stage is kept, so an output's `error` does not depend on what was judged before it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from workbench.experiment.gate import diagnosis
 from workbench.experiment.gate.arithmetic import Arithmetic
 from workbench.experiment.gate.expected import Changes, Expected, Sensitivity, Stated, widened
-from workbench.experiment.gate.noise import Noise, least_amplitude
+from workbench.experiment.gate.noise import ConstantsInF32, Noise, ReferenceMode, least_amplitude
 from workbench.experiment.gate.outputs import aliases, parts
 from workbench.experiment.gate.selections import Choices, Selection, Selections
 from workbench.experiment.gate.tolerance import Score, Ties, Tolerance
@@ -23,7 +24,7 @@ from workbench.experiment.operands import Arguments, arrays
 from workbench.verdict import Status, Verdict, wrong
 
 ByOutput = float | Mapping[str | int, float] | None
-Rerun = Callable[[Noise | None, Selections | None], object]
+Rerun = Callable[[Noise | None, ReferenceMode | None], object]
 """This runs the reference again, on copies of the inputs and under the given modes."""
 
 _STAGES = (2, 8)
@@ -93,9 +94,10 @@ class Comparison:
         failing = [name for name, (_, score) in judged.items() if score.error > 1]
         is_random = bool(failing) and self._is_random
         for name in () if is_random else failing:
-            if ties := self._ties_of(name, judged[name][0]):
-                tolerance = replace(judged[name][0], ties=ties)
-                judged[name] = tolerance, tolerance.score(found[name])
+            for tolerance in self._last_resorts(name, *judged[name]):
+                if (score := tolerance.score(found[name])).error <= 1 or tolerance.ties:
+                    judged[name] = tolerance, score
+                    break
 
         name = max(judged, key=lambda name: judged[name][1].error)
         tolerance, score = judged[name]
@@ -184,6 +186,22 @@ class Comparison:
         shapes = {name: getattr(part, "shape", None) for name, part in moved.items()}
         wanted = self.arrays.items()
         return {n: moved[n] for n, x in wanted if x.blocks and shapes.get(n) == x.tensor.shape}
+
+    def _last_resorts(self, name: str, tolerance: Tolerance, score: Score) -> Iterator[Tolerance]:
+        is_wide = not (tolerance.codes or tolerance.rounding.is_narrow)
+        if is_wide and tolerance.is_default and score.worst <= _HOPELESS and self._in_f32:
+            yield replace(tolerance, expected=self._in_f32.arrays[name])
+        if ties := self._ties_of(name, tolerance):
+            yield replace(tolerance, ties=ties)
+
+    @cached_property
+    def _in_f32(self) -> "Comparison | None":
+        """The reference's result with its constants computed in f32."""
+        with suppress(Exception):
+            if self._rerun and not self._choices:
+                other = self._alike(self._rerun(None, ConstantsInF32()))
+                return None if self._mismatch(other._parts) else other
+        return None
 
     def _ties_of(self, name: str, tolerance: Tolerance) -> Ties | None:
         """Probe in opposite pairs, with noise of the size of the error that rounding may make."""

@@ -53,7 +53,7 @@ class CustomGate:
         is_plain = all(type(leaf) in (torch.Tensor, np.ndarray) for _, leaf in leaves(output))
         verdict = self._ask(operands.private_copy((output,))[0] if is_plain else output)
         if verdict is None:
-            fakes = {name: x for name, x in _controls(output).items() if _differs(x, output)}
+            fakes = {name: x for name, x in _controls(output).items() if _differs(x[0], output)}
             taken = [name for name in self.passing_controls(output) if name in fakes]
             if taken or not fakes:
                 reason = f"also for {' and '.join(taken)}" if taken else "and cannot be tried"
@@ -67,9 +67,8 @@ class CustomGate:
             return []
         kind = (type(output), *(x.dtype for x in arrays(output)))
         if kind not in self._passing:
-            self._passing[kind] = [
-                n for n, fake in _controls(output).items() if self.would_take(fake)
-            ]
+            controls = _controls(output).items()
+            self._passing[kind] = [n for n, fakes in controls if all(map(self.would_take, fakes))]
         return self._passing[kind]
 
     def would_take(self, fake: object) -> bool:
@@ -103,20 +102,22 @@ class CustomGate:
         )
 
 
-def _controls(output: object) -> dict[str, object]:
+def _controls(output: object) -> dict[str, list[object]]:
+    """Spoil every array of the output, and then the first alone, as the rest may be operands."""
     if isinstance(output, float | int | np.generic):
-        return {"zeros": type(output)(0)}
+        return {"zeros": [type(output)(0)]}
     output = operands.as_tensor(output) if isinstance(output, torch.Tensor) else output
     sizes = [math.prod(array.shape) for array in arrays(output) if operands.is_numeric(array)]
-    fakes: dict[str, object] = {}
+    controls: dict[str, list[object]] = {}
     for name, make in NEGATIVE_CONTROLS.items():
-        if max(sizes, default=0) > (name == SHUFFLED):
-            with suppress(TypeError, RuntimeError):  # It holds something that cannot be copied.
-                (fake,) = operands.private_copy((output,))
-                for array in filter(operands.is_numeric, arrays(fake)):
-                    operands.overwrite(array, make)
-                fakes[name] = fake
-    return fakes
+        for count in sorted({len(sizes), 1}, reverse=True):
+            if max(sizes[:count], default=0) > (name == SHUFFLED):
+                with suppress(TypeError, RuntimeError):  # It holds something that cannot be copied.
+                    (fake,) = operands.private_copy((output,))
+                    for array in list(filter(operands.is_numeric, arrays(fake)))[:count]:
+                        operands.overwrite(array, make)
+                    controls.setdefault(name, []).append(fake)
+    return controls
 
 
 def _differs(fake: object, output: object) -> bool:

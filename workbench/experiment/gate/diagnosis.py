@@ -36,7 +36,8 @@ def explain(
     )
     kind = ", ".join(filter(None, (_unwritten(found[wrong]), _region(wrong))))
     if not kind and tolerance.codes and tolerance.is_default:
-        kind = _scale(found, tolerance) or _next_code(found[wrong], wanted[wrong], tolerance.codes)
+        kind = _reordered(found, wanted) or _scale(found, tolerance)
+        kind = kind or _next_code(found[wrong], wanted[wrong], tolerance.codes)
     elif not kind and found.is_floating_point() and errors.max().isfinite():
         kind = _scale(found, tolerance) or _rounding(found, tolerance, errors)
     return "; ".join(filter(None, (message, kind))), errors.cpu()
@@ -77,6 +78,15 @@ def _unwritten(values: torch.Tensor) -> str:
     if is_nan:
         return "they are NaN, made by arithmetic such as inf - inf, 0 / 0 or 0 * inf"
     return "" if widened(values).any() else "they are zero: unwritten, or dropped"
+
+
+def _reordered(found: torch.Tensor, wanted: torch.Tensor) -> str:
+    if not (found.ndim and widened(found).sort().values.equal(widened(wanted).sort().values)):
+        return ""
+    return (
+        "each row has the right values in another order. A tie may go either way only where the "
+        "reference returns the indices of torch's sort or topk"
+    )
 
 
 def _next_code(found: torch.Tensor, wanted: torch.Tensor, codes: torch.dtype) -> str:

@@ -10,8 +10,8 @@ import torch
 
 from workbench.experiment.operands import sampled
 
-_ROW = 32  # Trailing axes are merged until a row has this many elements.
-_BLOCK = 2**16  # Elements are compared this many at a time, so that temporaries stay in cache.
+_ROW = 16  # Trailing axes are merged until a row has this many elements.
+_BLOCK = 2**17  # Elements are compared this many at a time, so that temporaries stay in cache.
 _JUMP = 2**10  # A sensitivity of this many times the largest element has met a discontinuity.
 _SPREAD = 4  # A row whose root mean square exceeds this many medians is ruled by a few elements.
 _FILL = 128  # What is this far above an element is a mask's fill, such as -1e9, and no neighbour.
@@ -160,7 +160,7 @@ class Expected:
 
 def _row_medians(block: torch.Tensor) -> torch.Tensor:
     """Zeros are left out. An odd step samples a long row evenly, even if its elements alternate."""
-    sample = block[:, :: block.shape[1] // (2 * _ROW) | 1]
+    sample = block[:, :: block.shape[1] // (4 * _ROW) | 1]
     return finite(sample.where(sample > 0, math.nan).nanmedian(1, keepdim=True).values)
 
 

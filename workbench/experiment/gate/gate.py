@@ -15,9 +15,8 @@ from workbench.experiment.gate import buffers
 from workbench.experiment.gate.arithmetic import F32, Arithmetic
 from workbench.experiment.gate.comparison import ByOutput, Comparison, Match
 from workbench.experiment.gate.custom import NEGATIVE_CONTROLS, SHUFFLED, CustomGate
-from workbench.experiment.gate.noise import Noise
+from workbench.experiment.gate.noise import Noise, ReferenceMode
 from workbench.experiment.gate.outputs import Outcome, input_names, parts
-from workbench.experiment.gate.selections import Selections
 from workbench.experiment.operands import Arguments, Array, arrays, as_tensor
 from workbench.verdict import FlagKind, Verdict, wrong
 
@@ -50,7 +49,7 @@ class Rules:
         inputs: Arguments,
         written: Collection[str] | None = None,
         noise: Noise | None = None,
-        selections: Selections | None = None,
+        mode: ReferenceMode | None = None,
     ) -> Outcome:
         """Run the reference on copies. Its effects are `written`, or all that it changes."""
         if self.reference is None:
@@ -58,7 +57,7 @@ class Rules:
         copies = self.copy(inputs)
         own = dict(zip(input_names(self.definition.reference, inputs), arrays(copies), strict=True))
         noisy = noise.on(copies) if noise else nullcontext()
-        with self.running(), noisy, selections or nullcontext():
+        with self.running(), noisy, mode or nullcontext():
             result = self.reference(*copies)
         if written is None:
             pairs = zip(own.items(), arrays(inputs), strict=True)
@@ -168,7 +167,7 @@ class Gate:
                 continue
             for control, make in NEGATIVE_CONTROLS.items():
                 can_be_made = control != SHUFFLED or (wanted.numel() > 1 and not is_gradient)
-                if can_be_made and tolerance.passes(make(wanted)):
+                if can_be_made and tolerance.would_take(make):
                     passing.append(control if name == "output" else f"{control} in {name}")
         tolerances = match.tolerances
         if not passing and all(
@@ -244,9 +243,9 @@ def _rerun(
     inputs: Arguments,
     written: Collection[str],
     noise: Noise | None,
-    selections: Selections | None,
+    mode: ReferenceMode | None,
 ) -> Outcome:
-    return _for_default(rules, rules.outcome(inputs, written, noise, selections))
+    return _for_default(rules, rules.outcome(inputs, written, noise, mode))
 
 
 def _for_default(rules: Rules, outcome: Outcome) -> Outcome:

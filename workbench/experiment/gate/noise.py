@@ -101,6 +101,23 @@ class Noise(ReferenceMode):
         return values * factors
 
 
+class ConstantsInF32(ReferenceMode):
+    """Compute each constant such as 1 - beta as a kernel does, from beta in f32.
+
+    That moves 1 - 0.999 by 108 eps, the same way in every element. Such a constant is known by its
+    bits: a difference from 1 has none below those of 1.
+    """
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        def in_f32(value: Any) -> Any:
+            is_difference = type(value) is float and 0 < value < 0.5 and 1 - (1 - value) == value
+            return 1 - float(np.float32(1 - value)) if is_difference else value
+
+        return func(*map(in_f32, args), **{k: in_f32(x) for k, x in (kwargs or {}).items()})
+
+
 def least_amplitude(values: object) -> float:
     """Return the finest noise that all the floats in `values` can show."""
     kinds = {_dtype(array) for array in arrays(values)}.intersection(_NOISY) or {torch.float32}

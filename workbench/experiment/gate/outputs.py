@@ -54,7 +54,9 @@ def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str,
         if type(leaf) is float:
             found[name] = torch.tensor(leaf, dtype=scalar_dtype)
         elif isinstance(leaf, _NUMERIC) or operands.is_foreign_gpu_array(leaf):
-            found[name] = as_tensor(leaf)
+            tensor = as_tensor(leaf)
+            is_packed = str(tensor.dtype).endswith("_x2")  # torch cannot convert such a byte.
+            found[name] = tensor.view(torch.uint8) if is_packed else tensor
     return found
 
 

@@ -9,7 +9,7 @@ the reference is at a tie, any value between the two sides passes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class _Block(NamedTuple):
     errors: torch.Tensor
     floor: torch.Tensor
     """The part of each tolerance that does not depend on the element's size."""
+    worst: float
+    distance: float
 
 
 @dataclass(frozen=True)
@@ -97,20 +99,27 @@ class Tolerance:
     def passes(self, found: torch.Tensor) -> bool:
         return self.score(found, stop_at=1).error <= 1
 
+    def would_take(self, spoil: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        """Return True if the reference passes once it is spoiled. One block mostly settles that."""
+        first = self.expected.blocks[0]
+        may_pass = self.ties or self._block(0, spoil(first), first, None).worst <= 1
+        return bool(may_pass) and self.passes(spoil(self.expected.tensor))
+
     def score(self, found: torch.Tensor, stop_at: float = math.inf) -> Score:
         """Judge `found`. Stop early once an element's error exceeds `stop_at`."""
         worst = distance = 0.0
-        sums = []
-        has_bias_test = self.is_default and (self.codes is None or self.rounding.is_narrow)
-        for index, block in enumerate(self._blocks(found)):
-            worst = max(worst, float(block.errors.max()))
-            distance = max(distance, _largest(block.differences))
+        for block in self._blocks(found):
+            worst, distance = max(worst, block.worst), max(distance, block.distance)
             if worst > stop_at:
                 break
-            if worst <= 1 and has_bias_test:
-                sums.append(self._row_sums(index, block))
-        is_tested = worst <= 1 and sums and distance
-        return Score(worst, distance, self._bias(torch.cat(sums, 1)) if is_tested else Bias())
+        rounding = self.rounding
+        # Without probes, errors this small would pass the test even if all had one sign.
+        is_small = self.sensitivity is None and 0 < worst <= rounding.bias / rounding.element
+        has_test = self.is_default and (self.codes is None or rounding.is_narrow)
+        if worst > 1 or is_small or not (distance and has_test):
+            return Score(worst, distance)
+        rows = [self._row_sums(*block) for block in enumerate(self._blocks(found))]
+        return Score(worst, distance, self._bias(torch.cat(rows, 1)))
 
     def errors(self, found: torch.Tensor) -> torch.Tensor:
         """Return each element's error over its tolerance."""
@@ -131,16 +140,17 @@ class Tolerance:
         if not any(x.is_floating_point() or x.is_complex() for x in (given, exact)):
             # float64 cannot tell large integers apart.
             differences.masked_fill_((differences == 0) & (given.long() != exact.long()), 1)
-        if not differences.sum().isfinite():
+        distance = _largest(differences)
+        if not math.isfinite(distance):
             agree = (found == wanted) | (found.isnan() & wanted.isnan())
             if given.is_floating_point() and not exact.is_complex():  # It may rightly overflow.
                 cast = widened(exact.to(given.dtype))
                 agree |= (found.isinf() & (found == cast)) | (found.isnan() & cast.isnan())
             differences = differences.where(differences.isfinite(), math.inf).masked_fill_(agree, 0)
-            wanted = finite(wanted)
+            wanted, distance = finite(wanted), _largest(differences)
         sizes = wanted.abs()
         floor, bound = self._bound(index, sizes)
-        errors = differences.abs().div_(bound).nan_to_num_(0.0, math.inf)
+        errors = differences.abs().div_(bound)
         if ties:
             low, high = map(self._comparable, ties)
             is_tied = (
@@ -149,7 +159,9 @@ class Tolerance:
             if self.codes is None:  # A jump is no bias.
                 differences = differences.masked_fill(is_tied & (errors > 1), 0)
             errors.masked_fill_(is_tied & (errors > 1), 0)
-        return _Block(wanted, sizes, differences, errors, floor)
+        if math.isnan(worst := float(errors.max())):  # An exact value has met a bound of 0.
+            worst = float(errors.nan_to_num_(0.0, math.inf).max())
+        return _Block(wanted, sizes, differences, errors, floor, worst, distance)
 
     def _comparable(self, values: torch.Tensor) -> torch.Tensor:
         codes = self.codes
@@ -234,4 +246,4 @@ class Tolerance:
 
 def _largest(differences: torch.Tensor) -> float:
     low, high = (differences.abs() if differences.is_complex() else differences).aminmax()
-    return max(-float(low), float(high))
+    return float(high.maximum(-low))

@@ -80,6 +80,16 @@ def test_an_optimizer_with_the_wrong_weight_decay(decay, words):
     assert words in failure(lambda *x: step(*x, decay), in_float64(step), *inputs)
 
 
+@pytest.mark.parametrize("beta", [0.999, 0.9999])
+def test_a_constant_that_is_computed_in_f32_is_no_bias(beta):
+    def second_moment(gradient, moment, beta=beta):
+        return beta * moment + (1 - beta) * gradient**2
+
+    inputs, reference = (torch.randn(64, 256), torch.zeros(64, 256)), in_float64(second_moment)
+    passes(lambda *x: second_moment(*x, torch.tensor(beta)), reference, *inputs)
+    assert "biased" in failure(lambda *x: second_moment(*x) * 1.00001, reference, *inputs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_tiny_row_that_is_left_at_zero(dtype):
     scales = torch.ones(64, 1).index_fill(0, torch.tensor(9), 1e-6)

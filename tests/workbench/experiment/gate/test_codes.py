@@ -122,6 +122,14 @@ def test_but_it_may_not_repeat_an_index_or_take_the_next_best():
     assert "are off" in failure(lambda x: last_first(x, 8)[1] + 512, reference, x)
 
 
+def test_the_ties_of_a_sort_outside_torch_are_not_known():
+    x = torch.randint(9, (4, 64)).float()
+    message = failure(
+        lambda x: last_first(x, 64)[1], lambda x: np.argsort(-x.numpy(), kind="stable"), x
+    )
+    assert "right values in another order" in message
+
+
 def test_what_follows_from_a_tie_is_judged_by_the_variants_choice():
     def route(scores, values, pick=lambda x: x.topk(2).indices):
         return (experts := pick(scores)), values.gather(1, experts)

@@ -142,6 +142,15 @@ def test_a_check_that_cannot_fail_or_gives_no_answer_is_caught():
     assert "also for a shuffled reference;" in by_sum.run(**QUICK).frame["message"][0]
 
 
+def test_a_check_of_several_outputs_is_tried_on_the_controls_too():
+    def message(check):
+        experiment = doubling({"a": lambda x: (2 * x, x)}, reference=None, check=check)
+        return experiment.run(**QUICK).frame.message[0]
+
+    assert message(lambda output, x: output[0].equal(2 * output[1])) == ""
+    assert "weak gate: zeros" in message(lambda output, x: output[0].shape == x.shape)
+
+
 def test_a_narrower_output_is_wrong_unless_it_is_meant_and_is_then_flagged():
     def narrow(x):
         return (x * 2).bfloat16()
