@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ Array = torch.Tensor | np.ndarray[Any, Any]
 Arguments = tuple[Any, ...]
 _ALIGNMENT = 64
 _SAMPLE = 2**14
+_OVERLAP_WORK = 10_000
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
 
@@ -175,8 +177,24 @@ def wipe(array: Array) -> None:
 
 
 def overlap(first: Array, second: Array) -> bool:
+    """Return True if they share an element. Interleaved views, such as q and k of qkv, do not."""
     (start, stop), (other_start, other_stop) = span(first), span(second)
-    return max(start, other_start) < min(stop, other_stop)
+    if max(start, other_start) >= min(stop, other_stop):
+        return False
+    try:
+        return np.shares_memory(_addresses(first), _addresses(second), max_work=_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _addresses(array: Array) -> np.ndarray[Any, Any]:
+    """Describe a tensor's place to NumPy. The result must not be read, as it may lie on a GPU."""
+    if isinstance(array, np.ndarray):
+        return array
+    strides = tuple(stride * array.itemsize for stride in array.stride())
+    layout = {"shape": tuple(array.shape), "strides": strides, "typestr": f"|V{array.itemsize}"}
+    interface = layout | {"data": (array.data_ptr(), True), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def span(array: Array) -> tuple[int, int]:

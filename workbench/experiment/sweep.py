@@ -37,7 +37,7 @@ class Experiment:
     reference: computes the right result from the inputs, best in float64.
     flops, bytes: a number or a function of the case. Bytes default to inputs plus output.
     rtol, atol: the same, or a dict of them by an output's name or position. By default each
-        element has a tolerance of its own, from how far rounding moves it.
+        element has a tolerance of its own, and the output as a whole is tested for bias.
     check: `check(output, *inputs)` replaces the default gate. It asserts, or returns a bool, or
         an object with `.ok` and, if it likes, `.error` and `.message`.
     inspect: record each variant's load width and code hash. Name a GPU target to choose what

@@ -9,18 +9,8 @@ from workbench.cli.main import main
 def test_it_reports_its_rates_and_exits_by_them(capsys):
     status = main(["bench", "calibration", "--trials", "1", "--reruns", "2", "--operators", "1"])
     printed = capsys.readouterr().out
-    assert re.findall(r"\d+ of (\d+)", printed) == [
-        "6",
-        "30",
-        "3",
-        "21",
-        "3",
-        "1",
-        "1",
-        "1",
-        "12",
-        "2",
-    ]
+    trials = re.findall(r"\d+ of (\d+)", printed.partition("FAILED")[0])
+    assert " ".join(trials) == "6 30 3 21 3 1 1 1 12 2"
     assert status == ("MISSED" in printed)
 
 

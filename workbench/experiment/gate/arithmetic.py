@@ -46,6 +46,8 @@ class Arithmetic:
     precision: Precision = None
     adders: tuple[Adder, ...] = ()
     uses_tf32: bool = False
+    is_assumed: bool = False
+    """If True, the tensor cores count only where the reference multiplies matrices."""
 
     @classmethod
     def of_launches(cls, precision: Precision, launches: Iterable[Any]) -> "Arithmetic":
@@ -57,10 +59,10 @@ class Arithmetic:
     def on_a_gpu(cls, precision: Precision, dtypes: Iterable[torch.dtype]) -> "Arithmetic":
         """A real GPU does not say what it used, so assume the worst adder for each input type."""
         sizes = {dtype.itemsize for dtype in dtypes if dtype.is_floating_point}
-        units = {1: "fp8", 2: "f16", 4: "tf32"}
-        return cls(
-            precision, tuple(LOVELACE[units[size]] for size in sizes & units.keys()), 2 in sizes
-        )
+        used = {"fp8": 1 in sizes, "f16": 2 in sizes, "tf32": precision == "tf32"}
+        adders = tuple(LOVELACE[unit] for unit, is_used in used.items() if is_used)
+        # A 16-bit kernel often multiplies its f32 intermediate results in TF32.
+        return cls(precision, adders, uses_tf32=2 in sizes, is_assumed=True)
 
     def rounding(self, *dtypes: torch.dtype) -> Rounding:
         """Return the limits for the coarsest of `dtypes` and the stated precision.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from workbench import poison
-from workbench.emulator import count_configs
+from workbench.emulator import Findings, count_configs
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
 from workbench.experiment.errors import explain, require_device
@@ -268,9 +268,7 @@ class CaseChecker:
             return self._on_the_first_values(state, f"on made-up values it raised {explain(error)}")
         if verdict.ok:
             return _with_threads(verdict, attempt)
-        if attempt.has_changed or (
-            attempt.observation.findings and not verdict.reason and not self._is_made_up
-        ):
+        if attempt.has_changed or (Findings(verdict.findings).errors and not self._is_made_up):
             return verdict
         if outputs.fingerprint((attempt.output, effects.written)) == state.answer:
             return replace(verdict, reason=_STALE)

@@ -16,7 +16,13 @@ import torch
 from workbench.experiment.gate import diagnosis
 from workbench.experiment.gate.arithmetic import Arithmetic
 from workbench.experiment.gate.expected import Changes, Expected, Sensitivity, Stated, widened
-from workbench.experiment.gate.noise import ConstantsInF32, Noise, ReferenceMode, least_amplitude
+from workbench.experiment.gate.noise import (
+    ConstantsInF32,
+    Noise,
+    ReferenceMode,
+    Traits,
+    least_amplitude,
+)
 from workbench.experiment.gate.outputs import aliases, parts
 from workbench.experiment.gate.selections import Choices, Selection, Selections
 from workbench.experiment.gate.tolerance import Score, Ties, Tolerance
@@ -78,7 +84,7 @@ class Comparison:
                 "return arrays, write to an input, or pass check=."
             )
         self._amplitude = least_amplitude((inputs, result))
-        self._has_steps, self._depth = False, 0
+        self._traits = Traits()
         self._changes: dict[str, Changes] = {}
         self._stages: dict[int, dict[str, Sensitivity]] = {}
         self._ties: dict[float, dict[str, Ties]] = {}
@@ -156,14 +162,12 @@ class Comparison:
     def _sensitivities(self, probes: int) -> dict[str, Sensitivity]:
         if probes not in self._stages:
             for seed in range(max(self._stages, default=0), probes):
-                self._add_probe(Noise(self._amplitude, seed))
+                self._add_probe(Noise(self._amplitude, seed, self._traits))
             # A reference outside torch may sum along any axis of its inputs.
             lengths = [size for x in arrays(self._inputs) for size in x.shape]
-            depth = self._depth or max(lengths, default=1)
+            depth = self._traits.depth or max(lengths, default=1)
             self._stages[probes] = {
-                name: expected.sensitivity(
-                    self._changes.get(name), depth, bool(self._depth), self._has_steps
-                )
+                name: expected.sensitivity(self._changes.get(name), depth, self._traits)
                 for name, expected in self.arrays.items()
                 if expected.blocks
             }
@@ -173,8 +177,6 @@ class Comparison:
         for name, values in self._probed(noise).items():
             earlier = self._changes.get(name)
             self._changes[name] = self.arrays[name].moved(earlier, values, noise.amplitude)
-        self._has_steps |= noise.has_steps
-        self._depth = max(self._depth, noise.depth)
 
     def _probed(self, noise: Noise) -> dict[str, torch.Tensor]:
         """Return the arrays of one probe's result, or none if the reference refuses the noise."""
@@ -207,7 +209,7 @@ class Comparison:
         """Probe in opposite pairs, with noise of the size of the error that rounding may make."""
         expected = self.arrays[name].tensor
         is_exact = self._selection_behind(name) is not None or expected.is_complex()
-        if is_exact or not (tolerance.is_default and (tolerance.codes or self._has_steps)):
+        if is_exact or not (tolerance.is_default and (tolerance.codes or self._traits.has_steps)):
             return None
         rounding = tolerance.arithmetic.rounding(torch.float32)
         amplitude = rounding.eps * (rounding.room if rounding.is_narrow else rounding.element)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from workbench.experiment.gate.noise import Traits
 from workbench.experiment.operands import sampled
 
 _ROW = 16  # Trailing axes are merged until a row has this many elements.
@@ -48,6 +49,7 @@ class Sensitivity:
     """The most terms that the reference may have added into one number."""
     is_zero: bool = False
     """Whether the array is zero by its structure, as the gradient of a bias before a norm is."""
+    has_products: bool = False
 
     def with_neighbours(self, index: int) -> torch.Tensor:
         """Add the row's usual amount, since a kernel may round what torch does in one operation."""
@@ -113,9 +115,7 @@ class Expected:
             elements, [*(earlier.sums if earlier else ()), with_total(torch.cat(rows, 1))]
         )
 
-    def sensitivity(
-        self, changes: Changes | None, depth: int, computes: bool, has_steps: bool
-    ) -> Sensitivity:
+    def sensitivity(self, changes: Changes | None, depth: int, traits: Traits) -> Sensitivity:
         """Sum the probes up. If none has moved the array, each element gets its row's mean size."""
         if changes is None or len(changes.sums) < 2 or not any(x.any() for x in changes.elements):
             means = [sizes.mean(1, keepdim=True).expand_as(sizes) for sizes in self._sizes()]
@@ -126,7 +126,7 @@ class Expected:
         for block in () if is_zero else elements:
             # The probes for ties deal with a jump, if the reference has a step that explains it.
             most = _JUMP * self.peak
-            block.masked_fill_(block > most, 0 if has_steps else most)
+            block.masked_fill_(block > most, 0 if traits.has_steps else most)
         # What all the probes have in common comes from curvature, which rounding is too small for.
         sums = torch.stack(changes.sums).std(0)
         usual = [
@@ -136,7 +136,9 @@ class Expected:
         # A row of exact zeros has no size of its own, and a kernel may reach it by cancelling.
         typical = _row_medians(torch.cat(usual).T)
         usual = [x.where(x > 0, typical) for x in usual]
-        return Sensitivity(elements, sums, usual if computes else (), depth, is_zero)
+        return Sensitivity(
+            elements, sums, usual if traits.depth else (), depth, is_zero, traits.has_products
+        )
 
     @cached_property
     def peak(self) -> float:

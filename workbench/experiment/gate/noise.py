@@ -7,8 +7,10 @@ sum that cancels has the size of its terms, and a masked score has nothing of it
 Copies are exact, and so is a tensor of whole numbers, such as a mask or a quantizer's codes.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,8 +27,21 @@ _COPIES = {
     *("amax", "amin", "max", "min", "maximum", "minimum", "clamp", "sort", "topk"),
 }
 _STEPS = {"round", "floor", "ceil", "trunc", "sign"}
+_PRODUCTS = re.compile("mm$|mv$|dot|convolution|linear")
 _NOISY = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _WIDE_PLACES = 8  # The noise must be fine-grained where it can: x - y would often not feel ±1.
+
+
+@dataclass
+class Traits:
+    """What the probes have seen of the reference's operations. Outside torch they see nothing."""
+
+    depth: int = 0
+    """The longest axis that any operation may have summed over. It is 0 if none computes."""
+    has_steps: bool = False
+    """Whether the reference rounds, compares or picks, so that its result can jump."""
+    has_products: bool = False
+    """Whether it multiplies matrices, which a GPU may do on its tensor cores."""
 
 
 class ReferenceMode(TorchDispatchMode):
@@ -43,13 +58,10 @@ class ReferenceMode(TorchDispatchMode):
 class Noise(ReferenceMode):
     """One probe. Two with the same `seed` and opposite amplitudes move everything opposite ways."""
 
-    def __init__(self, amplitude: float, seed: int) -> None:
+    def __init__(self, amplitude: float, seed: int, traits: Traits | None = None) -> None:
         super().__init__()
         self.amplitude, self._random = amplitude, np.random.default_rng(seed)
-        self.depth = 0
-        """The longest axis that any operation may have summed over. It is 0 outside torch."""
-        self.has_steps = False
-        """Whether the reference rounds, compares or picks, so that its result can jump."""
+        self._traits = traits or Traits()
 
     @contextmanager
     def on(self, inputs: Arguments) -> Iterator[None]:
@@ -70,13 +82,14 @@ class Noise(ReferenceMode):
         dtypes = [_dtype(source) for source in sources]
         if any(dtype in _NOISY for dtype in dtypes):
             codes = (is_discrete(x.dtype) for x in arrays(result) if isinstance(x, torch.Tensor))
-            self.has_steps |= name.rstrip("_") in _STEPS or any(codes)
+            self._traits.has_steps |= name.rstrip("_") in _STEPS or any(codes)
         if name in _COPIES and any(map(self._reaches, dtypes)):
             return result
         if name not in _COPIES:
             is_elementwise = torch.Tag.pointwise in func.tags or name == "copy_"
             lengths = () if is_elementwise else (_longest_sum(x, result) for x in sources)
-            self.depth = max(self.depth, 1, *lengths)
+            self._traits.depth = max(self._traits.depth, 1, *lengths)
+            self._traits.has_products |= bool(_PRODUCTS.search(name))
         if any(each.alias_info for each in func._schema.returns):
             return result
         if isinstance(result, tuple | list):

@@ -206,10 +206,15 @@ class Tolerance:
         return self.sensitivity.depth if self.sensitivity else 0
 
     @cached_property
+    def _product_depth(self) -> int:
+        has_products = self.sensitivity is not None and self.sensitivity.has_products
+        return self._depth if has_products or not self.arithmetic.is_assumed else 0
+
+    @cached_property
     def _truncation(self) -> float:
-        if not (self._depth and self.arithmetic.adders):
+        if not (self._product_depth and self.arithmetic.adders):
             return 0.0
-        return self.arithmetic.truncation(self._depth, self.expected.one_sidedness)
+        return self.arithmetic.truncation(self._product_depth, self.expected.one_sidedness)
 
     def _row_sums(self, index: int, block: _Block) -> torch.Tensor:
         """Return each row's two sums of errors, their standard error, its size and its floor."""
@@ -234,7 +239,7 @@ class Tolerance:
         allowed = rounding.bias * (rounding.eps * moved.hypot(sizes) + floors / rounding.element)
         allowed[:, 1:] *= 2  # A row's elements share the roundings of its sum and its reciprocal.
         allowed += sizes * (rounding.wide_eps * math.sqrt(self._depth))
-        cut_off = self._truncation + self.arithmetic.operand_bias(self._depth)
+        cut_off = self._truncation + self.arithmetic.operand_bias(self._product_depth)
         allowed += sizes * cut_off * (sums[0] < 0)
         errors = (sums.abs() / allowed.hypot(_STANDARD_ERRORS * spread)).nan_to_num_(0.0)
         at = 0 if errors[:, 0].max() > 1 else int(errors.amax(0).argmax())

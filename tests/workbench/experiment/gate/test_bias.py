@@ -8,6 +8,9 @@ from torch.nn import functional as nn
 
 import workbench as wb
 from tests.experiments import QUICK, by_variant, doubling, failure, in_float64, passes
+from workbench.experiment.definition import Definition
+from workbench.experiment.gate.arithmetic import Arithmetic
+from workbench.experiment.gate.checker import CaseChecker
 
 
 def softmax(x, padding=0):
@@ -159,6 +162,18 @@ def test_tensor_cores_may_truncate_a_long_sum_of_one_sign():
         lambda a, b: product(a, b) / share**2, in_float64(torch.mm), a, b, target="sm_80"
     )
     assert "times the reference's" in gained
+
+
+@pytest.mark.parametrize(
+    ("reference", "is_excused"),
+    [(lambda x: x.double() @ x.double().T, True), (lambda x: x.double().softmax(-1), False)],
+)
+def test_a_real_gpu_is_taken_to_truncate_only_where_matrices_are_multiplied(reference, is_excused):
+    x = torch.rand(32, 8192).half()
+    gate = CaseChecker(Definition(tuple, {}, reference), (x,), None, None, int).gate
+    output = (gate.expected.output * 0.9985).half()
+    assert gate.judge(output, Arithmetic.on_a_gpu(None, [x.dtype])).ok == is_excused
+    assert not gate.judge(output, Arithmetic()).ok
 
 
 def test_the_error_does_not_depend_on_what_was_judged_before():

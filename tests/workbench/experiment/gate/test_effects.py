@@ -90,6 +90,17 @@ def test_one_stray_write_in_a_large_input_is_seen():
     assert "it changes weight" in failure(scribbling, product, *torch.randn(2, 10**6))
 
 
+def test_returning_one_view_excuses_no_write_to_its_neighbour():
+    def in_place(q, k, overruns=False):
+        q.mul_(k)
+        k[:, :overruns] = 0
+        return q
+
+    q, k = torch.randn(16, 64).chunk(2, 1)
+    passes(in_place, product, q, k)
+    assert "it changes weight" in failure(lambda q, k: in_place(q, k, True), product, q, k)
+
+
 def test_output_buffers_and_workspaces_need_no_declaration():
     x, spare = torch.randn(2, 100)
     passes(lambda x: x.mul_(2), lambda x: 2 * x, x)

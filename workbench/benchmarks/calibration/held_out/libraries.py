@@ -1,6 +1,7 @@
 """Liger's and FLA's own Triton kernels, unchanged, on an emulated H100."""
 
 import importlib
+import math
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -53,8 +54,8 @@ def _labelled(dtype: torch.dtype) -> list[Tensor]:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    return nn.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return nn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
 def _gated_inputs(dtype: torch.dtype) -> list[Tensor]:
@@ -66,7 +67,7 @@ def _gated_attention(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor) -> Tens
     for t in range(q.shape[1]):
         state = state * log_decay[:, t, :, :, None].exp() + k[:, t, :, :, None] * v[:, t, :, None]
         outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state))
-    return torch.stack(outputs, 1) * q.shape[-1] ** -0.5
+    return torch.stack(outputs, 1) / math.sqrt(q.shape[-1])
 
 
 def _first(function: Function, *inputs: Tensor) -> Any:
