@@ -8,7 +8,7 @@ from workbench.codegen.scalar_accesses import scalar_access_warning
 from workbench.emulator.ir import Type
 from workbench.emulator.ir.layouts import fields_of, layout_of
 from workbench.emulator.ir.stages import read
-from workbench.emulator.operations.dot import scaled_formats
+from workbench.emulator.operations.matrix_instructions import scaled_formats
 from workbench.emulator.overflow import overflows
 from workbench.instructions import Instruction
 from workbench.lanes import Layout

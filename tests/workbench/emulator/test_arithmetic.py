@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import workbench as wb
 from tests.findings import assert_finds
@@ -131,3 +132,30 @@ def test_the_launch_options_on_subnormals(target, options, expected):
         x = torch.tensor([-127, 2**-125], device="cuda")
         tiny[(1,)](x, **options)
         assert x.tolist() == expected
+
+
+@triton.jit
+def store_argument(out_ptr, value: tl.bfloat16):
+    tl.store(out_ptr, value)
+
+
+def test_a_bf16_argument_is_cut_short():
+    out = torch.zeros(1, device="cuda")
+    store_argument[(1,)](out, 0.1)
+    assert out.item() == 204 / 2048  # 0.1 is 204.8 of these.
+
+
+@triton.jit
+def extremes(x_ptr, least, most):
+    x = tl.load(x_ptr + tl.program_id(0) * 128 + tl.arange(0, 128)).reshape(8, 16)
+    least.atomic_min([0, 0], x)
+    most.atomic_max([0, 0], x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int32])
+def test_a_descriptors_atomic_min_and_max(dtype):
+    x = (torch.randn(5, 8, 16) * 9).to("cuda", dtype)
+    least, most = x[0].clone(), x[0].clone()
+    extremes[(5,)](x, *(TensorDescriptor.from_tensor(each, [8, 16]) for each in (least, most)))
+    assert torch.equal(least, x.amin(0))
+    assert torch.equal(most, x.amax(0))

@@ -232,3 +232,12 @@ def test_an_atomic_past_the_end(dtype):
         )
     assert "updates cells_ptr[15]" in gpu.findings[0].message
     assert cells.eq(1).all()
+
+
+@pytest.mark.parametrize(("target", "kept"), [("sm_90", 0), ("gfx942", 1)])
+def test_nvidias_atomic_sum_flushes_subnormals(target, kept):
+    kernel = jit("@triton.jit\ndef kernel(x, y):\n    tl.atomic_add(x, tl.load(y))\n")
+    total = torch.zeros(1)
+    with wb.emulate(target):
+        kernel[(1,)](total, torch.full((1,), 2.0**-130))
+    assert total.item() == kept * 2.0**-130

@@ -8,7 +8,7 @@ import torch
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.ir.values import NARROW
 from workbench.emulator.memory.snapshots import Pair
-from workbench.emulator.operations.dot import is_tf32
+from workbench.emulator.operations.matrix_instructions import is_tf32
 from workbench.triton_support.launch import Launch
 
 _ROUNDINGS = ("arith.truncf", "tt.fp_to_fp", "arith.addf", "tt.atomic_rmw", "tt.dot")

@@ -45,7 +45,7 @@ class Record:
         flops: Counter[str] = Counter()
         for block, programs in state.visits.items():
             for op in (step.op for step in block.steps if step.op):
-                for unit, amount in flops_of(op, state.target, state.warps).items():
+                for unit, amount in flops_of(op, launch.kernel).items():
                     flops[unit] += programs * amount
         counts = state.programs_run, dict(+flops), state.traffic
         return cls(

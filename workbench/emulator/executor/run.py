@@ -15,7 +15,7 @@ from workbench.emulator.executor.scheduler import PATIENCE, DeadlockError, Group
 from workbench.emulator.executor.threads import read_threads
 from workbench.emulator.findings import Findings
 from workbench.emulator.ir import Type
-from workbench.emulator.ir.floats import encode, is_float
+from workbench.emulator.ir.floats import encode_argument, is_float
 from workbench.emulator.ir.values import DTYPES, Array
 from workbench.emulator.memory.ordering import Ordering
 from workbench.emulator.memory.regions import Memory
@@ -34,7 +34,6 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
         launch.kernel.name,
         launch.grid,
         target,
-        launch.threads // target.warp_size,
         kernel.sites,
         memory,
         Ordering(total),
@@ -106,7 +105,7 @@ def _argument(name: str, value: Any, kind: Type, position: int, memory: Memory) 
     if kind.element == "ptr":
         return np.array([_pointer(name, value, position, memory)], np.int64)
     if is_float(kind.element):
-        return encode(np.array([float(value)]), kind.element)
+        return encode_argument(float(value), kind.element)
     return np.array([operator.index(value) % 2**64], np.uint64).astype(DTYPES[kind.element])
 
 

@@ -97,7 +97,7 @@ class Access:
         elements, location = found.reshape(self.shape), self._op.location
         return self._launch.taints.mark(elements, "uninitialized", location, message, region.name)
 
-    def run(self, loop: Callable[..., int], values: Array, *more: Array | int) -> None:
+    def run(self, loop: Callable[..., int], values: Array, *more: Array | float) -> None:
         """Make the access by a compiled loop, whose first array has the element's width."""
         if self._memory.is_blank:
             if not self.site.writes:

@@ -24,7 +24,6 @@ class LaunchState:
     kernel: str
     grid: tuple[int, int, int]
     target: Target
-    warps: int
     sites: dict[Operation, Site]
     memory: Memory
     ordering: Ordering

@@ -3,6 +3,9 @@
 An element that leaves its region is left out, and each loop returns how many did.
 """
 
+from typing import Any
+
+import numba
 import numpy as np
 
 from workbench.emulator.native.regions import (
@@ -87,15 +90,24 @@ def update_integers(
     return faults
 
 
+@numba.njit(forceinline=True)
+def _flushed(x: Any, least: float) -> Any:
+    return x * np.float32(0) if abs(x) < least else x
+
+
 @compiled
-def add_floats(pointers: Array, mask: Array, regions: Array, values: Array, old: Array) -> int:
+def add_floats(
+    pointers: Array, mask: Array, regions: Array, values: Array, old: Array, least: float
+) -> int:
+    """An operand or a sum that is smaller than `least` becomes 0."""
     faults = 0
     for index in range(len(pointers)):
         if len(mask) == 0 or mask[index]:
             address = address_of(pointers[index], old.itemsize, regions)
             if address:
                 old[index] = cell_at(address, old)[0]
-                cell_at(address, old)[0] = old[index] + values[index]
+                total = _flushed(old[index], least) + _flushed(values[index], least)
+                cell_at(address, old)[0] = _flushed(total, least)
             else:
                 faults += 1
     return faults

@@ -16,6 +16,7 @@ from workbench.emulator.operations.registry import Builder, Run, UnsupportedErro
 from workbench.triton_support.specialization import Specialization
 
 _UNDEFINED_ELEMENTS = "a masked element of a load without other= is undefined"
+_ON_FLOATS = {loops.FADD: np.add, loops.MAX: np.fmax, loops.MIN: np.fmin}  # Only TMA has all three.
 
 
 def _access(name: str, **role: bool) -> Callable[[Builder], Builder]:
@@ -116,13 +117,13 @@ def _in_any_order(batch: Batch, loop: Callable[..., int]) -> Callable[..., int]:
 
 
 @_access("tt.atomic_rmw", reads=True, writes=True, is_atomic=True)
-def _read_modify_write(op: Operation, _kernel: Specialization) -> Run:
+def _read_modify_write(op: Operation, kernel: Specialization) -> Run:
     kind, element = op.integer("atomic_rmw_op"), op.result_types[0].element
     if not loops.AND <= kind <= loops.EXCHANGE:
         raise UnsupportedError(f"the atomic operation numbered {kind}")
     view = as_unsigned if kind in (loops.UMAX, loops.UMIN) else as_bits
-    if is_float(element) and kind not in (loops.FADD, loops.EXCHANGE):
-        raise UnsupportedError(f"an atomic other than a sum or an exchange on {element}")
+    on_floats = _ON_FLOATS.get(kind) if is_float(element) else None
+    least = 2.0**-126 if element == "f32" and kernel.target.is_nvidia else 0.0  # As PTX says.
 
     def run(batch: Batch, pointers: Array, values: Array, mask: Array | None = None) -> Array:
         access = Access(op, batch, pointers, mask)
@@ -134,22 +135,22 @@ def _read_modify_write(op: Operation, _kernel: Specialization) -> Run:
             _check_atomic(op, batch, access, 2, 1)
         values = access.flat(values)
         old = np.zeros_like(values)
-        if kind != loops.FADD:
+        if on_floats is None:
             access.run(_in_any_order(batch, loops.update_integers), view(values), view(old), kind)
         elif element in NARROW:
             access.run(loops.load, old)
-            _add_narrow_floats(batch, access, values, old, element)
+            _update_narrow_floats(batch, access, on_floats, values, old, element)
         else:
-            access.run(_in_any_order(batch, loops.add_floats), values, old)
+            access.run(_in_any_order(batch, loops.add_floats), values, old, least)
         return old.reshape(access.shape)
 
     return run
 
 
-def _add_narrow_floats(
-    batch: Batch, access: Access, values: Array, old: Array, element: str
+def _update_narrow_floats(
+    batch: Batch, access: Access, update: np.ufunc, values: Array, old: Array, element: str
 ) -> None:
-    """Add in rounds, each of which touches no element twice."""
+    """Update in rounds, each of which touches no element twice."""
     memory = batch.launch.memory
     active = np.flatnonzero(access.mask) if access.is_masked else np.arange(len(values))
     addresses = memory.addresses(access.pointers[active])
@@ -159,7 +160,7 @@ def _add_narrow_floats(
     for chosen in np.split(by_rank, np.cumsum(np.bincount(ranks))[:-1]):
         pointers, before = access.pointers[chosen], old[chosen]
         loops.load(pointers, UNMASKED, access.regions, before)
-        total = encode(decode(before, element) + decode(values[chosen], element), element)
+        total = encode(update(decode(before, element), decode(values[chosen], element)), element)
         loops.store(pointers, UNMASKED, access.regions, total)
         old[chosen] = before
 

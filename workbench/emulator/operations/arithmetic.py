@@ -22,7 +22,6 @@ from workbench.emulator.operations.registry import Flops, Run, operation
 from workbench.emulator.operations.subnormals import flushing
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
 from workbench.triton_support.specialization import Specialization
-from workbench.triton_support.targets import Target
 
 
 def fma(*operands: Array) -> Any:
@@ -59,7 +58,7 @@ def on_floats(function: Callable[..., Any], element: str) -> Run:
 def each_element(count: int) -> Flops:
     """The flops of an operation that spends `count` on each float that it gives."""
 
-    def flops(op: Operation, _target: Target, _warps: int) -> dict[str, int]:
+    def flops(op: Operation, _kernel: Specialization) -> dict[str, int]:
         kind = op.result_types[0]
         unit = "f64" if kind.element == "f64" else "f32"
         return {unit: count * kind.size} if is_float(kind.element) else {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,8 +26,6 @@ from workbench.formats.tensor_cores import TF32_FRACTION_BITS
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
-__all__ = ["is_tf32", "scaled_formats"]
-
 _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 _TF32_WARNING = (
     "this f32 tl.dot runs in TF32, which keeps 10 of its inputs' 23 fraction bits; for f32, pass "
@@ -36,15 +33,12 @@ _TF32_WARNING = (
 )
 _FP8_INSTRUCTION_DEPTH = 32
 
-_units: WeakKeyDictionary[Operation, str] = WeakKeyDictionary()
-"""The unit of each product that has been built, for its flops."""
 
-
-def _flops(op: Operation, _target: Target, _warps: int) -> dict[str, int]:
+def _flops(op: Operation, kernel: Specialization) -> dict[str, int]:
     rows = op.result_types[0].shape[-2]
     depth = op.operand_types[0].shape[-1] * op.operand_types[0].shape[-2] // rows
     depth *= 2 if op.attributes.get("a_elem_type") == "4" else 1  # A byte holds two E2M1.
-    return {_units[op]: 2 * op.result_types[0].size * depth}
+    return {instruction_of(op, kernel).unit: 2 * op.result_types[0].size * depth}
 
 
 def _taint(op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
@@ -68,7 +62,6 @@ def _dot(op: Operation, kernel: Specialization) -> Run:
     if not is_float(left.element) and left.element != "i8":
         raise UnsupportedError(f"tl.dot on {left.element}")
     instruction, elements = instruction_of(op, kernel), [x.element for x in op.operand_types]
-    _units[op] = instruction.unit
     in_tf32 = is_tf32(op) and instruction.unit == "tf32"
 
     def floats(batch: Batch, a: Array, b: Array, c: Array) -> Array:
@@ -128,7 +121,6 @@ def _dot_scaled(op: Operation, kernel: Specialization) -> Run:
     along_k = [op.attributes.get(f"{side}_k_pack") != "false" for side in ("lhs", "rhs")]
     has_scale, types = op.integers("operandSegmentSizes")[3:], op.operand_types
     instruction, target = instruction_of(op, kernel), kernel.target
-    _units[op] = instruction.unit
 
     def run(batch: Batch, *operands: Array) -> Array:
         tiles = [whole_tile(x, kind.shape) for x, kind in zip(operands, types, strict=True)]

@@ -5,6 +5,7 @@ compiled kernel's TTGIR, where the product still has its place in the source.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,7 @@ def scaled_formats(op: Operation) -> list[str]:
     return [_SCALED_ELEMENTS.get(op.integer(f"{side}_elem_type"), "six-bit") for side in "ab"]
 
 
+@lru_cache(maxsize=64)  # The flops ask at each launch.
 def instruction_of(op: Operation, kernel: Specialization) -> Instruction:
     compiled, element = _compiled(op, kernel), op.operand_types[0].element
     layout = compiled.operand_types[0].layout or ""

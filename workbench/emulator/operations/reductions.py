@@ -17,7 +17,6 @@ from workbench.emulator.memory.state import Batch, derangement
 from workbench.emulator.operations.registry import DEFINITIONS, Body, Run, flops_of, operation
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, worst
 from workbench.triton_support.specialization import Specialization
-from workbench.triton_support.targets import Target
 
 _SHORT_ROW = 32  # NumPy's reduction of a row costs a call, which shorter ones do not repay.
 
@@ -40,12 +39,12 @@ def _ufunc(op: Operation) -> np.ufunc | None:
     return None if element in NARROW or (element == "i1" and is_arithmetic) else ufunc
 
 
-def _flops(op: Operation, target: Target, warps: int) -> dict[str, int]:
+def _flops(op: Operation, kernel: Specialization) -> dict[str, int]:
     """The flops of the body, times the number of its calls."""
     size, shape = op.operand_types[0].size, op.operand_types[0].shape
     is_map = "pack" in op.attributes
     calls = size // op.integer("pack") if is_map else size - size // shape[op.integer("axis")]
-    inner = [flops_of(each, target, warps) for each in op.walk() if not each.regions]
+    inner = [flops_of(each, kernel) for each in op.walk() if not each.regions]
     return {unit: calls * count for unit, count in sum(inner, Counter[str]()).items()}
 
 

@@ -12,11 +12,11 @@ from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Role
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations import taint_rules
-from workbench.triton_support.targets import Target
+from workbench.triton_support.specialization import Specialization
 
 Run = Callable[..., Any]
 Builder = Callable[..., Run]
-Flops = Callable[[Operation, Target, int], Mapping[str, int]]
+Flops = Callable[[Operation, Specialization], Mapping[str, int]]
 
 
 class UnsupportedError(Exception):
@@ -61,7 +61,7 @@ class Definition:
     makes_address: bool = False
     """Whether its last operand becomes part of an address."""
     flops: Flops | None = None
-    """From the operation, the target and the number of warps, to one program's work by unit."""
+    """From the operation and its kernel, to one program's work by unit."""
     role: Role | None = None
     """What it does to memory."""
     ufunc: np.ufunc | None = None
@@ -86,7 +86,7 @@ def role_of(op: Operation) -> Role:
     return (definition and definition.role) or Role()
 
 
-def flops_of(op: Operation, target: Target, warps: int) -> Counter[str]:
+def flops_of(op: Operation, kernel: Specialization) -> Counter[str]:
     """A masked element is computed too, so it counts."""
     definition = DEFINITIONS.get(op.name)
-    return Counter(definition.flops(op, target, warps) if definition and definition.flops else ())
+    return Counter(definition.flops(op, kernel) if definition and definition.flops else ())
