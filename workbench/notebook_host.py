@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 REPORT_VARIABLE = "WORKBENCH_IN_REPORT"
-NEWS = "application/vnd.kernel-workbench.news+json"
+RUN_SUMMARY = "application/vnd.kernel-workbench.news+json"
 NARROW_CHART = "application/vnd.kernel-workbench.narrow-png"
 
 
@@ -27,7 +27,7 @@ def in_report() -> bool:
 def tell_report(**news: object) -> None:
     """Leave it among the cell's outputs, unseen, for `workbench report` to sum up."""
     if in_report():
-        shell().display_pub.publish({NEWS: news})
+        shell().display_pub.publish({RUN_SUMMARY: news})
 
 
 def progress_bar(shown: bool | None, **options: Any) -> "tqdm[Any]":

@@ -91,7 +91,7 @@ class Code(ABC):
 
     @property
     def bulk_copies(self) -> dict[str, int]:
-        """Transfers by a GPU's copy engine, which have no width a lane."""
+        """Transfers by TMA, which no single thread makes and which so have no width."""
         return by_kind(self._instructions, "bulk copy")
 
     @property

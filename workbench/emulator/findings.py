@@ -54,7 +54,7 @@ class Finding:
 
 
 class Findings(list[Finding]):
-    """Each fault once, in the order found."""
+    """It holds each fault once, in the order found."""
 
     def add(self, finding: Finding) -> None:
         for index, known in enumerate(self):

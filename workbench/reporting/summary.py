@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from nbformat import NotebookNode
 
-from workbench.notebook_host import NEWS
+from workbench.notebook_host import RUN_SUMMARY
 from workbench.reporting.notebook import has_tag
 from workbench.verdict import FlagKind
 
@@ -25,8 +25,14 @@ def take_summary(document: NotebookNode) -> RunSummary:
     """Read the hidden outputs that experiments have left in the cells, and remove them."""
     summary = RunSummary()
     for cell in (cell for cell in document.cells if cell.cell_type == "code"):
-        told = [output.data[NEWS] for output in cell.outputs if NEWS in output.get("data", ())]
-        cell.outputs = [output for output in cell.outputs if NEWS not in output.get("data", ())]
+        told = [
+            output.data[RUN_SUMMARY]
+            for output in cell.outputs
+            if RUN_SUMMARY in output.get("data", ())
+        ]
+        cell.outputs = [
+            output for output in cell.outputs if RUN_SUMMARY not in output.get("data", ())
+        ]
         for item in told:
             summary.rows += item.get("rows", 0)
             entries = [*item.get("failures", ()), *item.get("doubts", ())]

@@ -22,7 +22,7 @@ class Tuning:
     """An autotuned kernel with one call's arguments."""
 
     configs: list[Any]
-    """Those that its tuner would try, or the one that it has already chosen."""
+    """These are the ones that its tuner would try, or the one that it has already chosen."""
     key: Hashable
     """It tunes again for each new value of this."""
     parameters: Collection[str]
@@ -114,7 +114,7 @@ class Launch:
         }
 
     def recompile(self, *, aligned: list[str], ones: list[str]) -> Any:
-        """What the kernel would be if some arguments were multiples of 16, and others were 1."""
+        """Compile the kernel as if some arguments were multiples of 16, and others were 1."""
         paths = {name: path for name, path, _ in self._leaves()}
         return self.kernel.supposing(
             [paths[name] for name in aligned], [paths[name][0] for name in ones]
@@ -127,7 +127,7 @@ class Launch:
             _allocation._allocator.get()(size * needs.num_ctas, needs.global_scratch_align, 0)
 
     def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
-        """Each argument's name, its path as Triton counts it, and its value."""
+        """Yield each argument's name, its path as Triton counts it, and its value."""
 
         def walk(name: str, path: tuple[int, ...], value: Any) -> Iterator[Any]:
             if not isinstance(value, tuple):

@@ -101,7 +101,7 @@ class Specialization:
         return _restore_float_extrema(text) if to_pointers else text
 
     def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
-        """The same, if some arguments were multiples of 16 and others were 1."""
+        """Specialize the kernel as if some arguments were multiples of 16 and others were 1."""
         source, facts = self.source, dict(self.source.attrs)
         for path in aligned:
             facts[path] = [*facts.get(path, []), ["tt.divisibility", 16]]
@@ -113,7 +113,7 @@ class Specialization:
 
     @cached_property
     def usage(self) -> tuple[int, int]:
-        """Registers a thread, and spilled bytes."""
+        """The registers of one thread, and the bytes that it spills."""
         return read_usage(self.compiled)
 
     def _parsed(self, text: str) -> tuple[Any, Any]:
@@ -163,7 +163,7 @@ def _generic_form(module: Any, context: Any) -> str:
 def specialize(
     kernel: Any, target: Target, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Specialization, dict[str, Any]]:
-    """What a launch with these arguments would run, and the arguments by name."""
+    """Return the kernel that these arguments would launch, and the arguments by name."""
     debug = kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug
     kwargs = {**kwargs, "debug": debug}
     for hook in kernel.pre_run_hooks:

@@ -10,7 +10,7 @@ import triton
 
 
 def read_usage(compiled: Any) -> tuple[int, int]:
-    """Registers a thread, and spilled bytes."""
+    """Return the registers of one thread, and the bytes that it spills."""
     if "cubin" in compiled.asm:
         return _cubin_usage(compiled.asm["cubin"], compiled.asm.get("ptx", ""))
     return _amdgcn_usage(compiled.asm["amdgcn"])

@@ -19,7 +19,7 @@ class _Earlier(NamedTuple):
 
     every: int = 0
     unfenced: int = 0
-    """Those from which some way leads here without a barrier."""
+    """These are the ones from which some way leads here without a barrier."""
 
     def __or__(self, other: "_Earlier") -> "_Earlier":
         return _Earlier(self.every | other.every, self.unfenced | other.unfenced)

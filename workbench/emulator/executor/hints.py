@@ -17,8 +17,8 @@ from workbench.emulator.ir.values import DTYPES, Array, whole_tile
 from workbench.emulator.memory.state import Batch
 
 Check = Callable[[Array, list[int], int], tuple[Array, Array]]
-"""From the values, the claim for each axis and the step between neighbours, to the elements that
-break the claim and the values that it was held against."""
+"""A check takes the values, the claim for each axis and the step between neighbours. It returns
+the elements that break the claim, and the values that it was held against."""
 _LINES_SEARCHED = 50
 
 

@@ -31,7 +31,7 @@ class Group(Batch):
     block: BasicBlock
     values: dict[int, Array]
     elements: Array | None = None
-    """In a combiner, where each of its results belongs."""
+    """In a combiner, this says which element each of its results belongs to."""
 
 
 class DeadlockError(Exception):

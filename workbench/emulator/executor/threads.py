@@ -87,7 +87,7 @@ class _Owners:
         return first
 
     def _holders(self, op: Operation) -> Array | None:
-        """[warps, elements], true where a warp holds an element of the access's tile."""
+        """Return a table of warps by elements, which is true where that warp holds that element."""
         tile = next((kind for kind in op.operand_types if kind.shape), None)
         if tile is None:
             return None if "tma" in op.name else np.ones((self._warps, 1), bool)

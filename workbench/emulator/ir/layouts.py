@@ -20,7 +20,7 @@ def fields_of(tile: Type) -> Fields:
 
 @lru_cache(maxsize=64)
 def layout_of(tile: Type) -> lanes.Layout | None:
-    """None where `wb.lanes` has no model: dot operands, several CTAs and unusual matrix tiles."""
+    """Return None where `wb.lanes` has no model, as for dot operands and for several CTAs."""
     return _build(tile.shape, fields_of(tile))
 
 

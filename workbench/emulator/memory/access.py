@@ -36,7 +36,7 @@ class Access:
         self.needs = self._memory.needs(self.site)
         self.regions = self.needs.regions
         rows = max(len(x) for x in (pointers, mask, *values) if x is not None)
-        shared = not (self.needs.stamps or self.site.kind == UPDATE)
+        shared = not (self.needs.epochs or self.site.kind == UPDATE)
         self.shape = (rows if shared else len(batch.programs), *self.site.tile)
         self.pointers = self.flat(pointers)
         self.is_masked = mask is not None and not mask.all()
@@ -111,8 +111,8 @@ class Access:
         if site.by_tma:
             self._check_descriptor()
         orders = site.acquires or site.releases
-        races = RaceCheck(self) if self.needs.stamps or orders or self._launch.threads else None
-        if races and self.needs.stamps and not orders:
+        races = RaceCheck(self) if self.needs.epochs or orders or self._launch.threads else None
+        if races and self.needs.epochs and not orders:
             races.check(values)
         if faults := loop(self.pointers, self.mask, table, values, *more):
             self._report_faults(faults)
@@ -120,9 +120,9 @@ class Access:
             races and orders
         ):  # It comes after what it acquires, and before what follows its release.
             addresses = self._memory.addresses(self.pointers) * (self.mask if self.is_masked else 1)
-            segments = races.order(addresses.reshape(self.shape[0], -1))
-            if self.needs.stamps:
-                races.check(values, segments)
+            epochs = races.order(addresses.reshape(self.shape[0], -1))
+            if self.needs.epochs:
+                races.check(values, epochs)
         if site.writes and self.needs.written:
             checks.mark_written(self.pointers, self.mask, table, site.width, _YES)
         if self._copied is not None and self._copied.any():

@@ -1,8 +1,8 @@
 """Whether one program's access happens before another's.
 
-A program's run is cut into segments at each atomic that could order it, and each access is stamped
-with its segment. The compiled loop lists the stamps that meet on a cell. Only then is the log of
-atomics made into a graph, in which one segment comes before another if a chain of releases and
+A program's run is cut into epochs at each atomic that could order it, and each access is marked
+with its epoch. The compiled loop lists the epochs that meet on a cell. Only then is the log of
+atomics made into a graph, in which one epoch comes before another if a chain of releases and
 acquires leads from it to the other.
 
 An atomic orders only what its own warps do, and what a barrier ties to them.
@@ -16,7 +16,7 @@ import numpy as np
 
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.native.races import EPOCH_SHIFT, NO_DETAIL, SEVERAL, UNKNOWN
+from workbench.emulator.native.races import BARRIER_SHIFT, NO_DETAIL, SEVERAL, UNKNOWN
 
 
 class Atomics(NamedTuple):
@@ -26,10 +26,10 @@ class Atomics(NamedTuple):
     warps: frozenset[int]
     before: Array
     during: Array
-    """The atomic's own segment. The next number is its release, and then comes the next segment."""
+    """The atomic's own epoch. The next number is its release, and then comes the next epoch."""
     details: Array
     addresses: Array
-    """[programs, elements], with 0 for an element that is masked."""
+    """Each program has a row of addresses, with 0 for an element that is masked."""
 
 
 class _Atomic(NamedTuple):
@@ -40,21 +40,21 @@ class _Atomic(NamedTuple):
 
     def covers(self, detail: int) -> bool:
         """Whether an access of the same program is ordered with it."""
-        has_barrier = (detail ^ self.detail) >> EPOCH_SHIFT != 0
+        has_barrier = (detail ^ self.detail) >> BARRIER_SHIFT != 0
         is_own = not self.batch.warps.isdisjoint((detail & SEVERAL, SEVERAL, UNKNOWN))
         return detail == NO_DETAIL or has_barrier or is_own or detail & SEVERAL == UNKNOWN
 
 
 @dataclass
 class _Search:
-    """A search backwards from one segment. It has gone only as far as was needed so far."""
+    """A search backwards from one epoch. It has gone only as far as was needed so far."""
 
     reached: set[int] = field(default_factory=set)
     frontier: list[int] = field(default_factory=list)
 
 
 class Ordering:
-    """Segments are numbered in the order of time, from 1. The first are the programs' own."""
+    """Epochs are numbered in the order of time, from 1. The first are the programs' own."""
 
     def __init__(self, programs: int) -> None:
         self._last = min(programs, 1 << 30)
@@ -68,7 +68,7 @@ class Ordering:
         self._opened_by: dict[int, _Atomic] = {}
         self._searches: dict[tuple[int, bool], _Search] = {}
 
-    def new_segments(self, programs: int) -> Array:
+    def new_epochs(self, programs: int) -> Array:
         during = (self._last + 1 + 3 * np.arange(programs)).astype(np.int32)
         self._last += 3 * programs
         return during
@@ -78,47 +78,47 @@ class Ordering:
         self.has_atomics = True
         self.has_volatile |= atomics.site.is_volatile
 
-    def owner(self, segment: int) -> int:
+    def owner(self, epoch: int) -> int:
         self._read_log()
-        return self._owners.get(segment, segment - 1)
+        return self._owners.get(epoch, epoch - 1)
 
-    def released_from(self, segment: int, detail: int) -> tuple[int, Site | None]:
-        """The first segment whose end publishes an access, and an atomic that has failed to."""
+    def released_from(self, epoch: int, detail: int) -> tuple[int, Site | None]:
+        """The first epoch whose end publishes an access, and an atomic that has failed to."""
         missed = None
-        while (atomic := self._closed_by.get(segment)) and not atomic.covers(detail):
-            segment = atomic.during + 2
+        while (atomic := self._closed_by.get(epoch)) and not atomic.covers(detail):
+            epoch = atomic.during + 2
             missed = missed or (atomic.batch.site if atomic.batch.site.releases else None)
-        return segment, missed
+        return epoch, missed
 
-    def acquired_by(self, segment: int, detail: int) -> tuple[int, Site | None]:
-        """The last segment whose start an access comes after, and an atomic that it does not."""
+    def acquired_by(self, epoch: int, detail: int) -> tuple[int, Site | None]:
+        """The last epoch whose start an access comes after, and an atomic that it does not."""
         missed = None
-        while (atomic := self._opened_by.get(segment)) and not atomic.covers(detail):
-            segment = atomic.before
+        while (atomic := self._opened_by.get(epoch)) and not atomic.covers(detail):
+            epoch = atomic.before
             missed = missed or (atomic.batch.site if atomic.batch.site.acquires else None)
-        return segment, missed
+        return epoch, missed
 
     def is_ordered(self, earlier: int, later: int, trusts_volatile: bool = True) -> bool:
         """`owner` must have been asked since the last atomic."""
         if (key := (later, trusts_volatile)) not in self._searches:
-            if len(self._searches) > 8:  # One access asks from only a few segments.
+            if len(self._searches) > 8:  # One access asks from only a few epochs.
                 self._searches.clear()
             self._searches[key] = _Search({later}, [-later])
         reached, frontier = self._searches[key].reached, self._searches[key].frontier
         while earlier not in reached and frontier and -frontier[0] > self._end_of(earlier) - 1:
-            segment = -heapq.heappop(frontier)
-            polled = self._polled.get(segment, ()) if trusts_volatile else ()
-            for node in (*self._earlier.get(segment, ()), *polled):
+            epoch = -heapq.heappop(frontier)
+            polled = self._polled.get(epoch, ()) if trusts_volatile else ()
+            for node in (*self._earlier.get(epoch, ()), *polled):
                 if node not in reached:
                     reached.add(node)
                     heapq.heappush(frontier, -node)
         return earlier in reached
 
-    def _end_of(self, segment: int) -> float:
-        """No segment with a lower number than this comes after it."""
-        if atomic := self._closed_by.get(segment):
+    def _end_of(self, epoch: int) -> float:
+        """No epoch with a lower number than this comes after it."""
+        if atomic := self._closed_by.get(epoch):
             return atomic.during
-        return segment + 1 if segment + 2 in self._opened_by else np.inf
+        return epoch + 1 if epoch + 2 in self._opened_by else np.inf
 
     def _read_log(self) -> None:
         log, self._log = self._log, []

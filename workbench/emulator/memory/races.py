@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class _Conflict(NamedTuple):
     element: int
-    their_segment: int
+    their_epoch: int
     their_detail: int
     elements: int
     detail: int
@@ -43,33 +43,33 @@ class RaceCheck:
             self._details = np.zeros(len(self._programs), np.int32)
 
     def order(self, addresses: Array) -> Array:
-        """Log an atomic that acquires or releases. Returns the segments of its own access."""
+        """Log an atomic that acquires or releases. Returns the epochs of its own access."""
         clocks, ordering = self._launch.clocks, self._launch.ordering
-        before, during = clocks.segments(self._programs), ordering.new_segments(len(self._programs))
+        before, during = clocks.epochs(self._programs), ordering.new_epochs(len(self._programs))
         warps = frozenset(self._warps.tolist())
         ordering.note(Atomics(self._site, warps, before, during, self._details, addresses))
-        clocks.begin_segments(self._programs, during + 2)
+        clocks.begin_epochs(self._programs, during + 2)
         return during
 
-    def check(self, values: Array, segments: Array | None = None) -> None:
+    def check(self, values: Array, epochs: Array | None = None) -> None:
         access, site, launch = self._access, self._site, self._launch
-        segments = launch.clocks.segments(self._programs) if segments is None else segments
-        room = 5 * access.needs.cells * len(access.pointers) + len(segments)
+        epochs = launch.clocks.epochs(self._programs) if epochs is None else epochs
+        room = 5 * access.needs.cells * len(access.pointers) + len(epochs)
         found = np.empty((room, len(_Conflict._fields)), np.int32)
         rows = races.find_conflicts(
             *(access.pointers, access.mask, access.regions, values.view(f"i{values.itemsize}")),
-            *(site.kind, segments, self._details, self._warps),
+            *(site.kind, epochs, self._details, self._warps),
             *(site.kind == UPDATE and access.needs.atomics_meet, found),
         )
         if not rows or (site in launch.racing and launch.ordering.has_atomics):
             return  # Searching on would take long, and add only to the count.
         judged = set()
         for conflict in map(_Conflict._make, found[:rows].tolist()):
-            segment = int(segments[conflict.element // site.size])
-            if (key := (segment, *conflict[1:3], conflict.detail)) in judged:
+            epoch = int(epochs[conflict.element // site.size])
+            if (key := (epoch, *conflict[1:3], conflict.detail)) in judged:
                 continue
             judged.add(key)
-            if verdict := self._judge(conflict, segment):
+            if verdict := self._judge(conflict, epoch):
                 what, severity = verdict
                 is_alone = not launch.ordering.has_atomics
                 count = int(found[:rows, 3].sum()) if is_alone else conflict.elements
@@ -78,16 +78,16 @@ class RaceCheck:
                     launch.racing.add(site)
                     return
 
-    def _judge(self, conflict: _Conflict, segment: int) -> tuple[str, str] | None:
+    def _judge(self, conflict: _Conflict, epoch: int) -> tuple[str, str] | None:
         """If the two accesses race, the end of the finding's message and its severity."""
         if conflict.their_detail == SAME_STORE:
             return " twice in one store, with different values", "error"
         ordering, other = self._launch.ordering, self._other_site(conflict.their_detail)
         owner, are_atomic = (
-            ordering.owner(conflict.their_segment),
+            ordering.owner(conflict.their_epoch),
             other.kind == self._site.kind == UPDATE,
         )
-        if owner == ordering.owner(segment):
+        if owner == ordering.owner(epoch):
             if are_atomic or not races.are_unordered(conflict.their_detail, conflict.detail):
                 return None
             mine, theirs = _warp(conflict.detail), _warp(conflict.their_detail)
@@ -98,8 +98,8 @@ class RaceCheck:
         if are_atomic and not (other.is_for_one_program or self._site.is_for_one_program):
             return None
 
-        earlier, unreleased = ordering.released_from(conflict.their_segment, conflict.their_detail)
-        later, unacquired = ordering.acquired_by(segment, conflict.detail)
+        earlier, unreleased = ordering.released_from(conflict.their_epoch, conflict.their_detail)
+        later, unacquired = ordering.acquired_by(epoch, conflict.detail)
         is_ordered = ordering.is_ordered(earlier, later)
         if is_ordered and not (
             ordering.has_volatile and not ordering.is_ordered(earlier, later, False)
@@ -113,7 +113,7 @@ class RaceCheck:
                 'an atomic of sem="acquire"'
             ), "warning"
         if (atomic := unreleased or unacquired) and ordering.is_ordered(
-            conflict.their_segment, segment
+            conflict.their_epoch, epoch
         ):
             return (
                 f"{what}. The atomic at {self._line(atomic)} orders only its own warp; put "

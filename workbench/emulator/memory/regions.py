@@ -105,7 +105,7 @@ class Memory:
                 self.table * reached[:, None],
                 shadows,
                 view=any(region.view != WHOLE for region in regions),
-                stamps=site.roots is None or any(shadow.has_stamps for shadow in shadows),
+                epochs=site.roots is None or any(shadow.has_epochs for shadow in shadows),
                 atomics_meet=any(shadow.atomics_meet for shadow in shadows),
                 poison=site.reads and any(shadow.marks for shadow in shadows),
                 written=any(shadow.written is not None for shadow in shadows),
@@ -166,7 +166,7 @@ class Memory:
         self._needs.clear()
 
     def locate(self, pointers: Array) -> tuple[Array, Array]:
-        """Each pointer's region, and its bytes from that region's address."""
+        """Return each pointer's region, and its bytes from that region's address."""
         regions = pointers + (1 << REGION_BITS - 1) >> REGION_BITS
         regions = np.where((regions > 0) & (regions < len(self.regions)), regions, 0)
         return regions, pointers - (regions << REGION_BITS)

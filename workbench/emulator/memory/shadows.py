@@ -24,7 +24,7 @@ class Needs(NamedTuple):
     """The table of regions, in which those that it cannot rightly reach are empty."""
     shadows: Sequence["Shadow"] = ()
     view: bool = False
-    stamps: bool = False
+    epochs: bool = False
     atomics_meet: bool = False
     poison: bool = False
     written: bool = False
@@ -44,17 +44,17 @@ class Shadow:
         cells = (storage.nbytes() >> self.cell_bits) + 1 if storage is not None and sites else 0
         kinds = {site.kind for site in sites}
         self.atomics_meet = any(site.is_for_one_program for site in sites)
-        self.has_stamps = self.atomics_meet or STORE in kinds
-        self.has_stamps |= LOAD in kinds and any(site.writes for site in sites)
+        self.has_epochs = self.atomics_meet or STORE in kinds
+        self.has_epochs |= LOAD in kinds and any(site.writes for site in sites)
         is_simple = [(site.kind, site.repeats) for site in sites] == [(STORE, False)]
-        self.has_details = self.has_stamps and (has_handovers or not is_simple)
+        self.has_details = self.has_epochs and (has_handovers or not is_simple)
 
         widths = ((STORE, 4), (LOAD, 8), (UPDATE, 8))
-        sizes = [cells * width * (kind in kinds) * self.has_stamps for kind, width in widths]
-        self._touched, self._stamps = lazy_zeros(cells), lazy_zeros(sum(sizes) << self.has_details)
-        starts = accumulate([self._stamps.ctypes.data, *sizes])
-        stamps = [start if size else 0 for start, size in zip(starts, sizes, strict=False)]
-        self._addresses = self._touched.ctypes.data, *stamps, sum(sizes) * self.has_details
+        sizes = [cells * width * (kind in kinds) * self.has_epochs for kind, width in widths]
+        self._touched, self._epochs = lazy_zeros(cells), lazy_zeros(sum(sizes) << self.has_details)
+        starts = accumulate([self._epochs.ctypes.data, *sizes])
+        epochs = [start if size else 0 for start, size in zip(starts, sizes, strict=False)]
+        self._addresses = self._touched.ctypes.data, *epochs, sum(sizes) * self.has_details
 
     @property
     def written(self) -> Array | None:

@@ -33,7 +33,7 @@ class LaunchState:
     random: np.random.Generator | None = None
     """In the other order, it shuffles whatever a card may take in any order."""
     threads: Threads | None = None
-    """None if no program can touch an element twice, or hand one over."""
+    """It is None if no program can touch an element twice, or hand one over."""
     taints: Causes = field(default_factory=Causes)
     traffic: Traffic = field(default_factory=Traffic)
     racing: set[Site] = field(default_factory=set)
@@ -41,7 +41,7 @@ class LaunchState:
     """How many programs have run each of the executor's basic blocks."""
     programs_run: int = 0
     stopped_at: Location | None = None
-    """Where programs of a sample waited in vain."""
+    """If programs of a sample have waited in vain, this is their loop."""
 
     @cached_property
     def site_list(self) -> list[Site]:

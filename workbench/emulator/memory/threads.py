@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.native.races import EPOCH_BITS, EPOCH_SHIFT, SITE_BITS, WARP_BITS
+from workbench.emulator.native.races import BARRIER_BITS, BARRIER_SHIFT, SITE_BITS, WARP_BITS
 
 _MOST_SLOTS = 1 << 26  # A sample of a larger grid shares them.
 
@@ -30,7 +30,7 @@ class Clocks:
 
     @cached_property
     def _table(self) -> Array:
-        """For each program: its barriers, the site of its last access plus one, and its segment."""
+        """The rows are each program's barriers, its last site plus one, and its epoch."""
         return np.zeros((3, self._slots), np.int32)
 
     def pass_barrier(self, programs: Array) -> None:
@@ -38,19 +38,20 @@ class Clocks:
 
     def reach(self, site: Site, programs: Array, threads: Threads) -> Array:
         """Move the programs on to a site, and return each one's detail of the access."""
-        slots, (epochs, last, _) = programs % self._slots, self._table
+        slots, (barriers, last, _) = programs % self._slots, self._table
         if site in threads.warps:
-            epochs[slots] += threads.is_separated[last[slots] - 1, site.index]
+            barriers[slots] += threads.is_separated[last[slots] - 1, site.index]
             last[slots] = site.index + 1
-        details: Array = epochs[slots] % (1 << EPOCH_BITS) << EPOCH_SHIFT
+        details: Array = barriers[slots] % (1 << BARRIER_BITS) << BARRIER_SHIFT
         return details | site.index % (1 << SITE_BITS) << WARP_BITS
 
-    def segments(self, programs: Array) -> Array:
-        """A program's first segment is its own number plus one."""
+    def epochs(self, programs: Array) -> Array:
+        """A program's first epoch is its own number plus one."""
         first = np.asarray(programs % (1 << 30) + 1, np.int32)
         if "_table" not in vars(self):
             return first
-        return np.maximum(self._table[2, programs % self._slots], first, out=first)
+        epochs: Array = np.maximum(self._table[2, programs % self._slots], first)
+        return epochs
 
-    def begin_segments(self, programs: Array, segments: Array) -> None:
-        self._table[2, programs % self._slots] = segments
+    def begin_epochs(self, programs: Array, epochs: Array) -> None:
+        self._table[2, programs % self._slots] = epochs

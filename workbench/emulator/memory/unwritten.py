@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from workbench import poison
 from workbench.emulator.ir.values import Array
@@ -89,7 +90,8 @@ def _mapped_poison(size: int) -> torch.UntypedStorage:
         for address in range(memory.ctypes.data, memory.ctypes.data + size, _FILE_BYTES):
             if mapper(address, _FILE_BYTES, *how, file.fileno(), 0) != address:
                 raise MemoryError(os.strerror(ctypes.get_errno()))
-    return torch.from_dlpack(memory[:size]).untyped_storage()
+    # `torch.from_numpy` would mark it as the host's.
+    return from_dlpack(memory[:size]).untyped_storage()
 
 
 def unpoison(storage: torch.UntypedStorage) -> None:
@@ -113,7 +115,7 @@ def has_exact_map(storage: torch.UntypedStorage) -> bool:
 
 
 def unwritten_elements(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Which elements of a tensor are unwritten, if any are."""
+    """Return a mask of a tensor's unwritten elements, or None if it has none."""
     marks, storage = marks_of(storage_of(tensor)), tensor.untyped_storage()
     if marks is None or tensor.layout is not torch.strided or tensor.is_complex():
         return None

@@ -1,7 +1,7 @@
-"""Stamp each cell of memory with those that touch it, and list the stamps that conflict.
+"""Mark each cell of memory with those that touch it, and list the epochs that conflict.
 
-A cell keeps its last writer, its last two readers and its last two atomic updaters. Each is a
-stamp, which names a segment of one program's run, and a detail, which says more of the access:
+A cell keeps its last writer, its last two readers and its last two atomic updaters. Each is an
+epoch, which names a stretch of one program's run, and a detail, which says more of the access:
 
     detail = | 15 bits: barriers passed | 10 bits: site | 6 bits: warp |
 
@@ -29,8 +29,8 @@ from workbench.emulator.native.regions import (
     shadow_cells,
 )
 
-WARP_BITS, SITE_BITS, EPOCH_BITS = 6, 10, 15
-EPOCH_SHIFT = WARP_BITS + SITE_BITS
+WARP_BITS, SITE_BITS, BARRIER_BITS = 6, 10, 15
+BARRIER_SHIFT = WARP_BITS + SITE_BITS
 SEVERAL, UNKNOWN = 63, 62
 """These stand in for a warp's number. An unknown warp races with no other of its program."""
 NO_DETAIL, SAME_STORE = -1, -2
@@ -46,24 +46,24 @@ def find_conflicts(
     regions: Array,
     values: Array,
     kind: int,
-    stamps: Array,
+    epochs: Array,
     details: Array,
     warps: Array,
     atomics_meet: bool,
     found: Array,
 ) -> int:
-    """Stamp the cells that each program touches, and return the number of rows put in `found`.
+    """Mark the cells that each program touches, and return the number of rows put in `found`.
 
-    `stamps` and `details` have an entry for each program, and `warps` for each element of the tile.
-    A row is an element, the other access's stamp and detail, and a count of elements. `found` needs
+    `epochs` and `details` have an entry for each program, and `warps` for each element of the tile.
+    A row is an element, the other access's epoch and detail, and a count of elements. `found` needs
     room for four rows a cell and one more a program. Two atomics conflict only if `atomics_meet`.
 
     A store is made here too, since one that changes nothing conflicts with nothing earlier. It
-    leaves a negative stamp, with which no load conflicts.
+    leaves a negative epoch, with which no load conflicts.
     """
     rows, width, tile = 0, values.itemsize, len(warps)
-    for program in range(len(stamps)):
-        stamp, detail, start = stamps[program], details[program], program * tile
+    for program in range(len(epochs)):
+        epoch, detail, start = epochs[program], details[program], program * tile
         index, end, has_revisited = start, start + tile, False
         while index < end:
             address, count = run_from(pointers, mask, index, end, width, regions)
@@ -72,9 +72,9 @@ def find_conflicts(
                 shadow, cells = regions[region], after - cell
                 mine = warps[index - start : index - start + count]
                 old, new = cell_at(address, values), values[index : index + count]
-                if cells == 1 and _is_quiet(shadow, cell, kind, stamp, detail, mine, stamps):
-                    has_revisited |= _stamp_run(
-                        shadow, cell, kind, stamp, detail, mine, old, new, stamps
+                if cells == 1 and _is_quiet(shadow, cell, kind, epoch, detail, mine, epochs):
+                    has_revisited |= _mark_run(
+                        shadow, cell, kind, epoch, detail, mine, old, new, epochs
                     )
                 else:
                     has_revisited = True
@@ -83,15 +83,15 @@ def find_conflicts(
                         if kind == STORE:
                             old[step] = new[step]
                         for each in range(cell + step * cells, cell + (step + 1) * cells):
-                            access = index + step, start, stamp, detail | mine[step]
-                            rows = _stamp(
+                            access = index + step, start, epoch, detail | mine[step]
+                            rows = _mark(
                                 shadow,
                                 each,
                                 kind,
                                 changes,
                                 atomics_meet,
                                 access,
-                                stamps,
+                                epochs,
                                 found,
                                 rows,
                             )
@@ -103,7 +103,7 @@ def find_conflicts(
 
 @_inline
 def _is_quiet(
-    shadow: Array, cell: int, kind: int, stamp: int, detail: int, warps: Array, like: Array
+    shadow: Array, cell: int, kind: int, epoch: int, detail: int, warps: Array, like: Array
 ) -> bool:
     """Whether a run's cells are untouched, or only by the same warps. This is done in vectors."""
     if kind == UPDATE or shadow[UPDATERS]:
@@ -126,25 +126,25 @@ def _is_quiet(
                 abs(others[slots * step]),
                 theirs[slots * step] ^ (detail | warps[step]),
             )
-            is_near = (differs >> EPOCH_SHIFT == 0) & (differs & SEVERAL != 0)
-            noise |= (other != 0) & ((other != stamp) | is_near | (warps[step] == SEVERAL))
+            is_near = (differs >> BARRIER_SHIFT == 0) & (differs & SEVERAL != 0)
+            noise |= (other != 0) & ((other != epoch) | is_near | (warps[step] == SEVERAL))
             noise |= slots == 2 and others[slots * step + 1] != 0
     return not noise
 
 
 @_inline
-def _stamp_run(
+def _mark_run(
     shadow: Array,
     cell: int,
     kind: int,
-    stamp: int,
+    epoch: int,
     detail: int,
     warps: Array,
     old: Any,
     new: Array,
     like: Array,
 ) -> bool:
-    """Stamp a quiet run. Returns whether the program has stored to any of it before."""
+    """Mark a quiet run. Returns whether the program has stored to any of it before."""
     column, slots = (WRITER, 1) if kind == STORE else (READERS, 2)
     earlier = 0
     if shadow[column]:
@@ -152,10 +152,10 @@ def _stamp_run(
         if kind == STORE:
             for step in range(len(warps)):
                 earlier |= marks[step]
-                marks[step] = stamp if old[step] != new[step] or marks[step] > 0 else -stamp
+                marks[step] = epoch if old[step] != new[step] or marks[step] > 0 else -epoch
         else:
             for step in range(len(warps)):
-                marks[2 * step] = stamp
+                marks[2 * step] = epoch
         if shadow[DETAILS]:
             theirs = cell_at(shadow[column] + shadow[DETAILS] + 4 * slots * cell, like)
             for step in range(len(warps)):
@@ -166,7 +166,7 @@ def _stamp_run(
 
 
 @_inline
-def _stamp(
+def _mark(
     shadow: Array,
     cell: int,
     kind: int,
@@ -177,17 +177,17 @@ def _stamp(
     found: Array,
     rows: int,
 ) -> int:
-    """`access` is the element's index, that of its program's first, its stamp and its detail."""
-    stamp, detail, offset = access[2], access[3], shadow[DETAILS]
+    """`access` is the element's index, that of its program's first, its epoch and its detail."""
+    epoch, detail, offset = access[2], access[3], shadow[DETAILS]
     if shadow[WRITER]:
         writer = cell_at(shadow[WRITER] + 4 * cell, like)
         theirs = cell_at(shadow[WRITER] + offset + 4 * cell, like)
         other = abs(writer[0]) if changes else writer[0] * (kind == LOAD)
         if other > 0:
             rows = _note(found, rows, access, other, theirs[0] if offset else NO_DETAIL)
-        if kind == STORE and (changes or writer[0] != stamp):
-            theirs[0] = detail  # Without details this is the stamp's own cell, so it comes first.
-            writer[0] = stamp if changes else -stamp
+        if kind == STORE and (changes or writer[0] != epoch):
+            theirs[0] = detail  # Without details this is the epoch's own cell, so it comes first.
+            writer[0] = epoch if changes else -epoch
     for column, their_kind in ((READERS, LOAD), (UPDATERS, UPDATE)):
         if not shadow[column]:
             continue
@@ -200,9 +200,9 @@ def _stamp(
                 if pair[slot]:
                     rows = _note(found, rows, access, pair[slot], theirs[slot])
         if kind == their_kind:
-            is_shared = pair[0] == stamp and _are_unordered(theirs[0], detail)
-            if pair[0] != stamp:
-                pair[1], pair[0], theirs[1] = pair[0], stamp, theirs[0]
+            is_shared = pair[0] == epoch and _are_unordered(theirs[0], detail)
+            if pair[0] != epoch:
+                pair[1], pair[0], theirs[1] = pair[0], epoch, theirs[0]
             theirs[0] = detail | SEVERAL * is_shared
     return rows
 
@@ -212,7 +212,9 @@ def _are_unordered(one: int, other: int) -> bool:
     """Whether two accesses of one program are by different warps, with no barrier between."""
     first, second = one & SEVERAL, other & SEVERAL
     is_known = first != UNKNOWN and second != UNKNOWN and one != NO_DETAIL
-    return is_known and (one ^ other) >> EPOCH_SHIFT == 0 and (first != second or first == SEVERAL)
+    return (
+        is_known and (one ^ other) >> BARRIER_SHIFT == 0 and (first != second or first == SEVERAL)
+    )
 
 
 are_unordered = _are_unordered.py_func
@@ -222,8 +224,8 @@ are_unordered = _are_unordered.py_func
 def _note(
     found: Array, rows: int, access: tuple[int, int, int, int], other: int, theirs: int
 ) -> int:
-    index, start, stamp, detail = access
-    if other == stamp and not _are_unordered(theirs, detail):
+    index, start, epoch, detail = access
+    if other == epoch and not _are_unordered(theirs, detail):
         return rows
     for row in range(rows - 1, max(rows - 6, -1), -1):
         is_alike = found[row, 1] == other and found[row, 2] == theirs and found[row, 4] == detail

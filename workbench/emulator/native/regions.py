@@ -18,7 +18,7 @@ REGION_BITS = 48
 
 # A region's address, and the first and the end offset that may be touched. WRITTEN is the address
 # of its map of written bytes, and the next four of its shadows, or 0. A shadow has a cell for each
-# 2**CELL_BITS bytes. DETAILS is the distance from a stamp to its detail, or 0.
+# 2**CELL_BITS bytes. DETAILS is the distance from an epoch to its detail, or 0.
 ADDRESS, FIRST, END, CELL_BITS, POISONED, WRITTEN = range(6)
 TOUCHED, WRITER, READERS, UPDATERS, DETAILS = range(6, 11)
 LOAD, STORE, UPDATE = range(3)

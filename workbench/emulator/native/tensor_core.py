@@ -14,7 +14,7 @@ from workbench.kernels.cpu.runtime import cached_njit
 Array = np.ndarray[Any, Any]
 
 ZERO_EXPONENT = -4000
-"""That of zero: below any other, also when added to another."""
+"""Zero's exponent is below every other, even when another is added to it."""
 
 _compiled = cached_njit(error_model="numpy", nogil=True)
 
@@ -40,7 +40,7 @@ def _rounded(total: Any, result_bits: int, in_f16: bool) -> Any:
 
 @_compiled
 def exponents(values: Array, least: int) -> Array:
-    """Of a flat array. A subnormal counts as `least`."""
+    """Return the exponents of a flat array. A subnormal's counts as `least`."""
     out = np.empty(len(values), np.int16)
     for index in range(len(values)):
         out[index] = _exponent(values[index], least)

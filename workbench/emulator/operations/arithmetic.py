@@ -191,7 +191,7 @@ def _fused(op: Operation, kernel: Specialization) -> Run:
 
 
 def _fma_to_odd(x: Array, y: Array, z: Array) -> Any:
-    """For narrow floats, whose product is exact in f64. An inexact sum gets an odd last bit, so
+    """A product of narrow floats is exact in f64. An inexact sum gets an odd last bit, so
     that a second rounding takes it for no tie."""
     product = x.astype(np.float64) * y
     total = product + z

@@ -168,7 +168,7 @@ def _elements(codes: Array, element: str, packed_axis: int) -> Array:
 
 
 def _scales(values: Array, scales: Array, kind: Type) -> Array:
-    """One for each of `values`."""
+    """Return the scale of each of `values`."""
     factors = _E8M0[as_unsigned(scales)] if kind.element == "i8" else decode(scales, kind.element)
     factors = factors.reshape(len(factors), *[1] * (values.ndim - factors.ndim), *kind.shape)
     return np.repeat(factors.astype(np.float64), values.shape[-1] // factors.shape[-1], -1)

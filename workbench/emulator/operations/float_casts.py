@@ -17,7 +17,7 @@ from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import Target
 
 Routine = Callable[[Array, str, str], Array]
-"""From a value, its type and the result's type."""
+"""It takes a value, its type and the result's type."""
 
 _TOWARD_ZERO = "0"
 
@@ -40,7 +40,7 @@ def _upper_byte(x: Array, source: str, _result: str, plus: int = 0) -> Array:
 
 
 def _rebiased(x: Array, _source: str, _result: str) -> Array:
-    """From bf16 to E5M2 by integer arithmetic, which is right only for normal results."""
+    """Convert bf16 to E5M2 by integer arithmetic, which is right only for normal results."""
     magnitude = np.clip(x & 0x7FFF, 0x3800, 0x57E0) - 0x3800 + 0x10 >> 5
     return np.asarray(magnitude | x >> 8 & 0x80).astype(np.int8)
 

@@ -58,7 +58,7 @@ def _in_halves(x: Array, dtype: DType) -> Array:
 
 
 CONVERSIONS: dict[str, Callable[[Array, str, DType], Array]] = {"cuda": _on_nvidia, "hip": _on_amd}
-"""By backend: from the decoded values, their type in the IR and the integer's type."""
+"""Each backend's conversion takes the decoded values, their type in the IR and the integer's."""
 
 
 def _integer_type(op: Operation) -> DType:

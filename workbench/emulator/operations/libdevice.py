@@ -40,7 +40,7 @@ def _round_half_away(x: Array) -> Any:
 
 
 def _remainder(x: Array, y: Array) -> Any:
-    """IEEE's: the quotient is rounded to nearest even."""
+    """This is IEEE's remainder, whose quotient is rounded to nearest even."""
     size, rest = np.abs(y), np.abs(np.fmod(x, 2 * y))
     turns = np.select([2 * rest <= size, 2 * (rest - size) < size], [0, size], 2 * size)
     return np.copysign(1, x) * (rest - turns)

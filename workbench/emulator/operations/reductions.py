@@ -33,7 +33,7 @@ def _commutative(op: Operation) -> np.ufunc | None:
 
 
 def _ufunc(op: Operation) -> np.ufunc | None:
-    """The same, where NumPy can apply it. On bools, its arithmetic is not that of Triton."""
+    """Return that twin where NumPy can apply it. On bools, its arithmetic is not Triton's."""
     ufunc, element = _commutative(op), op.operand_types[0].element
     is_arithmetic = ufunc is not None and not ufunc.__name__.startswith("bitwise")
     return None if element in NARROW or (element == "i1" and is_arithmetic) else ufunc

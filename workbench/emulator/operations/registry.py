@@ -49,19 +49,19 @@ class Definition:
     taint: taint_rules.Rule | None = taint_rules.elementwise
     """How tainted operands taint the result. An access has None, and checks its own operands."""
     undefined: Callable[..., tuple[Array, str]] | None = None
-    """From the operation, its kernel and its operands, to the undefined results and why."""
+    """Given the operation, its kernel and its operands, it says which results are undefined."""
     undefined_kind: str = "undefined"
     """The kind of finding that using such a result makes."""
     order_matters: Callable[[Operation], bool] | None = None
     """Whether its result may depend on an order that the card is free to choose."""
     exact: Callable[..., Any] | None = None
-    """For an integer operation that can wrap round, its result on wider integers."""
+    """If an integer operation can wrap round, this gives its result on wider integers."""
     keeps_overflow: bool = False
     """Whether a wrapped offset stays wrong through it. Other operations may mean to wrap."""
     makes_address: bool = False
     """Whether its last operand becomes part of an address."""
     flops: Flops | None = None
-    """From the operation and its kernel, to one program's work by unit."""
+    """Given the operation and its kernel, it counts one program's work on each unit."""
     role: Role | None = None
     """What it does to memory."""
     ufunc: np.ufunc | None = None
