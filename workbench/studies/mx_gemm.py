@@ -107,7 +107,8 @@ def hard_data(shapes: Iterable[Shape]) -> Experiment:
     def is_exact(output: tuple[torch.Tensor, MXTensor, MXTensor], *_: MXTensor) -> bool:
         product, a, b = output
         rows = torch.randperm(len(product))[:16]
-        return torch.equal(product[rows], gemm(a[rows], b, method="slow"))
+        # The operands come from the variant, so all three might be zeros.
+        return bool(product.any()) and torch.equal(product[rows], gemm(a[rows], b, method="slow"))
 
     changes = {
         "normal": lambda operand: operand,

@@ -84,7 +84,7 @@ def grouped(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> Experiment:
             exact = _values(weights[cols]) @ _values(a[row])
             if not torch.allclose(product[row, cols].double(), exact, rtol=2.0**-23, atol=1e-9):
                 return False
-        return True
+        return bool(product.any())  # The operands come from the variant, and might be zeros too.
 
     return Experiment(
         "groups",
