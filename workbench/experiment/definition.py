@@ -3,6 +3,7 @@
 import itertools
 import math
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -149,7 +150,7 @@ class Definition:
     def running(
         self, waive: Iterable[str] = (), *, poisoning: bool = False, alternative: int = 0
     ) -> Iterator[None]:
-        """Surround a call of the user's code. A finding is raised unless the call is observed.
+        """Surround a call of the user's code. Unless it is observed, findings raise or warn.
 
         `alternative` chooses among the configurations and the orders in which a launch can run.
         """
@@ -163,8 +164,11 @@ class Definition:
         gpu = emulator.Emulation(emulator.Options(find_target(self.target), **options))
         with gpu, emulator.emulating_cpu_launches() if self.keeps_cpu_inputs else nullcontext():
             yield
-        if gpu.findings.errors and current_observation() is None:
-            raise emulator.EmulationError(repr(gpu.findings.errors))
+        if current_observation() is None:
+            for finding in gpu.findings.warnings:
+                warnings.warn(repr(finding), stacklevel=1)
+            if gpu.findings.errors:
+                raise emulator.EmulationError(repr(gpu.findings.errors))
 
     def require_fit(self, cases: Iterable[Case]) -> None:
         """Refuse functions whose parameters are not among the cases' keys."""

@@ -310,7 +310,7 @@ class Harness:
         row, device, gate = candidate.row, str(candidate.device), self._checker.gate
         copies, cold = 1, False
         if self._options.cache != "warm" and row.working_set_bytes > 0:
-            # Only what is copied rotates: an output made by the call reuses one block.
+            # The timer rotates the outputs along with these copies.
             held = operands.count_bytes(state.arguments) or row.working_set_bytes
             copies, cold = copies_to_rotate(device, held)
         row.cache = "cold" if cold else "warm"

@@ -64,6 +64,25 @@ def test_cpu_inputs_move_to_a_target_that_is_given_and_not_to_one_that_is_inheri
         passes(doubler(64), twice, x)
 
 
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_a_tf32_product_is_told_of_on_either_side(target):
+    kernel = jit(
+        "@triton.jit\ndef kernel(x_ptr, out_ptr):\n"
+        "    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]\n"
+        "    tl.store(out_ptr + at, tl.dot(tl.load(x_ptr + at), tl.load(x_ptr + at)))\n"
+    )
+
+    def square(x):
+        kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    x, exact = torch.randn(32, 32), lambda x: x.double() @ x.double()
+    assert "TF32's size" in failure(square, exact, x, target=target)
+    for sides in ((square, exact), (exact, square)):
+        with pytest.warns(UserWarning, match="tf32 in kernel"):
+            wb.assert_matches(*sides, x, target=target, rtol=0.01)
+
+
 def test_the_row_says_how_many_ran():
     row = doubling({"a": doubler(32, 64)}, [192], target="sm_90").run(**QUICK).frame.iloc[0]
     assert (row.status, row.configs_run, row.configs) == ("untimed", 2, 2)
