@@ -137,7 +137,7 @@ class Apart(VirtualGpu):
 
 
 def _run_apart(launch: Launch, options: Options, memory: Memory) -> Findings:
-    gpu = Apart(options)
+    gpu = Apart(replace(options, prints=False))
     gpu.execute(launch, memory)
     return gpu.findings
 

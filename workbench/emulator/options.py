@@ -28,6 +28,8 @@ class Options:
     """Whether programs, and the elements of a reduction, are taken in the other order."""
     models_adders: bool = True
     """Whether products lose what the target's tensor cores lose. If not, they are IEEE's."""
+    prints: bool = True
+    """Whether `tl.device_print` is heeded. Trials and probes are silent."""
     fakes_cuda: bool = True
     """Whether code sees the target as its GPU. If not, only launches on CPU tensors are taken."""
     poisons: bool = True

@@ -18,7 +18,7 @@ def overflows(launch: Launch) -> list[Finding]:
     tensors = [tensor_behind(value) for value in launch.variables.values()]
     if all(x is None or x.untyped_storage().nbytes() < 2**31 for x in tensors):
         return []
-    gpu = Apart(Options(launch.target, programs=_PROGRAMS, models_adders=False))
+    gpu = Apart(Options(launch.target, programs=_PROGRAMS, models_adders=False, prints=False))
     for skips_iterations in (False, True):  # Skipping loses what a loop carries, so it is second.
         with suppress(EmulationError):  # What was found up to there stands.
             gpu.execute(launch, BlankMemory(_MOST_ACCESSES, skips_iterations))

@@ -134,3 +134,20 @@ def test_tiles_that_go_to_different_tensor_cores_are_still_compared(drops):
     a, b = (50 * torch.randn(2, 64, 128)).to(torch.float8_e4m3fn)
     findings = found(lambda: kernel[lambda x: (64 // x["ROWS"],)](a, b, zeros(64, 64), DROPS=drops))
     assert [finding.kind for finding in findings] == ["config_mismatch"] * drops
+
+
+@triton.jit
+def announce(x_ptr, BLOCK: tl.constexpr):
+    tl.device_print("block", BLOCK)
+    tl.store(x_ptr, 1)
+
+
+def test_trials_print_nothing_and_their_hooks_see_the_gpu(capsys):
+    seen = []
+    configs = [
+        triton.Config({"BLOCK": n}, pre_hook=lambda given: seen.append(given["x_ptr"].is_cuda))
+        for n in (1, 2)
+    ]
+    triton.autotune(configs, [])(announce)[(1,)](zeros(1))
+    assert capsys.readouterr().out == "pid (0, 0, 0) idx () block: 1\n"
+    assert set(seen) == {True}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.emulator.checks.differences import Rounding, difference
@@ -40,18 +41,17 @@ class Trials:
         found = Findings()
         if not self._is_needed:
             return found
-        with torch._C.DisableTorchFunction():
-            self._after = self._before.renewed()
-            try:
-                found += self._repeat() if self._suspects else ()
-                compared = written_arguments(self._launch) if compares else set()
-                found += self._shuffle(compared) if self._tries_order else ()
-                # What depends on the order differs between configurations too.
-                compared -= {x.argument for x in found if x.kind == "order_dependent"}
-                for config in self._configs:
-                    found += self._try(config, compared)
-            finally:
-                self._after.restore()
+        self._after = self._before.renewed()
+        try:
+            found += self._repeat() if self._suspects else ()
+            compared = written_arguments(self._launch) if compares else set()
+            found += self._shuffle(compared) if self._tries_order else ()
+            # What depends on the order differs between configurations too.
+            compared -= {x.argument for x in found if x.kind == "order_dependent"}
+            for config in self._configs:
+                found += self._try(config, compared)
+        finally:
+            self._after.restore()
         return found
 
     def _repeat(self) -> Iterator[Finding]:
@@ -74,11 +74,12 @@ class Trials:
 
     def _drifts(self, name: str) -> bool:
         """Whether the second run has moved a tensor about as far as the first."""
-        moved = torch.zeros(2, dtype=torch.float64, device="cpu")
+        moved = np.zeros(2)
         pairs = (each.pairs(self._tensors[name]) for each in (self._before, self._after))
-        for before, once in zip(*pairs, strict=True):
-            states = torch.stack([x.double() for x in (before.then, once.then, once.now)])
-            moved += states.diff(dim=0).nan_to_num(0, 0, 0).abs().reshape(2, -1).sum(1)
+        with torch._C.DisableTorchFunction():
+            for before, once in zip(*pairs, strict=True):
+                states = torch.stack([x.double() for x in (before.then, once.then, once.now)])
+                moved += states.diff(dim=0).nan_to_num(0, 0, 0).abs().reshape(2, -1).sum(1).numpy()
         return bool(2 * moved[1] > moved[0] > 0)
 
     def _shuffle(self, compared: set[str]) -> Iterator[Finding]:
@@ -119,7 +120,8 @@ class Trials:
 
     def _difference(self, name: str, earlier: Snapshot, rounding: Rounding | None) -> str | None:
         pairs = earlier.pairs(self._tensors[name]) if name in self._tensors else ()
-        return next(filter(None, (difference(pair, rounding) for pair in pairs)), None)
+        with torch._C.DisableTorchFunction():
+            return next(filter(None, (difference(pair, rounding) for pair in pairs)), None)
 
     def _finding(self, kind: str, name: str, message: str) -> Finding:
         """It is located at the kernel's first write to the argument."""

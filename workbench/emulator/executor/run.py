@@ -39,7 +39,7 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
         Ordering(total),
         Clocks(total),
         findings,
-        options.models_adders,
+        options,
         np.random.default_rng(options.seed) if options.shuffles else None,
     )
     # Programs that wait for each other must not outnumber those that the GPU holds at once.

@@ -16,6 +16,7 @@ from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.taints import Causes
 from workbench.emulator.memory.threads import Clocks, Threads
 from workbench.emulator.memory.traffic import Traffic
+from workbench.emulator.options import Options
 from workbench.triton_support.targets import Target
 
 
@@ -29,7 +30,7 @@ class LaunchState:
     ordering: Ordering
     clocks: Clocks
     findings: Findings
-    models_adders: bool = True
+    options: Options
     random: np.random.Generator | None = None
     """In the other order, it shuffles whatever a card may take in any order."""
     threads: Threads | None = None

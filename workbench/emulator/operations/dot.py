@@ -70,7 +70,7 @@ def _dot(op: Operation, kernel: Specialization) -> Run:
         c, launch = decode(c, total.element), batch.launch
         if in_tf32:
             launch.report("tf32", op.location, None, _TF32_WARNING, len(batch.programs))
-        if launch.models_adders and (in_tf32 or left.element in NARROW):
+        if launch.options.models_adders and (in_tf32 or left.element in NARROW):
             return encode(_product(instruction, kernel.target, elements, a, b, c), total.element)
         return encode(_plus(a @ b, c), total.element)
 
@@ -124,7 +124,7 @@ def _dot_scaled(op: Operation, kernel: Specialization) -> Run:
 
     def run(batch: Batch, *operands: Array) -> Array:
         tiles = [whole_tile(x, kind.shape) for x, kind in zip(operands, types, strict=True)]
-        wide = instruction.widened_to if batch.launch.models_adders else None
+        wide = instruction.widened_to if batch.launch.options.models_adders else None
         given, sides = zip(tiles[3:], types[3:], strict=True), []
         for side, codes in enumerate((tiles[0], tiles[1].mT)):  # Both are now [rows, K].
             element = formats[side]
@@ -137,7 +137,7 @@ def _dot_scaled(op: Operation, kernel: Specialization) -> Run:
         if wide:
             a, b = (_scaled_in(wide, *side, target, op.flag("fastMath")) for side in sides)
             total = _product(instruction, target, [*formats, types[2].element], a, b.mT, c)
-        elif batch.launch.models_adders and instruction.unit in target.adders:
+        elif batch.launch.options.models_adders and instruction.unit in target.adders:
             total = tensor_cores.scaled_product(sides, formats, c, target.adders[instruction.unit])
         else:
             total = np.multiply(*sides[0]) @ np.multiply(*sides[1]).mT + c

@@ -95,7 +95,7 @@ def _print(op: Operation, _kernel: Specialization) -> Run:
         return [[format(item, form) for item in row] for row in value.tolist()]
 
     def run(batch: Batch, *values: Array) -> None:
-        if batch.launch.memory.is_blank:
+        if not batch.launch.options.prints:
             return
         texts = [spelled(batch, *x) for x in zip(values, op.operand_types, signed, strict=True)]
         for row, program in enumerate(batch.programs):
