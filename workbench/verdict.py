@@ -112,9 +112,11 @@ class Verdict:
 
     @property
     def doubts(self) -> list[Flag]:
-        """The flags, and one more for each warning of the emulator's."""
+        """The flags, and one for each warning of the emulator's. The machine's come last."""
         warnings = Findings(self.findings).warnings
-        return [*self.flags, *(Flag(FlagKind.FINDING, repr(finding)) for finding in warnings)]
+        doubts = [*self.flags, *(Flag(FlagKind.FINDING, repr(finding)) for finding in warnings)]
+        of_the_machine = (FlagKind.BUSY_MACHINE, FlagKind.OTHER_THREADS)
+        return sorted(doubts, key=lambda flag: flag.kind in of_the_machine)
 
     @property
     def explanation(self) -> str:

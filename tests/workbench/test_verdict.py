@@ -33,3 +33,8 @@ def test_a_later_failure_decides_and_no_doubt_is_dropped():
     failed = both.then(wrong("stale"))
     assert (failed.status, failed.reason, failed.flags) == (Status.WRONG, "stale", both.flags)
     assert failed.then(Verdict()).status is Status.WRONG
+
+
+def test_a_doubt_of_the_result_comes_before_one_of_the_machine():
+    verdict = Verdict().flagged(FlagKind.BUSY_MACHINE, "busy").flagged(FlagKind.UNCHECKED, "once")
+    assert verdict.message == "once; busy"

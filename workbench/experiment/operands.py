@@ -182,7 +182,8 @@ def overlap(first: Array, second: Array) -> bool:
     if max(start, other_start) >= min(stop, other_stop):
         return False
     try:
-        return np.shares_memory(_addresses(first), _addresses(second), max_work=_OVERLAP_WORK)
+        # NumPy's stubs leave out the limits that its manual allows.
+        return np.shares_memory(_addresses(first), _addresses(second), max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
