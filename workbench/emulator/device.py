@@ -16,8 +16,10 @@ from workbench.emulator.fake_cuda import FakeCuda, admit, faking, note_query
 from workbench.emulator.findings import EmulationError, Finding, Findings
 from workbench.emulator.memory import unwritten
 from workbench.emulator.memory.regions import Memory
+from workbench.emulator.memory.snapshots import WHOLE_BYTES, Snapshot
 from workbench.emulator.options import UNTIMED, Options
 from workbench.observation import current_observation, mark_untimed
+from workbench.tensors import storage_of, tensor_behind, tensors_in
 from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.launch import Launch, Tuning
 from workbench.triton_support.routing import attached
@@ -61,6 +63,7 @@ class VirtualGpu(Device):
 
     def tune(self, tuning: Tuning) -> Launch:
         """Launch an autotuned kernel. Its other configurations are tried the first time."""
+        before_hooks = _before_hooks(tuning)
         found = launchable(tuning, self.options.configs)
         if (launch := next(found, None)) is None:  # The last one's failure is then the launch's.
             self.submit(launch := tuning.prepare(tuning.configs[-1]))
@@ -69,13 +72,18 @@ class VirtualGpu(Device):
         if key not in self.covers:
             self.covers[key] = [launch.config, *(other.config for other in found)]
             others = self.covers[key][1:] if self.options.alternative is None else []
-        if len(configs := self.covers[key]) > 1:  # The chosen configuration's hook must run last.
+        if len(configs := self.covers[key]) > 1 or before_hooks:  # Only its own hook may have run.
+            before_hooks.restore()
             launch = tuning.prepare(configs[(self.options.alternative or 0) % len(configs)])
-        self.submit(launch, others, Coverage(key, len(configs), len(tuning.configs)))
+        self.submit(launch, others, Coverage(key, len(configs), len(tuning.configs)), before_hooks)
         return launch
 
     def submit(
-        self, launch: Launch, others: Sequence[Any] = (), coverage: Coverage | None = None
+        self,
+        launch: Launch,
+        others: Sequence[Any] = (),
+        coverage: Coverage | None = None,
+        before_hooks: Snapshot | None = None,
     ) -> None:
         """Take one launch through every check: before it, while it runs, and after it."""
         if self.cuda:
@@ -90,7 +98,7 @@ class VirtualGpu(Device):
         options = replace(
             self.options, shuffles=bool(self.options.alternative) and kernel.order_matters
         )
-        trials = Trials(launch, others, options, _run_apart)
+        trials = Trials(launch, others, before_hooks or Snapshot(), options, _run_apart)
         record = self.execute(launch, trials.memory, options)
         record.coverage, record.is_shuffled = coverage, options.shuffles
         self.records.append(record)
@@ -134,6 +142,16 @@ class Apart(VirtualGpu):
 
     def report(self, finding: Finding) -> None:
         self.findings.add(finding)
+
+
+def _before_hooks(tuning: Tuning) -> Snapshot:
+    """One configuration's `pre_hook` may clear an output, and must not do so for the others."""
+    snapshot = Snapshot()
+    if len(tuning.configs) > 1 and any(config.pre_hook for config in tuning.configs):
+        for storage in map(storage_of, tensors_in(map(tensor_behind, tuning.arguments))):
+            if storage and storage.device.type == "cpu" and storage.nbytes() <= WHOLE_BYTES:
+                snapshot.keep(storage, [(0, storage.nbytes())])
+    return snapshot
 
 
 def _run_apart(launch: Launch, options: Options, memory: Memory) -> Findings:

@@ -26,18 +26,20 @@ class Tuning:
     key: Hashable
     """It tunes again for each new value of this."""
     parameters: Collection[str]
+    arguments: list[Any]
     prepare: Callable[[Any], "Launch"]
     """Takes a configuration through the hooks and heuristics, and returns its launch."""
     protected: list[str] | None
     """The arguments that it puts back between trials. None if no trial can harm any."""
 
-    def choices(self, config: Any) -> set[tuple[str, str]]:
+    def choices(self, config: Any, has_loops: bool) -> set[tuple[str, str]]:
         """The keys of a configuration that change what the kernel does, with their values.
 
-        `num_warps` decides which thread holds each element. The other options only schedule.
+        `num_warps` decides which thread holds an element, and `num_stages` how early a loop loads.
         """
         own = {(name, repr(x)) for name, x in config.kwargs.items() if name in self.parameters}
-        return own | {("num_warps", repr(config.num_warps))}
+        options = ("num_warps", "num_stages") if has_loops else ("num_warps",)
+        return own | {(name, repr(getattr(config, name))) for name in options}
 
     @staticmethod
     def rules_out(error: CompileError) -> bool:

@@ -5,7 +5,7 @@ Triton is patched only while a device is attached, and a device holds only for i
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from dataclasses import replace as changed
 from types import SimpleNamespace
@@ -108,9 +108,10 @@ def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     trial = copy.copy(tuner)
     trial.cache, trial.cache_results = dict(tuner.cache), False
     trial.fn = SimpleNamespace(run=lambda *_, **__: None, fn=tuner.fn)
-    trial.pre_hook = lambda *_, **__: None
+    trial.pre_hook = _stop  # It is called once the candidates are known, and before any hook.
     trial._bench = lambda *_, config, **__: candidates.append(config) or [0.0]  # type: ignore[func-returns-value]
-    _tune_and_launch(trial, *args, **kwargs)
+    with suppress(StopIteration):
+        _tune_and_launch(trial, *args, **kwargs)
     configs = candidates or [trial.best_config]
     has_trials = len(configs) > 1 and not (
         tuner.user_defined_pre_hook or tuner.user_defined_post_hook
@@ -128,10 +129,14 @@ def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
     key = frozenset(trial.cache.keys() - tuner.cache.keys())
-    tuning = Tuning(configs, key, tuner.arg_names, prepare, protected)
+    tuning = Tuning(configs, key, tuner.arg_names, [*args, *kwargs.values()], prepare, protected)
     launch = prepare(configs[0]) if kwargs["warmup"] else device.tune(tuning)
     tuner.best_config = launch.config
     return _Handle(launch, device)
+
+
+def _stop(*_args: Any, **_kwargs: Any) -> None:
+    raise StopIteration
 
 
 @dataclass

@@ -151,3 +151,61 @@ def test_trials_print_nothing_and_their_hooks_see_the_gpu(capsys):
     triton.autotune(configs, [])(announce)[(1,)](zeros(1))
     assert capsys.readouterr().out == "pid (0, 0, 0) idx () block: 1\n"
     assert set(seen) == {True}
+
+
+@triton.jit
+def total(x_ptr, out_ptr, other_ptr, HOW: tl.constexpr, BLOCK: tl.constexpr):
+    """Each program adds up a block of 256 elements, or wrongly only the first BLOCK of them."""
+    program, index = tl.program_id(0), tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + program * 256 + index)
+    if HOW == "beside fp8":
+        tl.store(other_ptr + program, tl.max(x).to(tl.float8e4nv).to(tl.float32) * 0)
+        tl.store(out_ptr + program, tl.sum(x) / BLOCK + 10)
+    elif HOW == "beside a fill":
+        tl.store(out_ptr + program, tl.where(program > 1, tl.sum(x), -1e9))
+    elif HOW == "by address":
+        out_ptr = tl.load(other_ptr).to(tl.pointer_type(tl.float32))
+        tl.store(out_ptr + program, tl.sum(x))
+
+
+@pytest.mark.parametrize("how", ["beside fp8", "beside a fill", "by address"])
+def test_nothing_else_in_a_kernel_hides_a_mismatch(how):
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (256, 128)], [])(total)
+    out = zeros(8)
+    other = torch.tensor([out.data_ptr()]) if how == "by address" else zeros(8)
+    given = zeros(8) if how == "by address" else out
+    (finding,) = found(lambda: kernel[(8,)](torch.randn(8, 256), given, other, how))
+    assert (finding.kind, finding.severity) == ("config_mismatch", "error")
+
+
+@triton.jit
+def add_all(x_ptr, out_ptr, BLOCK: tl.constexpr):
+    x = tl.load(x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.atomic_add(out_ptr, tl.sum(x).to(out_ptr.dtype.element_ty))
+
+
+def add_up(x, out, configs, **options):
+    kernel = triton.autotune(configs, [], **options)(add_all)
+    return found(lambda: kernel[lambda meta: (len(x) // meta["BLOCK"],)](x, out))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_sum_that_differs_is_no_error(dtype):
+    x = torch.randn(2**14)
+    x = x - x.mean() if dtype == torch.float32 else x.abs() / 128
+    configs = [triton.Config({"BLOCK": n}) for n in (64, 1024)]
+    assert not add_up(x, zeros(1, dtype=dtype), configs, reset_to_zero=["out_ptr"]).errors
+
+
+@pytest.mark.parametrize("hooked", [(1, 0), (0, 1), (1, 1)])
+def test_one_configurations_hook_does_not_serve_another(hooked):
+    configs = [
+        triton.Config(
+            {"BLOCK": n}, pre_hook=(lambda given: given["out_ptr"].zero_()) if hook else None
+        )
+        for n, hook in zip((16, 32), hooked, strict=True)
+    ]
+    out = torch.full((1,), 100.0)
+    findings = add_up(torch.ones(64), out, configs, restore_value=["out_ptr"])
+    assert [x.kind for x in findings] == ["config_mismatch"] * (not all(hooked))
+    assert out.item() == (64 if hooked[0] else 164)

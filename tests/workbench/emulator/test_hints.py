@@ -87,3 +87,17 @@ def test_a_false_assumption():
     )
     assert finding.count == 2
     assert not found(lambda: assuming[(4,)](zeros(4), 0))
+
+
+@triton.jit
+def aligned(starts_ptr, x_ptr, out_ptr):
+    rows = tl.arange(0, 4)
+    starts = tl.multiple_of(tl.load(starts_ptr + rows), 16)
+    pointers = tl.multiple_of(x_ptr + tl.program_id(0) * 128, 512)
+    tl.store(out_ptr + rows, tl.load(pointers + starts))
+
+
+@pytest.mark.parametrize("step", [16, 1])
+def test_allocations_are_aligned_as_on_a_card_and_loaded_values_form_no_runs(step):
+    findings = found(lambda: aligned[(1,)](step * torch.arange(4).cuda(), zeros(64), zeros(4)))
+    assert [(x.kind, "[1]" in x.message) for x in findings] == [("false_hint", True)] * (step == 1)

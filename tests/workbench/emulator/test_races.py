@@ -131,8 +131,11 @@ def exchange(x_ptr, scratch_ptr, out_ptr, HOW: tl.constexpr, SIZE: tl.constexpr)
     total = 0.0
     if HOW == "barrier" or (HOW == "untaken barrier" and tl.load(x_ptr) < 0):
         tl.debug_barrier()
-    elif HOW == "reduction":
+    elif HOW == "reduction" or (HOW == "reduction in a branch" and tl.load(x_ptr) > 0):
         total = tl.sum(x)
+    elif HOW == "reduction in a skipped loop":
+        for _ in range(tl.load(x_ptr).to(tl.int32) - 1):
+            total += tl.sum(x * total + x)
     y = tl.load(scratch_ptr + (index if HOW == "own" else SIZE - 1 - index))
     tl.store(out_ptr + index, y + total)
 
@@ -146,6 +149,8 @@ def exchange(x_ptr, scratch_ptr, out_ptr, HOW: tl.constexpr, SIZE: tl.constexpr)
         ("nothing", 1, False),  # A warp's threads take each instruction together.
         ("barrier", 2, False),
         ("reduction", 2, False),  # The compiler's own barrier.
+        ("reduction in a branch", 2, False),
+        ("reduction in a skipped loop", 2, True),
         ("own", 2, False),
     ],
 )
@@ -194,11 +199,15 @@ def advance(counter_ptr, out_ptr, HOW: tl.constexpr):
     tl.store(counter_ptr, count + 1)
     if HOW == "used by all":
         tl.store(out_ptr + tl.arange(0, 256), count)
+    elif HOW == "summed by all":
+        tl.store(out_ptr, tl.sum(count * tl.arange(0, 256)))
     elif HOW == "decides for all" and count == 0:
         tl.store(out_ptr + tl.arange(0, 256), 1)
 
 
-@pytest.mark.parametrize("how", ["alone", "small tile", "used by all", "decides for all"])
+@pytest.mark.parametrize(
+    "how", ["alone", "small tile", "used by all", "summed by all", "decides for all"]
+)
 def test_a_copy_that_may_be_stale_races_only_if_it_is_used(how):
     findings = found(lambda: advance[(1,)](zeros(32), zeros(256), how))
     assert [x.kind for x in findings] == ["race"] * how.endswith("all")
@@ -286,3 +295,74 @@ def test_a_volatile_load_is_no_fence():
     finding = assert_finds(found(launch, True), "race", hand_over, "out_ptr, tl.load", "data_ptr")
     assert (finding.severity, "volatile" in finding.message) == ("warning", True)
     assert not found(launch, False)
+
+
+def test_programs_that_all_store_the_same_table_still_need_their_barrier():
+    def launch(how):
+        x = torch.arange(1.0, 129, device="cuda")
+        exchange[(3,)](x, zeros(128), zeros(128), how, 128)
+
+    assert_finds(found(launch, "nothing"), "race", exchange, "y = ", "scratch_ptr")
+    assert not found(launch, "barrier")
+
+
+@triton.jit
+def recur(states_ptr, w_ptr, steps, HOW: tl.constexpr, AHEAD: tl.constexpr):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)
+    tile = rows * 64 + columns
+    w = tl.load(w_ptr + tile)
+    if HOW == "first tile":
+        tl.store(states_ptr + (63 - rows) * 64 + columns, w)
+    for step in range(steps):
+        x = tl.load(states_ptr + step * 4096 + tile)
+        tl.store(states_ptr + (step + AHEAD) * 4096 + tile, tl.dot(x, w).to(tl.float16))
+        if HOW == "barrier":
+            tl.debug_barrier()
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize(
+    ("how", "ahead", "said"),
+    [
+        ("plain", 1, "starts this load before"),
+        ("first tile", 8, "no barrier between"),
+        ("barrier", 1, None),  # Triton does not pipeline this loop.
+        ("plain", 8, None),
+    ],
+)
+def test_a_pipelined_load_comes_early(target, how, ahead, said):
+    def launch():
+        states, w = torch.randn(16, 64, 64, device="cuda"), torch.randn(64, 64, device="cuda") / 8
+        recur[(1,)](states.half(), w.half(), 4, how, ahead)
+
+    findings = found(launch, target=target)
+    if said is None:
+        assert not findings
+    else:
+        assert said in assert_finds(findings, "race", recur, "x = ", "states_ptr").message
+
+
+@triton.jit
+def meet(arrived_ptr, tiles_ptr, out_ptr, BARRIER: tl.constexpr, ABSENT: tl.constexpr):
+    program, count, index = tl.program_id(0), tl.num_programs(0), tl.arange(0, 256)
+    tl.store(tiles_ptr + program * 256 + index, 1.0)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.atomic_add(arrived_ptr, 1)
+    while tl.atomic_add(arrived_ptr, 0) < count - ABSENT:
+        pass
+    tl.store(
+        out_ptr + program * 256 + index, tl.load(tiles_ptr + (program + 1) % count * 256 + index)
+    )
+
+
+@pytest.mark.parametrize(("barrier", "absent"), [(True, 0), (False, 0), (True, 1)])
+@pytest.mark.parametrize("programs", [8, 132])
+def test_a_barrier_among_programs(programs, barrier, absent):
+    """A poll after the first atomic releases nothing, since nobody has to wait for it."""
+
+    def launch():
+        tiles = zeros(programs, 256)
+        meet[(programs,)](zeros(1, dtype=torch.int32), tiles, tiles.clone(), barrier, absent)
+
+    assert {x.kind for x in found(launch).errors} == ({"race"} if absent or not barrier else set())

@@ -221,3 +221,20 @@ def test_an_error_makes_a_row_wrong_without_a_target_unless_it_is_waived():
     frame = experiment(variants, reference=torch.clone).frame
     assert frame.status.tolist() == ["wrong", "untimed"]
     assert "uninitialized in accumulate" in frame.message[0]
+
+
+def test_a_partial_write_of_bytes_leaves_the_rest_unwritten():
+    def launch():
+        x = torch.empty(16, dtype=torch.int8, device="cuda")
+        x[torch.arange(8, device="cuda")] = 1
+        add_one[(1,)](x, zeros(16), 0)
+
+    assert kinds(launch) == ["uninitialized"]
+
+
+def test_an_elementwise_maximum_uses_nothing():
+    def launch():
+        fill[(1,)](x := torch.empty(16, device="cuda"), 8)
+        torch.max(x, zeros(16))[:8].sum()
+
+    assert not found(launch)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from workbench import poison
 from workbench.emulator.findings import Finding
+from workbench.emulator.ir.values import as_unsigned
 from workbench.emulator.memory import unwritten
 from workbench.emulator.memory.unwritten import Marks, marks_of, unwritten_elements, written_view
 from workbench.tensors import storage_of, tensors_in, written_by
@@ -59,7 +60,8 @@ class Poisoning(TorchFunctionMode):
                 return result
             operands = tensors_in([*args, *kwargs.values()])
             if poisoned := [x for x in operands if marks_of(storage_of(x))]:
-                for tensor in poisoned if name in _USE_ALL else ():
+                is_elementwise = name in ("max", "min") and len(tensors_in(args)) == 2
+                for tensor in poisoned if name in _USE_ALL and not is_elementwise else ():
                     if tensor is not kwargs.get("out"):
                         self._check(name, tensor)
                 _follow(func, name, args, kwargs, result, poisoned)
@@ -104,10 +106,11 @@ def _follow(
     old = {storage_of(tensor) for tensor in operands}
     made = [x for x in tensors_in([result]) if storage_of(x) not in old]
     sources = operands[:1] if name in _COPIES else operands[1:2] if name == "copy_" else []
+    is_whole = name in ("copy_", "fill_", "zero_") or "out" in kwargs
     if name == "__setitem__" and not tensors_in(args[1:2]):
         part = args[0].detach()[args[1]]
         if storage_of(part) is storage_of(args[0]):
-            targets, sources = [part], operands[1:]
+            targets, sources, is_whole = [part], operands[1:], True
     for tensor in (*targets, *made):
         if not _bytes_held(tensor) or tensor.layout is not torch.strided or tensor.is_complex():
             continue
@@ -119,7 +122,9 @@ def _follow(
         marks = _inherited(tensor, poisoned)
         if sources and sources[0].shape == tensor.shape and type(tensor) is torch.Tensor:
             _copy_marks(sources[0], tensor, marks)
-        elif _may_hold_pattern(tensor, is_made, (*args, *kwargs.values())):
+        elif unwritten.is_ambiguous(tensor.dtype) and (
+            (is_whole and not sources) or _may_hold_pattern(tensor, (*args, *kwargs.values()))
+        ):
             _set_written(tensor, marks, True)
 
 
@@ -147,15 +152,12 @@ def _copy_marks(source: torch.Tensor, copy: torch.Tensor, marks: Marks) -> None:
         _set_written(copy, marks, True if found is None else ~found[..., None])
 
 
-def _may_hold_pattern(tensor: torch.Tensor, is_made: bool, operands: Sequence[Any]) -> bool:
+def _may_hold_pattern(tensor: torch.Tensor, operands: Sequence[Any]) -> bool:
     """Whether torch may have put the pattern into a tensor as a true value."""
-    if not unwritten.is_ambiguous(tensor.dtype):
-        return False
-    if tensor.itemsize < unwritten.SAFE_BYTES:
-        return not is_made  # A new one has no map, so only whole words count in it.
-    word = int(poison.word(tensor.itemsize)[0])
+    words = unwritten.pattern(tensor.itemsize)
+    numbers = {*words.tolist(), *as_unsigned(words).tolist()}
     others = [x for x in tensors_in(operands) if x.dtype == tensor.dtype and _bytes_held(x)]
-    return any(type(x) is int and x == word for x in operands) or any(
+    return any(type(x) is int and x in numbers for x in operands) or any(
         poison.holds_poison(x).any() and unwritten_elements(x) is None
         for x in others
         if storage_of(x) is not storage_of(tensor) and x.layout is torch.strided

@@ -11,7 +11,7 @@ from workbench.triton_support.barriers import barriers_and_accesses
 ACCESS = re.compile(r"^tt\.(load|store|atomic)|buffer_(load|store|atomic)|async_(copy_global|tma)")
 # An access often shares its place in the source with a conversion, whose barrier it then is.
 _MAY_WAIT = re.compile(r"convert_layout|local_(alloc|load|store)|barrier|wait|tmem|dot|mma")
-_EXCHANGES = ("tt.reduce", "tt.scan", "tt.histogram", "tt.gather")
+EXCHANGES = ("tt.reduce", "tt.scan", "tt.histogram", "tt.gather")
 
 
 class _Earlier(NamedTuple):
@@ -35,8 +35,13 @@ class Barriers:
         self._region(module.entry.regions[0], _Earlier())
 
     def __contains__(self, op: Operation) -> bool:
-        may_wait = op.name in _EXCHANGES or _MAY_WAIT.search(op.name)
-        return bool(may_wait) and "barrier" in self._events.get(op.inlined_at, ())
+        may_wait = op.name in EXCHANGES or _MAY_WAIT.search(op.name)
+        only_reserves = op.name.endswith("_alloc") and not op.operands
+        return (
+            bool(may_wait)
+            and not only_reserves
+            and "barrier" in self._events.get(op.inlined_at, ())
+        )
 
     def bits(self, accesses: Iterable[Operation]) -> int:
         return sum(map(self._bits.__getitem__, accesses))
@@ -44,6 +49,9 @@ class Barriers:
     def fenced_before(self, access: Operation) -> int:
         """The accesses from which every way to this one crosses a barrier."""
         return self._before[access].every & ~self._before[access].unfenced
+
+    def unfenced_before(self, access: Operation) -> int:
+        return self._before[access].unfenced
 
     def _region(self, region: list[Block], start: _Earlier) -> _Earlier:
         """Only early returns give a region several blocks, so no branch between them leads back."""
@@ -81,8 +89,10 @@ class Barriers:
         if op.name == "scf.for":
             once = self._region(op.regions[0], state)
             twice = self._region(op.regions[0], state | once)
-            # The emulator sees a loop skipped only if that skips an access.
-            return twice | state if any(each in self._bits for each in op.walk()) else twice
+            # The emulator counts a loop's accesses and reductions, but not its conversions.
+            waits = [each for each in op.walk() if each in self and "convert" in each.name]
+            is_unseen = waits and not any(each in self._bits for each in op.walk())
+            return twice if is_unseen else twice | state
         if op.name == "scf.while":
             test, body = op.regions
             for _ in range(2):

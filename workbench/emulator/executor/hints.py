@@ -72,14 +72,16 @@ def _checker(op: Operation, attribute: str) -> Callable[[Batch, Array], None]:
     sizes = op.integers(attribute)
     sizes *= max(len(kind.shape), 1) // len(sizes)  # Equal sizes are written once.
     step = DTYPES[kind.pointee].itemsize if kind.pointee in DTYPES else 1
+    if op.name == "tt.load" and "tt.contiguity" not in op.attributes:
+        step = 0  # The compiler knows of no runs in what is loaded.
     claim = f"tl.{name}(…, {sizes[0] if len(sizes) == 1 else sizes})"
 
     def run(batch: Batch, value: Array) -> None:
-        value = batch.launch.memory.addresses(value) if kind.pointee else value.astype(np.int64)
+        value = batch.launch.memory.offsets(value) if kind.pointee else value.astype(np.int64)
         broken, seen = check(whole_tile(value, kind.shape), sizes[: len(kind.shape) or None], step)
         if broken.any():
             row, *element = first = tuple(map(int, np.argwhere(broken)[0]))
-            shown = f"the address {seen[first]:#x}" if kind.pointee else f"{seen[first]}"
+            shown = f"byte {seen[first]} of its allocation" if kind.pointee else f"{seen[first]}"
             where = f"program {batch.launch.coordinates(batch.programs[row])}"
             where = f"element {element} of {where}" if element else where
             message = f"{claim} is false in {where}: {shown} {fault}"

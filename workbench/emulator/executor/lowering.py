@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.emulator.executor.barriers import EXCHANGES
 from workbench.emulator.executor.dataflow import base_pointers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
 from workbench.emulator.executor.hints import hint_steps
@@ -36,6 +37,17 @@ def _step(op: Operation, kernel: Specialization, bodies: list[Combiner]) -> Step
         return _refusal(op, str(what))
     captured = [value for body in bodies for value in body.captured]
     return Step(run, op.operands + captured, op.results, definition.effect, op)
+
+
+def _barrier_steps(op: Operation) -> Iterator[Step]:
+    """A reduction across warps is a barrier too."""
+
+    def wait(group: Group) -> None:
+        if (threads := group.launch.threads) and op in threads.waits:
+            group.launch.clocks.pass_barrier(group.programs)
+
+    if op.name in EXCHANGES:
+        yield Step(wait, [], [], effect=True)
 
 
 def _refusal(op: Operation, what: str) -> Step:
@@ -121,7 +133,11 @@ class _Lowering:
             regions = operation.regions if operation.name in DEFINITIONS else []
             inner = partial(_Lowering, self._kernel, self._functions, self._fresh)
             bodies = [Combiner(inner().function(each)) for each in regions]
-            self._blocks[-1].steps += _step(operation, self._kernel, bodies), *hint_steps(operation)
+            self._blocks[-1].steps += (
+                _step(operation, self._kernel, bodies),
+                *hint_steps(operation),
+                *_barrier_steps(operation),
+            )
         return block.operations[-1]
 
     def _if(self, operation: Operation) -> None:
@@ -148,11 +164,13 @@ class _Lowering:
             return np.less(as_unsigned(index), as_unsigned(stop)) if unsigned else index < stop
 
         def checked_step(group: Group, start: Array, stop: Array, step: Array) -> Array:
+            group.launch.recent.enter_loop(accesses)
             if not step.all() and (endless := (step == 0) & is_below(start, stop)).any():
                 chosen = np.broadcast_to(endless, group.programs.shape)
                 raise DeadlockError(operation.location, group.programs[chosen])
             return _leap(start, stop, step) if group.launch.memory.skips_iterations else step
 
+        accesses = [op for op in operation.walk() if any(role_of(op))]
         step = self._emit(checked_step, start, stop, step, effect=True)
         top, body, after = map(BasicBlock, (block.parameters, [], operation.results))
         self._enter(top, [start, *initial])

@@ -1,9 +1,10 @@
 """The orders in which a launch's programs are started.
 
 The usual one counts up, in batches that run in lockstep. The other one is its opposite in both
-respects: it is shuffled, and its first batches are so small that some programs end before most
-have begun. It shuffles only among programs that a card holds at once, since cards do start those
-of a larger grid roughly in turn, and kernels rely on that.
+respects. It is shuffled, and its first and last batches are single programs: one ends before the
+others begin, and one begins after they have ended or got stuck. It shuffles only among programs
+that a card holds at once, since cards do start those of a larger grid roughly in turn, and kernels
+rely on that.
 """
 
 import numpy as np
@@ -36,7 +37,10 @@ class Order:
             if not len(self._shuffled):
                 window = min(self._window, self._count - start)
                 self._shuffled = start + derangement(self._random, window)
-            programs, self._shuffled = np.split(self._shuffled, [min(size, max(start, 1))])
+            left = self._count - start
+            programs, self._shuffled = np.split(
+                self._shuffled, [max(min(size, start, left // 2), 1)]
+            )
         self._started += len(programs)
         if self._count == self._total:
             return programs

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,6 @@ from workbench.emulator.ir.floats import encode_argument, is_float
 from workbench.emulator.ir.values import DTYPES, Array
 from workbench.emulator.memory.ordering import Ordering
 from workbench.emulator.memory.regions import Memory
-from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.state import LaunchState
 from workbench.emulator.memory.threads import Clocks
 from workbench.emulator.options import Options
@@ -66,7 +64,7 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
         state.memory.prepare(kernel.sites.values())
         if memory.has_details:
             if "threads" not in kernel.memo:
-                kernel.memo["threads"] = read_threads(launch.kernel, state.site_list)
+                kernel.memo["threads"] = read_threads(launch.kernel, kernel.module, state.site_list)
             state.threads = kernel.memo["threads"]
         values = dict(zip(first.parameters, arguments, strict=True))
         try:
@@ -78,17 +76,13 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
     return state
 
 
-def arguments_that(launch: Launch, touch: Callable[[Site], bool]) -> set[str]:
-    """The names of the arguments that the chosen sites may reach."""
+def written_arguments(launch: Launch) -> set[str]:
+    """The names of the arguments that the kernel may write to."""
     names = [name for name, _ in launch.parameters]
     if launch.kernel.is_gluon:
         return set(names)
-    sites = list(filter(touch, prepared(launch.kernel).sites.values()))
+    sites = [site for site in prepared(launch.kernel).sites.values() if site.writes]
     return {name for i, name in enumerate(names) if any(site.may_reach(i) for site in sites)}
-
-
-def written_arguments(launch: Launch) -> set[str]:
-    return arguments_that(launch, lambda site: site.writes)
 
 
 def _never_ends(stuck: DeadlockError, state: LaunchState, order: Order) -> str:

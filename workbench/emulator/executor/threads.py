@@ -7,17 +7,19 @@ operation's place in the source, and that matches them up.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 
-from workbench.emulator.executor.barriers import ACCESS, Barriers
+from workbench.emulator.executor.barriers import ACCESS, EXCHANGES, Barriers
 from workbench.emulator.executor.dataflow import reachable
 from workbench.emulator.ir import Module, Operation
 from workbench.emulator.ir.layouts import layout_of
 from workbench.emulator.ir.stages import read
 from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.prefetches import Prefetch
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.threads import Threads
 from workbench.emulator.native.races import SEVERAL, UNKNOWN
@@ -27,7 +29,7 @@ _LOADS = re.compile(r"load|copy_global_to_local")
 _MIXES_WARPS = re.compile(r"to_local|local_alloc|local_store|dot|cf\.cond_br|tt\.call")
 
 
-def read_threads(source: Specialization, sites: list[Site]) -> Threads:
+def read_threads(source: Specialization, ours: Module, sites: list[Site]) -> Threads:
     module = read(source, "ttgir")
     barriers = Barriers(module, source.compiled.asm["llir"])
     # With warp specialization, a layout's warps are not the program's.
@@ -39,9 +41,28 @@ def read_threads(source: Specialization, sites: list[Site]) -> Threads:
     is_separated = np.zeros((len(sites) + 1, len(sites)), bool)
     for later, ops in copies.items():
         fenced = reduce(int.__or__, map(barriers.fenced_before, ops))
+        fenced &= ~barriers.unfenced_before(
+            ops[0]
+        )  # A pipelined load is first made before its loop.
         for earlier, theirs in copies.items():
             is_separated[earlier.index, later.index] = fenced & barriers.bits(theirs) != 0
-    return Threads(warps, is_separated)
+    waiting = {op.inlined_at for op in module.named(*EXCHANGES) if op in barriers}
+    waits = {op for op in ours.named(*EXCHANGES) if op.inlined_at in waiting}
+    return Threads(warps, is_separated, waits, list(_prefetches(module, copies)))
+
+
+def _prefetches(module: Module, copies: dict[Site, list[Operation]]) -> Iterator[Prefetch]:
+    """A pipelined load has a copy before its loop for each iteration that it runs ahead."""
+    for loop in module.named("scf.for"):
+        order = {op: position for position, op in enumerate(loop.walk())}
+        inside = [site for site, ops in copies.items() if not order.keys().isdisjoint(ops)]
+        for load in (site for site in inside if not site.writes):
+            early = list(takewhile(lambda op: op not in order, copies[load]))  # noqa: B023
+            own = order[copies[load][len(early)]]
+            for store in (site for site in inside if site.writes and early):
+                follows = any(order.get(op, 0) > own for op in copies[store])
+                if iterations := len(early) - (not follows and load.index < store.index):
+                    yield Prefetch(load, store, iterations)
 
 
 def _match(sites: list[Site], module: Module) -> dict[Site, list[Operation]]:
@@ -101,9 +122,8 @@ class _Owners:
         """A stale copy does no harm unless something that it leads to leaves its warp."""
         values = reachable(load.results, self._flows)
         for op in {load, *(op for value in values for op in self._users[value])}:
-            if _MIXES_WARPS.search(op.name) or (
-                "convert_layout" in op.name and op in self._barriers
-            ):
+            is_explicit = "barrier" in op.name
+            if _MIXES_WARPS.search(op.name) or (op in self._barriers and not is_explicit):
                 return True
             if ACCESS.search(op.name) and not _LOADS.search(op.name):
                 holders = self._holders(op)

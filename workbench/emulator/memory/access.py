@@ -97,8 +97,17 @@ class Access:
         elements, location = found.reshape(self.shape), self._op.location
         return self._launch.taints.mark(elements, "uninitialized", location, message, region.name)
 
-    def run(self, loop: Callable[..., int], values: Array, *more: Array | float) -> None:
-        """Make the access by a compiled loop, whose first array has the element's width."""
+    def run(
+        self,
+        loop: Callable[..., int],
+        values: Array,
+        *more: Array | float,
+        changed: Callable[[], Array] | None = None,
+    ) -> None:
+        """Make the access by a compiled loop, whose first array has the element's width.
+
+        After an atomic, `changed` says which elements it has changed.
+        """
         if self._memory.is_blank:
             if not self.site.writes:
                 values[:] = 0
@@ -114,13 +123,11 @@ class Access:
         races = RaceCheck(self) if self.needs.epochs or orders or self._launch.threads else None
         if races and self.needs.epochs and not orders:
             races.check(values)
+            races.check_prefetches(self._addresses)
         if faults := loop(self.pointers, self.mask, table, values, *more):
             self._report_faults(faults)
-        if (
-            races and orders
-        ):  # It comes after what it acquires, and before what follows its release.
-            addresses = self._memory.addresses(self.pointers) * (self.mask if self.is_masked else 1)
-            epochs = races.order(addresses.reshape(self.shape[0], -1))
+        if races and orders:  # Its own access comes after what it acquires.
+            epochs = races.order(self._addresses(), changed() if changed else True)
             if self.needs.epochs:
                 races.check(values, epochs)
         if site.writes and self.needs.written:
@@ -137,6 +144,10 @@ class Access:
     @property
     def _is_ambiguous(self) -> bool:
         return self.site.width == 1 or not is_float(self.site.element)
+
+    def _addresses(self) -> Array:
+        """A masked element has the address 0."""
+        return self._memory.addresses(self.pointers) * (self.mask if self.is_masked else 1)
 
     def _find_poison(self, width: int) -> Array | None:
         found = np.zeros(len(self.pointers), bool)

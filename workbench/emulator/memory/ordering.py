@@ -30,6 +30,8 @@ class Atomics(NamedTuple):
     details: Array
     addresses: Array
     """Each program has a row of addresses, with 0 for an element that is masked."""
+    changed: Array
+    """The same for the elements that it changed. No program can wait for any other release."""
 
 
 class _Atomic(NamedTuple):
@@ -123,10 +125,8 @@ class Ordering:
     def _read_log(self) -> None:
         log, self._log = self._log, []
         for batch in log:
-            site, columns = batch.site, (batch.before, batch.during, batch.details, batch.addresses)
-            for before, during, detail, addresses in zip(
-                *(x.tolist() for x in columns), strict=True
-            ):
+            site, columns = batch.site, (x.tolist() for x in batch[2:])
+            for before, during, detail, addresses, changed in zip(*columns, strict=True):
                 release, after = during + 1, during + 2
                 self._owners[during] = self._owners[after] = self._owners.get(before, before - 1)
                 self._closed_by[before] = self._opened_by[after] = _Atomic(
@@ -141,4 +141,4 @@ class Ordering:
                     self._earlier[during] += seen
                 if site.releases:  # It passes on the releases that the cell already holds.
                     self._earlier[release] = [during, *seen]
-                    self._releases.update(dict.fromkeys(cells, release))
+                    self._releases.update(dict.fromkeys(set(changed) - {0}, release))

@@ -6,6 +6,7 @@ does being in one warp, whose threads take each instruction together.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,12 +43,13 @@ class RaceCheck:
         else:
             self._details = np.zeros(len(self._programs), np.int32)
 
-    def order(self, addresses: Array) -> Array:
+    def order(self, addresses: Array, changed: Array | bool) -> Array:
         """Log an atomic that acquires or releases. Returns the epochs of its own access."""
         clocks, ordering = self._launch.clocks, self._launch.ordering
         before, during = clocks.epochs(self._programs), ordering.new_epochs(len(self._programs))
         warps = frozenset(self._warps.tolist())
-        ordering.note(Atomics(self._site, warps, before, during, self._details, addresses))
+        by_program = (x.reshape(len(during), -1) for x in (addresses, addresses * changed))
+        ordering.note(Atomics(self._site, warps, before, during, self._details, *by_program))
         clocks.begin_epochs(self._programs, during + 2)
         return during
 
@@ -78,15 +80,36 @@ class RaceCheck:
                     launch.racing.add(site)
                     return
 
+    def check_prefetches(self, addresses: Callable[[], Array]) -> None:
+        launch, site = self._launch, self._site
+        for prefetch in launch.threads.prefetches if launch.threads else ():
+            if site not in prefetch[:2] or not launch.memory.may_meet(
+                prefetch.load, prefetch.store
+            ):
+                continue
+            if site.writes:
+                launch.recent.note_store(prefetch, np.setdiff1d(addresses(), 0))
+            elif (stale := launch.recent.stale(prefetch, addresses())).any():
+                what = (
+                    f", which its loop has just {prefetch.store.deed} at "
+                    f"{self._line(prefetch.store)}. The compiler starts this load before that; put "
+                    "tl.debug_barrier() in the loop, or pass num_stages=1"
+                )
+                self._access.report("race", int(np.argmax(stale)), what, int(stale.sum()))
+
     def _judge(self, conflict: _Conflict, epoch: int) -> tuple[str, str] | None:
         """If the two accesses race, the end of the finding's message and its severity."""
         if conflict.their_detail == SAME_STORE:
             return " twice in one store, with different values", "error"
         ordering, other = self._launch.ordering, self._other_site(conflict.their_detail)
-        owner, are_atomic = (
-            ordering.owner(conflict.their_epoch),
-            other.kind == self._site.kind == UPDATE,
-        )
+        owner = ordering.owner(abs(conflict.their_epoch))
+        are_atomic = other.kind == self._site.kind == UPDATE
+        if (
+            conflict.their_epoch < 0
+        ):  # Every program stores those bytes, or else one has handed them over.
+            if ordering.has_atomics:
+                return None
+            owner = ordering.owner(epoch)
         if owner == ordering.owner(epoch):
             if are_atomic or not races.are_unordered(conflict.their_detail, conflict.detail):
                 return None

@@ -119,6 +119,10 @@ class Memory:
         may_grow = any(site.roots is None for site in self._sites) and not self.is_blank
         return may_grow or any(shadow.has_details for shadow in self._shadows.values())
 
+    def may_meet(self, one: Site, other: Site) -> bool:
+        """Whether two sites may reach one allocation."""
+        return not set(self.needs(one).shadows).isdisjoint(self.needs(other).shadows)
+
     def before_writing(self, pointers: Array, mask: Array) -> None:
         """Have the snapshots keep the chunks of large allocations that these elements lie in."""
         if not (self._snapshots and self._has_chunks):
@@ -174,6 +178,11 @@ class Memory:
     def addresses(self, pointers: Array) -> Array:
         regions, offsets = self.locate(pointers)
         return self.table[regions, 0] + offsets  # type: ignore[no-any-return]
+
+    def offsets(self, pointers: Array) -> Array:
+        """Return each pointer's bytes from the start of its allocation, which a card aligns."""
+        regions, offsets = self.locate(pointers)
+        return offsets - self.table[regions, 1]  # type: ignore[no-any-return]
 
     def pointers(self, addresses: Array) -> Array:
         """Turn addresses into pointers, as a kernel does when it reads a table of them."""

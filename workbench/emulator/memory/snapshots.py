@@ -33,6 +33,9 @@ class Snapshot:
         self._parts: dict[torch.UntypedStorage, dict[Span, _Part]] = {}
         self._marks: dict[torch.UntypedStorage, Marks | None] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
     def keep(self, storage: torch.UntypedStorage, spans: Iterable[Span]) -> None:
         """Copy these bytes of an allocation, unless they have been copied before."""
         marks = self._marks.setdefault(storage, (now := marks_of(storage)) and replace(now))

@@ -11,6 +11,7 @@ from workbench.emulator.findings import EmulationError, Finding, Findings
 from workbench.emulator.ir import Location, Operation
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.ordering import Ordering
+from workbench.emulator.memory.prefetches import RecentStores
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.taints import Causes
@@ -35,6 +36,7 @@ class LaunchState:
     """In the other order, it shuffles whatever a card may take in any order."""
     threads: Threads | None = None
     """It is None if no program can touch an element twice, or hand one over."""
+    recent: RecentStores = field(default_factory=RecentStores)
     taints: Causes = field(default_factory=Causes)
     traffic: Traffic = field(default_factory=Traffic)
     racing: set[Site] = field(default_factory=set)

@@ -5,10 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.prefetches import Prefetch
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.native.races import BARRIER_BITS, BARRIER_SHIFT, SITE_BITS, WARP_BITS
+from workbench.emulator.native.races import BARRIER_SHIFT, SITE_BITS, WARP_BITS
 
+_MOST_BARRIERS = 32749  # It fits their bits, and is no loop's round number of iterations.
 _MOST_SLOTS = 1 << 26  # A sample of a larger grid shares them.
 
 
@@ -20,6 +23,9 @@ class Threads:
     """For each site that the compiler has kept, the warp that touches each element."""
     is_separated: Array
     """Whether every way from one site to another crosses a barrier. The last row is the start."""
+    waits: set[Operation]
+    """The reductions and their like that hold a barrier."""
+    prefetches: list[Prefetch]
 
 
 class Clocks:
@@ -42,7 +48,7 @@ class Clocks:
         if site in threads.warps:
             barriers[slots] += threads.is_separated[last[slots] - 1, site.index]
             last[slots] = site.index + 1
-        details: Array = barriers[slots] % (1 << BARRIER_BITS) << BARRIER_SHIFT
+        details: Array = barriers[slots] % _MOST_BARRIERS << BARRIER_SHIFT
         return details | site.index % (1 << SITE_BITS) << WARP_BITS
 
     def epochs(self, programs: Array) -> Array:

@@ -29,7 +29,7 @@ from workbench.emulator.native.regions import (
     shadow_cells,
 )
 
-WARP_BITS, SITE_BITS, BARRIER_BITS = 6, 10, 15
+WARP_BITS, SITE_BITS = 6, 10
 BARRIER_SHIFT = WARP_BITS + SITE_BITS
 SEVERAL, UNKNOWN = 63, 62
 """These stand in for a warp's number. An unknown warp races with no other of its program."""
@@ -183,7 +183,9 @@ def _mark(
         writer = cell_at(shadow[WRITER] + 4 * cell, like)
         theirs = cell_at(shadow[WRITER] + offset + 4 * cell, like)
         other = abs(writer[0]) if changes else writer[0] * (kind == LOAD)
-        if other > 0:
+        # If another program has stored the same bytes, this one may have run the same store.
+        is_twin = other < 0 and other != -epoch and _are_unordered(theirs[0], detail)
+        if other > 0 or is_twin:
             rows = _note(found, rows, access, other, theirs[0] if offset else NO_DETAIL)
         if kind == STORE and (changes or writer[0] != epoch):
             theirs[0] = detail  # Without details this is the epoch's own cell, so it comes first.

@@ -16,6 +16,15 @@ from workbench.emulator.operations.registry import Builder, Run, UnsupportedErro
 from workbench.triton_support.specialization import Specialization
 
 _UNDEFINED_ELEMENTS = "a masked element of a load without other= is undefined"
+_UPDATES: dict[int, Callable[[Array, Array], Any]] = {
+    loops.AND: np.bitwise_and,
+    loops.OR: np.bitwise_or,
+    loops.XOR: np.bitwise_xor,
+    loops.EXCHANGE: lambda _old, new: new,
+    **dict.fromkeys((loops.ADD, loops.FADD), np.add),
+    **dict.fromkeys((loops.MAX, loops.UMAX), np.maximum),
+    **dict.fromkeys((loops.MIN, loops.UMIN), np.minimum),
+}
 _ON_FLOATS = {loops.FADD: np.add, loops.MAX: np.fmax, loops.MIN: np.fmin}  # Only TMA has all three.
 
 
@@ -135,13 +144,23 @@ def _read_modify_write(op: Operation, kernel: Specialization) -> Run:
             _check_atomic(op, batch, access, 2, 1)
         values = access.flat(values)
         old = np.zeros_like(values)
+
+        def changed() -> Any:  # On floats, their bits give the same answer.
+            return _UPDATES[kind](view(old), view(values)) != view(old)
+
         if on_floats is None:
-            access.run(_in_any_order(batch, loops.update_integers), view(values), view(old), kind)
+            access.run(
+                _in_any_order(batch, loops.update_integers),
+                view(values),
+                view(old),
+                kind,
+                changed=changed,
+            )
         elif element in NARROW:
             access.run(loops.load, old)
             _update_narrow_floats(batch, access, on_floats, values, old, element)
         else:
-            access.run(_in_any_order(batch, loops.add_floats), values, old, least)
+            access.run(_in_any_order(batch, loops.add_floats), values, old, least, changed=changed)
         return old.reshape(access.shape)
 
     return run
@@ -171,10 +190,9 @@ def _compare_and_swap(op: Operation, _kernel: Specialization) -> Run:
         access = Access(op, batch, pointers, None)
         _check_atomic(op, batch, access, None, 1, 2)
         old = np.zeros(access.shape, values.dtype)
-        access.run(
-            _in_any_order(batch, loops.compare_and_swap),
-            *(access.flat(as_bits(x)) for x in (expected, values, old)),
-        )
+        wanted, new, seen = (access.flat(as_bits(x)) for x in (expected, values, old))
+        loop = _in_any_order(batch, loops.compare_and_swap)
+        access.run(loop, wanted, new, seen, changed=lambda: (seen == wanted) & (seen != new))
         return old
 
     return run
