@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,28 @@ def arrays(value: object) -> list[Array]:
     return list(found.values())
 
 
+def held(value: object, path: str = "", _seen: set[int] | None = None) -> dict[str, Array]:
+    """Return the arrays in `value` by path, with those in modules and in objects' attributes."""
+    found: dict[str, Array] = {}
+    seen = set() if _seen is None else _seen
+    for place, leaf in leaves(value, path):
+        if _is_plain_array(leaf):
+            found[place] = leaf
+        elif id(leaf) not in seen:
+            seen.add(id(leaf))
+            for name, member in _members(leaf).items():
+                found |= held(member, f"{place}.{name}", seen)
+    return found
+
+
+def _members(value: object) -> Mapping[str, object]:
+    if isinstance(value, torch.nn.Module):
+        members = (*value.named_parameters(), *value.named_buffers())
+        return {name: x for name, x in members if type(x) in (torch.Tensor, torch.nn.Parameter)}
+    is_code = callable(value) or isinstance(value, ModuleType)
+    return {} if is_code or isinstance(value, torch.Tensor) else getattr(value, "__dict__", {})
+
+
 def _is_plain_array(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout == torch.strided and not (value.is_meta or value.is_nested)
@@ -66,7 +88,7 @@ def private_copy(arguments: Arguments) -> Arguments:
     """Make a deep copy with the same strides and offsets. `deepcopy` loses those of NumPy's."""
     memo: dict[int, Any] = {}
     detached = []  # The memo knows them by id, so they must outlive it.
-    for array in arrays(arguments):
+    for array in arrays(held(arguments)):
         if type(array) is np.ndarray and array.size:
             memo[id(array)] = _copy_strided(array)
         elif isinstance(array, torch.Tensor) and not array.is_leaf:

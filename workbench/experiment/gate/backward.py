@@ -64,6 +64,8 @@ class Backward:
 class _Sources:
     """This carries the inputs that `prepare` has made the arguments of, to differentiate by."""
 
+    __slots__ = ("tensors",)  # They are no arguments, so the search for arrays must not find them.
+
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         self.tensors = tensors
 

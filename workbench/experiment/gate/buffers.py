@@ -22,6 +22,15 @@ def differ(first: Array, second: Array) -> bool:
         return False
 
 
+def is_written(now: Array, before: Array) -> bool:
+    """Return True if an input has new values. A conversion, as by `module.double()`, gives none."""
+    if operands.is_numeric(now) and operands.is_numeric(before) and now.shape == before.shape:
+        one, other = as_tensor(now), as_tensor(before)
+        if _layout(one) != _layout(other):
+            return differ(one.reshape(-1).contiguous(), other.to(one).reshape(-1).contiguous())
+    return differ(now, before)
+
+
 def can_hold(old: object, new: object) -> bool:
     """Return True if `old` and `new` differ in nothing but the values in their arrays."""
     before, after = list(leaves(old)), list(leaves(new))

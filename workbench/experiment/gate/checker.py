@@ -189,7 +189,7 @@ class CaseChecker:
         """
         if state.variant.prepare is None:
             own = state.inputs(self.gate)
-            changed = [own[name] for name in state.changed]
+            changed = [x for name, x in own.items() if name in state.changed]
             state.copies = state.arguments = tuple(
                 self._shared.setdefault(place, copy) if _can_be_shared(copy, changed) else copy
                 for place, copy in enumerate(state.copies)

@@ -9,7 +9,7 @@ from workbench.experiment.gate import buffers
 from workbench.experiment.gate.gate import Gate
 from workbench.experiment.gate.outputs import Outcome
 from workbench.experiment.gate.variant_state import VariantState
-from workbench.experiment.operands import Array, arrays, overlap
+from workbench.experiment.operands import Array, arrays, held, overlap
 from workbench.verdict import FlagKind, Verdict, wrong
 
 
@@ -31,11 +31,15 @@ def returned_inputs(gate: Gate, state: VariantState, output: object) -> list[str
 
 def effects_of(gate: Gate, state: VariantState, output: object) -> Effects:
     own, verdict, written = state.inputs(gate), Verdict(), {}
-    changed = [name for name, copy in own.items() if buffers.differ(copy, gate.given[name])]
+    changed = [name for name, copy in own.items() if buffers.is_written(copy, gate.given[name])]
+    now = gate.rules.named(state.copies)
     for name in gate.expected.effects:
-        is_passed_on = any(overlap(own[name], array) for array in arrays(state.arguments))
-        if name in changed and name not in state.changed_by_prepare:
-            written[name] = own[name]
+        is_passed_on = state.variant.prepare is None or (
+            name in now and any(overlap(now[name], x) for x in held(state.arguments).values())
+        )
+        is_written = name in changed or (name in now and name not in gate.given)
+        if is_written and name not in state.changed_by_prepare:
+            written[name] = now[name]
         elif name in state.changed_by_prepare or not is_passed_on:
             text = f"the write to {name} is not judged, since prepare= has replaced that input"
             verdict = verdict.flagged(FlagKind.UNCHECKED, text)
@@ -82,7 +86,8 @@ def _declared(gate: Gate, state: VariantState) -> list[str]:
         if item in gate.given:
             covered.append(str(item))
         elif item in parameters or item in range(len(parameters)):
-            inside = arrays(gate.inputs[item if isinstance(item, int) else parameters.index(item)])
+            place = item if isinstance(item, int) else parameters.index(item)
+            inside = held(gate.inputs[place]).values()
             covered += [name for name, x in gate.given.items() if any(x is y for y in inside)]
         else:
             raise ValueError(f"overwrites names {item!r}; choose from {parameters}, or a position.")

@@ -16,7 +16,7 @@ from workbench.experiment.gate.arithmetic import F32, Arithmetic
 from workbench.experiment.gate.comparison import ByOutput, Comparison, Match
 from workbench.experiment.gate.custom import NEGATIVE_CONTROLS, SHUFFLED, CustomGate
 from workbench.experiment.gate.noise import Noise, ReferenceMode
-from workbench.experiment.gate.outputs import Outcome, input_names, parts
+from workbench.experiment.gate.outputs import Outcome, named_inputs, parts
 from workbench.experiment.operands import Arguments, Array, arrays, as_tensor
 from workbench.verdict import FlagKind, Verdict, wrong
 
@@ -37,6 +37,9 @@ class Rules:
         with self.definition.running():  # A copy of a fake GPU tensor must be one too.
             return operands.private_copy(inputs)
 
+    def named(self, inputs: Arguments) -> dict[str, Array]:
+        return named_inputs(self.definition.reference, inputs)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Surround a call of the reference or of the check."""
@@ -55,13 +58,16 @@ class Rules:
         if self.reference is None:
             return Outcome(None)
         copies = self.copy(inputs)
-        own = dict(zip(input_names(self.definition.reference, inputs), arrays(copies), strict=True))
         noisy = noise.on(copies) if noise else nullcontext()
         with self.running(), noisy, mode or nullcontext():
             result = self.reference(*copies)
+        own = self.named(copies)
         if written is None:
-            pairs = zip(own.items(), arrays(inputs), strict=True)
-            written = [name for (name, copy), given in pairs if buffers.differ(copy, given)]
+            given = self.named(inputs)
+            changed = {
+                n: x for n, x in own.items() if n not in given or buffers.is_written(x, given[n])
+            }
+            written = _once_each(changed)
         return replace(Outcome.of(result), effects={name: own[name] for name in written})
 
 
@@ -70,9 +76,7 @@ class Gate:
 
     def __init__(self, rules: Rules, inputs: Arguments) -> None:
         self.rules, self.inputs, self.expected = rules, inputs, rules.outcome(inputs)
-        self.given = dict(
-            zip(input_names(rules.definition.reference, inputs), arrays(inputs), strict=True)
-        )
+        self.given = _once_each(rules.named(inputs))
         """The arrays among the inputs, by the names that messages use."""
         check, expected = rules.definition.check, self.expected
         self._custom = None if check is None else CustomGate(check, inputs, expected.output)
@@ -85,7 +89,7 @@ class Gate:
                 *(rules.rtol, rules.atol),
                 rerun=partial(_rerun, rules, inputs, list(expected.effects)),
                 inputs=inputs,
-                before={name: as_tensor(self.given[name]) for name in expected.effects},
+                before={n: as_tensor(x) for n, x in self.given.items() if n in expected.effects},
             )
 
     def judge(
@@ -131,14 +135,14 @@ class Gate:
             self._ignored[name] = False
             with suppress(Exception):  # A reference that raises has looked at it.
                 copies = self.rules.copy(self.inputs)
-                poison.fill(arrays(copies)[list(self.given).index(name)])
+                poison.fill(self.rules.named(copies)[name])
                 again = self.rules.outcome(copies, self.expected.effects)
                 self._ignored[name] = Comparison(self.expected).agrees_with(again)
         return self._ignored[name]
 
     def _narrowing(self, match: Match, arithmetic: Arithmetic) -> str | None:
         """The tolerance follows the output's dtype, so a variant must not choose a coarser one."""
-        given = [as_tensor(x).dtype for x in arrays(self.inputs) if operands.is_numeric(x)]
+        given = [as_tensor(x).dtype for x in self.given.values() if operands.is_numeric(x)]
         if arithmetic.precision or any(x in (torch.int8, torch.uint8) for x in given):
             return None
         for tolerance in match.tolerances.values():
@@ -156,10 +160,9 @@ class Gate:
         for name, tolerance in match.tolerances.items():
             wanted, sensitivity = tolerance.expected.tensor, tolerance.sensitivity
             if name in self.expected.effects:
-                before = as_tensor(self.given[name])
-                passing += [f"not writing {name}"] * (
-                    before.shape == wanted.shape and tolerance.passes(before)
-                )
+                before = self.given.get(name)
+                if before is not None and before.shape == wanted.shape:
+                    passing += [f"not writing {name}"] * tolerance.passes(as_tensor(before))
                 continue
             is_gradient = name in self.expected.gradients  # A sum's gradient is always constant.
             is_zero = sensitivity.is_zero if sensitivity else is_gradient and not wanted.any()
@@ -183,11 +186,12 @@ class Gate:
         """A lone number cannot be shuffled, so its inputs are. Results that stay are left out."""
         assert self._default is not None
         results = []
-        for place, name in enumerate(self.given):
+        passed = set(map(id, arrays(self.inputs)))  # A module may have hundreds of its own.
+        for name in (name for name, x in self.given.items() if id(x) in passed):
             for seed in range(_SHUFFLES):
                 with suppress(Exception):  # The reference may refuse such an input.
                     copies = self.rules.copy(self.inputs)
-                    buffers.shuffle(arrays(copies)[place], seed)
+                    buffers.shuffle(self.rules.named(copies)[name], seed)
                     result = _rerun(self.rules, copies, self.expected.effects, None, None)
                     if not self._default.agrees_with(result):
                         results.append((name, parts(result)))
@@ -225,7 +229,7 @@ class Gate:
             return 10 * torch.randn(values.shape, generator=generator, device="cpu")
 
         with suppress(Exception):
-            operands.overwrite(arrays(copies)[list(self.given).index(name)], scattered)
+            operands.overwrite(self.rules.named(copies)[name], scattered)
             other = Gate(self.rules, copies)
             if match is not None and other._default is not None:
                 moved = other._default.arrays
@@ -236,6 +240,12 @@ class Gate:
                 match = replace(match, tolerances=tolerances)
             return other._would_take(name, output, match)
         return False
+
+
+def _once_each(named: Mapping[str, Array]) -> dict[str, Array]:
+    """Keep the first name of an array that has several."""
+    first = {id(array): name for name, array in reversed(list(named.items()))}
+    return {name: array for name, array in named.items() if first[id(array)] == name}
 
 
 def _rerun(

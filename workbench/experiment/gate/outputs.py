@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Number
@@ -32,14 +31,16 @@ class Outcome:
         return result if isinstance(result, Outcome) else cls(result)
 
 
-def input_names(reference: Callable[..., Any] | None, inputs: Arguments) -> list[str]:
-    """Name each array among the inputs after the reference's parameter that receives it."""
-    paths: dict[int, str] = {}
+def named_inputs(reference: Callable[..., Any] | None, inputs: Arguments) -> dict[str, Array]:
+    """Name each array among the inputs after the reference's parameter that receives it.
+
+    A call may put a new array under a name, so look a name up again after it.
+    """
+    found: dict[str, Array] = {}
     for name, value in zip(parameter_names(reference, len(inputs)), inputs, strict=True):
-        for path, leaf in leaves(value, name):
-            paths.setdefault(id(leaf), path)
-    # "output" is the name of what a call returns.
-    return [re.sub(r"^output\b", "the input output", paths[id(x)]) for x in arrays(inputs)]
+        # "output" is the name of what a call returns.
+        found |= operands.held(value, "the input output" if name == "output" else name)
+    return found
 
 
 def parts(value: object, scalar_dtype: torch.dtype = torch.float64) -> dict[str, Any]:

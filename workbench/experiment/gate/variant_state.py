@@ -103,8 +103,8 @@ class VariantState:
         self.arguments = self._spare
 
     def inputs(self, gate: Gate) -> dict[str, Array]:
-        """Return the arrays among the copies, by name."""
-        return dict(zip(gate.given, arrays(self.copies), strict=False))
+        """Return the arrays that the copies now hold under the names of the gate's inputs."""
+        return {name: x for name, x in self._rules.named(self.copies).items() if name in gate.given}
 
     @property
     def has_hidden_state(self) -> bool:
@@ -119,6 +119,8 @@ class VariantState:
         A workspace keeps what it holds, as it does between timed calls.
         """
         kept = [id(x) for name, x in self.inputs(gate).items() if name in self.workspaces]
+        if len(arrays(self.copies)) != len(arrays(gate.inputs)):  # One input may now hold another.
+            self.copies = self._rules.copy(gate.inputs)
         copies = []
         for own, new in zip(self.copies, gate.inputs, strict=True):
             if fits := buffers.can_hold(own, new):
@@ -157,7 +159,7 @@ class VariantState:
         self._spare = self.prepared(self.copies)  # It is held, since the variant may point to it.
         if self.variant.prepare is not None:
             own = self.inputs(gate).items()
-            self.changed_by_prepare = {n for n, x in own if buffers.differ(x, gate.given[n])}
+            self.changed_by_prepare = {n for n, x in own if buffers.is_written(x, gate.given[n])}
 
     def prepared(self, copies: Arguments) -> Arguments:
         if self.variant.prepare is None:

@@ -1,5 +1,7 @@
 """What a call does to its inputs is judged with what it returns."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -152,3 +154,61 @@ def test_a_forward_pass_that_overwrites_an_input_that_needs_a_gradient(backward)
     with pytest.warns(UserWarning, match="overwrites x, which needs a gradient"):
         wb.assert_matches(Square.apply, reference, x, backward=backward)
     passes(Square.apply, reference, x, backward=backward, overwrites="x")
+
+
+def replacing(state, x):
+    state["mean"] = 0.9 * state["mean"] + x
+    return 2 * x
+
+
+def updating(state, x):
+    state["mean"].mul_(0.9).add_(x)
+    return 2 * x
+
+
+def keeping(state, x):
+    state["mean"] = x
+    return 2 * x
+
+
+def adding(state, x):
+    state["last"] = x + 1
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [(replacing, replacing), (updating, replacing), (keeping, keeping), (adding, adding)],
+)
+def test_putting_a_new_array_into_an_input_is_a_write(function, reference):
+    inputs = {"mean": torch.randn(100)}, torch.randn(100)
+    passes(function, reference, *inputs)
+    assert "the reference writes to state[" in failure(lambda state, x: 2 * x, reference, *inputs)
+
+
+def test_the_arrays_in_an_object_are_inputs_too():
+    def append(cache, key):
+        cache.keys = torch.cat([cache.keys, key])
+        return 2 * key
+
+    cache, key = SimpleNamespace(keys=torch.randn(4, 16)), torch.randn(2, 16)
+    cache.owner = cache
+    passes(append, append, cache, key)
+    assert "writes to cache.keys" in failure(lambda cache, key: 2 * key, append, cache, key)
+
+
+def test_a_module_must_update_its_buffers_but_may_be_converted():
+    def reference(norm, x):
+        return norm.double()(x.double())
+
+    def without_statistics(norm, x):
+        return torch.nn.functional.batch_norm(x, None, None, norm.weight, norm.bias, True)
+
+    inputs = torch.nn.BatchNorm1d(16), torch.randn(32, 16)
+    passes(lambda norm, x: norm(x), reference, *inputs)
+    assert "writes to norm.running_mean" in failure(without_statistics, reference, *inputs)
+
+
+def test_a_module_of_16_bits_may_return_16_bits():
+    table, tokens = torch.nn.Embedding(50, 16).bfloat16(), torch.randint(50, (32,))
+    passes(lambda m, x: m(x), lambda m, x: m.double()(x), table, tokens)
