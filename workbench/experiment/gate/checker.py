@@ -57,6 +57,10 @@ class CaseChecker:
         self._rules = Rules(definition, reference, rtol, atol, beat)
         self.gate = Gate(self._rules, inputs)
         self._first_inputs = outputs.fingerprint(inputs)
+        for name, array in self.gate.given.items():
+            # What an output buffer happens to hold, such as zeros, must not help a variant.
+            if name in self.gate.expected.effects and self.gate.ignores(name):
+                poison.fill(array)
         self._outputs: list[Array] = []  # They are held, or `torch.empty` would hand them on.
         self._is_output_buffer: dict[str, bool] = {}
         self._shared: dict[int, object] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench import poison
@@ -133,7 +134,8 @@ class Gate:
         """Return True if the reference gives the same result when this input is poisoned."""
         if name not in self._ignored:
             self._ignored[name] = False
-            with suppress(Exception):  # A reference that raises has looked at it.
+            # A reference that raises has looked at it.
+            with suppress(Exception), np.errstate(all="ignore"):
                 copies = self.rules.copy(self.inputs)
                 poison.fill(self.rules.named(copies)[name])
                 again = self.rules.outcome(copies, self.expected.effects)

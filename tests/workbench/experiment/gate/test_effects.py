@@ -212,3 +212,19 @@ def test_a_module_must_update_its_buffers_but_may_be_converted():
 def test_a_module_of_16_bits_may_return_16_bits():
     table, tokens = torch.nn.Embedding(50, 16).bfloat16(), torch.randint(50, (32,))
     passes(lambda m, x: m(x), lambda m, x: m.double()(x), table, tokens)
+
+
+def test_an_output_buffer_is_poisoned_even_if_nobody_returns_it():
+    def relu(x, out):
+        out.copy_(x.relu())
+
+    def positives_only(x, out):
+        out[x > 0] = x[x > 0]
+
+    def never_cleared(x, out):
+        out += x.relu()
+
+    inputs = torch.randn(100), torch.zeros(100)
+    passes(relu, relu, *inputs)
+    assert "unwritten" in failure(positives_only, relu, *inputs)
+    assert "the reference writes to out" in failure(never_cleared, relu, *inputs)
