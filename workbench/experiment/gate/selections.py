@@ -34,7 +34,9 @@ class Selection:
 
     def tied_choice(self, output: torch.Tensor, rtol: float) -> torch.Tensor | None:
         """Return indices that start as `output` does, if it differs from ours only among ties."""
-        keys, ours = (x.movedim(self.dim, -1) for x in (self.keys.double(), self.indices))
+        is_rounded = self.keys.is_floating_point()  # Integers tie only if they are equal.
+        keys = self.keys.double() if is_rounded else self.keys.long()
+        keys, ours = keys.movedim(self.dim, -1), self.indices.movedim(self.dim, -1)
         theirs = self._flat(output).view(self._first(output.numel()).shape).movedim(self.dim, -1)
         length, count, taken = keys.shape[-1], ours.shape[-1], theirs.shape[-1]
         if theirs.min() < 0 or theirs.max() >= length:
@@ -46,10 +48,12 @@ class Selection:
         ranks.scatter_(-1, theirs, places[:taken].expand_as(theirs))
         choice = ranks.argsort(-1)[..., :count]
         wanted, found = keys.gather(-1, ours), keys.gather(-1, choice)
-        # A key near zero may be a sum that has cancelled, so it gets the size of the other picks.
-        sizes = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
-        room = rtol * sizes.maximum(sizes.median(-1, keepdim=True).values)
-        is_tied = ((found - wanted).abs() <= room) | found.isclose(wanted, 0, 0, equal_nan=True)
+        is_tied = (found == wanted) | (found.isnan() & wanted.isnan())
+        if is_rounded:
+            # A key near zero may be a sum that has cancelled, so it gets the other picks' size.
+            sizes = wanted.abs().nan_to_num(0.0, 0.0, 0.0)
+            room = rtol * sizes.maximum(sizes.median(-1, keepdim=True).values)
+            is_tied |= (found - wanted).abs() <= room
         is_right = is_tied.all() and choice[..., :taken].equal(theirs)
         return choice.movedim(-1, self.dim) if is_right else None
 

@@ -154,3 +154,10 @@ def test_a_random_reference_is_called_so(dtype):
         wb.assert_matches(
             lambda x: torch.rand(64) < x, lambda x: torch.rand(64) < x, torch.rand(64)
         )
+
+
+@pytest.mark.parametrize("start", [2**26, 2**60])
+def test_integer_keys_tie_only_if_they_are_equal(start):
+    keys, reference = start + torch.randint(200, (4, 500)), lambda x: x.argsort(descending=True)
+    passes(lambda x: last_first(x, 500)[1], reference, keys)
+    assert "are off" in failure(lambda x: reference(x.float()), reference, keys)
