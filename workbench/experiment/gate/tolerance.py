@@ -153,9 +153,10 @@ class Tolerance:
         errors = differences.abs().div_(bound)
         if ties:
             low, high = map(self._comparable, ties)
-            is_tied = (
-                (low - bound <= found) & (found <= high + bound) & (high - low > _JUMP * bound)
-            )
+            # A jump is measured in the arithmetic that was probed, which is f32 unless stated.
+            probed, own = self.arithmetic.rounding(torch.float32), self.rounding
+            jump = _JUMP * min(probed.element * probed.eps / (own.element * own.eps), 1) * bound
+            is_tied = (low - bound <= found) & (found <= high + bound) & (high - low > jump)
             if self.codes is None:  # A jump is no bias.
                 differences = differences.masked_fill(is_tied & (errors > 1), 0)
             errors.masked_fill_(is_tied & (errors > 1), 0)

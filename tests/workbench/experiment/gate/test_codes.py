@@ -161,3 +161,17 @@ def test_integer_keys_tie_only_if_they_are_equal(start):
     keys, reference = start + torch.randint(200, (4, 500)), lambda x: x.argsort(descending=True)
     passes(lambda x: last_first(x, 500)[1], reference, keys)
     assert "are off" in failure(lambda x: reference(x.float()), reference, keys)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_output_may_take_either_side_of_a_tie(dtype):
+    def through_fp8(x, divide=torch.div):
+        scale = x.abs().amax(1, keepdim=True) / 448
+        return divide(x, scale).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype) * scale
+
+    def variant(x, factor=1.0):
+        return through_fp8(x.float(), lambda x, scale: x * (factor / scale)).to(dtype)
+
+    x, reference = (3 * torch.randn(256, 1000)).to(dtype), lambda x: through_fp8(x.double())
+    passes(variant, reference, x)
+    failure(lambda x: variant(x, 0.99), reference, x)
