@@ -23,7 +23,7 @@ from workbench.experiment.gate.noise import (
     Traits,
     least_amplitude,
 )
-from workbench.experiment.gate.outputs import aliases, parts
+from workbench.experiment.gate.outputs import Outcome, aliases, parts
 from workbench.experiment.gate.selections import Choices, Selection, Selections
 from workbench.experiment.gate.tolerance import Score, Ties, Tolerance
 from workbench.experiment.operands import Arguments, arrays
@@ -80,8 +80,8 @@ class Comparison:
         }
         if not self.arrays:
             raise TypeError(
-                f"reference returned {type(result).__name__}, which holds no numbers; "
-                "return arrays, write to an input, or pass check=."
+                f"reference returned {type(Outcome.of(result).output).__name__}, which holds no "
+                "numbers; return arrays, write to an input, or pass check=."
             )
         self._amplitude = least_amplitude((inputs, result))
         self._traits = Traits()
