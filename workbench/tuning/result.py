@@ -117,6 +117,8 @@ class Tuning:
                 f"The function never reads {unread[0]!r}, so its values were not checked.",
                 stacklevel=2,
             )
+        for doubt in summary.doubts_of_rightness(searches, points):
+            warnings.warn(f"These configurations are in doubt: {doubt}", stacklevel=2)
         known, space = self._triton_configs, self._space
         return [known.get(space.name(x)) or as_config(space.config(x)) for x in points]
 

@@ -8,6 +8,7 @@ from workbench.experiment.analysis.verdicts import median_interval
 from workbench.experiment.cases import describe
 from workbench.experiment.records import Row
 from workbench.notebook_host import tell_report
+from workbench.tuning.space import Point
 from workbench.tuning.stages import CaseSearch
 from workbench.verdict import Cause, Flag, FlagKind, Status
 
@@ -125,6 +126,13 @@ def doubts(search: CaseSearch) -> list[str]:
     return texts + [_MIXED_DTYPES] * ranking.has_mixed_dtypes
 
 
+def doubts_of_rightness(searches: Sequence[CaseSearch], points: Iterable[Point]) -> list[str]:
+    """List, once each, the reasons to think that these configurations may not be right."""
+    rows = (each.ranking.rows.get(point) for point in points for each in searches)
+    flags = (flag for row in rows if row for flag in row.flags)
+    return list(dict.fromkeys(x.text for x in flags if x.kind in (*_UNPROVEN, FlagKind.FINDING)))
+
+
 def tell_the_report(name: str, searches: Sequence[CaseSearch]) -> None:
     """Report a configuration that fails as a doubt, and a case with no right one as a failure."""
     rows = [row for search in searches for row in search.ranking.rows.values()]
@@ -132,6 +140,10 @@ def tell_the_report(name: str, searches: Sequence[CaseSearch]) -> None:
     found = [{"variant": "configurations", "text": tally(bugs)}] if bugs else []
     flags = [flag for search in searches for flag in _winners_flags(search)]
     found += [{"variant": "the winner", **x._asdict()} for x in flags if x.casts_doubt_on_speed]
+    for search in (each for each in searches if not each.ranking.finalists):
+        passed = [point for point, row in search.ranking.rows.items() if row.status.passed]
+        texts = doubts_of_rightness([search], passed)
+        found += [{"variant": "configurations", "text": text} for text in texts]
     lost = [each for each in searches if has_failed(each) or not each.is_over]
     tell_report(
         experiment=name,
