@@ -5,7 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from workbench.emulator.fake_cuda import autocast, autograd, cuda_api, libraries, refusals, sources
+from workbench.emulator.fake_cuda import (
+    autocast,
+    autograd,
+    cuda_api,
+    inductor,
+    libraries,
+    refusals,
+    sources,
+)
 from workbench.emulator.fake_cuda.context import FakeCuda
 from workbench.emulator.fake_cuda.launches import admit
 from workbench.emulator.fake_cuda.libraries import note_query
@@ -34,7 +42,7 @@ def faking(cuda: FakeCuda) -> Iterator[None]:
         undo.enter_context(libraries.noting_imports(cuda.target))
         undo.callback(_restore_default_device, _default_device())
         undo.enter_context(torch_modes(cuda))
-        cuda_api.keep_eager(cuda, if_imported=True)
+        inductor.keep_eager(cuda, if_imported=True)
         yield
 
 

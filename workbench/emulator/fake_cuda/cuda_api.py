@@ -6,7 +6,6 @@ subclass these names and use them in annotations.
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
@@ -14,22 +13,19 @@ from typing import Any
 
 import torch
 import torch.nn.attention
-import torch.utils._triton
 
-from workbench.emulator.fake_cuda import libraries, streams
+from workbench.emulator.fake_cuda import inductor, libraries, streams
 from workbench.emulator.fake_cuda.context import (
-    FakeCuda,
     active_cuda,
     required_cuda,
     torch_is_asking,
 )
 from workbench.emulator.fake_cuda.refusals import GpuGenerator
-from workbench.emulator.fake_cuda.sides import GPU
 from workbench.triton_support.targets import Target
 
 _CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
 _BUS_BITS = 5120  # This is an H100's. Only its product with the clock is right for every target.
-_Generator, _compile, _fork_rng = torch.Generator, torch.compile, torch.random.fork_rng
+_Generator, _fork_rng = torch.Generator, torch.random.fork_rng
 
 
 def _target() -> Target:
@@ -70,28 +66,6 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
     def __call__(cls, device: Any = "cpu") -> torch.Generator:
         on_gpu = active_cuda() is not None and torch.device(device).type == "cuda"
         return GpuGenerator() if on_gpu else _Generator(device)
-
-
-def keep_eager(cuda: FakeCuda, *, if_imported: bool = False) -> None:
-    """Make `torch.compile` run eagerly, or it would build CPU code for GPU tensors."""
-    waits = if_imported and "torch._dynamo" not in sys.modules  # It takes seconds to import.
-    if cuda.places_tensors and not (cuda.is_eager or waits):
-        cuda.undo.enter_context(torch.compiler.set_stance("force_eager"))
-        cuda.is_eager = True
-
-
-def _compile_later(*args: Any, **kwargs: Any) -> Any:
-    if cuda := active_cuda():
-        keep_eager(cuda)
-    return _compile(*args, **kwargs)
-
-
-def _empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype, device=GPU)
-
-
-def _has_tma() -> bool:
-    return _target().backend == "cuda" and _target().capability >= (9, 0)
 
 
 @contextmanager
@@ -153,20 +127,11 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         **dict.fromkeys(("range_push", "range_pop", "mark"), streams.nothing),
         "range": lambda *_args, **_kwargs: ExitStack(),
     },
-    torch: {"Generator": _AnyGenerator("Generator", (), {}), "compile": _compile_later},
+    torch: {"Generator": _AnyGenerator("Generator", (), {})},
     torch.random: {
         "fork_rng": lambda devices=None, *args, **kwargs: _fork_rng([], *args, **kwargs)
     },
     torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
-    torch.utils._triton: {
-        "has_triton": _always(True),
-        **dict.fromkeys(("has_triton_tma", "has_triton_tma_device"), _has_tma),
-        "has_triton_stable_tma_api": _has_tma,
-        "has_triton_tensor_descriptor_host_tma": _has_tma,
-    },
-    # The launchers that Inductor writes import these two.
-    torch._C: {"_cuda_getCurrentRawStream": _always(0)},
-    torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
 }
 _START_CUDA = {
     *("init", "synchronize", "current_device", "set_device", "current_stream", "default_stream"),
@@ -179,10 +144,10 @@ _VERSIONS: dict[str, Callable[[], object]] = {
 
 
 def patch(undo: ExitStack) -> None:
-    properties = {
-        module: {name: _callable(module, name, answer) for name, answer in answers.items()}
-        for module, answers in _DEVICE.items()
-    }
+    properties: dict[ModuleType, dict[str, property]] = {}
+    for module, answers in (*_DEVICE.items(), *inductor.ANSWERS.items()):
+        members = properties.setdefault(module, {})
+        members |= {name: _callable(module, name, answer) for name, answer in answers.items()}
     for name, answer in _IDENTITY.items():
         properties[torch.cuda][name] = _callable(torch.cuda, name, answer, beside_a_gpu=True)
     generators = _always((torch.default_generator,))
