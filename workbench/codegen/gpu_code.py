@@ -116,7 +116,7 @@ class GpuCode(Code):
     @cached_property
     def _fp4_formats(self) -> set[str]:
         """The operands' formats, of each `tl.dot_scaled` that has an FP4 one."""
-        if self._launch.kernel.is_gluon:
+        if self._launch.kernel.why_it_cannot_run:
             return set()
         pairs = map(scaled_formats, read(self._launch.kernel, "ttir").named("tt.dot_scaled"))
         return {name for pair in pairs if "e2m1" in pair for name in pair}

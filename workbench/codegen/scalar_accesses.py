@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 def scalar_access_warning(launch: Launch) -> str | None:
     """Warn of the loads or, where those are vectors, of the stores. They mostly share a cause."""
-    if launch.kernel.is_gluon:
+    if launch.kernel.starts_at != "ttir" or launch.kernel.function is None:
         return None
     return _warning_of(launch, "load") or _warning_of(launch, "store")
 

@@ -22,6 +22,7 @@ from workbench.observation import current_observation, mark_untimed
 from workbench.tensors import storage_of, tensor_behind, tensors_in
 from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.launch import Launch, Tuning
+from workbench.triton_support.launcher import raise_if_expected
 from workbench.triton_support.routing import attached
 
 
@@ -86,6 +87,7 @@ class VirtualGpu(Device):
         before_hooks: Snapshot | None = None,
     ) -> None:
         """Take one launch through every check: before it, while it runs, and after it."""
+        raise_if_expected(launch.kernel)
         if self.cuda:
             admit(self.cuda, launch)
         kernel = prepared(launch.kernel)
@@ -99,7 +101,8 @@ class VirtualGpu(Device):
             self.options, shuffles=bool(self.options.alternative) and kernel.order_matters
         )
         trials = Trials(launch, others, before_hooks or Snapshot(), options, _run_apart)
-        record = self.execute(launch, trials.memory, options)
+        with launch.announced():
+            record = self.execute(launch, trials.memory, options)
         record.coverage, record.is_shuffled = coverage, options.shuffles
         self.records.append(record)
         known = {finding.identity for finding in record.findings}

@@ -21,8 +21,10 @@ from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.options import Options
 from workbench.tensors import storage_of, tensor_behind, tensors_in, written_by
+from workbench.triton_support.errors import UNSUITED, as_compile_error
 from workbench.triton_support.launch import Launch, Tuning
-from workbench.triton_support.targets import CompileError, Target
+from workbench.triton_support.launcher import raise_if_expected
+from workbench.triton_support.targets import Target
 
 
 def _names(words: str) -> set[str]:
@@ -91,7 +93,7 @@ class _Tracing(Apart):
 
     def trace(self, call: Callable[[], object]) -> list[Launch]:
         try:
-            with self:
+            with as_compile_error(), self:
                 call()
         finally:
             self._restore()
@@ -104,18 +106,15 @@ class _Tracing(Apart):
         """Take the first configuration that compiles, even if it cannot launch."""
         *others, last = tuning.configs
         for config in others:
-            try:
+            with suppress(*UNSUITED):
                 self.submit(launch := tuning.prepare(config))
                 return launch
-            except CompileError as error:
-                if not tuning.rules_out(error):
-                    raise
         self.submit(launch := tuning.prepare(last))
         return launch
 
     def submit(self, launch: Launch, *_: Any, **__: Any) -> None:
         warn_if_imported_for_another_gpu(self.cuda, launch.kernel.module)
-        _ = launch.compiled  # An autotuner learns here whether its configuration compiles.
+        raise_if_expected(launch.kernel)
         self.launches.append(launch)
         self._pending.append(launch)
 
@@ -192,7 +191,7 @@ def _depends(
     used: set[torch.UntypedStorage], written: set[torch.UntypedStorage], launch: Launch
 ) -> bool:
     """Return True if `launch` must run before a torch function that touches these storages."""
-    if not launch.kernel.is_gluon and read(launch.kernel, "ttir").named("tt.int_to_ptr"):
+    if not launch.kernel.why_it_cannot_run and read(launch.kernel, "ttir").named("tt.int_to_ptr"):
         return True  # It makes pointers from integers, so it may touch any tensor.
     reached = _storages(_tensors(launch))
     return bool(written & reached or (used & reached and used & _storages(_outputs(launch))))

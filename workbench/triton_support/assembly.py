@@ -83,13 +83,18 @@ def _source(text: str) -> tuple[int, int] | None:
 
 def binary_hash(elf: bytes) -> str:
     """A hash of an ELF file's code and its tables of constants, which hold no names or lines."""
+    return hashlib.sha256(sections(elf, rb"\.text|\.nv\.constant[1-9]")).hexdigest()[:16]
+
+
+def sections(elf: bytes, names: bytes) -> bytes:
+    """The contents of the sections whose names start with a match of this pattern."""
     (table,) = struct.unpack_from("<Q", elf, 0x28)
     header_bytes, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
     # Of each section's header: where its name is, where its contents are, and their size.
     headers = [struct.unpack_from("<I20xQQ", elf, table + i * header_bytes) for i in range(count)]
-    wanted = re.compile(rb"\.text|\.nv\.constant[1-9]")
-    digest = hashlib.sha256()
-    for name, start, size in headers:
-        if wanted.match(elf, headers[names_index][1] + name):
-            digest.update(elf[start : start + size])
-    return digest.hexdigest()[:16]
+    wanted, strings = re.compile(names), headers[names_index][1]
+    return b"".join(
+        elf[start : start + size]
+        for name, start, size in headers
+        if wanted.match(elf, strings + name)
+    )

@@ -36,5 +36,10 @@ class Device:
 current_device: ContextVar[Device | None] = ContextVar("device", default=None)
 
 
+def visible_device() -> Device | None:
+    """The device that Triton's driver describes in this thread, in place of a real one."""
+    return device if (device := current_device.get()) and device.is_visible else None
+
+
 def is_tracing() -> bool:
     return (device := current_device.get()) is not None and device.traces

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import DriverConfig
 
 from workbench.patches import SharedPatches, replace
-from workbench.triton_support.device import Device, current_device
+from workbench.triton_support.device import Device, current_device, visible_device
 from workbench.triton_support.targets import Target
 
 
@@ -41,14 +41,22 @@ def made_current(device: Device) -> Iterator[None]:
 
 def describing(target: Target) -> AbstractContextManager[None]:
     """Make the driver describe `target`, as it must while a kernel is compiled for it."""
-    device = current_device.get()
-    is_so = device is not None and device.is_visible and device.target is target
+    is_so = (device := visible_device()) is not None and device.target is target
     return nullcontext() if is_so else made_current(Device(target))
 
 
-def _driver() -> "_Driver | None":
-    device = current_device.get()
-    return _Driver(device) if device and device.is_visible else None
+def _active(usual: Callable[[Any], Any], config: Any) -> Any:
+    if device := visible_device():
+        return _Driver(device)
+    try:
+        return usual(config)
+    except RuntimeError as error:
+        if current_device.get():
+            raise
+        raise RuntimeError(
+            f"{error} An emulated GPU is open, but it takes only the launches of the thread that "
+            "opened it. Launch from that thread, or open `with wb.emulate():` in this one."
+        ) from None
 
 
 class _Driver:
@@ -121,14 +129,14 @@ def _call_untimed(fn: Callable[[], object], *_args: Any, **options: Any) -> Any:
 def _untimed(usual: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(usual)
     def bench(*args: Any, **kwargs: Any) -> Any:
-        return (_call_untimed if _driver() else usual)(*args, **kwargs)
+        return (_call_untimed if visible_device() else usual)(*args, **kwargs)
 
     return bench
 
 
 def _patch(undo: ExitStack) -> None:
     usual = DriverConfig.active.fget
-    replace(undo, DriverConfig, "active", property(lambda config: _driver() or usual(config)))
+    replace(undo, DriverConfig, "active", property(functools.partial(_active, usual)))
     for name in ("do_bench", "do_bench_cudagraph"):
         replace(undo, triton.testing, name, _untimed(getattr(triton.testing, name)))
 

@@ -3,15 +3,15 @@
 import math
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import _allocation
-from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from workbench.triton_support.errors import as_compile_error
 from workbench.triton_support.occupancy import why_it_cannot_launch
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import CompileError, Target
@@ -41,11 +41,6 @@ class Tuning:
         options = ("num_warps", "num_stages") if has_loops else ("num_warps",)
         return own | {(name, repr(getattr(config, name))) for name in options}
 
-    @staticmethod
-    def rules_out(error: CompileError) -> bool:
-        """Whether a tuner would take it for a configuration that does not suit, and go on."""
-        return isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError)
-
 
 @dataclass
 class Launch:
@@ -54,25 +49,34 @@ class Launch:
     grid: tuple[int, int, int] = (0, 1, 1)
     tuning: Tuning | None = None
     config: Any = None
+    hooks: tuple[Any, Any, Any] = (None, None, None)
+    """What Triton tells its launch hooks, and the hooks for before and after."""
+
+    @contextmanager
+    def announced(self) -> Iterator[None]:
+        """Surround the run that the user asked for. Trials are not announced."""
+        metadata, enter, leave = self.hooks
+        if enter is not None:
+            enter(metadata)
+        yield
+        if leave is not None:
+            leave(metadata)
 
     def other_configs(self) -> list["Launch"]:
         """The launches of the autotuner's other configurations, where they compile."""
         launches: list[Launch] = []
         for config in self.tuning.configs if self.tuning else ():
             if self.tuning and config is not self.config:
-                with suppress(CompileError):
-                    _ = (launch := self.tuning.prepare(config)).compiled
-                    launches.append(launch)
+                with suppress(CompileError), as_compile_error():
+                    launches.append(self.tuning.prepare(config))
         return launches
 
     def obstacles(self) -> list[str]:
         """Why the target would refuse it."""
-        if reasons := why_it_cannot_launch(self.target, self.threads, self.grid):
-            return reasons
         needs = self.compiled.metadata  # Warp specialization adds warps.
         threads, columns = needs.num_warps * self.target.warp_size, getattr(needs, "tmem_size", 0)
         reasons = why_it_cannot_launch(self.target, threads, self.grid, needs.shared, columns or 0)
-        if self.kernel.options.launch_cooperative_grid:
+        if needs.launch_cooperative_grid:
             room = self.kernel.occupancy.programs * self.target.multiprocessors
             if (programs := math.prod(self.grid)) > room:
                 reasons.append(f"a cooperative grid of {programs} is past the {room} that fit")
@@ -90,10 +94,10 @@ class Launch:
     def threads(self) -> int:
         return self.kernel.threads
 
-    @property
+    @cached_property
     def variables(self) -> dict[str, Any]:
         """The arguments whose values were not compiled in. A tuple's are named as `p[0]`."""
-        constants = self.kernel.source.constants
+        constants = self.kernel.constants
         return {
             name: value
             for name, path, value in self._leaves()
@@ -108,7 +112,7 @@ class Launch:
     @property
     def aligned(self) -> set[str]:
         """The arguments that the compiler knew to be multiples of 16."""
-        facts = self.kernel.source.attrs
+        facts = self.kernel.facts
         return {
             name
             for name, path, _ in self._leaves()
@@ -122,11 +126,16 @@ class Launch:
             [paths[name] for name in aligned], [paths[name][0] for name in ones]
         ).compiled
 
-    def require_allocator(self) -> None:
+    def allocate_scratch(self) -> dict[str, Any]:
         """Ask `triton.set_allocator`'s function for the grid's scratch memory, as Triton does."""
-        needs = self.compiled.metadata
-        if size := getattr(needs, "global_scratch_size", 0) * math.prod(self.grid):
-            _allocation._allocator.get()(size * needs.num_ctas, needs.global_scratch_align, 0)
+        needs, buffers = self.compiled.metadata, {}
+        allocators = {"global": _allocation._allocator, "profile": _allocation._profile_allocator}
+        for kind, allocator in allocators.items():
+            if size := getattr(needs, f"{kind}_scratch_size", 0):
+                size *= math.prod(self.grid) * needs.num_ctas
+                alignment = getattr(needs, f"{kind}_scratch_align")
+                buffers[f"The {kind} scratch memory"] = allocator.get()(size, alignment, 0)
+        return buffers
 
     def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
         """Yield each argument's name, its path as Triton counts it, and its value."""
@@ -142,8 +151,7 @@ class Launch:
             yield from walk(name, (index,), value)
 
 
-def checked_grid(grid: Any, arguments: dict[str, Any]) -> tuple[int, int, int]:
-    sizes = grid(arguments) if callable(grid) else grid
+def checked_grid(sizes: Any) -> tuple[int, int, int]:
     try:
         x, y, z = (*map(operator.index, sizes), *[1] * (3 - len(sizes)))
     except (TypeError, ValueError):

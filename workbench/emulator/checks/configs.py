@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.emulator.executor.kernel import prepared
+from workbench.triton_support.errors import UNSUITED
 from workbench.triton_support.launch import Launch, Tuning
-from workbench.triton_support.targets import CompileError
 
 
 def launchable(tuning: Tuning, which: str) -> Iterator[Launch]:
@@ -28,9 +28,7 @@ def launchable(tuning: Tuning, which: str) -> Iterator[Launch]:
             launch = tuning.prepare(config)
             if launch.obstacles():
                 continue
-        except CompileError as error:
-            if not tuning.rules_out(error):
-                raise
+        except UNSUITED:
             continue
         yield launch
         if which == "first":

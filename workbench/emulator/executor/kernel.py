@@ -52,8 +52,8 @@ _kernels: weakref.WeakKeyDictionary[Specialization, Kernel] = weakref.WeakKeyDic
 def prepared(source: Specialization) -> Kernel:
     if source not in _kernels:
         location = Location(*source.defined_at)
-        if source.is_gluon:
-            raise EmulationError(f"{location}: {source.name} is a Gluon kernel, which has no TTIR.")
+        if reason := source.why_it_cannot_run:
+            raise EmulationError(f"{location}: {source.name} {reason}.")
         module = read(source, "pointers")
         function = lower(module, source)
         tainting.instrument(function, source)

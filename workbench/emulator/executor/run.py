@@ -79,7 +79,7 @@ def run(launch: Launch, options: Options, memory: Memory, findings: Findings) ->
 def written_arguments(launch: Launch) -> set[str]:
     """The names of the arguments that the kernel may write to."""
     names = [name for name, _ in launch.parameters]
-    if launch.kernel.is_gluon:
+    if launch.kernel.why_it_cannot_run:
         return set(names)
     sites = [site for site in prepared(launch.kernel).sites.values() if site.writes]
     return {name for i, name in enumerate(names) if any(site.may_reach(i) for site in sites)}

@@ -9,8 +9,8 @@ from workbench.triton_support.launch import Launch
 def admit(cuda: FakeCuda, launch: Launch) -> None:
     cuda.require_own_process()
     warn_if_imported_for_another_gpu(cuda, launch.kernel.module)
-    launch.require_allocator()
-    tensors = {name: tensor_behind(value) for name, value in launch.variables.items()}
+    given = launch.variables | launch.allocate_scratch()
+    tensors = {name: tensor_behind(value) for name, value in given.items()}
     # An empty tensor and a meta tensor have a null pointer, which Triton lets through.
     sides = {name: cuda.side_of(x) for name, x in tensors.items() if x is not None and x.data_ptr()}
     if cuda.takes_cpu_launches and "device" not in sides.values():
