@@ -1,7 +1,7 @@
 """The virtual GPU, which takes every launch that the emulator runs."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -36,9 +36,12 @@ class VirtualGpu(Device):
         self.records: list[Record] = []
         self.covers: dict[Hashable, list[Any]] = {}
         """The configurations that were chosen for each specialization of an autotuned kernel."""
+        self.on_launch: Callable[[Record], None] | None = None
+        """It hears of this GPU's launches, and of those of any GPU that is opened inside it."""
         self._blocks: list[ExitStack] = []
 
     def __enter__(self) -> Self:
+        self.on_launch = self.on_launch or getattr(current_device.get(), "on_launch", None)
         poisoning = Poisoning(
             self.report, lambda: current_device.get() is self, bool(self.options.programs)
         )
@@ -105,6 +108,8 @@ class VirtualGpu(Device):
             record = self.execute(launch, trials.memory, options)
         record.coverage, record.is_shuffled = coverage, options.shuffles
         self.records.append(record)
+        if self.on_launch:
+            self.on_launch(record)
         known = {finding.identity for finding in record.findings}
         for finding in trials.findings(compares=record.is_whole):
             if finding.identity not in known:
@@ -117,7 +122,7 @@ class VirtualGpu(Device):
 
     def execute(self, launch: Launch, memory: Memory, options: Options | None = None) -> Record:
         """Run a launch's programs once, with the checks that run beside them."""
-        found = Findings()
+        found = Findings(on_new=self.findings.on_new)
         try:
             state = run(launch, options or self.options, memory, found)
         finally:  # The findings may be why it could not go on.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -95,10 +96,21 @@ class Emulation:
         """False if `programs=` has left some program out, so that outputs are partly unwritten."""
         return all(record.is_whole for record in self._gpu.records)
 
+    def listen(
+        self, on_launch: Callable[[Record], None], on_finding: Callable[[Finding], None]
+    ) -> None:
+        """Be told of each launch, in blocks inside this one too, and of each finding at once."""
+        self._gpu.on_launch, self.findings.on_new = on_launch, on_finding
+
+    def continue_after_fork(self) -> None:
+        """Hand the GPU to this process, which would be refused it as a child."""
+        self._gpu.cuda.process = os.getpid()
+
     def forget(self) -> Findings:
-        """Take away the findings so far. Autotuned kernels then have their trials again."""
+        """Take away the launches and findings so far. Autotuned kernels have their trials again."""
         found = Findings(self.findings)
         self.findings.clear()
+        self._gpu.records.clear()
         self._gpu.covers.clear()
         return found
 

@@ -1,7 +1,7 @@
 """What the emulator finds wrong with a kernel."""
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
@@ -56,12 +56,20 @@ class Finding:
 class Findings(list[Finding]):
     """It holds each fault once, in the order found."""
 
+    def __init__(
+        self, found: Iterable[Finding] = (), on_new: Callable[[Finding], None] | None = None
+    ) -> None:
+        super().__init__(found)
+        self.on_new = on_new
+
     def add(self, finding: Finding) -> None:
         for index, known in enumerate(self):
             if known.identity == finding.identity:
                 self[index] = replace(known, count=known.count + finding.count)
                 return
         self.append(finding)
+        if self.on_new:
+            self.on_new(finding)
 
     @property
     def errors(self) -> "Findings":

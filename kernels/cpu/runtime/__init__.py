@@ -1,7 +1,7 @@
 """Compile kernels, keep them on disk, and run their tasks on threads."""
 
 from .disk_cache import cached_njit
-from .fork import fork_safe, thread_count
+from .fork import fork_safe, fork_with_threads, thread_count
 from .launch import Kernel, Launch, kernel, record_launches
 from .scratch import Workspace, partition
 
@@ -11,6 +11,7 @@ __all__ = [
     "Workspace",
     "cached_njit",
     "fork_safe",
+    "fork_with_threads",
     "kernel",
     "partition",
     "record_launches",

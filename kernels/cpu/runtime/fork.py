@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -15,6 +16,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _PF_FORKNOEXEC = 0x40
+_OMP_PAUSE_HARD = 2
 
 
 def _forked_before_import() -> bool:
@@ -46,6 +48,18 @@ if hasattr(os, "register_at_fork"):
 
 def is_forked() -> bool:
     return _forked
+
+
+def fork_with_threads() -> int:
+    """`os.fork`, after ending the team, so that each process starts a new one when it needs it."""
+    global _forked
+    was_forked = _forked
+    if (library := openmp()) and not was_forked:
+        library.omp_pause_resource_all(_OMP_PAUSE_HARD)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    _forked = was_forked
+    return pid
 
 
 def thread_count() -> int:
