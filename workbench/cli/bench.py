@@ -8,6 +8,7 @@ COMMANDS = {
     "calibration": "how often the harness gives a wrong verdict",
     "lanes": "the time that a large shape_cast and a simulated softmax take",
     "emulator": "the emulator against Triton's interpreter, and its memory at ten times the size",
+    "suites": "a sample of a checkout's own tests under `pytest --emulate`, by outcome and cause",
     "tune": "how near the best configuration the tuner comes, and in what time",
     "gpu": "the Triton kernels on a GPU",
 }
