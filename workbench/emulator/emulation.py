@@ -67,8 +67,12 @@ class Emulation:
 
     def __init__(self, options: Options) -> None:
         require_triton()
+        from numba.core.registry import cpu_target
+
         from workbench.emulator.device import VirtualGpu
 
+        # Numba would finish its imports in the first launch, where a timeout can cut them short.
+        cpu_target.target_context.refresh()
         self._gpu = VirtualGpu(options)
         self.findings: Findings = self._gpu.findings
 

@@ -42,6 +42,17 @@ class Target:
     """Whether one instruction widens an FP4 or fp8 element and applies its E8M0 scale."""
 
     max_threads = 1024
+    memory_bus_bits = 5120
+    """This is an H100's. Only its product with the memory's clock is right for every target."""
+
+    @property
+    def clock_mhz(self) -> int:
+        return _BOOST_MHZ[self.name]
+
+    @property
+    def memory_clock_khz(self) -> int:
+        """Libraries take the bandwidth from this and the bus, with two transfers a cycle."""
+        return round(self.gb_per_s * 1e6 * 8 / self.memory_bus_bits / 2)
 
     @property
     def is_nvidia(self) -> bool:
@@ -112,6 +123,10 @@ TARGETS = {
         Target("gfx950", "AMD Instinct MI350X", (9, 5), 256, 2048, 32, 160, 4, 288,
                8000, _peaks(72.1, 144.2, 0, 2310, 4614, 4614, 9228), has_scaled_casts=True),
     )
+}
+_BOOST_MHZ = {
+    "sm_80": 1410, "sm_86": 1695, "sm_89": 2040, "sm_90": 1980, "sm_100": 1965, "sm_120": 2407,
+    "gfx90a": 1700, "gfx942": 2100, "gfx950": 2200,
 }
 # fmt: on
 

@@ -122,7 +122,7 @@ def test_default_devices_and_generators():
         torch.set_default_device("cuda")
         x = torch.randn(4, generator=generator)
         assert x.is_cuda
-    assert torch.equal(x, torch.randn(4, generator=torch.Generator().manual_seed(1)))
+    assert not torch.ones(1).is_cuda
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

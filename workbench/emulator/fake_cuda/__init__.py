@@ -9,8 +9,10 @@ from workbench.emulator.fake_cuda import (
     autocast,
     autograd,
     cuda_api,
+    generators,
     inductor,
     libraries,
+    operators,
     refusals,
     sources,
 )
@@ -27,6 +29,8 @@ def _patch(undo: ExitStack) -> None:
     cuda_api.patch(undo)
     autocast.patch(undo)
     autograd.patch(undo)
+    generators.patch(undo)
+    operators.patch(undo)
     refusals.patch(undo)
     sources.patch(undo)
 

@@ -13,7 +13,14 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
 from workbench.emulator.fake_cuda.context import required_cuda, wrap
 from workbench.emulator.fake_cuda.placement import torch_modes
-from workbench.emulator.fake_cuda.sides import Side, are_mixed, device_name, moved
+from workbench.emulator.fake_cuda.sides import (
+    Side,
+    are_mixed,
+    device_name,
+    mark,
+    marked_side,
+    moved,
+)
 from workbench.tensors import tensors_in
 
 _SIDES = "_workbench_sides"
@@ -37,7 +44,24 @@ def _run_backward(
     _check_gradients("", gradients, _sides(outputs))
     with torch_modes(cuda):
         results = usual(outputs, gradients, *args, **kwargs)
+    if kwargs.get("accumulate_grad") and not cuda.adopts:
+        _mark_accumulated(outputs)
     return results and _on_sides(results, _sides(args[2]))  # `grad` returns those of its inputs.
+
+
+def _mark_accumulated(outputs: Iterable[Any]) -> None:
+    """The gradients of the GPU's leaves take up its memory, even if nothing has asked for them."""
+    with torch._C.DisableTorchFunction():
+        nodes = [x.grad_fn for x in tensors_in(outputs) if x.grad_fn]
+        seen = set(nodes)
+        while nodes:
+            leaf = getattr(node := nodes.pop(), "variable", None)
+            is_ours = isinstance(leaf, torch.Tensor) and marked_side(leaf) == "device"
+            if is_ours and leaf.grad is not None and marked_side(leaf.grad) is None:
+                mark(leaf.grad, "device")
+            earlier = {each for each, _ in node.next_functions if each} - seen
+            seen |= earlier
+            nodes += earlier
 
 
 def _custom_forward(usual: Callable[..., Any], function: type, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,11 @@ from workbench.triton_support.device import current_device
 from workbench.triton_support.targets import Target
 
 _DISPATCH = ("__torch_function__", "handle_torch_function")
+_SEE_THE_GPU = (
+    *("torch.sparse._triton_ops", "torch.optim", "torch.cuda.graphs"),
+    *("torch.amp.grad_scaler", "torch.cuda.amp.common"),
+)
+"""These parts of torch use the GPU as a library does, only through what the fake CUDA answers."""
 
 
 class Watcher(Protocol):
@@ -130,8 +135,8 @@ def torch_is_asking() -> bool:
     """
     module, function = caller()
     is_torch = module == "torch" or module.startswith("torch.")
-    # Of torch's own code, `custom_fwd` picks out GPU tensors, and one module launches kernels.
-    return is_torch and function != "_cast" and not module.startswith("torch.sparse._triton_ops")
+    # `custom_fwd` picks out GPU tensors with `_cast`.
+    return is_torch and function != "_cast" and not module.startswith(_SEE_THE_GPU)
 
 
 def caller() -> tuple[str, str]:

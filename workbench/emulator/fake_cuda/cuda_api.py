@@ -6,6 +6,7 @@ subclass these names and use them in annotations.
 """
 
 import functools
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
@@ -14,18 +15,22 @@ from typing import Any
 import torch
 import torch.nn.attention
 
-from workbench.emulator.fake_cuda import inductor, libraries, streams
+from workbench.emulator.fake_cuda import (
+    allocator,
+    generators,
+    inductor,
+    libraries,
+    streams,
+    tensor_types,
+)
 from workbench.emulator.fake_cuda.context import (
     active_cuda,
     required_cuda,
     torch_is_asking,
 )
-from workbench.emulator.fake_cuda.refusals import GpuGenerator
 from workbench.triton_support.targets import Target
 
 _CUDA_VERSION, _HIP_VERSION = "13.0", "7.0.0"
-_BUS_BITS = 5120  # This is an H100's. Only its product with the clock is right for every target.
-_Generator, _fork_rng = torch.Generator, torch.random.fork_rng
 
 
 def _target() -> Target:
@@ -51,21 +56,21 @@ def _properties(_device: object = None) -> SimpleNamespace:
         shared_memory_per_multiprocessor=target.shared_bytes + (1024 if is_nvidia else 0),
         L2_cache_size=target.l2_mib << 20,
         total_memory=target.memory_gib << 30,
-        # Libraries take the bandwidth from these two, with two transfers a cycle, in kHz.
-        memory_bus_width=_BUS_BITS,
-        memory_clock_rate=round(target.gb_per_s * 1e6 * 8 / _BUS_BITS / 2),
+        clock_rate=target.clock_mhz * 1000,
+        memory_bus_width=target.memory_bus_bits,
+        memory_clock_rate=target.memory_clock_khz,
+        uuid=uuid.uuid5(uuid.NAMESPACE_OID, target.card),
+        pci_domain_id=0,
+        pci_bus_id=1,
+        pci_device_id=0,
         is_integrated=0,
         is_multi_gpu_board=0,
     )
 
 
-class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _Generator)
-
-    def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        on_gpu = active_cuda() is not None and torch.device(device).type == "cuda"
-        return GpuGenerator() if on_gpu else _Generator(device)
+def _free_and_total(device: object = None) -> tuple[int, int]:
+    total = _target().memory_gib << 30
+    return max(total - allocator.allocated(), 0), total
 
 
 @contextmanager
@@ -83,42 +88,47 @@ _EVERY_ACCELERATOR: dict[str, Any] = {
     "device_count": _always(1),
     "current_stream": _always(_STREAM := streams.Stream()),
     **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), streams.nothing),
-    **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats"), streams.nothing),
-    **dict.fromkeys(("memory_allocated", "max_memory_allocated"), _always(0)),
-    **dict.fromkeys(("memory_reserved", "max_memory_reserved"), _always(0)),
+    **dict.fromkeys(("memory_allocated", "memory_reserved"), allocator.allocated),
+    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), allocator.peak),
+    "memory_stats": allocator.statistics,
+    "reset_peak_memory_stats": allocator.reset_peaks,
+    "reset_accumulated_memory_stats": allocator.reset_totals,
 }
 _IDENTITY: dict[str, Any] = {
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _target().card,
     "get_device_capability": lambda device=None: _target().capability,
     "get_arch_list": lambda: [_target().name],
-    "is_tf32_supported": lambda: _target().backend == "cuda",
+    "is_tf32_supported": lambda: "tf32" in _target().tflops,
 }
 _DEVICE: dict[ModuleType, dict[str, Any]] = {
     torch.cuda: {
         **_EVERY_ACCELERATOR,
         **dict.fromkeys(("is_initialized", "is_bf16_supported"), _always(True)),
-        **dict.fromkeys(("init", "ipc_collect", "reset_max_memory_allocated"), streams.nothing),
+        **dict.fromkeys(("init", "ipc_collect"), streams.nothing),
+        **dict.fromkeys(
+            ("reset_max_memory_allocated", "reset_max_memory_cached"), allocator.reset_peaks
+        ),
+        "memory_stats_as_nested_dict": allocator.nested_statistics,
         **dict.fromkeys(("device", "_DeviceGuard"), streams.DeviceGuard),
         "device_of": streams.DeviceOf,
         "stream": lambda stream: nullcontext(),
-        **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
         **dict.fromkeys(("CUDAGraph", "graph"), streams.Graph),
         "make_graphed_callables": streams.no_graphs,
         "current_device": _always(0),
         "set_device": streams.set_device,
         "default_stream": _always(_STREAM),
         "is_current_stream_capturing": _always(False),
-        "mem_get_info": lambda device=None: (_target().memory_gib << 30,) * 2,
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
-        "initial_seed": torch.default_generator.initial_seed,
+        "mem_get_info": _free_and_total,
+        **generators.ANSWERS,
+        **tensor_types.ANSWERS,
         "Stream": streams.Stream,
         "Event": streams.Event,
     },
     torch.accelerator: {
         **_EVERY_ACCELERATOR,
         "current_accelerator": _always(torch.device("cuda")),
+        "get_memory_info": _free_and_total,
         "current_device_index": _always(0),
         "set_device_index": streams.set_device,
         "device_index": streams.DeviceGuard,
@@ -127,10 +137,8 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         **dict.fromkeys(("range_push", "range_pop", "mark"), streams.nothing),
         "range": lambda *_args, **_kwargs: ExitStack(),
     },
-    torch: {"Generator": _AnyGenerator("Generator", (), {})},
-    torch.random: {
-        "fork_rng": lambda devices=None, *args, **kwargs: _fork_rng([], *args, **kwargs)
-    },
+    torch: {"Generator": generators.Generator},
+    torch.random: {"fork_rng": generators.fork_rng},
     torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
 }
 _START_CUDA = {
@@ -148,11 +156,13 @@ def patch(undo: ExitStack) -> None:
     for module, answers in (*_DEVICE.items(), *inductor.ANSWERS.items()):
         members = properties.setdefault(module, {})
         members |= {name: _callable(module, name, answer) for name, answer in answers.items()}
+    for module in (torch.cuda.memory, torch.cuda.random):  # `torch.cuda` has these names from them.
+        shared = _DEVICE[torch.cuda].keys() & set(module.__all__)
+        properties[module] = {x: _callable(module, x, _DEVICE[torch.cuda][x]) for x in shared}
     for name, answer in _IDENTITY.items():
         properties[torch.cuda][name] = _callable(torch.cuda, name, answer, beside_a_gpu=True)
-    generators = _always((torch.default_generator,))
     properties[torch.cuda]["default_generators"] = _property(
-        torch.cuda, "default_generators", generators, False
+        torch.cuda, "default_generators", lambda: (generators.default(),), False
     )
     properties[torch.version] = {
         name: _property(torch.version, name, read, True) for name, read in _VERSIONS.items()

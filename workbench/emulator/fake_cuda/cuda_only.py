@@ -1,59 +1,104 @@
-"""Run the calls that torch implements only for CUDA."""
+"""The operators, and the forms of operators, that torch implements only for CUDA."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)
+from workbench.emulator.fake_cuda.context import required_cuda
+from workbench.emulator.fake_cuda.widening import product
 
-
-def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(func, OpOverload | OpOverloadPacket):
-        return _custom_operator(func, mode, args, kwargs)
-    if func in _PRODUCTS:
-        return _product(func, args, kwargs)
-    return func(*args, **kwargs)
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_SCALE_BLOCK = 128
 
 
-def _product(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Only CUDA has `out_dtype`. Widening the operands gives the same sums."""
-    if args and isinstance(args[-1], torch.dtype):
-        args, dtype = args[:-1], args[-1]
-    elif (dtype := kwargs.pop("out_dtype", None)) is None:
-        return func(*args, **kwargs)
-
-    def widened(value: Any) -> Any:
-        return value.to(dtype) if isinstance(value, torch.Tensor) else value
-
-    kwargs = {name: x if name == "out" else widened(x) for name, x in kwargs.items()}
-    with torch.autocast("cpu", enabled=False):  # It would narrow them again.
-        return func(*map(widened, args), **kwargs)
+def _on_cpu(name: str) -> Callable[..., torch.Tensor]:
+    """Return an operator's CPU kernel, which autocast does not reach."""
+    return partial(getattr(torch.ops.aten, name).default.redispatch, _CPU)
 
 
-def _custom_operator(
-    func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _product_into(name: str, _usual: object, /, *args: Any, **scalars: Any) -> torch.Tensor:
+    """A product with `out_dtype`."""
+    *_, a, b, dtype = args
+    if a.dtype != b.dtype:
+        raise RuntimeError("input dtypes must be the same")
+    if dtype != a.dtype and (dtype != torch.float32 or a.dtype not in (torch.half, torch.bfloat16)):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if dtype == torch.float64:
+        return _on_cpu(name)(*args[:-1], **scalars)
+    return product(_on_cpu(name), args[:-1], dtype, **scalars)
+
+
+def _scaled_mm(
+    _usual: object,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    _scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    _use_fast_accum: bool = False,
 ) -> Any:
-    """Run the CUDA kernel of a library's operator. torch has left `mode`, so enter it again."""
-    overloads = [func] if isinstance(func, OpOverload) else func.op_overloads()
-    namespace = overloads[0].namespace
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    if namespace in ("aten", "prims", "prim") or not torch._C._dispatch_has_kernel(
-        overloads[0].name()
-    ):
-        return func(*args, **kwargs)
+    """An fp8 product with float32 scales: one for a tensor, for each row, or for each block."""
+    if "fp8" not in required_cuda().target.tflops:
+        raise RuntimeError(
+            "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or "
+            "8.9, or ROCm MI300+"
+        )
+    if {scale_a.dtype, scale_b.dtype} != {torch.float32} or (a.ndim, b.ndim) != (2, 2):
+        return NotImplemented
+    if any(size % 16 for size in b.shape):
+        raise RuntimeError(f"mat2 shape ({len(b)}x{b.shape[1]}) must be divisible by 16")
+    if a.stride(1) != 1 or b.stride(0) != 1:
+        raise RuntimeError(
+            "Only multiplication of row-major and column-major matrices is supported by cuBLASLt"
+        )
+    result = _on_cpu("mm")(_scaled(a, scale_a), _scaled(b.T, scale_b.t()).T)
+    return (result if bias is None else result + bias).to(out_dtype or a.dtype)
 
-    def under_mode(kernel: Any) -> Any:
-        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with mode, torch._C._EnableTorchFunction():
-                return kernel.call_boxed(keys, *args, **kwargs)
 
-        return run
+def _scaled(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    rows, depth = x.shape
+    blocks = -(-rows // _SCALE_BLOCK), -(-depth // _SCALE_BLOCK)
+    if scale.numel() == 1 or scale.shape == (rows, 1):
+        return x.float() * scale
+    if scale.shape == blocks:
+        scale = scale.repeat_interleave(_SCALE_BLOCK, 0)[:rows]
+    if scale.shape != (rows, blocks[1]):
+        raise RuntimeError(
+            f"Invalid scaling configuration. An operand with {rows} rows of {depth} takes one "
+            f"scale, or one for each row, 1x128 block or 128x128 block, not {tuple(scale.shape)}."
+        )
+    return x.float() * scale.repeat_interleave(_SCALE_BLOCK, 1)[:, :depth]
 
-    with torch.library._scoped_library(namespace, "FRAGMENT") as library:
-        for each in overloads:
-            if has(each.name(), "CUDA") or has(each.name(), "CompositeExplicitAutograd"):
-                kernel = under_mode(torch.library.get_kernel(each, "CUDA"))
-                library.impl(each, kernel, "CPU", with_keyset=True, allow_override=True)
-        return func(*args, **kwargs)
+
+def _histc(usual: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> Any:
+    return NotImplemented if x.is_floating_point() else usual(x.double(), *args).to(x.dtype)
+
+
+def _lu_factor(
+    _usual: object, x: torch.Tensor, *, pivot: bool = True, check_errors: bool = False
+) -> Any:
+    """Gaussian elimination without exchanges of rows."""
+    if pivot or x.ndim < 2:
+        return NotImplemented
+    lu, steps = x.mT.clone(memory_format=torch.contiguous_format).mT, min(x.shape[-2:])
+    info = x.new_zeros(x.shape[:-2], dtype=torch.int32)
+    for k in range(steps):
+        info.masked_fill_((info == 0) & (lu[..., k, k] == 0), k + 1)
+        lu[..., k + 1 :, k] /= lu[..., k, k, None]
+        lu[..., k + 1 :, k + 1 :] -= lu[..., k + 1 :, k, None] * lu[..., None, k, k + 1 :]
+    if check_errors:
+        torch._linalg_check_errors(info, "torch.linalg.lu_factor_ex", is_matrix=x.ndim == 2)
+    pivots = torch.arange(1, steps + 1, dtype=torch.int32).repeat(*x.shape[:-2], 1)
+    return lu, pivots, info
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{f"{x}.dtype": partial(_product_into, x) for x in ("mm", "bmm", "addmm", "baddbmm")},
+    "_scaled_mm": _scaled_mm,
+    "histc": _histc,
+    "linalg_lu_factor_ex": _lu_factor,
+}

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from workbench.emulator.fake_cuda import autocast, cuda_only, devices, refusals
+from workbench.emulator.fake_cuda import autocast, custom_operators, devices, refusals, widening
 from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda
 from workbench.emulator.fake_cuda.mixing import DeviceCheck, takes_either_side
 from workbench.emulator.fake_cuda.sides import (
@@ -21,6 +21,7 @@ from workbench.emulator.fake_cuda.sides import (
     marked_side,
     memory_of,
     moved,
+    running_on,
     side_of_result,
 )
 from workbench.tensors import tensors_in
@@ -31,6 +32,7 @@ _METADATA = {
     *(_Tensor.size, _Tensor.stride, _Tensor.numel, _Tensor.dim, _Tensor.data_ptr, _Tensor.__len__),
     *(_Tensor.is_contiguous, _Tensor.element_size, _Tensor.untyped_storage, _Tensor.__hash__),
 }
+_RESIZES = {_Tensor.resize_, _Tensor.resize_as_}
 _CONVERSIONS = (torch.tensor, torch.as_tensor, torch.asarray)
 _RETURN_CPU_LENGTHS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 
@@ -54,6 +56,10 @@ class Placement(TorchFunctionMode):
             cuda.watcher.before(func, inputs, kwargs)
         if cuda.places_tensors:
             result, side = self._place(func, args, dict(kwargs), inputs)
+            if func in _RESIZES or "out" in kwargs:  # Its size is counted again.
+                for tensor in tensors_in([result]):
+                    if marked_side(tensor) == "device":
+                        mark(tensor, "device")
         else:
             result, side = func(*args, **kwargs), "unknown"
         if outputs := _with_inner_tensors(tensors_in([result])):
@@ -86,7 +92,7 @@ class Placement(TorchFunctionMode):
         if func is _Tensor.register_hook and side != "unknown" and not cuda.adopts:
             return func(args[0], lambda x: args[1](x if x is None else moved(x, side))), side
 
-        with cuda.inside_torch():
+        with cuda.inside_torch(), running_on(side):
             if named:
                 return self._on_named_side(called, args, kwargs, inputs, named), side
             if side != "device":
@@ -94,9 +100,10 @@ class Placement(TorchFunctionMode):
             if func is _Tensor.numpy and kwargs.get("force"):  # From a GPU, this is a copy.
                 return func(*args, **kwargs).copy(), side
             args = autocast.widened(func, args, kwargs)
+            func = widening.for_gpu(func, args, kwargs)
             if cuda.refuses and are_mixed(sides) and not takes_either_side(func):
                 return self._on_both_sides(func, args, kwargs, inputs, sides)
-            return cuda_only.call(func, self, args, kwargs), side
+            return custom_operators.call(func, self, args, kwargs), side
 
     def _on_named_side(
         self,
@@ -128,7 +135,7 @@ class Placement(TorchFunctionMode):
         sides: list[Side],
     ) -> tuple[Any, Side]:
         with DeviceCheck(inputs, sides) as check:
-            result = cuda_only.call(func, self, args, kwargs)
+            result = custom_operators.call(func, self, args, kwargs)
         for tensor in tensors_in([result]):
             if marked_side(tensor) is None and (side := check.side_of(tensor)) != "unknown":
                 mark(tensor, side)

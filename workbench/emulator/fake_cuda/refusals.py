@@ -1,6 +1,5 @@
 """What a card refuses besides an operator on mixed devices, each with torch's own error."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 from torch.testing._comparison import TensorLikePair
 
 from workbench.emulator.fake_cuda.context import FakeCuda, required_cuda, torch_is_asking, wrap
-from workbench.emulator.fake_cuda.sides import GPU, Side, are_mixed, device_name
+from workbench.emulator.fake_cuda.generators import GpuGenerator
+from workbench.emulator.fake_cuda.sides import Side, are_mixed, device_name
 
 _Tensor: Any = torch.Tensor
 _NEED_A_CPU_TENSOR: dict[object, tuple[int, type[Exception], str]] = {
@@ -44,18 +44,6 @@ _NEED_A_CPU_TENSOR: dict[object, tuple[int, type[Exception], str]] = {
 """For each function, the position of that tensor among its inputs, and the error."""
 
 
-class GpuGenerator(torch.Generator):
-    """A CPU generator that was asked for as a GPU's."""
-
-    device = GPU
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GpuGenerator, (), super().__reduce__()[2]
-
-    def clone_state(self) -> torch.Generator:
-        return copy.copy(self)
-
-
 def check_call(
     cuda: FakeCuda, func: Any, kwargs: dict[str, Any], inputs: list[Side], result: Side
 ) -> None:
@@ -79,8 +67,7 @@ def check_call(
 
 
 def _check_generator(generator: torch.Generator, result: Side) -> None:
-    # The default generator serves both sides, and torch makes a CPU one for a GPU tensor.
-    if generator is torch.default_generator or torch_is_asking():
+    if torch_is_asking():  # It makes a CPU generator for a GPU tensor.
         return
     side: Side = "device" if isinstance(generator, GpuGenerator) else "host"
     if are_mixed((side, result)):

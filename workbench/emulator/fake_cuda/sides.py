@@ -4,11 +4,13 @@ The side is marked on the storage, so views agree with their base, and the mark 
 """
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Literal
 
 import torch
 from torch._C import _functorch
 
+from workbench.emulator.fake_cuda import allocator
 from workbench.tensors import storage_of
 
 Side = Literal["device", "host", "pinned", "unknown"]
@@ -17,6 +19,7 @@ Side = Literal["device", "host", "pinned", "unknown"]
 ON_HOST = ("host", "pinned")
 GPU = torch.device("cuda", 0)
 _MARK = "_workbench_side"
+_running: ContextVar[Side] = ContextVar("side", default="unknown")
 
 
 def marked_side(tensor: torch.Tensor) -> Side | None:
@@ -31,6 +34,31 @@ def mark(tensor: torch.Tensor, side: Side) -> None:
 
 def mark_storage(storage: torch.UntypedStorage, side: Side) -> None:
     setattr(storage, _MARK, side)
+    allocator.count(storage, is_on_gpu=side == "device")
+
+
+class running_on:
+    """Surround a torch function whose result is on `side`."""
+
+    def __init__(self, side: Side) -> None:
+        self._side = side
+
+    def __enter__(self) -> None:
+        self._token = _running.set(self._side)
+
+    def __exit__(self, *_error: object) -> None:
+        _running.reset(self._token)
+
+
+def runs_on_gpu(operands: Iterable[torch.Tensor]) -> bool:
+    """Return True if an ATen operator with these operands would run on the GPU.
+
+    What torch has made on the way has no mark. The function that it is running then decides.
+    """
+    sides = [(marked_side(x), x) for x in operands]
+    if any(side == "device" for side, _ in sides):
+        return True
+    return _running.get() == "device" and not any(side in ON_HOST and x.ndim for side, x in sides)
 
 
 def moved(tensor: torch.Tensor, side: Side) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from workbench.emulator.fake_cuda.context import required_cuda, wrap
 from workbench.emulator.fake_cuda.placement import Placement
-from workbench.emulator.fake_cuda.sides import Side, mark, mark_storage, moved
+from workbench.emulator.fake_cuda.sides import GPU, Side, mark, mark_storage, moved
 
 
 def patch(undo: ExitStack) -> None:
@@ -17,6 +17,7 @@ def patch(undo: ExitStack) -> None:
     wrap(undo, torch, "from_numpy", _marking("host"))
     wrap(undo, torch._C, "_from_dlpack", _marking("unknown"))
     wrap(undo, torch, "load", _load)
+    wrap(undo, torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", _group)
     for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         wrap(undo, script, "__call__", _call_script)
 
@@ -52,6 +53,19 @@ def _load(
 
     is_ours = map_location is None or _means_gpu(map_location)
     return usual(f, restore if is_ours else map_location, *args, **kwargs)
+
+
+def _group(usual: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
+    """An optimizer groups its tensors by device in C++, where all of them are on the CPU."""
+    cuda, groups = required_cuda(), {}
+    if not cuda.places_tensors or torch.compiler.is_compiling():
+        return usual(lists, with_indices)
+    for is_on_gpu in (False, True):
+        chosen = [i for i, x in enumerate(lists[0]) if (cuda.side_of(x) == "device") == is_on_gpu]
+        part = [[each[i] for i in chosen] if each else [] for each in lists]
+        for (device, dtype), (group, at) in usual(part, with_indices).items() if chosen else ():
+            groups[GPU if is_on_gpu else device, dtype] = group, [chosen[i] for i in at]
+    return groups
 
 
 def _call_script(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

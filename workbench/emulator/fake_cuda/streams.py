@@ -46,6 +46,9 @@ class Stream:
     def __enter__(self) -> "Stream":
         return self
 
+    def is_capturing(self) -> bool:
+        return False
+
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
 

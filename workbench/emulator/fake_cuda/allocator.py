@@ -1,0 +1,92 @@
+"""Count the bytes of the live GPU tensors, as torch's allocator reports them.
+
+Nothing is cached, so as much is reserved as is allocated. Like a card's, the counts belong to the
+process and outlive a block.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+_ATTRIBUTE = "_workbench_allocation"
+_BLOCK_BYTES = 512
+"""torch rounds each allocation up to a multiple of this."""
+
+
+@dataclass
+class _Counter:
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def add(self, amount: int) -> None:
+        self.current += amount
+        self.allocated += amount
+        self.peak = max(self.peak, self.current)
+
+    def remove(self, amount: int) -> None:
+        self.current -= amount
+        self.freed += amount
+
+
+_COUNTERS = _blocks, _bytes, _requested = _Counter(), _Counter(), _Counter()
+_STATISTICS = {
+    **dict.fromkeys(("allocation", "active", "segment"), _blocks),
+    **dict.fromkeys(("allocated_bytes", "active_bytes", "reserved_bytes"), _bytes),
+    **dict.fromkeys(("inactive_split", "inactive_split_bytes"), _Counter()),
+    "requested_bytes": _requested,
+}
+
+
+class _Allocation:
+    """It is an attribute of its storage, so it dies with that."""
+
+    def __init__(self, size: int) -> None:
+        self._shares = (_blocks, 1), (_bytes, size + -size % _BLOCK_BYTES), (_requested, size)
+        for counter, amount in self._shares:
+            counter.add(amount)
+
+    def __del__(self) -> None:
+        for counter, amount in self._shares:
+            counter.remove(amount)
+
+
+def count(storage: torch.UntypedStorage, *, is_on_gpu: bool) -> None:
+    """Count a storage at its present size, in place of what it counted for before."""
+    vars(storage).pop(_ATTRIBUTE, None)
+    if is_on_gpu and storage.device.type == "cpu" and (size := storage.nbytes()):
+        setattr(storage, _ATTRIBUTE, _Allocation(size))
+
+
+def allocated(device: object = None) -> int:
+    return _bytes.current
+
+
+def peak(device: object = None) -> int:
+    return _bytes.peak
+
+
+def nested_statistics(device: object = None) -> dict[str, Any]:
+    pools = {name: {"all": asdict(counter)} for name, counter in _STATISTICS.items()}
+    return {**pools, "num_alloc_retries": 0, "num_ooms": 0}
+
+
+def statistics(device: object = None) -> dict[str, int]:
+    flat = {
+        f"{name}.all.{key}": value
+        for name, counter in _STATISTICS.items()
+        for key, value in asdict(counter).items()
+    }
+    return {**flat, "num_alloc_retries": 0, "num_ooms": 0}
+
+
+def reset_peaks(device: object = None) -> None:
+    for counter in _COUNTERS:
+        counter.peak = counter.current
+
+
+def reset_totals(device: object = None) -> None:
+    for counter in _COUNTERS:
+        counter.allocated = counter.freed = 0

@@ -1,0 +1,34 @@
+"""Run the CUDA kernel of a library's operator, where torch would look for a CPU kernel."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+
+
+def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a torch function on GPU tensors. torch has left `mode`, so a kernel enters it again."""
+    if not isinstance(func, OpOverload | OpOverloadPacket):
+        return func(*args, **kwargs)
+    overloads = [func] if isinstance(func, OpOverload) else func.op_overloads()
+    namespace = overloads[0].namespace
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    if namespace in ("aten", "prims", "prim") or not torch._C._dispatch_has_kernel(
+        overloads[0].name()
+    ):
+        return func(*args, **kwargs)
+
+    def under_mode(kernel: Any) -> Any:
+        def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            with mode, torch._C._EnableTorchFunction():
+                return kernel.call_boxed(keys, *args, **kwargs)
+
+        return run
+
+    with torch.library._scoped_library(namespace, "FRAGMENT") as library:
+        for each in overloads:
+            if has(each.name(), "CUDA") or has(each.name(), "CompositeExplicitAutograd"):
+                kernel = under_mode(torch.library.get_kernel(each, "CUDA"))
+                library.impl(each, kernel, "CPU", with_keyset=True, allow_override=True)
+        return func(*args, **kwargs)
