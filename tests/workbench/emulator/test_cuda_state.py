@@ -166,7 +166,7 @@ with wb.emulate():
             pass
     sys.meta_path.pop(0)
     assert x.tolist() == [1] * 16
-    wb.assert_matches(lambda x: 2 * x, lambda x: 2 * x.double(), x)
+    wb.assert_matches(lambda x: 2 * x, lambda x: 2 * x.double(), torch.randn(64).cuda())
 """
 
 
