@@ -1,0 +1,5 @@
+"""`tl.inline_asm_elementwise`, which is rewritten as other operations before a kernel runs."""
+
+from workbench.emulator.operations.inline_assembly.expansion import expanded
+
+__all__ = ["expanded"]
