@@ -14,7 +14,9 @@ tl = triton.language
 def count(x_ptr, n_ptr, ASSEMBLY: tl.constexpr = False):
     n = tl.sum(tl.load(x_ptr + tl.arange(0, 16)) > 0)
     if ASSEMBLY:
-        n = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n], tl.int32, True, 1)
+        n = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [n], tl.int32, True, 1
+        )
     tl.store(n_ptr, n)
 
 
@@ -45,7 +47,7 @@ def test_launches_that_follow_from_a_kernels_result(target):
 
 
 @pytest.mark.parametrize(
-    ("device", "assembly", "reason"), [("meta", False, "meta tensor"), ("cpu", True, "inline_asm")]
+    ("device", "assembly", "reason"), [("meta", False, "meta tensor"), ("cpu", True, "shfl")]
 )
 def test_it_says_why_it_cannot_know_them(device, assembly, reason):
     with pytest.raises(EmulationError, match=f"reads, with item.*count cannot be run.*{reason}"):
@@ -105,7 +107,7 @@ def test_a_kernels_result_as_a_size(sized):
             work[(1,)](x)
 
     assert len(wb.inspect(function, torch.ones(16), False)) == 3
-    with pytest.raises(EmulationError, match="inline_asm"):
+    with pytest.raises(EmulationError, match="shfl"):
         wb.inspect(function, torch.ones(16), True)
 
 

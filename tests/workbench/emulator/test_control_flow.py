@@ -200,24 +200,6 @@ def test_a_sample_may_wait_for_programs_that_were_left_out():
 
 
 @triton.jit
-def square_by_assembly(x):
-    return tl.inline_asm_elementwise("mul.f32 $0, $1, $1;", "=r,r", [x], tl.float32, True, 1)
-
-
-@triton.jit
-def maybe_square(x_ptr, wanted):
-    if wanted > 0:
-        tl.store(x_ptr, square_by_assembly(tl.load(x_ptr)))
-
-
-def test_inline_assembly_is_refused_by_name_and_line_where_it_is_reached():
-    maybe_square[(1,)](torch.ones(1), 0)
-    message = line_of(square_by_assembly, "return") + ".*inline_asm_elementwise.*mul.f32"
-    with pytest.raises(EmulationError, match=message):
-        maybe_square[(1,)](torch.ones(1), 2)
-
-
-@triton.jit
 def talk(x_ptr):
     x = tl.load(x_ptr + tl.program_id(0) * 2 + tl.arange(0, 2))
     tl.device_print('"x" 100%', x)

@@ -58,7 +58,9 @@ class Machine:
     def complete(self, index: int, values: Sequence[Array]) -> None:
         """Take in what an instruction's effect has given."""
         instruction = self._program[index]
-        self._write(instruction.targets, _several(instruction.complete(*values)), self.active(index))
+        self._write(
+            instruction.targets, _several(instruction.complete(*values)), self.active(index)
+        )
 
     def end_pass(self, stop: int) -> Array:
         """End a pass over the instructions before `stop`. Returns which threads need another."""

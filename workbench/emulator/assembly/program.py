@@ -113,7 +113,10 @@ def maybe_unset(program: Program, inputs: Iterable[str], outputs: Iterable[str])
             known, guarded = set.intersection(*ways, *[known] * falls_through), set()
         found.update(x for x in each.reads if x not in known and (x, each.guard) not in guarded)
         for name in each.writes:
-            if not each.guard or (name, each.guard._replace(wanted=not each.guard.wanted)) in guarded:
+            if (
+                not each.guard
+                or (name, each.guard._replace(wanted=not each.guard.wanted)) in guarded
+            ):
                 known.add(name)
             else:
                 guarded.add((name, each.guard))
@@ -131,6 +134,8 @@ def origins(program: Program, register: str) -> set[str]:
         if (name := pending.pop()) not in found:
             found.add(name)
             for each in (each for each in program if name in each.writes):
-                wide = [x for x, dtype in each.sources if isinstance(x, str) and dtype.itemsize == 8]
+                wide = [
+                    x for x, dtype in each.sources if isinstance(x, str) and dtype.itemsize == 8
+                ]
                 pending += [""] if each.effect else wide
     return found

@@ -23,7 +23,7 @@ from workbench.emulator.operations.matrix_instructions import is_tf32
 from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
 
-_ROUNDINGS = ("arith.truncf", "tt.fp_to_fp", "arith.addf", "tt.atomic_rmw", "tt.dot")
+_ROUNDINGS = ("arith.truncf", "tt.fp_to_fp", "arith.addf", "tt.atomic_rmw", "tt.dot", "asm.compute")
 _WIDE_EPSILONS = 256  # As the gate allows a result in f32 or f64.
 
 

@@ -59,7 +59,12 @@ def _instructions(source: Specialization) -> Iterator[tuple[Site, Array]]:
     for instruction in read_instructions(source.compiled.asm):
         widths[instruction.role, instruction.source].add(instruction.bits // 8)
 
-    for site, op in zip(prepared(source).sites.values(), accesses, strict=True):
+    sites = prepared(source).sites.values()
+    for site in (site for site in sites if site.op.flag("assembly")):  # It has a row a thread.
+        rows = np.arange(site.size).reshape(*site.tile[:1], -1)
+        yield site, rows.reshape(-1, rows[: source.target.warp_size].size)
+
+    for site, op in zip((x for x in sites if not x.op.flag("assembly")), accesses, strict=True):
         seen = widths["store" if site.writes else "load", next(iter(op.inlined_at), None)]
         if not site.tile:
             elements = np.zeros((source.options.num_warps, 1), np.int64)

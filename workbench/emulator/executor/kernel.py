@@ -14,7 +14,7 @@ from workbench.emulator.ir import Location, Module, Operation
 from workbench.emulator.ir.stages import read
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.native.regions import STORE, UPDATE
-from workbench.emulator.operations import DEFINITIONS, role_of
+from workbench.emulator.operations import DEFINITIONS, expand_assembly, role_of
 from workbench.emulator.operations.taint_rules import moved
 from workbench.triton_support.specialization import Specialization
 
@@ -54,7 +54,7 @@ def prepared(source: Specialization) -> Kernel:
         location = Location(*source.defined_at)
         if reason := source.why_it_cannot_run:
             raise EmulationError(f"{location}: {source.name} {reason}.")
-        module = read(source, "pointers")
+        module = expand_assembly(read(source, "pointers"), source)
         function = lower(module, source)
         tainting.instrument(function, source)
         sites = _find_sites(module, function)
@@ -80,7 +80,8 @@ def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
     atomics = [site for site in sites if site.kind == UPDATE]
     watched = [x for x in atomics if used.intersection(x.op.results) or "poll" in x.op.name]
     for site in atomics:
-        if not site.is_for_one_program and any(_meet(site, x) for x in watched):
+        if not site.is_for_one_program and any(site.is_fence or _meet(site, x) for x in watched):
+            site.has_fences = any(x.is_fence for x in atomics)
             order = site.op.attributes.get("sem", _ACQUIRE)
             site.acquires, site.releases = order in (_ACQUIRE, _BOTH), order in (_RELEASE, _BOTH)
     return {site.op: site for site in sites}

@@ -119,7 +119,7 @@ class Access:
             self._check_view()
         if site.by_tma:
             self._check_descriptor()
-        orders = site.acquires or site.releases
+        orders = site.acquires or site.releases or site.has_fences
         races = RaceCheck(self) if self.needs.epochs or orders or self._launch.threads else None
         if races and self.needs.epochs and not orders:
             races.check(values)

@@ -5,7 +5,8 @@ with its epoch. The compiled loop lists the epochs that meet on a cell. Only the
 atomics made into a graph, in which one epoch comes before another if a chain of releases and
 acquires leads from it to the other.
 
-An atomic orders only what its own warps do, and what a barrier ties to them.
+An atomic orders only what its own warps do, and what a barrier ties to them. A fence releases
+through the program's later atomics, and acquires what its earlier ones have read.
 """
 
 import heapq
@@ -65,6 +66,8 @@ class Ordering:
         self._earlier: dict[int, list[int]] = {}
         self._polled: dict[int, list[int]] = {}  # The releases that a volatile load has seen.
         self._releases: dict[int, int] = {}  # The last on each address.
+        self._last_fences: dict[int, int] = {}  # Of each program, as is the next.
+        self._unacquired: dict[int, set[int]] = {}
         self._owners: dict[int, int] = {}
         self._closed_by: dict[int, _Atomic] = {}
         self._opened_by: dict[int, _Atomic] = {}
@@ -139,6 +142,18 @@ class Ordering:
                     self._polled[during] = seen
                 elif site.acquires:
                     self._earlier[during] += seen
-                if site.releases:  # It passes on the releases that the cell already holds.
-                    self._earlier[release] = [during, *seen]
+                released = self._through_fences(site, during, seen) if site.has_fences else None
+                # A release passes on those that the cell already holds.
+                if released := during if site.releases else released:
+                    self._earlier[release] = [released, *seen]
                     self._releases.update(dict.fromkeys(set(changed) - {0}, release))
+
+    def _through_fences(self, site: Site, during: int, seen: list[int]) -> int | None:
+        """Note a fence or an atomic. Returns the epoch of the fence that a write releases."""
+        program = self._owners[during]
+        self._unacquired.setdefault(program, set()).update(seen if site.reads else ())
+        if site.is_fence and site.acquires:
+            self._earlier[during] += self._unacquired.pop(program)
+        if site.is_fence and site.releases:
+            self._last_fences[program] = during
+        return self._last_fences.get(program) if site.writes else None

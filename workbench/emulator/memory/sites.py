@@ -28,6 +28,8 @@ class Site:
     roots: Roots
     acquires: bool = False
     releases: bool = False
+    has_fences: bool = False
+    """True for an atomic of a kernel whose fences may release and acquire in its place."""
     repeats: bool = False
     """True if a program may come here more than once."""
     copies: bool = False
@@ -42,6 +44,7 @@ class Site:
         self.reads, self.writes = self.role.reads, self.role.writes
         self.tile, self.element = pointers.shape, str(pointers.pointee)
         self.size = pointers.size
+        self.is_fence = not (self.reads or self.writes)
         self.is_volatile = self.op.flag("isVolatile")
         self.is_for_one_program = self.op.attributes.get("scope") == _CTA
         self.width = DTYPES.get(self.element, DTYPES["i8"]).itemsize

@@ -115,10 +115,12 @@ def add_floats(
 
 @compiled
 def compare_and_swap(
-    pointers: Array, _mask: Array, regions: Array, expected: Array, values: Array, old: Array
+    pointers: Array, mask: Array, regions: Array, expected: Array, values: Array, old: Array
 ) -> int:
     faults = 0
     for index in range(len(pointers)):
+        if len(mask) and not mask[index]:
+            continue
         address = address_of(pointers[index], old.itemsize, regions)
         if address:
             old[index] = cell_at(address, old)[0]

@@ -16,6 +16,7 @@ from workbench.emulator.operations import (  # noqa: F401 (each defines its oper
     reductions,
     tiles,
 )
+from workbench.emulator.operations.inline_assembly import expand_assembly
 from workbench.emulator.operations.registry import DEFINITIONS, UnsupportedError, flops_of, role_of
 
-__all__ = ["DEFINITIONS", "UnsupportedError", "flops_of", "role_of"]
+__all__ = ["DEFINITIONS", "UnsupportedError", "expand_assembly", "flops_of", "role_of"]

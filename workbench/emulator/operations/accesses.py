@@ -186,9 +186,11 @@ def _update_narrow_floats(
 
 @_access("tt.atomic_cas", reads=True, writes=True, is_atomic=True)
 def _compare_and_swap(op: Operation, _kernel: Specialization) -> Run:
-    def run(batch: Batch, pointers: Array, expected: Array, values: Array) -> Array:
-        access = Access(op, batch, pointers, None)
-        _check_atomic(op, batch, access, None, 1, 2)
+    def run(
+        batch: Batch, pointers: Array, expected: Array, values: Array, mask: Array | None = None
+    ) -> Array:
+        access = Access(op, batch, pointers, mask)
+        _check_atomic(op, batch, access, 3, 1, 2)
         old = np.zeros(access.shape, values.dtype)
         wanted, new, seen = (access.flat(as_bits(x)) for x in (expected, values, old))
         loop = _in_any_order(batch, loops.compare_and_swap)

@@ -6,14 +6,8 @@ from workbench.emulator.ir import Operation, Type
 from workbench.emulator.ir.floats import decode, is_float
 from workbench.emulator.ir.values import Array, as_unsigned, spread
 from workbench.emulator.memory.state import Batch
-from workbench.emulator.operations.registry import Run, UnsupportedError, operation
+from workbench.emulator.operations.registry import Run, operation
 from workbench.triton_support.specialization import Specialization
-
-# `gdc_wait` and `gdc_launch_dependents` before Triton 3.9. Launches never overlap here.
-_ORDERS_LAUNCHES = (
-    "griddepcontrol.wait; // dummy $0",
-    "griddepcontrol.launch_dependents; // dummy $0",
-)
 
 
 @operation("tt.get_program_id", effect=True)
@@ -53,15 +47,6 @@ def _assume(op: Operation, _kernel: Specialization) -> Run:
 @operation("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents")
 def _nothing(_op: Operation, _kernel: Specialization) -> Run:
     return lambda *_: None
-
-
-@operation("tt.elementwise_inline_asm")
-def _inline_assembly(op: Operation, _kernel: Specialization) -> Run:
-    if (text := op.attributes["asm_string"]) not in _ORDERS_LAUNCHES:
-        words = " ".join(text.split())
-        shown = words if len(words) <= 60 else f"{words[:60]}…"
-        raise UnsupportedError(f"tl.inline_asm_elementwise, which holds {shown!r}")
-    return lambda: np.zeros(1, np.int32)
 
 
 @operation("tt.assert", effect=True)

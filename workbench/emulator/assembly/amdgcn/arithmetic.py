@@ -127,19 +127,7 @@ def _packed(statement: Statement, function: Function, kind: str, count: int) -> 
     def compute(*operands: Array) -> Array:
         return bits.join(map(partial(half, operands), picks, signs), width)
 
-    made = statement.build(compute, kind, *[kind] * count)
-    whole = bits.unsigned(2 * width)  # A constant has a low half only, unless it is a wide one.
-    made.sources = [
-        source._replace(dtype=whole) if isinstance(source.value, str) else wide(source, text, whole)
-        for source, text in zip(made.sources, statement.operands[1:], strict=True)
-    ]
-    return made
-
-
-def wide(source: Any, text: str, whole: np.dtype[Any]) -> Any:
-    number = bits.integer(text)
-    value = source.value.astype(whole) if number is None else bits.constant(number, whole)
-    return source._replace(value=value, dtype=whole)
+    return statement.build(compute, kind, *[f"{kind}x2"] * count)
 
 
 @instruction(rf"v_(pk_)?{_either(_OF_INTEGERS)}_([biu](?:16|32))")
@@ -179,7 +167,11 @@ def _on_floats(statement: Statement, packed: str | None, name: str, kind: str) -
         x = function(*(floats.decode(flush(each), format) for each in operands))
         return flush(floats.encode(limit(x), format))
 
-    made = _packed(statement, compute, kind, count) if packed else statement.build(compute, kind, *[kind] * count)
+    made = (
+        _packed(statement, compute, kind, count)
+        if packed
+        else statement.build(compute, kind, *[kind] * count)
+    )
     made.flops = {"f64" if format is F64 else "f32": (1 + bool(packed)) * (1 + (name == "fma"))}
     return made
 

@@ -36,6 +36,8 @@ def dtype_of(kind: str) -> np.dtype[Any]:
     """How a register of a type such as "i32" or "f16" is held. Floats are held as their bits."""
     if kind == "mask":
         return np.dtype(bool)
+    if kind.endswith("x2"):
+        return bits.unsigned(16 * dtype_of(kind[:-2]).itemsize)
     return np.dtype(f"{'i' if kind[0] == 'i' else 'u'}{int(kind.lstrip('biuf')) // 8}")
 
 
@@ -68,7 +70,9 @@ class Statement:
         text, dtype = self.operands[position], dtype_of(kind)
         if (value := _constant(text, kind)) is not None:
             return Source(value, dtype), lambda x: x
-        if not (signs := _SIGNS.fullmatch(text)) or (kind[0] != "f" and (signs[1] or signs[2])):
+        if not (signs := _SIGNS.fullmatch(text)) or (
+            not re.fullmatch(r"f\d+", kind) and (signs[1] or signs[2])
+        ):
             raise AssemblyError(f"with the operand {text}")
         start, width = _FIELDS[self.modifiers.pop(f"src{position - 1}_sel", "DWORD")]
         sign = 1 << 8 * dtype.itemsize - 1
@@ -97,13 +101,13 @@ class Statement:
 
 
 def _constant(text: str, kind: str) -> Array | None:
-    """An integer stands for its bits, even where a float is wanted."""
+    """An integer stands for its bits, even as a float. A float fills only a pair's low half."""
     if (whole := bits.integer(text)) is not None:
         return bits.constant(whole, dtype_of(kind))
     if not re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text):
         return None
-    format = floats.FORMATS[f"f{8 * dtype_of(kind).itemsize}"]
-    return floats.encode(np.array([float(text)]), format).view(dtype_of(kind))
+    format = floats.FORMATS[f"f{8 * dtype_of(kind.removesuffix('x2')).itemsize}"]
+    return floats.encode(np.array([float(text)]), format).astype(dtype_of(kind))
 
 
 Builder = Callable[..., Instruction]

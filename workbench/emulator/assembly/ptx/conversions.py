@@ -85,14 +85,18 @@ def _convert(statement: Statement) -> Instruction:
     count, scales = result.lanes // source.lanes, Kind("ue8m0", 2)
 
     def compute(*operands: Array) -> Array:
-        values = [to_whole(read(x)) for each in operands[count - 1 :: -1] for x in source.split(each)]
+        values = [
+            to_whole(read(x)) for each in operands[count - 1 :: -1] for x in source.split(each)
+        ]
         if is_scaled:
             values = list(map(np.multiply, values, map(_scale, scales.split(operands[-1]))))
         roundings = _stochastic(operands[-1], result) if mode == "rs" else [rounding] * len(values)
         codes = list(map(write, values, roundings))
         return codes[0] if len(codes) == 1 else bits.join(codes, result.bits)
 
-    return statement.build(compute, *[source] * count, *[U32] * (mode == "rs"), *[scales] * is_scaled)
+    return statement.build(
+        compute, *[source] * count, *[U32] * (mode == "rs"), *[scales] * is_scaled
+    )
 
 
 def _scale(code: Array) -> Array:

@@ -70,6 +70,8 @@ def _cache_policy(statement: Statement) -> Instruction:
 def _barrier(statement: Statement) -> Instruction:
     if not statement.has("sync"):
         raise AssemblyError
+    if statement.has("warp"):  # A warp's threads never part here.
+        return Instruction()
     for modifier in ("cta", "aligned"):
         statement.has(modifier)
     return Instruction(effect=Barrier(statement.number() if statement.inputs else None))
@@ -116,7 +118,10 @@ def _access(statement: Statement) -> Instruction:
         raise AssemblyError("with this address")
 
     def compute(base: Array, *operands: Array) -> list[Array]:
-        return [base + bits.constant(offset, U64.dtype), *(x for v in operands for x in kind.split(v))]
+        return [
+            base + bits.constant(offset, U64.dtype),
+            *(x for v in operands for x in kind.split(v)),
+        ]
 
     def complete(*elements: Array) -> list[Any]:
         if kind.lanes == 1:

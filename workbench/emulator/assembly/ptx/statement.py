@@ -99,7 +99,9 @@ class Statement:
         """The usual instruction: its first operand takes the results, and the rest have `kinds`."""
         if len(self.inputs) != len(kinds) or len(self.operands[0]) != results:
             raise AssemblyError("with these operands")
-        return Instruction(list(map(self.source, self.inputs, kinds)), self.targets, compute, **more)
+        return Instruction(
+            list(map(self.source, self.inputs, kinds)), self.targets, compute, **more
+        )
 
     @property
     def targets(self) -> list[str | None]:

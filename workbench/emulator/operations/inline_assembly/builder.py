@@ -38,7 +38,9 @@ class Builder:
         )
         return results
 
-    def apply(self, name: str, function: Function, kind: Type, *operands: Value, **more: Any) -> Value:
+    def apply(
+        self, name: str, function: Function, kind: Type, *operands: Value, **more: Any
+    ) -> Value:
         return self.emit(name, operands, [kind], function=function, **more)[0]
 
     def any_of(self, flags: Value) -> Value:

@@ -66,7 +66,10 @@ def make_access(
     elif action == "cas":
         name = "tt.atomic_cas"
     else:
-        name, action = "tt.atomic_rmw", "fadd" if action == "add" and is_float(kind.element) else action
+        name, action = (
+            "tt.atomic_rmw",
+            "fadd" if action == "add" and is_float(kind.element) else action,
+        )
         attributes["atomic_rmw_op"] = str(_UPDATES[action])
     return build.emit(name, operands, results, attributes=attributes)
 

@@ -47,7 +47,7 @@ from workbench.triton_support.specialization import Specialization
 NAME = "tt.elementwise_inline_asm"
 
 
-def expanded(module: Module, kernel: Specialization) -> Module:
+def expand_assembly(module: Module, kernel: Specialization) -> Module:
     """Rewrite the blocks of `module` in place. What cannot be rewritten says what it lacks."""
     if not module.named(NAME):
         return module
@@ -140,7 +140,8 @@ class _Expansion:
             )
 
         def fill(machine: Machine, *rows: Array) -> None:
-            machine.registers.update({name: rows[-1][:, 0] for name in self._unset})
+            for name in self._unset:
+                machine.registers[name] = rows[-1][:, 0]
             for names, x in zip(self._binding.inputs, rows, strict=False):
                 words = to_registers(x, packs.size // len(names))
                 machine.registers.update(zip(names, words, strict=True))
@@ -234,7 +235,9 @@ class _Expansion:
             return None
         ((base, column),) = found
         kind = base.type._replace(shape=self._type("ptr").shape)
-        return self._build.apply("asm.move", lambda x: self._packs.pack(x)[..., [column]], kind, base)
+        return self._build.apply(
+            "asm.move", lambda x: self._packs.pack(x)[..., [column]], kind, base
+        )
 
     def _other_effect(self, entry: _Entry, index: int) -> _Entry:
         build, instruction, given = self._build, self._program[index], []
@@ -254,7 +257,9 @@ class _Expansion:
                     raise AssemblyError(f"a barrier for some of the threads, {instruction.text!r}")
                 build.when(build.any_of(active), partial(build.emit, "gpu.barrier", []))
             case _:
-                goes_on = build.apply("asm.control", np.logical_not, Type((), "i1"), build.any_of(active))
+                goes_on = build.apply(
+                    "asm.control", np.logical_not, Type((), "i1"), build.any_of(active)
+                )
                 build.emit("tt.assert", [goes_on], attributes={"message": "the assembly traps"})
         return self._resume(index + 1, state, given)
 
@@ -275,9 +280,13 @@ class _Expansion:
         types = [self._type(element, packs.size) for element in elements]
         packed = self._compute(entry, len(self._program), types, results)
         for value, number, kind in zip(packed, op.results, op.result_types, strict=True):
-            if packs.threads is not None and any(number in x.operands for x in self._module.operations):
+            if packs.threads is not None and any(
+                number in x.operands for x in self._module.operations
+            ):
                 build.emit("asm.effect", [value], function=self._check_copies)
-            tile = build.apply("asm.move", packs.unpack, Type(packs.tile, value.type.element), value)
+            tile = build.apply(
+                "asm.move", packs.unpack, Type(packs.tile, value.type.element), value
+            )
             if kind.element == "ptr":
                 build.emit("tt.int_to_ptr", [tile], [kind])
             build.operations[-1].results = [number]

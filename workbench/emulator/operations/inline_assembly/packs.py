@@ -89,7 +89,8 @@ def _held(op: Operation, kernel: Specialization) -> Array | None:
     layouts = [
         layout_of(each.result_types[0])
         for each in read(kernel, "ttgir").named(op.name)
-        if (each.inlined_at, each.result_types[0].shape) == (op.inlined_at, op.result_types[0].shape)
+        if (each.inlined_at, each.result_types[0].shape)
+        == (op.inlined_at, op.result_types[0].shape)
     ]
     tables = [layout.elements() for layout in layouts if layout is not None]
     is_known = tables and len(tables) == len(layouts)
@@ -110,5 +111,10 @@ def to_registers(packed: Array, count: int) -> list[Array]:
 
 def from_registers(registers: list[Array], element: str, count: int) -> Array:
     dtype = DTYPES[element]
-    words = np.stack(np.broadcast_arrays(*(x.astype(bits.unsigned(8 * dtype.itemsize * count)) for x in registers)), 1)
+    words = np.stack(
+        np.broadcast_arrays(
+            *(x.astype(bits.unsigned(8 * dtype.itemsize * count)) for x in registers)
+        ),
+        1,
+    )
     return words & 1 != 0 if element == "i1" else words.view(dtype)

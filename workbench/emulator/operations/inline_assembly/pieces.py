@@ -16,10 +16,10 @@ from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array, as_bits, spread
 from workbench.emulator.memory.access import Access
 from workbench.emulator.memory.races import RaceCheck
+from workbench.emulator.memory.sites import Role
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, moved, or_clean
-from workbench.emulator.memory.sites import Role
 from workbench.triton_support.specialization import Specialization
 
 # In every float format these bytes make 0, NaN, a large number of each sign and a modest one.
@@ -101,7 +101,9 @@ def _probed(op: Any, _function: Function, values: Values, taints: Taints) -> Any
 def _varied(rows: Array, chosen: Array, turn: int) -> Array:
     """Neighbours get different probes, so that their difference changes too."""
     probes = np.array(_PROBES, np.uint64).take(turn + np.arange(rows.shape[1]), mode="wrap")
-    probes = probes & 1 != 0 if rows.dtype == bool else probes.astype(bits.unsigned(8 * rows.itemsize))
+    probes = (
+        probes & 1 != 0 if rows.dtype == bool else probes.astype(bits.unsigned(8 * rows.itemsize))
+    )
     return np.where(chosen, probes.view(rows.dtype), rows)
 
 
