@@ -12,7 +12,14 @@ from workbench.emulator.checks.unwritten import Poisoning
 from workbench.emulator.counts.record import Coverage, Record
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.executor.run import run
-from workbench.emulator.fake_cuda import FakeCuda, admit, faking, note_query
+from workbench.emulator.fake_cuda import (
+    FakeCuda,
+    admit,
+    captures,
+    current_capture,
+    faking,
+    note_query,
+)
 from workbench.emulator.findings import EmulationError, Finding, Findings
 from workbench.emulator.memory import unwritten
 from workbench.emulator.memory.regions import Memory
@@ -43,7 +50,9 @@ class VirtualGpu(Device):
     def __enter__(self) -> Self:
         self.on_launch = self.on_launch or getattr(current_device.get(), "on_launch", None)
         poisoning = Poisoning(
-            self.report, lambda: current_device.get() is self, bool(self.options.programs)
+            self.report,
+            lambda: current_device.get() is self and not current_capture(),
+            bool(self.options.programs),
         )
         with ExitStack() as stack:
             if self.options.fakes_cuda:
@@ -89,10 +98,21 @@ class VirtualGpu(Device):
         coverage: Coverage | None = None,
         before_hooks: Snapshot | None = None,
     ) -> None:
-        """Take one launch through every check: before it, while it runs, and after it."""
+        """Take a launch as a driver does. It runs now, or when its CUDA graph is replayed."""
         raise_if_expected(launch.kernel)
         if self.cuda:
             admit(self.cuda, launch)
+        if not (self.cuda and captures(launch)):
+            self.run_checked(launch, others, coverage, before_hooks)
+
+    def run_checked(
+        self,
+        launch: Launch,
+        others: Sequence[Any] = (),
+        coverage: Coverage | None = None,
+        before_hooks: Snapshot | None = None,
+    ) -> None:
+        """Take a launch through the checks that run before it, beside it and after it."""
         kernel = prepared(launch.kernel)
         for reason in launch.obstacles():
             message = f"on {self.target.name}, {reason}"

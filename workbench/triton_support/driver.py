@@ -126,10 +126,20 @@ def _call_untimed(fn: Callable[[], object], *_args: Any, **options: Any) -> Any:
     return [math.nan] if options.get("return_mode") == "all" else math.nan
 
 
-def _untimed(usual: Callable[..., Any]) -> Callable[..., Any]:
+def _replay_untimed(fn: Callable[[], object], *args: Any, **options: Any) -> Any:
+    """Warm up, capture and replay once, so that what a capture refuses is refused."""
+    fn()
+    for tensor in options.get("grad_to_none") or ():
+        tensor.grad = None
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        fn()
+    return _call_untimed(graph.replay, *args, **options)
+
+
+def _untimed(usual: Callable[..., Any], untimed: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(usual)
     def bench(*args: Any, **kwargs: Any) -> Any:
-        return (_call_untimed if visible_device() else usual)(*args, **kwargs)
+        return (untimed if visible_device() else usual)(*args, **kwargs)
 
     return bench
 
@@ -137,8 +147,8 @@ def _untimed(usual: Callable[..., Any]) -> Callable[..., Any]:
 def _patch(undo: ExitStack) -> None:
     usual = DriverConfig.active.fget
     replace(undo, DriverConfig, "active", property(functools.partial(_active, usual)))
-    for name in ("do_bench", "do_bench_cudagraph"):
-        replace(undo, triton.testing, name, _untimed(getattr(triton.testing, name)))
+    for name, untimed in (("do_bench", _call_untimed), ("do_bench_cudagraph", _replay_untimed)):
+        replace(undo, triton.testing, name, _untimed(getattr(triton.testing, name), untimed))
 
 
 _patches = SharedPatches(_patch)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -12,6 +14,15 @@ def gpu():
     with wb.emulate("sm_90") as emulation:
         yield emulation
     emulation.assert_ok()
+
+
+@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.needs_gpu)])
+def any_gpu(request):
+    """The test runs on an emulated GPU, where it must leave no finding, and on a real one."""
+    with wb.emulate() if request.param == "emulated" else nullcontext() as emulation:
+        yield
+    if emulation:
+        emulation.assert_ok()
 
 
 @pytest.fixture

@@ -97,7 +97,6 @@ def test_memory_counts_the_live_gpu_tensors(gpu):
     torch.cuda.memory.reset_peak_memory_stats()
     assert counts() == (0, 0)
     clear[(1,)](torch.ones(16, device="cuda"))
-    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     assert counts() == (0, 0)
     grown = torch.empty(0, device="cuda").resize_(256)

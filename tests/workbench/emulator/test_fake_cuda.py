@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from workbench.codegen import device_target
-from workbench.emulator import EmulationError
 from workbench.triton_support.targets import TARGETS
 
 
@@ -188,8 +187,6 @@ def test_time_is_never_a_measurement(gpu):
     assert math.isnan(triton.testing.do_bench(lambda: calls.append(1)))
     assert all(map(math.isnan, triton.testing.do_bench(lambda: 0, quantiles=[0.5, 0.2, 0.8])))
     assert calls == [1]
-    with pytest.raises(EmulationError, match="CUDA graph"):
-        torch.cuda.CUDAGraph()
 
 
 def test_an_autotuner_launches_once_and_stays_untuned(gpu):

@@ -4,7 +4,6 @@ import copy
 import io
 import multiprocessing
 import pickle
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,12 +24,6 @@ MADE_BEFORE = torch.ones(4)
 TWO_DEVICES = "same device, but found at least two devices, cuda:0 and cpu!"
 CPU_POINTER = r"cannot be accessed from Triton \(cpu tensor\?\)"
 FORKED = "Cannot re-initialize CUDA in forked subprocess"
-
-
-@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.needs_gpu)])
-def any_gpu(request):
-    with wb.emulate() if request.param == "emulated" else nullcontext():
-        yield
 
 
 @triton.jit

@@ -26,7 +26,7 @@ _USE_ALL = (
     *("item", "__bool__", "__int__", "__float__", "__index__"),
 )
 _COPIES = (
-    *("clone", "contiguous", "cpu", "to", "type", "type_as"),
+    *("clone", "contiguous", "cpu", "to", "_to_copy", "type", "type_as"),
     *("double", "float", "half", "bfloat16", "long", "int"),
 )
 
@@ -53,7 +53,7 @@ class Poisoning(TorchFunctionMode):
             return func(*args, **kwargs)
         held = _bytes_held(args[0]) if name in ("resize_", "resize_as_") else 0
         result = func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             if name in _ALLOCATORS or name.startswith("resize_") or _is_new(name, args):
                 if type(result) is torch.Tensor and held < _bytes_held(result) <= self._most_bytes:
                     unwritten.fill(result, held)

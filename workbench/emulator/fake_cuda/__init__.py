@@ -17,12 +17,14 @@ from workbench.emulator.fake_cuda import (
     sources,
 )
 from workbench.emulator.fake_cuda.context import FakeCuda
+from workbench.emulator.fake_cuda.graphs import captures
 from workbench.emulator.fake_cuda.launches import admit
 from workbench.emulator.fake_cuda.libraries import note_query
 from workbench.emulator.fake_cuda.placement import torch_modes
+from workbench.emulator.fake_cuda.streams import current_capture
 from workbench.patches import SharedPatches
 
-__all__ = ["FakeCuda", "admit", "faking", "note_query"]
+__all__ = ["FakeCuda", "admit", "captures", "current_capture", "faking", "note_query"]
 
 
 def _patch(undo: ExitStack) -> None:

@@ -18,6 +18,7 @@ import torch.nn.attention
 from workbench.emulator.fake_cuda import (
     allocator,
     generators,
+    graphs,
     inductor,
     libraries,
     streams,
@@ -86,8 +87,10 @@ def _always(value: object) -> Callable[..., object]:
 _EVERY_ACCELERATOR: dict[str, Any] = {
     "is_available": _always(True),
     "device_count": _always(1),
-    "current_stream": _always(_STREAM := streams.Stream()),
-    **dict.fromkeys(("synchronize", "set_stream", "empty_cache"), streams.nothing),
+    "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream,
+    "synchronize": streams.synchronize,
+    "empty_cache": streams.nothing,
     **dict.fromkeys(("memory_allocated", "memory_reserved"), allocator.allocated),
     **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), allocator.peak),
     "memory_stats": allocator.statistics,
@@ -112,13 +115,11 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         "memory_stats_as_nested_dict": allocator.nested_statistics,
         **dict.fromkeys(("device", "_DeviceGuard"), streams.DeviceGuard),
         "device_of": streams.DeviceOf,
-        "stream": lambda stream: nullcontext(),
-        **dict.fromkeys(("CUDAGraph", "graph"), streams.Graph),
-        "make_graphed_callables": streams.no_graphs,
+        "stream": lambda stream: stream or nullcontext(),
+        **graphs.ANSWERS,
         "current_device": _always(0),
         "set_device": streams.set_device,
-        "default_stream": _always(_STREAM),
-        "is_current_stream_capturing": _always(False),
+        "default_stream": _always(streams.DEFAULT_STREAM),
         "mem_get_info": _free_and_total,
         **generators.ANSWERS,
         **tensor_types.ANSWERS,
@@ -156,7 +157,11 @@ def patch(undo: ExitStack) -> None:
     for module, answers in (*_DEVICE.items(), *inductor.ANSWERS.items()):
         members = properties.setdefault(module, {})
         members |= {name: _callable(module, name, answer) for name, answer in answers.items()}
-    for module in (torch.cuda.memory, torch.cuda.random):  # `torch.cuda` has these names from them.
+    for module in (
+        torch.cuda.memory,
+        torch.cuda.random,
+        torch.cuda.graphs,
+    ):  # Names come from these.
         shared = _DEVICE[torch.cuda].keys() & set(module.__all__)
         properties[module] = {x: _callable(module, x, _DEVICE[torch.cuda][x]) for x in shared}
     for name, answer in _IDENTITY.items():

@@ -32,7 +32,7 @@ _TAKE_EITHER_SIDE = frozenset(
 _READ_BY_THE_HOST = ("lengths", "batch_sizes", "scalars")
 _WORK_ON_LISTS = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_")
 _SAME_DEVICE = "Expected all tensors to be on the same device, but "
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def takes_either_side(func: Any) -> bool:
@@ -71,9 +71,9 @@ class DeviceCheck(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace != "aten" or takes_either_side(func.overloadpacket):
             return func(*args, **kwargs)
-        if _is_composite(func):  # Inference mode hands these over whole.
+        if is_composite(func):  # Inference mode hands these over whole.
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(COMPOSITE, *args, **kwargs)
 
         operands = self._operands(func, args, kwargs)
         groups = _by_position(operands) if func.__name__.startswith(_WORK_ON_LISTS) else [operands]
@@ -97,9 +97,9 @@ class DeviceCheck(TorchDispatchMode):
         return operands
 
 
-def _is_composite(func: Any) -> bool:
+def is_composite(func: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(func.name(), _COMPOSITE) and not has_kernel(func.name(), "CPU")
+    return has_kernel(func.name(), COMPOSITE) and not has_kernel(func.name(), "CPU")
 
 
 def _by_position(operands: list[_Operand]) -> list[list[_Operand]]:

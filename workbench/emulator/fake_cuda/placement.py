@@ -11,7 +11,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from workbench.emulator.fake_cuda import autocast, custom_operators, devices, refusals, widening
+from workbench.emulator.fake_cuda import (
+    autocast,
+    capturing,
+    custom_operators,
+    devices,
+    refusals,
+    streams,
+    widening,
+)
 from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda
 from workbench.emulator.fake_cuda.mixing import DeviceCheck, takes_either_side
 from workbench.emulator.fake_cuda.sides import (
@@ -87,6 +95,9 @@ class Placement(TorchFunctionMode):
         side = named or side_of_result(sides if _follows_its_inputs(func, args) else ())
         if cuda.refuses:
             refusals.check_call(cuda, func, kwargs, sides, side)
+        if capture := streams.current_capture():
+            capturing.check_call(capture, func, args, kwargs, sides, side)
+            func = capturing.for_gpu(func)
         if func is _Tensor.type and len(args) == 1 and not kwargs:
             return devices.type_name(args[0], side), side
         if func is _Tensor.register_hook and side != "unknown" and not cuda.adopts:

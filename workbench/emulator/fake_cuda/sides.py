@@ -50,6 +50,10 @@ class running_on:
         _running.reset(self._token)
 
 
+def running_side() -> Side:
+    return _running.get()
+
+
 def runs_on_gpu(operands: Iterable[torch.Tensor]) -> bool:
     """Return True if an ATen operator with these operands would run on the GPU.
 
