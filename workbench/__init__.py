@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from workbench import lanes, mx
     from workbench.codegen import inspect
+    from workbench.debugging import trace
     from workbench.emulator import emulate
     from workbench.experiment import (
         Experiment,
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "mx",
     "softmax",
+    "trace",
     "tune",
 ]
 __version__ = "0.1.0"
@@ -57,6 +59,7 @@ _HOMES = {
     "inspect": "codegen",
     "load": "experiment",
     "softmax": "ops.softmax",
+    "trace": "debugging",
     "tune": "tuning",
 }
 

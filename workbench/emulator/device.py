@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from workbench.emulator.findings import EmulationError, Finding, Findings
 from workbench.emulator.memory import unwritten
 from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.snapshots import WHOLE_BYTES, Snapshot
+from workbench.emulator.memory.state import LaunchState
 from workbench.emulator.options import UNTIMED, Options
 from workbench.observation import current_observation, mark_untimed
 from workbench.tensors import storage_of, tensor_behind, tensors_in
@@ -31,6 +33,10 @@ from workbench.triton_support.device import Device, current_device
 from workbench.triton_support.launch import Launch, Tuning
 from workbench.triton_support.launcher import raise_if_expected
 from workbench.triton_support.routing import attached
+
+Runner = Callable[[Launch, Options, Memory, Findings], LaunchState]
+launch_runner: ContextVar[Runner] = ContextVar("launch_runner", default=run)
+"""It runs the launches that the user asks for. A tracer puts its own here."""
 
 
 class VirtualGpu(Device):
@@ -125,7 +131,7 @@ class VirtualGpu(Device):
         )
         trials = Trials(launch, others, before_hooks or Snapshot(), options, _run_apart)
         with launch.announced():
-            record = self.execute(launch, trials.memory, options)
+            record = self.execute(launch, trials.memory, options, launch_runner.get())
         record.coverage, record.is_shuffled = coverage, options.shuffles
         self.records.append(record)
         if self.on_launch:
@@ -140,11 +146,13 @@ class VirtualGpu(Device):
         if observation := current_observation():
             observation.launches.append(record)
 
-    def execute(self, launch: Launch, memory: Memory, options: Options | None = None) -> Record:
+    def execute(
+        self, launch: Launch, memory: Memory, options: Options | None = None, runner: Runner = run
+    ) -> Record:
         """Run a launch's programs once, with the checks that run beside them."""
         found = Findings(on_new=self.findings.on_new)
         try:
-            state = run(launch, options or self.options, memory, found)
+            state = runner(launch, options or self.options, memory, found)
         finally:  # The findings may be why it could not go on.
             for finding in found:
                 self.report(finding)

@@ -45,7 +45,7 @@ class Finding:
 
     def __repr__(self) -> str:
         more = f" ({self.count:,} times)" if self.count > 1 else ""
-        location = f"{_cell_name(self.file) or self.file}:{self.line}"
+        location = place_name(self.file, self.line)
         return f"{location}: {self.kind} in {self.kernel}: {self.message}{more}."
 
     def with_source(self) -> str:
@@ -107,7 +107,7 @@ def as_html(lines: Iterable[str]) -> str:
     return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
 
 
-def _cell_name(file: str) -> str | None:
+def place_name(file: str, line: int) -> str:
     """A notebook's cell has a file name that means nothing to its author."""
     name = shell() and shell().compile.format_code_name(file)
-    return " ".join(name) if name else None
+    return f"{' '.join(name) if name else file}:{line}"

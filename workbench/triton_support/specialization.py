@@ -93,6 +93,11 @@ class Specialization:
         warps = re.search(r'"ttg.num-warps" = (\d+)', ttgir)
         return metadata._replace(num_warps=int(warps[1])) if warps else metadata
 
+    @property
+    def compile_options(self) -> dict[str, Any]:
+        """The same, to compile it again. Metadata has been through JSON, which has no tuples."""
+        return {k: tuple(x) if type(x) is list else x for k, x in self.options._asdict().items()}
+
     def bound(self, values: tuple[Any, ...]) -> dict[str, Any]:
         """Name the values that Triton's launcher takes: one for each entry of the signature."""
         signature = self.source.signature
@@ -155,10 +160,8 @@ class Specialization:
         constants = source.constants | {(index,): 1 for index in ones}
         source = type(source)(source.fn, signature, constants, facts)
         source.hash = partial(disk_key, source)
-        # The metadata has been through JSON, which has no tuples.
-        options = {k: tuple(x) if type(x) is list else x for k, x in self.options._asdict().items()}
         with as_compile_error(), compiling(self.name, self.target), describing(self.target):
-            compiled = triton.compile(source, gpu_target(self.target), options)
+            compiled = triton.compile(source, gpu_target(self.target), self.compile_options)
         return Specialization(compiled, self.target)
 
     @cached_property

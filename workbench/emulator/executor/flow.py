@@ -1,8 +1,9 @@
 """A function as basic blocks of ready steps: the form that the scheduler runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from workbench.emulator.ir import Location, Operation
@@ -83,6 +84,31 @@ class Function:
     def captured(self) -> list[int]:
         """The values that it takes from the function around it."""
         return self.blocks[0].live
+
+    def rewritten(
+        self,
+        steps: Callable[[Step], Iterable[Step]],
+        beside: Mapping[int, int] = MappingProxyType({}),
+        first: Iterable[Step] = (),
+    ) -> "Function":
+        """A copy with `steps` in place of each step, which starts with the steps `first`.
+
+        Each value in `beside` has another that goes with it from block to block.
+        """
+        copies = {block: replace(block, steps=[], live=[]) for block in self.blocks}
+        copies[self.blocks[0]].steps += first
+        for block, copy in copies.items():
+            copy.steps += (new for step in block.steps for new in steps(replace(step)))
+            if block is not self.blocks[0]:
+                copy.parameters = block.parameters + [
+                    beside[x] for x in block.parameters if x in beside
+                ]
+            copy.edges = []
+            for target, arguments, watch in block.edges:
+                pairs = zip(target.parameters, arguments, strict=True)
+                more = [beside[argument] for parameter, argument in pairs if parameter in beside]
+                copy.edges.append(Edge(copies[target], arguments + more, watch))
+        return Function(list(copies.values()))
 
 
 def _update_liveness(block: BasicBlock) -> bool:

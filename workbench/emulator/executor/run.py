@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.emulator.executor.flow import Function
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.executor.orders import Order
 from workbench.emulator.executor.scheduler import PATIENCE, DeadlockError, Group, Scheduler
@@ -25,9 +26,16 @@ from workbench.tensors import tensor_behind
 from workbench.triton_support.launch import Launch
 
 
-def run(launch: Launch, options: Options, memory: Memory, findings: Findings) -> LaunchState:
+def run(
+    launch: Launch,
+    options: Options,
+    memory: Memory,
+    findings: Findings,
+    function: Function | None = None,
+) -> LaunchState:
+    """`function` is a copy of the kernel's own with more steps in it, to run in its place."""
     kernel, total, target = prepared(launch.kernel), math.prod(launch.grid), launch.target
-    count, first = min(total, options.programs or total), kernel.function.blocks[0]
+    count, first = min(total, options.programs or total), (function or kernel.function).blocks[0]
     state = LaunchState(
         launch.kernel.name,
         launch.grid,

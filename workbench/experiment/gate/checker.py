@@ -16,6 +16,7 @@ from workbench.experiment.gate.backward import Backward
 from workbench.experiment.gate.comparison import ByOutput
 from workbench.experiment.gate.effects import Effects, effects_of, returned_inputs
 from workbench.experiment.gate.gate import Gate, Rules
+from workbench.experiment.gate.nonfinite import with_origin
 from workbench.experiment.gate.variant_state import RECYCLED_BYTES, Attempt, Sample, VariantState
 from workbench.experiment.operands import Arguments, Array, arrays, leaves, overlap
 from workbench.verdict import FlagKind, Verdict, wrong
@@ -79,8 +80,8 @@ class CaseChecker:
         if verdict.ok and self._rules.reference is not None:
             state.workspaces = [x for x in state.changed if x not in kept and gate.ignores(x)]
         if verdict.ok:
-            verdict = verdict.then(self._alternatives(state, attempt))
-        return state, attempt, verdict
+            return state, attempt, verdict.then(self._alternatives(state, attempt))
+        return state, attempt, with_origin(verdict, gate, state, attempt)
 
     def _alternatives(self, first: VariantState, attempt: Attempt) -> Verdict:
         """Judge an emulated variant in its other configurations, and in another order."""
@@ -96,7 +97,9 @@ class CaseChecker:
             state.is_emulated = first.is_emulated
             attempt = self._call_afresh(state)
             ways = dict.fromkeys(x.variation for x in attempt.observation.launches if x.variation)
-            later = self._judge(self.gate, state, attempt)[0]
+            later = with_origin(
+                self._judge(self.gate, state, attempt)[0], self.gate, state, attempt
+            )
             verdict = verdict.then(_prefixed(f"{', '.join(ways)}: ", later))
             launches += attempt.observation.launches
             number += 1
@@ -285,7 +288,9 @@ class CaseChecker:
         if not (again := self._on_the_first_values(state, None)).ok:
             return again
         if not self._is_made_up:
-            return _prefixed("on other inputs, ", verdict)
+            return _prefixed(
+                "on other inputs, ", with_origin(verdict, self._second, state, attempt)
+            )
         text = (
             "it is wrong on values that were made up for the recheck. That is no fault if it "
             "relies on a property of the given ones, and otherwise a bug or a cache: "

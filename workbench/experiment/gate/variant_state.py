@@ -94,6 +94,12 @@ class VariantState:
         self._outputs: list[tuple[str, int]] = []  # The device and the size of each.
         self._spare: Arguments = ()
 
+    def afresh(self) -> "VariantState":
+        """The same variant in the same configuration and order, with no buffers yet."""
+        state = VariantState(self.variant, self._rules, self._alternative)
+        state.is_emulated = self.is_emulated
+        return state
+
     def start(self, gate: Gate) -> None:
         """Take new copies of the gate's inputs, and prepare them."""
         expected = arrays((gate.expected.output, gate.expected.gradients))
