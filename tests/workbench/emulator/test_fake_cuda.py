@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from workbench.codegen import device_target
+from workbench.emulator.emulation import suspended
 from workbench.triton_support.targets import TARGETS
 
 
@@ -284,7 +285,8 @@ def test_a_library_that_keeps_its_first_answer(tmp_path, monkeypatch, recwarn):
     for _ in range(2):
         with wb.emulate("sm_90"):
             library = importlib.import_module("keeps_answers")
-            library.kernel[(1,)](torch.ones(1, device="cuda"))
+            with suspended(), wb.emulate("sm_90"):  # The gate opens its block so.
+                library.kernel[(1,)](torch.ones(1, device="cuda"))
             assert (library.IS_HOPPER, library.backend()) == (True, "cuda")
     assert not [each for each in recwarn if "keeps_answers" in str(each.message)]
     with wb.emulate("gfx950"):

@@ -4,6 +4,9 @@ Nothing is cached, so as much is reserved as is allocated. Like a card's, the co
 process and outlive a block.
 """
 
+import weakref
+from collections import deque
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -40,27 +43,48 @@ _STATISTICS = {
 }
 
 
-class _Allocation:
-    """It is an attribute of its storage, so it dies with that."""
+class _Allocation(weakref.ref[torch.UntypedStorage]):
+    """Its callback runs no Python, since an interrupt that landed there would be lost."""
 
-    def __init__(self, size: int) -> None:
-        self._shares = (_blocks, 1), (_bytes, size + -size % _BLOCK_BYTES), (_requested, size)
-        for counter, amount in self._shares:
-            counter.add(amount)
+    __slots__ = ("size",)
+    size: int
 
-    def __del__(self) -> None:
-        for counter, amount in self._shares:
-            counter.remove(amount)
+    @property
+    def shares(self) -> tuple[tuple[_Counter, int], ...]:
+        return (
+            (_blocks, 1),
+            (_bytes, self.size + -self.size % _BLOCK_BYTES),
+            (_requested, self.size),
+        )
+
+
+_live: dict[int, _Allocation] = {}
+_freed: deque[_Allocation] = deque()
 
 
 def count(storage: torch.UntypedStorage, *, is_on_gpu: bool) -> None:
     """Count a storage at its present size, in place of what it counted for before."""
-    vars(storage).pop(_ATTRIBUTE, None)
+    if (before := vars(storage).pop(_ATTRIBUTE, None)) in _live:
+        _freed.append(_live[before])
     if is_on_gpu and storage.device.type == "cpu" and (size := storage.nbytes()):
-        setattr(storage, _ATTRIBUTE, _Allocation(size))
+        _settle()
+        allocation = _Allocation(storage, _freed.append)
+        allocation.size, _live[id(allocation)] = size, allocation
+        setattr(storage, _ATTRIBUTE, id(allocation))
+        for counter, amount in allocation.shares:
+            counter.add(amount)
+
+
+def _settle() -> None:
+    with suppress(IndexError):  # Another thread may take the last one.
+        while _freed:
+            if _live.pop(id(allocation := _freed.popleft()), None) is not None:
+                for counter, amount in allocation.shares:
+                    counter.remove(amount)
 
 
 def allocated(device: object = None) -> int:
+    _settle()
     return _bytes.current
 
 
@@ -69,11 +93,13 @@ def peak(device: object = None) -> int:
 
 
 def nested_statistics(device: object = None) -> dict[str, Any]:
+    _settle()
     pools = {name: {"all": asdict(counter)} for name, counter in _STATISTICS.items()}
     return {**pools, "num_alloc_retries": 0, "num_ooms": 0}
 
 
 def statistics(device: object = None) -> dict[str, int]:
+    _settle()
     flat = {
         f"{name}.all.{key}": value
         for name, counter in _STATISTICS.items()
@@ -83,10 +109,12 @@ def statistics(device: object = None) -> dict[str, int]:
 
 
 def reset_peaks(device: object = None) -> None:
+    _settle()
     for counter in _COUNTERS:
         counter.peak = counter.current
 
 
 def reset_totals(device: object = None) -> None:
+    _settle()
     for counter in _COUNTERS:
         counter.allocated = counter.freed = 0

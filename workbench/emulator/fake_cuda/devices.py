@@ -13,6 +13,8 @@ from workbench.emulator.fake_cuda.context import FakeCuda, caller, torch_is_aski
 from workbench.emulator.fake_cuda.sides import GPU, Side
 
 _Tensor: Any = torch.Tensor
+FACTORIES = _device._device_constructors()
+"""torch lists them once. It must not do so later, while a test suite has patched `torch.empty`."""
 _META, _META_GPU = torch.device("meta"), torch.device("cuda", 0)
 _CPU_FOR: dict[Side, torch.device] = {
     side: torch.device("cpu") for side in ("device", "host", "unknown")
@@ -75,7 +77,7 @@ def in_cpu_memory(
     if func is _Tensor.cuda:
         kwargs["device"] = _first(*args[1:2], kwargs.get("device"), "cuda")
         func, args = _Tensor.to, args[:1]
-    elif func in _device._device_constructors() and (default := _default_device()):
+    elif func in FACTORIES and (default := _default_device()):
         kwargs["device"] = _first(kwargs.get("device"), default)
 
     side: Side | None = None

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from types import FrameType
 
@@ -21,15 +22,18 @@ _QUERIES = {
 _CALLERS_SEARCHED = 12
 
 _imported_for: dict[str, Target | None] = {}
+_innermost: ContextVar[Target | None] = ContextVar("target", default=None)
+"""The target of the open block, even while the gate has suspended that block."""
 
 
 @contextmanager
 def noting_imports(target: Target) -> Iterator[None]:
-    outer = active_cuda()
-    _note_imports(outer.target if outer else None)
+    _note_imports(_innermost.get())
+    token = _innermost.set(target)
     try:
         yield
     finally:
+        _innermost.reset(token)
         _note_imports(target)
 
 

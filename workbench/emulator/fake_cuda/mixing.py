@@ -8,10 +8,9 @@ size or a number has been read, and `view_as` has become `view`, so few exceptio
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workbench.emulator.fake_cuda.devices import type_name
+from workbench.emulator.fake_cuda.devices import FACTORIES, type_name
 from workbench.emulator.fake_cuda.sides import (
     ON_HOST,
     Side,
@@ -36,7 +35,7 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def takes_either_side(func: Any) -> bool:
-    return getattr(func, "__name__", "") in _TAKE_EITHER_SIDE or func in _device_constructors()
+    return getattr(func, "__name__", "") in _TAKE_EITHER_SIDE or func in FACTORIES
 
 
 class _Operand(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device
 
 from workbench.emulator.fake_cuda import (
     autocast,
@@ -169,7 +168,7 @@ def _follows_its_inputs(func: Any, args: tuple[Any, ...]) -> bool:
     """A factory reads most tensors as numbers: `torch.arange(n)` is on the CPU wherever `n` is."""
     if func in _CONVERSIONS:
         return not args or isinstance(args[0], torch.Tensor)
-    is_factory = func in _device._device_constructors()
+    is_factory = func in devices.FACTORIES
     return not is_factory or func.__name__.startswith(("sparse", "nested", "vander"))
 
 
