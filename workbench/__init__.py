@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         grid,
         load,
     )
+    from workbench.fuzzing import fuzz
     from workbench.machine import Ceilings
     from workbench.observation import count
     from workbench.ops.softmax import softmax
@@ -34,6 +35,7 @@ __all__ = [
     "compare",
     "count",
     "emulate",
+    "fuzz",
     "grid",
     "inspect",
     "lanes",
@@ -55,6 +57,7 @@ _HOMES = {
     "compare": "experiment",
     "count": "observation",
     "emulate": "emulator",
+    "fuzz": "fuzzing",
     "grid": "experiment",
     "inspect": "codegen",
     "load": "experiment",

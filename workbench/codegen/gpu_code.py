@@ -9,7 +9,7 @@ from workbench.emulator.ir import Type
 from workbench.emulator.ir.layouts import fields_of, layout_of
 from workbench.emulator.ir.stages import read
 from workbench.emulator.operations.matrix_instructions import scaled_formats
-from workbench.emulator.overflow import overflows
+from workbench.emulator.overflow import Storages, overflows
 from workbench.instructions import Instruction
 from workbench.lanes import Layout
 from workbench.triton_support.assembly import binary_hash, read_instructions
@@ -20,7 +20,8 @@ _FP4_INSTRUCTION = re.compile(r"mxf4|f8f6f4")
 
 
 class GpuCode(Code):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, known: Storages = ()) -> None:
+        self._known = known
         self.name, self.target = launch.compiled.name, launch.target.name
         self._launch, self._stages = launch, launch.compiled.asm
         self._is_nvidia = launch.target.is_nvidia
@@ -89,7 +90,7 @@ class GpuCode(Code):
 
     @cached_property
     def other_configs(self) -> Inspection:
-        return Inspection(map(GpuCode, self._launch.other_configs()))
+        return Inspection(GpuCode(each, self._known) for each in self._launch.other_configs())
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -100,7 +101,7 @@ class GpuCode(Code):
                 "registers; use a smaller block, or loop over it."
             )
         found += [f"Cannot launch: {reason}." for reason in self._launch.obstacles()]
-        found += [f"Overflow: {finding!r}" for finding in overflows(self._launch)]
+        found += [f"Overflow: {finding!r}" for finding in overflows(self._launch, self._known)]
         if self.fp4 == "emulated" and self._launch.target.has_native_fp4:
             wide = sorted(self._fp4_formats & {"bf16", "f16"})
             need = (

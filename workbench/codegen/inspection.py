@@ -75,10 +75,12 @@ def _on_cpu(call: Callable[[], object]) -> Inspection:
 def _on_gpu(call: partial[object], target: str) -> Inspection:
     require_triton()
     from workbench.codegen.gpu_code import GpuCode
+    from workbench.emulator.overflow import known_integers
     from workbench.emulator.tracing import trace_launches
 
     given = (*call.args, *call.keywords.values())
     launches = trace_launches(call, given, targets.TARGETS[target])
-    found = Inspection(map(GpuCode, launches))
+    known = known_integers(launches, given)
+    found = Inspection(GpuCode(launch, known) for launch in launches)
     found._for_target = partial(_on_gpu, call)
     return found

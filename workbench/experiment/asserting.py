@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition, Function, Options, Variant, checked_backward
 from workbench.experiment.harness import Candidate, Harness, SetUpError
 from workbench.experiment.records import Row
-from workbench.verdict import FlagKind, Verdict
+from workbench.verdict import Flag, FlagKind, Verdict
 
 _Amount = float | Mapping[Any, float] | None
 
@@ -38,6 +38,38 @@ def assert_matches(
     and each warning of the emulator's, is shown as a Python warning.
     """
     __tracebackhide__ = True
+    definition, variant = defined(
+        function,
+        reference,
+        target=target,
+        configs=configs,
+        rtol=rtol,
+        atol=atol,
+        precision=precision,
+        backward=backward,
+        waive=waive,
+        overwrites=overwrites,
+    )
+    with suspended(), torch_settings.restored():
+        verdict = judged(definition, variant, inputs).verdict
+    for flag in require_pass(verdict, allow_weak_gate):
+        warnings.warn(flag.text, stacklevel=2)
+
+
+def defined(
+    function: Function | Variant,
+    reference: Function,
+    *,
+    target: str | None = None,
+    configs: str | None = None,
+    rtol: _Amount = None,
+    atol: _Amount = None,
+    precision: str | torch.dtype | None = None,
+    backward: bool | Sequence[str] = False,
+    waive: str | Iterable[str] = (),
+    overwrites: bool | str | int | Iterable[str | int] = False,
+) -> tuple[Definition, Variant]:
+    """Check the arguments of `assert_matches`."""
     variant = function
     if not isinstance(variant, Variant):
         variant = Variant(variant, waive=waive, precision=precision, overwrites=overwrites)
@@ -59,10 +91,37 @@ def assert_matches(
         configs=configs,
         backward=checked_backward(backward),
     ).inheriting()
-    with suspended(), torch_settings.restored():
-        with definition.running():
-            copies = operands.private_copy(inputs)
-        verdict = _verdict(replace(definition, inputs=lambda: copies), variant)
+    return definition, variant
+
+
+class Judged(NamedTuple):
+    verdict: Verdict
+    launches: list[Any]
+    """The emulator's records of the first call."""
+    written: list[str]
+    """The inputs that it has changed, if it is right."""
+
+
+def judged(
+    definition: Definition, variant: Variant, inputs: operands.Arguments, *, recheck: bool = True
+) -> Judged:
+    """Run an experiment of one case, with no timing. The user's exceptions are let through."""
+    with definition.running():
+        copies = operands.private_copy(inputs)
+    try:
+        harness = Harness(replace(definition, inputs=lambda: copies), {}, Options())
+    except SetUpError as error:
+        raise error.__cause__ or error from None
+    candidate = Candidate(variant, Row("{}", "function"), raises=True)
+    launches = harness.judge(candidate).observation.launches
+    written = candidate.state.changed if candidate.state else []
+    harness.recheck([candidate] * recheck)
+    return Judged(candidate.row.verdict, launches, written)
+
+
+def require_pass(verdict: Verdict, allow_weak_gate: bool) -> list[Flag]:
+    """Raise an AssertionError unless the verdict is a pass, and return its doubts."""
+    __tracebackhide__ = True
     if not verdict.ok:
         raise AssertionError("\n".join([verdict.explanation, *(x.text for x in verdict.doubts)]))
     doubts = [x for x in verdict.doubts if not (allow_weak_gate and x.kind is FlagKind.WEAK_GATE)]
@@ -71,16 +130,4 @@ def assert_matches(
             raise AssertionError(f"{flag.text}; choose other inputs, or pass allow_weak_gate=True.")
         if flag.kind is FlagKind.LEFT_A_THREAD:
             raise AssertionError(flag.text)
-        warnings.warn(flag.text, stacklevel=2)
-
-
-def _verdict(definition: Definition, variant: Variant) -> Verdict:
-    """Run an experiment of one case, with no timing. The user's exceptions are let through."""
-    try:
-        harness = Harness(definition, {}, Options())
-    except SetUpError as error:
-        raise error.__cause__ or error from None
-    candidate = Candidate(variant, Row("{}", "function"), raises=True)
-    harness.judge(candidate)
-    harness.recheck([candidate])
-    return candidate.row.verdict
+    return doubts

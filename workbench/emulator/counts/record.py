@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from workbench.emulator.counts.coverage import Way, ways_of
 from workbench.emulator.counts.warps import count_by_warp
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.findings import Finding
@@ -37,6 +38,10 @@ class Record:
     """The operations that each arithmetic unit has done."""
     traffic: Traffic
     findings: tuple[Finding, ...]
+    visits: Counter[Any]
+    """How many programs have run each of the executor's basic blocks."""
+    integers: dict[str, int]
+    """The arguments that are integers, constants too."""
     coverage: Coverage | None = None
     is_shuffled: bool = False
 
@@ -54,6 +59,8 @@ class Record:
             launch.config and str(launch.config),
             *counts,
             tuple(state.findings),
+            state.visits,
+            {name: value for name, value in launch.arguments.items() if type(value) is int},
         )
 
     @property
@@ -67,6 +74,10 @@ class Record:
     @property
     def is_whole(self) -> bool:
         return self.programs_run == self.programs
+
+    @property
+    def ways(self) -> set[Way]:
+        return set(ways_of(self.kernel.name, prepared(self.kernel), self.traffic, self.visits))
 
     @property
     def alternatives(self) -> int:

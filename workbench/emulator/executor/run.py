@@ -22,7 +22,7 @@ from workbench.emulator.memory.regions import Memory
 from workbench.emulator.memory.state import LaunchState
 from workbench.emulator.memory.threads import Clocks
 from workbench.emulator.options import Options
-from workbench.tensors import tensor_behind
+from workbench.tensors import storage_of, tensor_behind
 from workbench.triton_support.launch import Launch
 
 
@@ -112,9 +112,10 @@ def _argument(name: str, value: Any, kind: Type, position: int, memory: Memory) 
 
 
 def _pointer(name: str, value: Any, position: int, memory: Memory) -> int:
-    if memory.is_blank:
+    tensor = tensor_behind(value)
+    if memory.is_blank and (tensor is None or storage_of(tensor) not in memory.known):
         return memory.add(name, 0)
-    if (tensor := tensor_behind(value)) is None:
+    if tensor is None:
         address = value.data_ptr() if hasattr(value, "data_ptr") else value or 0
         return memory.add(name, operator.index(address), position=position)
     if tensor.is_meta:

@@ -109,8 +109,8 @@ class Access:
         After an atomic, `changed` says which elements it has changed.
         """
         if self._memory.is_blank:
-            if not self.site.writes:
-                values[:] = 0
+            if not self.site.writes:  # The loop gives 0 outside the tensors that are known.
+                loop(self.pointers, self.mask, self.regions, values, *more)
             return
         site, table = self.site, self.regions
         if site.writes:

@@ -12,7 +12,7 @@ import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +54,8 @@ class Memory:
 
     is_blank = False
     """Whether it holds nothing, as for meta tensors: loads give 0, and stores do nothing."""
+    known: Collection[object] = ()
+    """The storages whose values a load gives all the same."""
     skips_iterations = False
     """Whether a `for` loop takes only its first and its last iteration."""
 
@@ -227,8 +229,11 @@ class Memory:
 class BlankMemory(Memory):
     is_blank = True
 
-    def __init__(self, most_accesses: int, skips_iterations: bool) -> None:
+    def __init__(
+        self, most_accesses: int, skips_iterations: bool, known: Collection[object]
+    ) -> None:
         super().__init__()
+        self.known = known
         self._accesses_left, self.skips_iterations = most_accesses, skips_iterations
 
     def needs(self, site: Site) -> Needs:

@@ -24,10 +24,14 @@ class Traffic:
         self.patterns: dict[Site, Counter[int]] = defaultdict(Counter)
         """How often each site had each of the patterns that it keeps."""
         self.elements: Counter[Site] = Counter()
+        self.masked: set[Site] = set()
+        """At these sites, a mask has left some element out."""
 
     def add(self, site: Site, pointers: Array, mask: Array, regions: Array, sharers: int) -> None:
         elements = int(np.count_nonzero(mask) if len(mask) else len(pointers)) * sharers
         self.elements[site] += elements
+        if len(mask):
+            self.masked.add(site)
         if site.reads:
             self.bytes_read += elements * site.width
             self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _READ)

@@ -1,0 +1,207 @@
+"""Choose what to try. Each choice depends on the seed and on earlier outcomes, never on the time.
+
+First comes one change at a time, the likeliest first. Then each failure is shrunk, and each
+dimension made long. Last, changes that passed are combined at random, for as long as that takes a
+mask or a branch a new way.
+"""
+
+import math
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from workbench.fuzzing import changes as catalogue
+from workbench.fuzzing.causes import Cause, Shrinker, least_sizes, overlaps
+from workbench.fuzzing.changes import Change, Changes, Dimension, Resize, combined
+from workbench.fuzzing.dimensions import Ties
+from workbench.fuzzing.trials import Trial, Trials
+
+_CPU_BLOCKS = (4, 8, 16, 32, 64)  # Vectors and unrolled loops have such widths.
+_LEAST_BLOCK = 4
+_LONG_SIZES = tuple(4**power for power in range(4, 9))  # The last is a grid's limit on two axes.
+_HUGE = 2**32
+_SHRINK_AFTER = 2  # The changes up to this rank are tried before any failure is shrunk.
+_FRUITLESS_TRIES = 150
+
+
+class Search:
+    def __init__(self, trials: Trials, vary: Collection[str], seed: int) -> None:
+        self._trials, self._writer, self._vary = trials, trials.writer, vary
+        self._example, self._random = trials.writer.example, random.Random(seed)
+        self._ways = set(trials.example.outcome.ways)
+        self._blocks = sorted({n for way in self._ways for n in way.tile if n >= _LEAST_BLOCK})
+        self._fruitful: list[Changes] = [()]
+        self.dimensions: list[Dimension] = []
+        self.causes: list[Cause] = []
+        self.notes: list[str] = []
+        self.untried: list[tuple[int, int, Change]] | None = None
+        """Each has its rank, and the block that it is meant to cross or 0."""
+
+    def run(self, has_reference: bool, gradient_axes: int) -> None:
+        self._keep_what_is_relied_on()
+        if "shape" in self._vary:
+            found = Ties(self._writer, self._trials.accepts, has_reference).dimensions()
+            self.dimensions = list(filter(self._keeps_the_structure, found))
+        self.untried = list(self._single_changes(has_reference, gradient_axes))
+        for last_rank in (_SHRINK_AFTER, math.inf):
+            while (
+                self.untried and self._rank(entry := min(self.untried, key=self._rank)) <= last_rank
+            ):
+                self._try((entry[2],))
+                self.untried.remove(entry)
+            self._shrink()
+        for dimension in self.dimensions:
+            self._lengthen(dimension)
+        fruitless = 0
+        while fruitless < _FRUITLESS_TRIES:
+            self._shrink()
+            fruitless = 0 if self._try(self._mutant()) else fruitless + 1
+
+    def _passes(self, changes: Changes, kept: frozenset[str]) -> tuple[bool, str]:
+        recipe = replace(self._writer, kept=kept).recipe(changes)
+        outcome = recipe and self._trials.outcome(recipe, "new values")
+        return bool(
+            outcome and outcome.status == "ok"
+        ), outcome.message if outcome and outcome.failed else ""
+
+    def _keep_what_is_relied_on(self) -> None:
+        """A function may rely on what no distribution shows, such as rows that add up to 1."""
+        kept = frozenset(self._example.operands)
+        if self._passes((), frozenset())[0]:
+            return
+        for name in self._example.operands:
+            passes, failure = self._passes((), kept - {name})
+            kept -= {name} if passes else set()
+            if failure:
+                self.notes.append(
+                    f"The values of {name} were not varied, since others like them fail. That is a "
+                    f"bug, unless the function relies on a property of the example's: {failure}"
+                )
+        self._writer.kept = kept
+
+    def _keeps_the_structure(self, dimension: Dimension) -> bool:
+        """The values that are kept may have their property along this very dimension."""
+        kept = self._writer.kept
+        if kept.isdisjoint(tie.axis.name for tie in dimension.ties):
+            return True
+        if not (passes := self._passes((Resize(dimension, dimension.size),), kept)[0]):
+            self.notes.append(f"{dimension.axis} was not varied, since its values depend on it.")
+        return passes
+
+    def _single_changes(
+        self, has_reference: bool, gradient_axes: int
+    ) -> Iterator[tuple[int, int, Change]]:
+        for dimension in self.dimensions:
+            for rank, block, size in self._sizes(dimension):
+                if (change := _resize(dimension, size)).size != dimension.size:
+                    yield rank, block, change
+            if self._ways or self._trials.example.outcome.integers:
+                yield 1, 0, self._huge(dimension)
+        fits = {name: x for name, x in self._writer.fits.items() if name not in self._writer.kept}
+        written = self._trials.example.outcome.written
+        edits = [
+            *catalogue.layouts(
+                self._example, written | self._writer.kept, fits, gradient_axes * has_reference
+            ),
+            *(
+                x
+                for x in catalogue.values(self._example, fits)
+                if has_reference or not x.is_ignored
+            ),
+            *catalogue.dtypes(self._example),
+        ]
+        yield from ((edit.rank, 0, edit) for edit in edits if edit.kind in self._vary)
+
+    def _sizes(self, dimension: Dimension) -> Iterator[tuple[int, int, int]]:
+        size = dimension.size
+        blocks = self._blocks or _CPU_BLOCKS
+        yield 0, 0, max(size + size // 2 | 1, 3)
+        yield from ((1, 0, n) for n in (1, size + size // 2, 2 * max(blocks[-1], size) + 1))
+        yield from ((2, 0, n) for n in (size - 1, size // 2, 2 * size))
+        yield from ((3, 0, n) for n in (size + 1, 2, 3, 4 * size))
+        yield 4, 0, 0
+        for block in reversed(blocks):
+            yield from ((2, block, n) for n in (block + 1, block + block // 2, block - 1))
+            yield from ((3, block, n) for n in (block, 2 * block, 3 * block))
+
+    def _huge(self, dimension: Dimension) -> Resize:
+        arrays = {tie.axis.name for tie in dimension.ties} & self._example.operands.keys()
+        largest = max(math.prod(self._example.shapes[name]) for name in arrays)
+        return Resize(dimension, dimension.size * -(-_HUGE // max(largest, 1)), is_huge=True)
+
+    def _rank(self, entry: tuple[int, int, Change]) -> int:
+        """A block's sizes wait unless a mask or a branch with such a tile has a way left to go."""
+        rank, block, _ = entry
+        lacking = (way for way in self._ways if block in way.tile and way.other not in self._ways)
+        return rank + 2 * bool(block and not any(lacking))
+
+    def _try(self, changes: Changes) -> bool:
+        """Return True if the input has shown something new."""
+        if self._trials.has_tried(changes) or (trial := self._trials.of(changes)) is None:
+            return False
+        is_new = not trial.outcome.ways <= self._ways
+        self._ways |= trial.outcome.ways
+        if trial.outcome.failed:
+            return self._note_failure(trial)
+        if is_new and trial.outcome.status == "ok" and all(map(_can_be_combined, changes)):
+            self._fruitful.append(changes)
+        return is_new
+
+    def _note_failure(self, trial: Trial) -> bool:
+        self.causes.append(new := Cause(trial, [trial]))
+        Shrinker(new, self._trials, self.dimensions).drop_changes()
+        known = next(cause for cause in self.causes if cause.explains(new.smallest))
+        if known is not new:
+            known.trials += [x for x in self.causes.pop().trials if x not in known.trials]
+        return known is new
+
+    def _shrink(self) -> None:
+        for cause in sorted(self.causes, key=lambda x: x.smallest.outcome.status != "wrong"):
+            if not cause.is_shrunk:
+                Shrinker(cause, self._trials, self.dimensions).shrink()
+
+    def _lengthen(self, dimension: Dimension) -> None:
+        """Launchers change their plan at large sizes. The others shrink, to keep the cost down."""
+        others: Changes = ()
+        for change in least_sizes(self._trials, self.dimensions):
+            if not overlaps(change.subject, (Resize(dimension, 0), *others)):
+                others += (change,)
+        odd = self._trials.of((_resize(dimension, dimension.size + 1),))
+        extra = int(odd is not None and odd.outcome.status == "ok")
+        for size in (size for size in _LONG_SIZES if size > 2 * dimension.size):
+            changes = combined(others, _resize(dimension, size + extra))
+            self._try(changes)
+            if (trial := self._trials.of(changes)) is None or trial.outcome.status != "ok":
+                return
+
+    def _mutant(self) -> Changes:
+        """Take an input that went a new way, and make changes to it that are right on their own."""
+        pick = self._random.choice
+        alone = (x for x in self._trials.rows if len(x.changes) == 1 and x.outcome.status == "ok")
+        passed = list(filter(_can_be_combined, (trial.changes[0] for trial in alone)))
+        blamed = {subject for cause in self.causes for subject in cause.subjects}
+        changes = pick(self._fruitful)
+        for _ in range(self._random.randint(1, 3) if passed else 0):
+            kind = pick(
+                [x for x in ("shape", *catalogue.KINDS) if any(y.kind == x for y in passed)]
+            )
+            change = pick([x for x in passed if x.kind == kind])
+            if isinstance(change, Resize):
+                if change.subject not in blamed and self._random.random() < 0.5:
+                    change = _resize(change.subject, self._random.randint(1, 2 * change.size))
+                rest = tuple(x for x in changes if x.subject != change.subject)
+                changes = changes if overlaps(change.subject, rest) else combined(rest, change)
+            else:  # Two edits of values would make what neither is meant to.
+                changes = combined(
+                    tuple(x for x in changes if x.kind != kind or kind == "layout"), change
+                )
+        return changes
+
+
+def _can_be_combined(change: Change) -> bool:
+    """Arrays that are empty, or too large to make, would hide what the other changes do."""
+    return not isinstance(change, Resize) or (change.size > 0 and not change.is_huge)
+
+
+def _resize(dimension: Dimension, size: int) -> Resize:
+    return Resize(dimension, -(-size // dimension.step) * dimension.step)
