@@ -5,11 +5,12 @@ import importlib.util
 import runpy
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 from workbench.arguments import UsageError
-from workbench.emulator import emulate
+from workbench.emulator.emulation import Emulation, checked_options
 from workbench.emulator.options import CONFIGS
 from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS
 
@@ -39,15 +40,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"there is no file {script}; for a module, write -m {script}.")
     folder = Path.cwd() if arguments.is_module else Path(script).resolve().parent
     try:
-        gpu = emulate(
-            arguments.target,
-            configs=arguments.configs,
-            programs=arguments.programs,
-            waive=arguments.waive,
-            seed=arguments.seed,
+        options = checked_options(
+            arguments.target, arguments.configs, arguments.programs, arguments.waive, arguments.seed
         )
     except ValueError as error:
         raise UsageError(f"--{error}") from None
+    gpu = Emulation(replace(options, counts=False))
 
     with patch.multiple(sys, argv=arguments.words, path=[str(folder), *sys.path]):
         if arguments.is_module and not importlib.util.find_spec(script.partition(".")[0] or "_"):

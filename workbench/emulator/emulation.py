@@ -50,6 +50,12 @@ def emulate(
     waive: the kinds of finding to leave out, for kernels that mean it.
     seed: decides the second order in which a launch runs, where its order could matter.
     """
+    return Emulation(checked_options(target, configs, programs, waive, seed))
+
+
+def checked_options(
+    target: str, configs: str, programs: int | None, waive: str | Iterable[str] = (), seed: int = 0
+) -> Options:
     require_choice("configs", configs, CONFIGS)
     if programs is not None:
         programs = as_integer("programs", programs, "pass an int, or None for all")
@@ -59,7 +65,7 @@ def emulate(
             )
     if (seed := as_integer("seed", seed)) < 0:
         raise ValueError(f"seed = {seed} is negative; pass 0 or more.")
-    return Emulation(Options(find_target(target), configs, programs, checked_kinds(waive), seed))
+    return Options(find_target(target), configs, programs, checked_kinds(waive), seed)
 
 
 class Emulation:

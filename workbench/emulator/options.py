@@ -28,6 +28,8 @@ class Options:
     """Whether programs, and the elements of a reduction, are taken in the other order."""
     models_adders: bool = True
     """Whether products lose what the target's tensor cores lose. If not, they are IEEE's."""
+    counts: bool = True
+    """Whether bytes and sectors are counted. That takes a third of a launch's time."""
     prints: bool = True
     """Whether `tl.device_print` is heeded. Trials and probes are silent."""
     fakes_cuda: bool = True

@@ -1,5 +1,6 @@
 """`pytest --emulate TARGET`. pytest loads this in every run, so it imports nothing until then."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This early, since a conftest may ask whether there is a GPU."""
     options = vars(early_config.known_args_namespace)
     if any(name.startswith("emulate") and x is not None for name, x in options.items()):
+        # torch then asks for huge pages, which saves most of the time of filling a large tensor.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from workbench.pytest_plugin.starting import start
 
         start(early_config)

@@ -16,7 +16,7 @@ from workbench.pytest_plugin.judging import Judge
 from workbench.pytest_plugin.relay import BUDGET_FLAG, Relay
 from workbench.pytest_plugin.worker import Worker, divert
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _SHARE_OF_MEMORY = 0.75
 
 
@@ -37,14 +37,16 @@ class Meter:
         if (elapsed := time.monotonic() - self._read_at) < _TICK_SECONDS:
             return
         cpu, is_running, sizes = 0.0, False, [0]
-        for process in self._worker.family():
+        is_busy = self._worker.process.status() == psutil.STATUS_RUNNING
+        for process in [self._worker.process] if is_busy else self._worker.family():
             with suppress(psutil.NoSuchProcess), process.oneshot():
                 cpu += sum(process.cpu_times()[:4])
                 is_running |= process.status() == psutil.STATUS_RUNNING
                 sizes.append(process.memory_info().rss)
+        cpu = max(cpu, self._cpu)  # Looking for children is slow, so some are seen only later.
         if not self.pauses:
             self._elapsed += elapsed
-            self._computed += max(cpu - self._cpu, 0)
+            self._computed += cpu - self._cpu
             self._slept += 0 if is_running else elapsed
         # Forked processes share their pages, so a sum would count those again and again.
         self._read_at, self._cpu, self.bytes = self._read_at + elapsed, cpu, max(sizes)

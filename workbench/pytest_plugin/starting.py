@@ -3,10 +3,11 @@
 import math
 from argparse import Namespace
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
-from workbench.emulator import emulate
+from workbench.emulator.emulation import Emulation, checked_options
 from workbench.pytest_plugin.baseline import Baseline
 from workbench.pytest_plugin.budget import Budget
 from workbench.pytest_plugin.judging import Judge
@@ -26,8 +27,9 @@ def start(config: pytest.Config) -> None:
     path = options.emulate_baseline and config.invocation_params.dir / options.emulate_baseline
     try:
         baseline = Baseline(path, config.rootpath, bool(options.emulate_update_baseline))
-        configs, programs = options.emulate_configs or "cover", options.emulate_programs
-        gpu = stack.enter_context(emulate(options.emulate, configs=configs, programs=programs))
+        configs = options.emulate_configs or "cover"
+        chosen = checked_options(options.emulate, configs, options.emulate_programs)
+        gpu = stack.enter_context(Emulation(replace(chosen, counts=False)))
     except (ImportError, RuntimeError, ValueError) as error:
         raise pytest.UsageError(f"--emulate: {error}") from None
     judge = Judge(gpu, baseline)

@@ -33,7 +33,8 @@ class Trials:
         options: Options,
         run: Run,
     ) -> None:
-        self._launch, self._configs, self._options, self._run = launch, configs, options, run
+        self._launch, self._configs, self._run = launch, configs, run
+        self._options = replace(options, counts=False)
         self._kernel, self._last = prepared(launch.kernel), launch
         self._tries_order = options.alternative is None and self._kernel.order_matters
         self._before_hooks, self._before, self._after = before_hooks, Snapshot(), Snapshot()

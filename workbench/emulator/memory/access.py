@@ -134,7 +134,8 @@ class Access:
             checks.mark_written(self.pointers, self.mask, table, site.width, _YES)
         if self._copied is not None and self._copied.any():
             self._copy_poison(self.flat(self._copied[: self.shape[0]]))
-        self._launch.traffic.add(site, self.pointers, self.mask, table, self._sharers)
+        if self._launch.options.counts:
+            self._launch.traffic.add(site, self.pointers, self.mask, table, self._sharers)
 
     def report(self, kind: str, index: int, what: str, count: int, severity: str = "") -> None:
         """`what` goes on from the element, as in "program (0, 0, 0) loads x_ptr[3]"."""
