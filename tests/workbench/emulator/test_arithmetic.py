@@ -90,6 +90,7 @@ def test_a_negative_float_as_uint8_has_the_targets_value_and_warns_if_it_is_used
     ("target", "expression", "x", "expected", "warns"),
     [
         ("sm_90", "x.to(tl.int32)", [math.nan, 3e9], [0, 2**31 - 1], False),
+        ("sm_90", "x.to(tl.uint8)", [1, 448], [1, 192], True),
         ("sm_90", "x.to(tl.int16)", [7e4, 1], [32767, 1], True),
         ("gfx942", "x.to(tl.int16)", [7e4, 1], [4464, 1], True),
         ("sm_90", "x.to(tl.int64)", [math.nan, 1], [-(2**63), 1], True),

@@ -85,10 +85,12 @@ def _vendors_differ(op: Operation, kernel: Specialization, x: Array) -> tuple[Ar
         return np.zeros(1, bool), ""
     source = _source(op, kernel)
     nvidia, amd = _on_nvidia(x, source, dtype), _on_amd(x, source, dtype)
-    first = np.argmax(differs := nvidia != amd)
+    spills = (dtype == np.uint8) & (x >= 256)  # LLVM joins two results without cutting either.
+    first = np.argmax(differs := (nvidia != amd) | spills)
+    also = "; on NVIDIA it may spoil the next element too" * bool(spills.flat[first])
     return differs, (
         f"{x.flat[first]:g} is cast to {dtype}, which cannot hold it: that gives "
-        f"{nvidia.flat[first]} on NVIDIA and {amd.flat[first]} on AMD"
+        f"{nvidia.flat[first]} on NVIDIA and {amd.flat[first]} on AMD{also}"
     )
 
 

@@ -34,6 +34,18 @@ def _special(name: str) -> Function:
     return function
 
 
+def _bessel(name: str, at_infinity: float = 0.0) -> Function:
+    """SciPy gives NaN at infinity, and a number for a negative order. A GPU does the opposite."""
+
+    def function(*operands: Array) -> Any:
+        *order, x = operands
+        limit = _special(name)(*order, np.sign(x)) * at_infinity
+        values = np.where(np.isinf(x), limit, _special(name)(*operands))
+        return np.where(order[0] < 0, np.nan, values) if order else values
+
+    return function
+
+
 def _round_half_away(x: Array) -> Any:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -81,10 +93,12 @@ def _signed_multiply_high(x: Array, y: Array) -> Any:
 
 _NUMPY = "cbrt ceil copysign cos cosh exp exp2 expm1 fabs floor fmod hypot isfinite isinf isnan"
 _NUMPY += " log log10 log1p log2 rint signbit sin sinh sqrt tan tanh trunc"
-_SCIPY = "erf erfc erfcinv erfcx erfinv exp10 i0 i1 j0 j1 y0 y1 yn"
+_SCIPY = "erf erfc erfcinv erfcx erfinv exp10"
 _OF_FLOATS: dict[str, Function] = {
     **{name: getattr(np, name) for name in _NUMPY.split()},
     **{name: _special(name) for name in _SCIPY.split()},
+    **{name: _bessel(name) for name in ("j0", "j1", "y0", "y1", "yn")},
+    **{x + name: _bessel(name, np.inf) for name in ("i0", "i1") for x in ("", "cyl_bessel_")},
     **{name: getattr(np, name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
     **dict.fromkeys(("pow", "powi", "pown"), np.power),
     **dict.fromkeys(("ldexp", "scalbn"), np.ldexp),
@@ -95,14 +109,13 @@ _OF_FLOATS: dict[str, Function] = {
     **dict.fromkeys(("rsqrt", "frsqrt_rn"), lambda x: 1 / np.sqrt(x)),
     "atan2": np.atan2,
     "cospi": lambda x: _sinpi(0.5 - np.abs(np.fmod(x, 2))),
-    "cyl_bessel_i0": _special("i0"),
-    "cyl_bessel_i1": _special("i1"),
     "fdim": lambda x, y: np.where(x <= y, 0, x - y),
-    "fdivide": np.divide,
+    "fast_fdivide": lambda x, y: x / np.where(np.abs(y) > 2.0**126, y * np.inf, y),
+    "fast_pow": lambda x, y: np.exp2(y * np.log2(x)),
     "finite": np.isfinite,
     "ilogb": lambda x: np.where(np.isnan(x), -np.inf, _logb(x)),
-    "jn": _special("jv"),
-    "lgamma": _special("gammaln"),
+    "jn": _bessel("jv"),
+    "lgamma": lambda x: _special("gammaln")(np.where(np.isinf(x), np.inf, x)),
     "logb": _logb,
     "normcdf": _special("ndtr"),
     "normcdfinv": _special("ndtri"),
@@ -153,7 +166,7 @@ _TO_INTEGER = {"n": np.rint, "z": np.trunc, "u": np.ceil, "d": np.floor}
 @operation("tt.extern_elementwise", flops=each_element(1))
 def _extern(op: Operation, kernel: Specialization) -> Run:
     symbol, element = op.attributes["symbol"], op.result_types[0].element
-    known = re.fullmatch(r"__(?:nv|ocml|ockl|triton_hip)_(?:fast_)?(\w+?)(?:_[fu]\d\d)?", symbol)
+    known = re.fullmatch(r"__(?:nv|ocml|ockl|triton_hip)_(\w+?)(?:_[fu]\d\d)?", symbol)
     if not known or (function := _find(known[1], DTYPES[element])) is None:
         raise UnsupportedError(f"the external function {symbol}")
     elements = [kind.element for kind in op.operand_types]
@@ -178,10 +191,16 @@ def _find(name: str, dtype: np.dtype[Any]) -> Function | None:
             return lambda *operands: _OF_UNSIGNED[stem](*map(as_unsigned, operands))
         if stem in _AS_THEY_ARE:
             return _AS_THEY_ARE[stem]
+    if name.startswith("fast_"):
+        return _find(name.removeprefix("fast_"), dtype)
     if "_as_" in name:
         return lambda x: x.view(dtype)
     if found := re.fullmatch(r"[fd]?(add|sub|mul|div|rcp|sqrt|fma)f?_r([nzud])", name):
-        return _directed(*_ROUNDED[found[1]], found[2])
+        function = _directed(*_ROUNDED[found[1]], found[2])
+        if found[2] == "d" and found[1] in ("add", "sub", "fma"):  # A sum that cancels is -0.
+            up = _directed(*_ROUNDED[found[1]], "u")
+            return lambda x, *rest: -up(-x, *rest[:-1], -rest[-1])
+        return function
     if found := re.fullmatch(r"(u?)[a-z]+2(u?)(int|ll|float|double)_r([nzud])", name):
         return _conversion(*found.groups(), dtype=dtype)
     return None

@@ -25,11 +25,12 @@ _KEEPING_IN_LIBDEVICE = {  # These scale their operand or their result, or work 
     f"__nv_{name}"
     for names in (
         "expf exp10f logf log2f log10f erfinvf fdimf rhypotf rnorm3df rnorm4df cbrtf rcbrtf",
-        "copysignf nextafterf logbf ilogbf ldexpf scalbnf",
+        "copysignf logbf ilogbf ldexpf scalbnf",
         "float_as_int float_as_uint int_as_float uint_as_float",
     )
     for name in names.split()
 }
+_GIVING_SUBNORMALS = {f"__nv_{name}" for name in ("fmodf", "remainderf", "tgammaf")}
 
 
 def flushed(x: Array, least: float = 2.0**-126) -> Array:
@@ -42,13 +43,21 @@ def flushing(
     function: Callable[..., Any], op: Operation, kernel: Specialization
 ) -> Callable[..., Any]:
     """`function`, treating subnormals as the target does in `op`."""
-    if not _flushes(op.attributes.get("symbol", op.name), kernel):
+    if not _flushes(name := op.attributes.get("symbol", op.name), kernel):
         return function
 
     def if_f32(x: Array) -> Array:
         return flushed(x) if x.dtype == np.float32 else x
 
-    return lambda *operands: if_f32(function(*map(if_f32, operands)))
+    def next_after(x: Array, y: Array) -> Array:
+        x, y = flushed(x), flushed(y)
+        least = np.copysign(np.float32(2.0**-126), y)
+        return np.where((x == 0) & (np.abs(y) > 0), least, flushed(function(x, y)))
+
+    if name == "__nv_nextafterf":
+        return next_after
+    finish = np.asarray if name in _GIVING_SUBNORMALS else if_f32
+    return lambda *operands: finish(function(*map(if_f32, operands)))
 
 
 def _flushes(name: str, kernel: Specialization) -> bool:

@@ -48,7 +48,8 @@ def _permute(high: Array, low: Array, selector: Array) -> Array:
 
     def byte(n: Array) -> Array:
         sign = (pool >> 16 * (n & 3) + 15 & 1) * 255
-        return np.select([n < 8, n < 12, n > 12], [pool >> 8 * (n & 7), sign, 255]).astype("u1")
+        picked = np.where(n < 8, pool >> 8 * (n & 7), sign).astype(np.uint8)
+        return np.where(n < 12, picked, (n > 12) * np.uint8(255))
 
     return bits.join(map(byte, bits.split(selector, 8, 4)), 8)
 

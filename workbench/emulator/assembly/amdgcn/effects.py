@@ -1,9 +1,12 @@
 """AMDGCN's instructions that reach beyond registers."""
 
 import re
+from typing import Any
 
-from workbench.emulator.assembly.amdgcn.statement import Statement, instruction
+from workbench.emulator.assembly import bits
+from workbench.emulator.assembly.amdgcn.statement import Statement, dtype_of, instruction
 from workbench.emulator.assembly.program import (
+    Access,
     AssemblyError,
     Barrier,
     Fence,
@@ -11,7 +14,10 @@ from workbench.emulator.assembly.program import (
     Special,
     Trap,
 )
+from workbench.emulator.ir.values import Array
 
+_WIDTHS = {"byte": 8, "short": 16, "dword": 32, "dwordx2": 64}
+_UPDATES = {"swap": "exch", "smin": "min", "smax": "max"}
 _DIES = {"gfx942": 8, "gfx950": 8}
 
 
@@ -36,6 +42,49 @@ def _fence(statement: Statement, action: str) -> Instruction:
     statement.has("sc0")
     order = "release" if action == "wbl2" else "acquire"
     return Instruction(effect=Fence(order) if statement.has("sc1") else None)
+
+
+@instruction(rf"global_(load|store)_([us]?)({'|'.join(_WIDTHS)})")
+def _load_or_store(statement: Statement, action: str, sign: str, size: str) -> Instruction:
+    """One that goes past the compute unit's cache is how LLVM spells a relaxed atomic."""
+    is_coherent = statement.has("sc1") | statement.has("glc")
+    access = Access(action, f"i{_WIDTHS[size]}", order="relaxed" if is_coherent else "weak")
+    return _access(statement, access, gives=action == "load", is_signed=sign == "s")
+
+
+@instruction(r"global_atomic_(swap|add|[su]min|[su]max|and|or|xor)(_x2)?()")
+@instruction(r"global_atomic_(add)_()(f32|f64)")
+def _atomic(statement: Statement, action: str, wide: str | None, floats: str) -> Instruction:
+    statement.has("sc1")
+    element = floats or ("i64" if wide else "i32")
+    access = Access(_UPDATES.get(action, action), element, order="relaxed")
+    return _access(statement, access, gives=statement.has("sc0") | statement.has("glc"))
+
+
+def _access(
+    statement: Statement, access: Access, gives: bool, is_signed: bool = False
+) -> Instruction:
+    """Its operands are a result, an address, a value, and `off` or a base for that address."""
+    for hint in ("nt", "slc", "sc0"):
+        statement.has(hint)
+    offset = bits.constant(int(statement.modifiers.pop("offset", "0"), 0), dtype_of("u64"))
+    first, last = int(gives), len(statement.operands) - 1
+    parts = (
+        [(first, "u64")] if statement.operands[last] == "off" else [(last, "u64"), (first, "u32")]
+    )
+    values = [(position, access.element) for position in range(first + 1, last)]
+    dtype = dtype_of(("i" if is_signed else "u") + access.element[1:])
+
+    def compute(*operands: Array) -> list[Any]:
+        return [sum(operands[: len(parts)], offset), *operands[len(parts) :]]
+
+    return Instruction(
+        [statement.source(*each)[0] for each in (*parts, *values)],
+        [statement.register(text) for text in statement.operands[:first]],
+        compute,
+        access,
+        lambda x: x.view(dtype),
+    )
 
 
 @instruction(r"s_mem(?:real)?time")

@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench.emulator.assembly import bits, floats
 from workbench.emulator.assembly.program import (
+    Access,
     AssemblyError,
     Function,
     Instruction,
@@ -127,7 +128,24 @@ def instruction(pattern: str) -> Callable[[Builder], Builder]:
 def parse(text: str, registers: Mapping[str, str], target: str) -> Program:
     """`registers` maps the names of the operands to registers. A semicolon starts a comment."""
     lines = [" ".join(line.split()) for line in _COMMENT.sub("", text).splitlines()]
-    return [_instruction(line, registers, target) for line in lines if line]
+    program = [_instruction(line, registers, target) for line in lines if line]
+    _check_waits(program)
+    return program
+
+
+def _check_waits(program: Program) -> None:
+    """A card fills a load's register later, and neither it nor the compiler waits unasked."""
+    pending: list[Instruction] = []
+    for each in program:
+        if waits := re.match(r"s_waitcnt (?:0$|.*vmcnt\((\d+)\))", each.text):
+            del pending[: max(len(pending) - int(waits[1] or 0), 0)]
+        if any(name in load.writes for load in pending for name in each.reads):
+            break
+        pending += [each] * isinstance(each.effect, Access)
+    if load := next((each for each in pending if each.writes), None):
+        raise AssemblyError(
+            f"{load.text!r} without an s_waitcnt vmcnt(0) before its result is used"
+        )
 
 
 def _instruction(text: str, names: Mapping[str, str], target: str) -> Instruction:

@@ -14,7 +14,7 @@ What jumps back goes in an `scf.while`, so the scheduler lets other programs run
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +111,7 @@ class _Expansion:
         barriers = [i for i, each in enumerate(program) if isinstance(each.effect, Barrier)]
         if any(to <= barrier < index for to, index in self._jumps_back for barrier in barriers):
             raise AssemblyError("assembly that has a barrier in a loop")
-        for _, stop in pairwise([0, *barriers, len(program)]):
+        for stop in (*barriers, len(program)):
             if any(entry.start <= index < stop for _, index in self._jumps_back):
                 (state,) = self._stretch(entry, entry.start)
                 state = self._build.repeat(state, partial(self._one_pass, entry.start, stop))
