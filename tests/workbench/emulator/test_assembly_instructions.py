@@ -105,6 +105,9 @@ INTEGERS = {
     "v_alignbit_b32 d, a, b, c": lambda a, b, c: (a << 32 | b) >> c % 32,
     "v_bfe_i32 d, a, b, c": lambda a, b, c: signed_field(a, b % 32, c % 32),
     "v_bitop3_b32 d, a, b, c bitop3:0xca": lambda a, b, c: a & b | ~a & c,
+    "v_bcnt_u32_b32 d, a, b": lambda a, b, c: a.bit_count() + b,
+    "v_ffbl_b32 d, a": lambda a, b, c: (a & -a).bit_length() - 1,
+    "v_pack_b32_f16 d, a, b op_sel:[1,0,0]": lambda a, b, c: a >> 16 | b << 16,
     "v_med3_i32 d, a, b, c": lambda a, b, c: sorted(map(signed, (a, b, c)))[1],
     "v_mad_i32_i24 d, a, b, c": lambda a, b, c: signed(a, 24) * signed(b, 24) + c,
     "v_pk_sub_u16 d, a, b op_sel:[1,0] op_sel_hi:[0,1]": lambda a, b, c: (

@@ -22,9 +22,14 @@ def numbers(*shape, dtype=torch.int32):
     return torch.arange(torch.Size(shape).numel()).view(shape).to(dtype)
 
 
-REVERSE = call("prmt.b32 $0, $1, 0, 0x0123;", "=r,r", "x", "tl.uint8", 4)
+SWAP = "{ .reg .b32 t; prmt.b32 t, $1, 0, 0x2301; mad.lo.u32 $0, t, 2, $1; }"
 BINDINGS = {
-    "a pack's bytes": REVERSE,
+    "a pack's bytes": call("prmt.b32 $0, $1, 0, 0x0123;", "=r,r", "x", "tl.uint8", 4),
+    **{
+        f"a slice along {axis}": call(SWAP, "=r,r", "tl.arange(0, 32).to(tl.uint8)", "tl.uint8", 4)
+        + f".expand_dims({axis})"
+        for axis in (0, 1)
+    },
     "two registers for a pack": call(
         "prmt.b32 $0, $2, 0, 0x4043; prmt.b32 $1, $2, 0, 0x4142;", "=r,=r,r", "x", "tl.int16", 4
     ),

@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from workbench import lanes
 from workbench.emulator.ir.nodes import Type
 
@@ -24,6 +26,13 @@ def layout_of(tile: Type) -> lanes.Layout | None:
     return _build(tile.shape, fields_of(tile))
 
 
+def _without_copies(parent: lanes.Layout, shape: tuple[int, ...]) -> lanes.Layout:
+    """In a slice, no thread holds an element twice."""
+    elements = parent.elements().reshape(parent.warps, parent.lanes, -1)
+    _, slots = np.unique(elements[0, 0], return_index=True)
+    return lanes.Layout(shape, elements[..., np.sort(slots)])
+
+
 def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
     if fields.keys() & {"CGALayout", "CTAsPerCGA", "tilesPerWarp"} or fields.get("block"):
         return None
@@ -33,7 +42,7 @@ def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
         for basis in (x for part in ("register", "lane", "warp") for x in whole.get(part, ())):
             basis[axis] = 0
         parent = _build((*shape[:axis], 1, *shape[axis:]), whole)
-        return parent and parent.reshape(shape)
+        return parent and _without_copies(parent, shape)
     if kind == "linear":
         return lanes.linear(shape, fields["register"], fields["lane"], fields["warp"])
     if kind == "blocked":

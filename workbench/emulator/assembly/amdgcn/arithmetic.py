@@ -70,6 +70,8 @@ _OF_INTEGERS: dict[str, tuple[Function, int]] = {
     "bfe": (lambda x, start, length: bits.extract(x, start & 31, length & 31), 3),
     "bfi": (lambda mask, x, y: mask & x | ~mask & y, 3),
     "bfrev": (bits.reversed_bits, 1),
+    "bcnt_u32": (lambda x, y: np.bitwise_count(x) + y, 2),
+    "ffbl": (lambda x: bits.bit_length(x & -x) - 1, 1),
     "lshl_add": (lambda x, n, y: (x << _count(n)) + y, 3),
     "lshl_or": (lambda x, n, y: x << _count(n) | y, 3),
     "lshlrev": (lambda n, x: x << _count(n), 2),

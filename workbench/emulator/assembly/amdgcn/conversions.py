@@ -62,7 +62,10 @@ def _to_halves(statement: Statement, toward_zero: str | None, result: str) -> In
 
 @instruction(r"v_pack_b32_f16")
 def _pack(statement: Statement) -> Instruction:
-    return statement.build(lambda *x: bits.join(x, 16), "b32", "f16", "f16")
+    first, second, *_ = statement.flags("op_sel")
+    return statement.build(
+        lambda x, y: x >> 16 * first & 0xFFFF | y >> 16 * second << 16, "b32", "b32", "b32"
+    )
 
 
 @instruction(r"v_cvt_(scalef32_)?(pk_)?(f32|f16|bf16)_(fp8|bf8|fp4)")

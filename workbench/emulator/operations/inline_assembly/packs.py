@@ -86,12 +86,12 @@ def packs_of(
 
 def _held(op: Operation, kernel: Specialization) -> Array | None:
     """The elements in each thread's registers, if the compiled code has one layout for them."""
-    layouts = [
-        layout_of(each.result_types[0])
-        for each in read(kernel, "ttgir").named(op.name)
-        if (each.inlined_at, each.result_types[0].shape)
-        == (op.inlined_at, op.result_types[0].shape)
-    ]
+    module, place = read(kernel, "ttgir"), (op.inlined_at, op.result_types[0].shape)
+    copies = [x for x in module.named(op.name) if (x.inlined_at, x.result_types[0].shape) == place]
+    # The compiler copies an operation into another layout, and keeps the old one if it is impure.
+    used = {operand for each in module.operations for operand in each.operands}
+    copies = [each for each in copies if used.intersection(each.results)] or copies
+    layouts = [layout_of(each.result_types[0]) for each in copies]
     tables = [layout.elements() for layout in layouts if layout is not None]
     is_known = tables and len(tables) == len(layouts)
     return tables[0] if is_known and all(np.array_equal(x, tables[0]) for x in tables) else None
