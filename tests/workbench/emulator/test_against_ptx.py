@@ -5,6 +5,7 @@ approximate instructions are exact there, so a bound allows for the compiler's p
 """
 
 import inspect
+import os
 import re
 from functools import partial
 
@@ -99,8 +100,14 @@ TARGETS_BY_GROUP = {
     "casts from|arithmetic on (b?float16|float32)": "sm_80 sm_90 sm_100",
     "": "sm_90",
 }
+MARKS = {
+    "libdevice": pytest.mark.slow,
+    "libdevice in f64": pytest.mark.skipif(
+        not os.environ.get("WORKBENCH_SLOW_TESTS"), reason="it is slow; set WORKBENCH_SLOW_TESTS=1"
+    ),
+}
 CASES = [
-    pytest.param(group, target, marks=[pytest.mark.slow] * group.startswith("libdevice"))
+    pytest.param(group, target, marks=MARKS.get(group, ()))
     for group in GROUPS
     for target in next(v for k, v in TARGETS_BY_GROUP.items() if re.match(k, group)).split()
 ]

@@ -12,10 +12,17 @@ import numpy as np
 from workbench.emulator.ir.values import Array, as_unsigned
 
 _OPERATORS: dict[type, Callable[..., int]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
-    **{ast.LShift: lambda x, y: x << y % 64, ast.RShift: operator.rshift},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: lambda x, y: x << y % 64,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.Invert: operator.invert,
+    ast.UAdd: operator.pos,
 }
 
 
@@ -56,7 +63,8 @@ def split(x: Array, bits: int, count: int) -> list[Array]:
 def join(fields: Iterable[Array], bits: int) -> Array:
     parts = list(map(as_unsigned, fields))
     dtype = unsigned(bits * len(parts))
-    return reduce(operator.or_, (x.astype(dtype) << bits * i for i, x in enumerate(parts)))
+    shifted: list[Array] = [x.astype(dtype) << bits * i for i, x in enumerate(parts)]
+    return reduce(operator.or_, shifted)
 
 
 def bit_length(x: Array) -> Array:

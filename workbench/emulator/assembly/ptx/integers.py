@@ -14,7 +14,7 @@ _CARRY = "carry flag"
 
 
 def _quotient(x: Array, y: Array) -> Any:
-    return np.where(y == 0, ~np.zeros(1, x.dtype), (x - np.fmod(x, y)) // y)
+    return np.where(y == 0, bits.constant(-1, x.dtype), (x - np.fmod(x, y)) // y)
 
 
 def _extended(x: Array, length: Array) -> Any:

@@ -6,6 +6,7 @@ share a register, the first in the lowest bits. With `pack=4`, an f16 operand ta
     $1 = | x1 | x0 |    $2 = | x3 | x2 |
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -60,8 +61,7 @@ class Packs:
     @cached_property
     def _firsts(self) -> Array:
         assert self.elements is not None
-        found, firsts = np.unique(self.elements, return_index=True)
-        return firsts[found != _PADDING]
+        return np.unique(self.elements, return_index=True)[1][-math.prod(self.tile) :]
 
 
 def packs_of(
