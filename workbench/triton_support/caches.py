@@ -1,8 +1,10 @@
 """Keep what is compiled for a target apart from a real GPU's kernels, and from stale ones."""
 
 import hashlib
+import os
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +45,17 @@ def disk_key(source: Any) -> str:
     used = _dependencies(source.fn, {}).values()
     text = repr([_tritons_key(source), *map(_described, used)])
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@contextmanager
+def keeping_the_folder() -> Iterator[None]:
+    """Inductor and Helion would move Triton's disk cache, for the rest of the process."""
+    was_set = "TRITON_CACHE_DIR" in os.environ
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop("TRITON_CACHE_DIR", None)
 
 
 def _device_caches(kernel: Any) -> Any:

@@ -80,7 +80,9 @@ class _Driver:
             "max_num_regs": target.registers_per_multiprocessor,
             "multiprocessor_count": target.multiprocessors,
             "warpSize": target.warp_size,
-            **dict.fromkeys(("sm_clock_rate", "mem_clock_rate", "mem_bus_width"), math.nan),
+            "sm_clock_rate": target.clock_mhz * 1000,
+            "mem_clock_rate": target.memory_clock_khz,
+            "mem_bus_width": target.memory_bus_bits,
         }
         if not target.is_nvidia:
             properties["arch"] = target.arch

@@ -27,10 +27,17 @@ class Tuning:
     """It tunes again for each new value of this."""
     parameters: Collection[str]
     arguments: list[Any]
-    prepare: Callable[[Any], "Launch"]
+    launch_with: Callable[[Any], "Launch"]
     """Takes a configuration through the hooks and heuristics, and returns its launch."""
     protected: list[str] | None
     """The arguments that it puts back between trials. None if no trial can harm any."""
+    scratch: Collection[str] = ()
+    """The arguments that are the kernel's working memory, whose contents are no result."""
+
+    def prepare(self, config: Any) -> "Launch":
+        launch = self.launch_with(config)
+        launch.tuning, launch.config = self, config
+        return launch
 
     def choices(self, config: Any, has_loops: bool) -> set[tuple[str, str]]:
         """The keys of a configuration that change what the kernel does, with their values.

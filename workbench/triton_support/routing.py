@@ -6,7 +6,6 @@ Triton is patched only while a device is attached, and a device holds only for i
 """
 
 import copy
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -160,7 +159,6 @@ def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         run(config, grid := _Grid(kwargs["grid"], keeps=True))
         if grid.launch is None:
             raise _Skipped
-        grid.launch.tuning, grid.launch.config = own_tuning(), config
         return grid.launch
 
     if kwargs["warmup"]:
@@ -169,7 +167,6 @@ def _choose(device: Device, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     protected = [*tuner.restore_value, *tuner.reset_to_zero] if has_trials else None
     key = frozenset(trial.cache.keys() - tuner.cache.keys())
     tuning = Tuning(configs, key, tuner.arg_names, [*args, *kwargs.values()], prepare, protected)
-    own_tuning = weakref.ref(tuning)  # A cycle would keep the arguments' memory alive.
     with suppress(_Skipped):
         launch = device.tune(tuning)
         tuner.best_config = launch.config

@@ -173,10 +173,6 @@ def test_a_librarys_operator_runs_its_cuda_kernel(gpu, device_types):
     assert (y.is_cuda, y.tolist(), x.grad.tolist()) == (True, [2, 2, 2], [3, 3, 3])
 
 
-def test_compiled_functions_run_eagerly(gpu):
-    assert torch.compile(lambda x: scale(x) + 1)(torch.ones(2, device="cuda")).tolist() == [3, 3]
-
-
 def test_time_is_never_a_measurement(gpu):
     calls = []
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -55,7 +55,8 @@ class Trials:
             outputs = list(outputs_of(self._launch, self.memory))
         try:
             found += self._repeat([x for x in outputs if self._is_exposed(x)])
-            outputs = outputs if compares else []
+            scratch = self._launch.tuning.scratch if self._launch.tuning else ()
+            outputs = [x for x in outputs if compares and x.name not in scratch]
             found += self._shuffle(outputs) if self._tries_order else ()
             # What depends on the order differs between configurations too.
             free = {x.argument for x in found if x.kind == "order_dependent"}

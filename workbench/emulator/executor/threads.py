@@ -34,7 +34,7 @@ def read_threads(source: Specialization, ours: Module, sites: list[Site]) -> Thr
     barriers = Barriers(module, source.compiled.asm["llir"])
     # With warp specialization, a layout's warps are not the program's.
     copies = {} if module.named("ttg.warp_specialize") else _match(sites, module)
-    owners = _Owners(module, barriers, source.options.num_warps)
+    owners = _Owners(module, barriers, source.options.num_warps, _scalar_stores(ours))
     warps = {
         site: reduce(_either, (owners.of(op, site) for op in ops)) for site, ops in copies.items()
     }
@@ -49,6 +49,13 @@ def read_threads(source: Specialization, ours: Module, sites: list[Site]) -> Thr
     waiting = {op.inlined_at for op in module.named(*EXCHANGES) if op in barriers}
     waits = {op for op in ours.named(*EXCHANGES) if op.inlined_at in waiting}
     return Threads(warps, is_separated, waits, list(_prefetches(module, copies)))
+
+
+def _scalar_stores(module: Module) -> set[object]:
+    """The places of the stores that mask a tile of one address, as Inductor writes a scalar."""
+    splats = {op.results[0] for op in module.named("tt.splat")}
+    stores = [op for op in module.named("tt.store") if op.operands[0] in splats]
+    return {op.inlined_at for op in stores if len(op.operands) > 2}
 
 
 def _prefetches(module: Module, copies: dict[Site, list[Operation]]) -> Iterator[Prefetch]:
@@ -90,8 +97,11 @@ def _either(one: Array, other: Array) -> Array:
 class _Owners:
     """Several warps may hold copies of an element. The first one stores it, and all load it."""
 
-    def __init__(self, module: Module, barriers: Barriers, warps: int) -> None:
+    def __init__(
+        self, module: Module, barriers: Barriers, warps: int, scalar_stores: set[object]
+    ) -> None:
         self._module, self._barriers, self._warps = module, barriers, warps
+        self._scalar_stores = scalar_stores
         self._users: dict[int, list[Operation]] = defaultdict(list)
         self._flows: dict[int, list[int]] = defaultdict(list)
         for op in module.operations:
@@ -125,7 +135,8 @@ class _Owners:
             is_explicit = "barrier" in op.name
             if _MIXES_WARPS.search(op.name) or (op in self._barriers and not is_explicit):
                 return True
-            if ACCESS.search(op.name) and not _LOADS.search(op.name):
+            is_store = ACCESS.search(op.name) and not _LOADS.search(op.name)
+            if is_store and op.inlined_at not in self._scalar_stores:
                 holders = self._holders(op)
                 if holders is None or not first_warps.issuperset(holders.argmax(0).tolist()):
                     return True

@@ -8,9 +8,9 @@ import torch
 from workbench.emulator.fake_cuda import (
     autocast,
     autograd,
+    compiling,
     cuda_api,
     generators,
-    inductor,
     libraries,
     operators,
     refusals,
@@ -35,6 +35,7 @@ def _patch(undo: ExitStack) -> None:
     operators.patch(undo)
     refusals.patch(undo)
     sources.patch(undo)
+    compiling.patch(undo)
 
 
 _patches = SharedPatches(_patch)
@@ -48,7 +49,7 @@ def faking(cuda: FakeCuda) -> Iterator[None]:
         undo.enter_context(libraries.noting_imports(cuda.target))
         undo.callback(_restore_default_device, _default_device())
         undo.enter_context(torch_modes(cuda))
-        inductor.keep_eager(cuda, if_imported=True)
+        undo.enter_context(compiling.for_target(cuda.target))
         yield
 
 

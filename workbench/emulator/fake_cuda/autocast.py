@@ -16,9 +16,13 @@ _IN_F32 = frozenset(
 )
 """CUDA's autocast runs these in float32. The CPU's already does so for the losses."""
 
+_is_enabled, _dtype_of = torch.is_autocast_enabled, torch.get_autocast_dtype
+
 
 def patch(undo: ExitStack) -> None:
     wrap(undo, torch.autocast, "__init__", _autocast)
+    wrap(undo, torch.autocast, "__enter__", _enter)
+    wrap(undo, torch.autocast, "__exit__", _exit)
     wrap(undo, torch, "is_autocast_enabled", _is_autocast_enabled)
     wrap(undo, torch, "get_autocast_dtype", _autocast_dtype)
     wrap(undo, torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype("cuda"))
@@ -50,10 +54,30 @@ def _autocast(
     enabled: bool = True,
     cache_enabled: bool | None = None,
 ) -> None:
-    if _in_cpu_memory(device_type):
+    region.is_for_gpu = _in_cpu_memory(device_type)
+    if region.is_for_gpu:
         device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         enabled = enabled and dtype != torch.float32
     usual(region, device_type, dtype, enabled, cache_enabled)
+
+
+def _enter(usual: Callable[[Any], Any], region: Any) -> Any:
+    """CUDA's own state is set too, since the fake tensors of `torch.compile` obey that."""
+    if getattr(region, "is_for_gpu", False):
+        region.gpu_before = _is_enabled("cuda"), _dtype_of("cuda")
+        _set_for_gpu(region._enabled, region.fast_dtype)
+    return usual(region)
+
+
+def _exit(usual: Callable[..., Any], region: Any, *error: object) -> Any:
+    if getattr(region, "is_for_gpu", False):
+        _set_for_gpu(*region.gpu_before)
+    return usual(region, *error)
+
+
+def _set_for_gpu(is_enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled("cuda", is_enabled)
+    torch.set_autocast_dtype("cuda", dtype)
 
 
 def _is_autocast_enabled(usual: Callable[[str], bool], device_type: str = "cuda") -> bool:

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import ClassMethodDescriptorType
+from types import ClassMethodDescriptorType, FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from workbench.emulator.fake_cuda.sides import Side, mark, marked_side, memory_of
@@ -22,9 +23,22 @@ from workbench.triton_support.targets import Target
 _DISPATCH = ("__torch_function__", "handle_torch_function")
 _SEE_THE_GPU = (
     *("torch.sparse._triton_ops", "torch.optim", "torch.cuda.graphs"),
-    *("torch.amp.grad_scaler", "torch.cuda.amp.common"),
+    *("torch.amp.grad_scaler", "torch.amp.autocast_mode", "torch.cuda.amp.common"),
 )
 """These parts of torch use the GPU as a library does, only through what the fake CUDA answers."""
+
+_WRITE_FOR_THE_GPU = (
+    "torch._inductor.",
+    "torch._dynamo.device_interface",
+    "torch._dynamo.variables.optimizer",
+    "torch._subclasses.functional_tensor",
+    "torch._prims.rng_prims",
+    "torch.utils._triton",
+)
+"""These see it too, but not while they are imported: what they learn then would outlast a block."""
+
+WRAPPED: dict[tuple[ModuleType, str], Callable[..., Any]] = {}
+"""The functions of modules that `wrap` has replaced."""
 
 
 class Watcher(Protocol):
@@ -53,7 +67,8 @@ class FakeCuda:
     made: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
     """These storages were made in the block. They are kept only where tensors are adopted."""
     undo: ExitStack = field(default_factory=ExitStack)
-    is_eager: bool = False
+    is_compiling: bool = False
+    """Whether `torch.compile` is at work. Its fake tensors truly say that they are on "cuda"."""
     caches: dict[int, Callable[[], None]] = field(default_factory=dict)
     checked_packages: set[str] = field(default_factory=set)
     takes_cpu_launches: bool = False
@@ -113,7 +128,14 @@ def required_cuda() -> FakeCuda:
     return cuda
 
 
-def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(
+    undo: ExitStack,
+    owner: Any,
+    name: str,
+    wrapper: Callable[..., Any],
+    *,
+    while_compiling: bool = False,
+) -> None:
     """Send the calls that are made under the fake CUDA to `wrapper(usual, ...)`."""
     original = inspect.getattr_static(owner, name)
     kind = type(original) if isinstance(original, classmethod | staticmethod) else None
@@ -123,9 +145,25 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
 
     @functools.wraps(usual)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return usual(*args, **kwargs) if active_cuda() is None else wrapper(usual, *args, **kwargs)
+        cuda = None if is_dynamo_compiling() else active_cuda()  # Dynamo traces the usual one.
+        if cuda is None or (cuda.is_compiling and not while_compiling):
+            return usual(*args, **kwargs)
+        return wrapper(usual, *args, **kwargs)
 
     replace(undo, owner, name, kind(patched) if kind else patched)
+    if isinstance(owner, ModuleType) and not while_compiling:
+        WRAPPED[owner, name] = usual
+        undo.callback(WRAPPED.pop, (owner, name))
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """Put torch's own functions back, for Dynamo, which lists them by identity and keeps that."""
+    with ExitStack() as undo:
+        for (module, name), usual in WRAPPED.items():
+            undo.callback(vars(module).__setitem__, name, vars(module)[name])
+            vars(module)[name] = usual
+        yield
 
 
 def torch_is_asking() -> bool:
@@ -133,17 +171,24 @@ def torch_is_asking() -> bool:
 
     torch gets the truth. If it were told of a GPU, it would call into CUDA, and remember it.
     """
-    module, function = caller()
+    names = _calling_frame().f_globals
+    module = str(names.get("__name__"))
+    if module.startswith(_WRITE_FOR_THE_GPU):
+        return getattr(names.get("__spec__"), "_initializing", False)
     is_torch = module == "torch" or module.startswith("torch.")
-    # `custom_fwd` picks out GPU tensors with `_cast`.
-    return is_torch and function != "_cast" and not module.startswith(_SEE_THE_GPU)
+    return is_torch and not module.startswith(_SEE_THE_GPU)
 
 
 def caller() -> tuple[str, str]:
     """Return the module and the function that called into the fake CUDA."""
+    frame = _calling_frame()
+    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+
+
+def _calling_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_name in _DISPATCH or frame.f_globals.get("__package__") == __package__
     ):
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__")), frame.f_code.co_name
+    return frame

@@ -19,7 +19,6 @@ from workbench.emulator.fake_cuda import (
     allocator,
     generators,
     graphs,
-    inductor,
     libraries,
     streams,
     tensor_types,
@@ -78,6 +77,10 @@ def _free_and_total(device: object = None) -> tuple[int, int]:
 def _any_attention() -> Iterator[None]:
     """Ignore the choice of a backend, since the CPU lacks some of CUDA's."""
     yield
+
+
+def _empty_strided(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device="cuda")
 
 
 def _always(value: object) -> Callable[..., object]:
@@ -140,6 +143,9 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
     },
     torch: {"Generator": generators.Generator},
     torch.random: {"fork_rng": generators.fork_rng},
+    # The code that Inductor writes imports these two.
+    torch._C: {"_cuda_getCurrentRawStream": _always(0)},
+    torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
     torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
 }
 _START_CUDA = {
@@ -154,7 +160,7 @@ _VERSIONS: dict[str, Callable[[], object]] = {
 
 def patch(undo: ExitStack) -> None:
     properties: dict[ModuleType, dict[str, property]] = {}
-    for module, answers in (*_DEVICE.items(), *inductor.ANSWERS.items()):
+    for module, answers in _DEVICE.items():
         members = properties.setdefault(module, {})
         members |= {name: _callable(module, name, answer) for name, answer in answers.items()}
     for module in (

@@ -7,11 +7,15 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 
+def overloads_of(packet: OpOverloadPacket) -> list[OpOverload]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
 def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a torch function on GPU tensors. torch has left `mode`, so a kernel enters it again."""
     if not isinstance(func, OpOverload | OpOverloadPacket):
         return func(*args, **kwargs)
-    overloads = [func] if isinstance(func, OpOverload) else func.op_overloads()
+    overloads = [func] if isinstance(func, OpOverload) else overloads_of(func)
     namespace = overloads[0].namespace
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     if namespace in ("aten", "prims", "prim") or not torch._C._dispatch_has_kernel(

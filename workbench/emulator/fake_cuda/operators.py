@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 
 from workbench.emulator.fake_cuda import cuda_only, generators, widening
 from workbench.emulator.fake_cuda.context import active_cuda
+from workbench.emulator.fake_cuda.custom_operators import overloads_of
 from workbench.emulator.fake_cuda.sides import runs_on_gpu
 from workbench.tensors import tensors_in
 
@@ -54,7 +55,7 @@ def _kernels() -> list[tuple[OpOverload, Kernel]]:
         bound = partial(kernel, partial(operator.redispatch, _CPU))
         kernels += [(operator, bound), *_writing_forms(operator, bound)]
     for name in generators.DRAWING:
-        for operator in getattr(torch.ops.aten, name).op_overloads():
+        for operator in overloads_of(getattr(torch.ops.aten, name)):
             if "generator" in _names(operator) and _has_kernel(operator, "CPU"):
                 kernels.append((operator, partial(_draw, operator)))
     return kernels
@@ -71,7 +72,7 @@ def _writing_forms(operator: OpOverload, kernel: Kernel) -> Iterator[tuple[OpOve
     """Yield the operator's `out=` and in-place forms, unless torch builds them on it anyway."""
     in_place = getattr(torch.ops.aten, f"{operator.overloadpacket.__name__}_", None)
     for packet in filter(None, (operator.overloadpacket, in_place)):
-        for form in packet.op_overloads():
+        for form in overloads_of(packet):
             outs = [x.name for x in form._schema.arguments if x.is_out]
             is_form = [x for x in _names(form) if x not in outs] == _names(operator)
             is_native = _has_kernel(form, "CPU") or operator._overloadname == "dtype"
