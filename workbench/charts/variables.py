@@ -71,6 +71,8 @@ def _draw_range(ax: Axes, frame: pd.DataFrame, shown: int | None) -> None:
         colour, marker = colours[number % len(colours)], "o" if len(rows) <= _MOST_MARKERS else ""
         look: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 3, "linewidth": 1}
         ax.fill_between(rows.index, rows["min"], rows["max"], color=colour, alpha=0.15, linewidth=0)
+        if marker:
+            ax.vlines(rows.index, rows["min"], rows["max"], color=colour, linewidth=0.6)
         ax.plot(rows.index, rows["min"], **look)
         entries += ax.plot(rows.index, rows["max"], label=f"line {line}", **look)
     entries = entries if len(entries) <= _MOST_LINES else []

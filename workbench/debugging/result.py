@@ -27,6 +27,7 @@ _COLUMNS = (
     *("kernel", "launch", "program", "line", "name", "iteration", "shape", "dtype"),
     *("min", "max", "nonfinite", "function", "file"),
 )
+_SUMMARY = ("function", "line", "name", "values", "shape", "dtype", "min", "max", "nonfinite")
 _MOST_ROWS, _MOST_LAUNCHES = 80, 8
 Key = str | tuple[str, int]
 
@@ -117,16 +118,18 @@ class Trace:
         """A row for each line and variable. Its extremes are of the values that were kept."""
         rows = []
         for history in self._histories:
-            each = pd.DataFrame(map(_row, history.values), columns=_COLUMNS)
-            first = each.iloc[0]
-            extremes = {"min": each["min"].min(), "max": each["max"].max()}
+            place, first = history.values[0].assignment, history.values[0]
+            lows, highs, counts = zip(*map(_statistics, history.values), strict=True)
+            extremes = np.fmin.reduce(lows), np.fmax.reduce(highs)
             rows.append(
-                first[["function", "line", "name"]].to_dict()
-                | {"values": history.count, "shape": first["shape"], "dtype": first["dtype"]}
-                | {name: "" if math.isnan(x) else f"{x:.6g}" for name, x in extremes.items()}
-                | {"nonfinite": each["nonfinite"].sum()}
+                (
+                    *(place.function, place.line, place.name, history.count),
+                    *(first.kind.shape, first.dtype),
+                    *("" if math.isnan(x) else f"{x:.6g}" for x in extremes),
+                    sum(counts),
+                )
             )
-        return pd.DataFrame(rows)
+        return pd.DataFrame(rows, columns=_SUMMARY)
 
     def _lines(self) -> list[str]:
         launches, recorded = len(self.visits), [x for x in self.visits if x.program]
@@ -163,12 +166,17 @@ class UnknownVariableError(KeyError, ValueError):
         return str(self.args[0])
 
 
-def _row(value: Value) -> tuple[Any, ...]:
-    numbers, visit, place = value.numbers(), value.visit, value.assignment
+def _statistics(value: Value) -> tuple[float, float, int]:
+    """The least and the greatest finite element, and the count of the others."""
+    numbers = value.numbers()
     finite = numbers[np.isfinite(numbers)]
-    extremes = (float(finite.min()), float(finite.max())) if finite.size else (math.nan, math.nan)
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (math.nan, math.nan)
+    return low, high, numbers.size - finite.size
+
+
+def _row(value: Value) -> tuple[Any, ...]:
+    visit, place = value.visit, value.assignment
     return (
         *(visit.kernel, visit.number, visit.program, place.line, place.name, value.iteration),
-        *(numbers.shape, value.dtype, *extremes, numbers.size - finite.size),
-        *(place.function, place.file),
+        *(value.kind.shape, value.dtype, *_statistics(value), place.function, place.file),
     )

@@ -86,6 +86,17 @@ def test_an_overflow_is_followed_through_memory(between):
     assert found["total"] == [80_020]
 
 
+def test_of_an_inf_and_the_nan_that_it_makes_the_nan_is_told():
+    found = wb.trace(
+        lambda x, f: scaled(sums_of(x)[5].repeat(8), f), large_rows(5), torch.eye(8)[0]
+    )
+    assert found.output[0] == INF
+    assert (found.first_nonfinite.output, found.first_nonfinite.then.operands) == (
+        "output[1]",
+        (INF, 0),
+    )
+
+
 @pytest.mark.parametrize(
     "rest",
     [
@@ -185,6 +196,36 @@ def test_operands_of_each_kind_of_operation(which, text, terms):
     found = wb.trace(lambda x, out: one_fault[(1,)](x, out, which), x, torch.zeros(16))
     assert found.first_nonfinite.line == line_of(one_fault, text)
     assert found.first_nonfinite.operands == pytest.approx(terms)
+
+
+@triton.jit
+def through_bits(x_ptr, out_ptr, WHICH: tl.constexpr):
+    index = tl.arange(0, 8)
+    x = tl.load(x_ptr + index)
+    if WHICH == "sort":
+        ordered = tl.sort(tl.where(index < 6, x, -float("inf")))
+        tl.store(out_ptr + index, ordered * 0)
+    elif WHICH == "atomic":
+        tl.atomic_max(out_ptr + index, x * x)
+    else:
+        tl.store(
+            out_ptr + index, (x.to(tl.int32, bitcast=True) | 0x7F << 24).to(x.dtype, bitcast=True)
+        )
+
+
+@pytest.mark.parametrize(
+    ("which", "text", "deed"),
+    [
+        ("sort", "ordered * 0", "computes -inf * 0"),
+        ("atomic", "x * x", "computes 1e+30 * 1e+30"),
+        ("made", "0x7F", "takes the bits"),
+    ],
+)
+def test_a_float_is_followed_through_its_bits(which, text, deed):
+    x = torch.tensor([1e30, 1.0] * 4)
+    found = wb.trace(lambda x, out: through_bits[(1,)](x, out, which), x, torch.zeros(8))
+    assert found.first_nonfinite.line == line_of(through_bits, text)
+    assert found.first_nonfinite.deed.startswith(deed)
 
 
 @triton.jit

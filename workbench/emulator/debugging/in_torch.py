@@ -18,7 +18,6 @@ from workbench.emulator.debugging.ledger import (
     INF,
     MINUS_INF,
     NAN,
-    VALUES,
     Fresh,
     Keyed,
     Ledger,
@@ -136,14 +135,13 @@ class InTorch(TorchDispatchMode):
         keys = np.asarray(self._shadows.of(tensor) * (classes > 0))
         if (unknown := (classes > 0) & (keys == 0)).any():
             is_poison = poison.holds_poison(tensor).numpy() & (tensor.itemsize > 1)
-            for kind, value in VALUES.items():
-                for poisoned in (False, True):
-                    if (new := unknown & (classes == kind) & (is_poison == poisoned)).any():
-                        source, clause = self._shadows.outside(storage_of(tensor), poisoned)
-                        subject = f"torch's {reader} reads" if reader else "The output holds"
-                        deed, line = f"{subject} {value}, {clause}", _users_line() if reader else ()
-                        key = self._key(Origin(source, value, deed, *line), value == -math.inf)
-                        keys = np.where(new, key, keys)
+            subject = f"torch's {reader} reads" if reader else "The output holds"
+            line = _users_line() if reader else ()
+            for new, value, (kind, clause) in self._shadows.outside(
+                storage_of(tensor), classes * unknown, is_poison
+            ):
+                origin = Origin(kind, value, f"{subject} {value}, {clause}", *line)
+                keys = np.where(new, self._key(origin, value == -math.inf), keys)
         return Keyed(classes, keys)
 
     def _key(self, origin: Origin, meant: bool) -> Array:

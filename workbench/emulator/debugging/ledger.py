@@ -13,6 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -37,9 +38,12 @@ Rule = Callable[[list[Array | None]], Array | None]
 class Keyed(NamedTuple):
     """An operand that is not all finite."""
 
-    classes: Array
-    """Each element's INF, MINUS_INF or NAN, and 0 where it is finite."""
+    classes: Array | None
+    """Each element's INF, MINUS_INF or NAN, and 0 where it is finite. Integers have none."""
     keys: Array
+
+    def of(self, wanted: Sequence[int]) -> Array:
+        return self.keys if self.classes is None else self.keys * np.isin(self.classes, wanted)
 
 
 class Fresh(NamedTuple):
@@ -66,6 +70,12 @@ def classes_of(values: Array) -> Array:
     return classes + np.isinf(values) * (np.int8(INF) + (values < 0))  # type: ignore[no-any-return]
 
 
+@cache
+def clean(axes: int) -> Array:
+    """The keys of a value that is all finite."""
+    return np.zeros((1,) * axes, np.int64)
+
+
 def is_meant(keys: Array) -> Array:
     return (keys > 0) & (keys < _MEANT)
 
@@ -88,9 +98,9 @@ def passed_on(
     """
 
     def used(by: Rule, *wanted: int) -> Array:
-        keys = [x and x.keys * np.isin(x.classes, wanted) for x in operands]
+        keys = [x and x.of(wanted) for x in operands]
         found = by(keys) if any(x is not None and x.any() for x in keys) else None
-        return np.zeros((1,) * classes.ndim, np.int64) if found is None else found
+        return clean(classes.ndim) if found is None else found
 
     infinite, result = used(rule, INF, MINUS_INF), np.zeros(classes.shape, np.int64)
     for kind, value in VALUES.items():
@@ -152,11 +162,11 @@ class Ledger:
             self._spent[event.account] -= event.size
         self._unstored.clear()
 
-    def first(self, keys: Array) -> tuple[int, int]:
-        """Of these keys, the one with the earliest cause, after the key of that cause."""
+    def first(self, keys: Array) -> tuple[int, bool, int]:
+        """Of these keys the one with the earliest cause, after its rank. A NaN tells more."""
         ordered = np.unique(keys)[::-1]
         firsts = ordered[np.unique(ordered >> _INDEX_BITS, return_index=True)[1]].tolist()
-        return max((max(self._parent(key), key), key) for key in firsts)
+        return max((max(cause := self._parent(key), key), cause > key, key) for key in firsts)
 
     def origin(self, key: int) -> Origin:
         number, index = _parts(key)

@@ -5,10 +5,12 @@ A key counts only while its element is not finite, so writing a finite value nee
 
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 import numpy as np
 import torch
 
+from workbench.emulator.debugging.ledger import VALUES
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.unwritten import lazy_zeros
 from workbench.tensors import storage_of
@@ -39,10 +41,14 @@ class Shadows:
             for dtype in list(known):
                 yield torch.empty(0, dtype=dtype, device="cpu").set_(storage)
 
-    def outside(self, storage: torch.UntypedStorage | None, is_poison: bool) -> tuple[str, str]:
-        """The kind of origin of an element that has no key, and a clause that says so of it."""
-        if is_poison:
-            return "unwritten", "which nothing has written"
+    def outside(
+        self, storage: torch.UntypedStorage | None, classes: Array, is_poison: Array
+    ) -> Iterator[tuple[Array, float, tuple[str, str]]]:
+        """Sort elements that have no key. Yield some, their value, and a kind with its clause."""
+        source = "unknown", "which was there before the call, or was not written as a float"
         if storage in self._inputs:
-            return "input", f"which came in with the input {self._inputs[storage]}"
-        return "unknown", "which was there before the call, or was not written as a float"
+            source = "input", f"which came in with the input {self._inputs[storage]}"
+        sources = (is_poison, ("unwritten", "which nothing has written")), (~is_poison, source)
+        for (kind, value), (chosen, source) in product(VALUES.items(), sources):
+            if (elements := (classes == kind) & chosen).any():
+                yield elements, value, source

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from workbench.emulator.debugging.events import Events
 from workbench.emulator.debugging.in_kernels import InKernels
 from workbench.emulator.debugging.in_torch import classes_in, in_torch
 from workbench.emulator.debugging.ledger import Ledger
@@ -34,7 +35,8 @@ class Tracer:
         self, inputs: Mapping[str, torch.Tensor], recorder: Recorder | None = None
     ) -> None:
         self._ledger, self._shadows, self._recorder = Ledger(), Shadows(inputs), recorder
-        self._in_kernels = InKernels(self._ledger, self._shadows)
+        self._events = Events(self._ledger)
+        self._in_kernels = InKernels(self._events, self._shadows)
         self._in_torch = in_torch(self._ledger, self._shadows)
 
     @contextmanager
@@ -50,7 +52,7 @@ class Tracer:
     def _run(
         self, launch: Launch, options: Options, memory: Memory, findings: Findings
     ) -> LaunchState:
-        self._in_kernels.launch += 1
+        self._events.launch += 1
         with torch._C._DisableTorchDispatch():
             if self._recorder:
                 self._recorder.record(launch, options)
@@ -84,6 +86,6 @@ class Tracer:
             return None
         firsts = {name: self._ledger.first(keys[keys > 0]) for name, keys in found.items()}
         name = max(firsts, key=firsts.__getitem__)
-        key = firsts[name][1]
+        key = firsts[name][-1]
         index = list(map(int, np.unravel_index(np.argmax(found[name] == key), found[name].shape)))
         return replace(self._ledger.origin(key), output=f"{name}{index or ''}")
