@@ -15,7 +15,7 @@ from workbench.charts import style
 from workbench.charts.labels import panel_axes
 
 _PANEL_INCHES = (5.2, 3.8)
-_SPECIALS = {"NaN": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
+_SPECIALS: dict[str, Any] = {"NaN": np.isnan, "inf": np.isposinf, "-inf": np.isneginf}
 _SPECIAL_COLOURS = (style.ALERT, "#F4B6D9", "#BBBBBB")  # None of them is in the colour map.
 _MOST_MARKERS, _MOST_LINES = 100, 6
 
@@ -47,7 +47,8 @@ def _draw_tile(ax: Axes, tile: np.ndarray[Any, Any]) -> None:
     options: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
     if np.isfinite(table).any():
         image = ax.imshow(np.ma.masked_invalid(table), cmap=style.SEQUENTIAL, **options)
-        ax.figure.colorbar(image, ax=ax).ax.tick_params(labelsize=style.FONT_POINTS)
+        bar = ax.figure.colorbar(image, ax=ax, format="{x:g}")
+        bar.ax.tick_params(labelsize=style.FONT_POINTS)
     entries = []
     for (name, test), colour in zip(_SPECIALS.items(), _SPECIAL_COLOURS, strict=True):
         if (found := test(table)).any():
@@ -91,6 +92,7 @@ def _draw_range(ax: Axes, frame: pd.DataFrame, shown: int | None) -> None:
     if shown is not None:
         entries.append(ax.axvline(shown, color=style.INK, linewidth=0.8, label="the tile shown"))
     ax.margins(y=0.12)
+    ax.yaxis.set_major_formatter("{x:g}")  # An offset above the axis would cover the subtitle.
     ax.set(xlabel="index, in the order computed", ylabel="value")
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     _legend(ax, entries)

@@ -113,7 +113,8 @@ def _traced(
         with observe() as observation, definition.running(), tracer.watching():
             output = function(*copies)
 
-        returned = _tensors(dict(operands.leaves(output, "output")))
+        parts = operands.leaves(output, "output")
+        returned = _tensors({n: tracer.behind(x) if isinstance(x, float) else x for n, x in parts})
         leaves = {name: x for name, x in given.items() if x.is_leaf}
         returned_or_given = returned | _tensors({f"{n}.grad": x.grad for n, x in leaves.items()})
         outputs = {name: (x, None) for name, x in returned_or_given.items()}

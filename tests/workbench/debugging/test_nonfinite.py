@@ -101,6 +101,7 @@ def test_of_an_inf_and_the_nan_that_it_makes_the_nan_is_told():
     "rest",
     [
         lambda sums: sums[2:].float(),
+        lambda sums: sums[2:].sum().item(),
         lambda sums: sums.masked_fill(torch.arange(8, device="cuda") < 2, 0),
         lambda sums: scaled(sums[5:6].repeat(8), torch.ones_like(sums)),
     ],
@@ -205,6 +206,9 @@ def through_bits(x_ptr, out_ptr, WHICH: tl.constexpr):
     if WHICH == "sort":
         ordered = tl.sort(tl.where(index < 6, x, -float("inf")))
         tl.store(out_ptr + index, ordered * 0)
+    elif WHICH == "assembly":
+        twice = tl.inline_asm_elementwise("add.f32 $0, $1, $1;", "=f,f", [x * x], x.dtype, True, 1)
+        tl.store(out_ptr + index, twice)
     elif WHICH == "atomic":
         tl.atomic_max(out_ptr + index, x * x)
     else:
@@ -217,7 +221,8 @@ def through_bits(x_ptr, out_ptr, WHICH: tl.constexpr):
     ("which", "text", "deed"),
     [
         ("sort", "ordered * 0", "computes -inf * 0"),
-        ("atomic", "x * x", "computes 1e+30 * 1e+30"),
+        ("atomic", "atomic_max", "computes 1e+30 * 1e+30"),
+        ("assembly", "twice =", "computes 1e+30 * 1e+30"),
         ("made", "0x7F", "takes the bits"),
     ],
 )

@@ -39,7 +39,8 @@ class Events:
         def tell(operands: list[Array], index: tuple[int, ...]) -> dict[str, Any]:
             with np.errstate(all="ignore"):
                 deed, terms = wording.deed(op, operands, index, value)
-            return {"deed": deed, "operands": terms, "element": index[1:]}
+            is_repacked = op.name.startswith("asm.")
+            return {"deed": deed, "operands": terms, "element": None if is_repacked else index[1:]}
 
         return self._detailed(op, batch, "arithmetic", fresh, values, tell)
 

@@ -29,11 +29,12 @@ from workbench.emulator.debugging.shadows import Shadows
 from workbench.emulator.executor.dataflow import handovers, reachable
 from workbench.emulator.executor.flow import Function, Step
 from workbench.emulator.executor.kernel import Kernel
+from workbench.emulator.ir import Operation
 from workbench.emulator.ir.floats import decode, is_float
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.operations import DEFINITIONS, role_of
-from workbench.emulator.operations.taint_rules import worst
+from workbench.emulator.operations.taint_rules import Taints, worst
 
 _KEYS = 1 << 40  # Added to a value's number, this gives that of its keys.
 
@@ -81,6 +82,7 @@ class InKernels:
         op = step.op
         assert op is not None
         taint, element = DEFINITIONS[op.name].taint, op.result_types[position].element
+        taint = _within_a_run if op.name == "asm.compute" else taint
 
         def rule(keys: list[Array | None]) -> Any:
             found = taint(op, step.function, values, keys) if taint else None
@@ -149,6 +151,11 @@ def _unless_finite(follow: Callable[..., Array], element: str) -> Callable[..., 
         return clean(values[-1].ndim) if is_finite else follow(batch, *values)
 
     return run
+
+
+def _within_a_run(_op: Operation, _function: Any, _values: Operands, keys: Taints) -> Any:
+    """Inline assembly's rule for taints tries each cause in turn, and keys are too many."""
+    return worst([None if each is None else each.max(-1, keepdims=True) for each in keys])
 
 
 def _meant_first(keys: list[Array | None]) -> Any:

@@ -59,6 +59,8 @@ class InTorch(TorchDispatchMode):
     def __init__(self, ledger: Ledger, shadows: Shadows) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger, self._shadows = ledger, shadows
+        self.items: dict[str, torch.Tensor] = {}
+        """For "nan", "inf" and "-inf", the tensor whose `item` was last that."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,6 +84,8 @@ class InTorch(TorchDispatchMode):
             operands = tensors_in(x for key, x in given.items() if key not in unread)
             early = {id(x): self.keyed(x, name) for x in operands if any(x is y for y in targets)}
             result = func(*args, **kwargs)
+            if isinstance(result, float) and operands and not math.isfinite(result):
+                self.items[str(result)] = operands[0]
 
             old = set(map(storage_of, tensors_in(given.values())))
             for tensor in (

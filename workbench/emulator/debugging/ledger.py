@@ -67,7 +67,7 @@ class Event:
 
 def classes_of(values: Array) -> Array:
     classes: Array = np.isnan(values) * np.int8(NAN)
-    return classes + np.isinf(values) * (np.int8(INF) + (values < 0))  # type: ignore[no-any-return]
+    return classes + np.isinf(values) * (np.int8(INF) + (values < 0))
 
 
 @cache

@@ -132,7 +132,7 @@ class Recorder:
         kind = op.operand_types[0]
 
         def keep(batch: Batch, value: Array) -> None:
-            if len(rows := np.flatnonzero(batch.programs == chosen)):
+            if len(rows := (batch.programs == chosen).nonzero()[0]):
                 data = np.array(value[min(rows[0], len(value) - 1)])
                 self._keep(visit, assignment, kind, *_readable(data, kind, assignment, batch))
 
@@ -170,7 +170,8 @@ class Recorder:
 
 
 def _size(value: Value) -> int:
-    return value.data.nbytes + _VALUE_BYTES
+    """It counts the whole tile, which is what a user gets back."""
+    return value.kind.bytes + _VALUE_BYTES
 
 
 def _readable(data: Array, kind: Type, assignment: Assignment, batch: Batch) -> tuple[str, Array]:

@@ -69,6 +69,10 @@ class Tracer:
             masks = {name: np.asarray(self._shadows.of(x) > 0) for name, x in suspects.items()}
             return {name: (suspects[name], torch.from_numpy(x)) for name, x in masks.items()}
 
+    def behind(self, number: float) -> torch.Tensor | None:
+        """The tensor that a Python float was last taken from, if the float is not finite."""
+        return self._in_torch.items.get(str(number))
+
     def survivors(self) -> Outputs:
         """The same of all the allocations that are still alive."""
         with torch._C.DisableTorchFunction():

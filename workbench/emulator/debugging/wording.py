@@ -1,6 +1,7 @@
 """Say how an operation came to one element of its result."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _CASTS = ("truncf", "extf", "fp_to_fp", "sitofp", "uitofp")
 _REDUCTIONS = {"arith.addf": "a sum", "arith.mulf": "a product"}
 
 
+@cache
 def dtype_name(element: str) -> str:
     """torch's name for an element type of the IR."""
     if element in NARROW:
@@ -37,8 +39,8 @@ def deed(
         row, column = np.broadcast_arrays(row, column)
         k = int(np.argmax(np.abs(row.astype(np.float64) * column)))  # The first NaN, if any.
         terms = float(row[k]), float(column[k]), float(_at(c, index))
-        shown = "with the term {:g} * {:g}, added to {:g}".format(*terms)
-        return f"gets {value} in {dtype} from a tl.dot {shown}", terms
+        term = "the term {:g} * {:g}, added to {:g}".format(*terms)
+        return f"gets {value} in {dtype} from a tl.dot with {term}", terms
     if name in ("reduce", "scan"):
         axis = op.integer("axis") + 1
         others = index if name == "reduce" else (*index[:axis], *index[axis + 1 :])
@@ -50,6 +52,8 @@ def deed(
             f"gets {value} in {dtype} from {what} of values from {ends[0]:g} to {ends[1]:g}",
             ends,
         )
+    if op.name.startswith("asm."):
+        return f"gets {value} in {dtype} from inline assembly", ()
     if op.regions or any(kind.shape != result.shape for kind in types):
         return f"gets {value} in {dtype} from tl.{name}", ()
     values = [_at(x, index).item() for x in tiles]
