@@ -8,9 +8,9 @@ from workbench.arguments import UsageError
 PACKAGE = Path(__file__).resolve().parents[1]
 DEFAULT_REPORT = (
     *("softmax", "mxfp4_gemm", "lanes", "compiled_code"),
-    *("debug_mxfp4", "gpu_bugs", "own_kernel", "tuning"),
+    *("debug_mxfp4", "gpu_bugs", "finding", "own_kernel", "tuning"),
 )
-_NEED_TRITON = ("compiled_code", "gpu_bugs", "own_kernel", "tuning")
+_NEED_TRITON = ("compiled_code", "gpu_bugs", "finding", "own_kernel", "tuning")
 
 
 def default_report() -> list[str]:
