@@ -85,7 +85,9 @@ class Shrinker:
         cause = self._cause
         cause.smallest = min(cause.trials, key=_bulk)
         for change in cause.smallest.changes:
-            if isinstance(change, Resize):
+            if isinstance(change, Resize) and change.is_huge:
+                self._halve(change)
+            elif isinstance(change, Resize):
                 self._find_multiple(change)
                 self._find_least(change)
         for change in least_sizes(self._trials, self._dimensions):
@@ -115,7 +117,7 @@ class Shrinker:
         """Add ever smaller powers of two to the example's size, until the function fails."""
         size, step = change.subject.size, change.subject.step
         extra = size & -size
-        while not change.is_huge and extra >= step and change.size % extra:
+        while extra >= step and change.size % extra:
             if self._fails_at(change, size + extra):
                 return
             extra //= 2
@@ -123,17 +125,24 @@ class Shrinker:
     def _find_least(self, change: Resize) -> None:
         """Try the sizes just past each power of two, and then halve the gap below the first."""
         dimension = change.subject
-        step = dimension.size if change.is_huge else dimension.step
-        good, bad = 0, dimension.axis.size(self._cause.smallest.shapes) // step
-        for count in () if change.is_huge else (1, *(2**i + 1 for i in range(bad.bit_length()))):
-            if count >= bad or self._fails_at(change, count * step):
+        good, bad = 0, dimension.axis.size(self._cause.smallest.shapes) // dimension.step
+        for count in (1, *(2**i + 1 for i in range(bad.bit_length()))):
+            if count >= bad or self._fails_at(change, count * dimension.step):
                 bad = min(bad, count)
                 break
             good = count
         middle = bad - 1
         while good < middle < bad:
-            good, bad = (good, middle) if self._fails_at(change, middle * step) else (middle, bad)
+            fails = self._fails_at(change, middle * dimension.step)
+            good, bad = (good, middle) if fails else (middle, bad)
             middle = (good + bad) // 2
+
+    def _halve(self, change: Resize) -> None:
+        """A huge size starts at twice what an int32 holds, so the edge is just past a half."""
+        size, step = change.size, change.subject.size
+        while (half := size // (2 * step) * step) and self._fails_at(change, half):
+            size = half
+        self._fails_at(change, half + step)
 
 
 def _bulk(trial: Trial) -> tuple[int, ...]:

@@ -69,7 +69,7 @@ class Conditions:
             for each in self._passed
             if all(x in own or (x.kind != "values" and getattr(x, "size", 1)) for x in each.changes)
         ]
-        atoms = [atom for atom in self._atoms(trial, passed) if atom.holds(trial)]
+        atoms = [atom for atom in self._atoms(trial, failures, passed) if atom.holds(trial)]
         doubts = [{id(each) for each in passed if atom.holds(each)} for atom in atoms]
         yield from (atom for atom, doubt in zip(atoms, doubts, strict=True) if not doubt)
         doubted = [pair for pair in zip(atoms, doubts, strict=True) if pair[1]]
@@ -77,17 +77,23 @@ class Conditions:
             if first.isdisjoint(second):
                 yield Condition(f"{one.words} and {other.words}", _both(one, other))
 
-    def _atoms(self, trial: Trial, passed: Sequence[Trial]) -> Iterator[Condition]:
+    def _atoms(
+        self, trial: Trial, failures: Sequence[Trial], passed: Sequence[Trial]
+    ) -> Iterator[Condition]:
         """Yield the conditions that might explain a trial, the plainest first."""
         resized = [change.subject for change in trial.changes if isinstance(change, Resize)]
         for dimension in resized:
-            yield from _of_a_size(self.name(dimension), _size_of(dimension), trial, passed)
+            yield from _of_a_size(
+                self.name(dimension), _size_of(dimension), trial, failures, passed
+            )
         for dimension, other in itertools.product(resized, self._dimensions):
             if other.axis != dimension.axis and (other in resized or other.size == dimension.size):
                 yield from self._of_two_sizes(dimension, other)
         for array in dict.fromkeys(x.axis.name for x in resized):
             if len(trial.shapes[array]) > 1:
-                yield from _of_a_size(f"the size of {array}", _elements_of(array), trial, passed)
+                yield from _of_a_size(
+                    f"the size of {array}", _elements_of(array), trial, failures, passed
+                )
         for change in trial.changes:
             if isinstance(change, Edit):
                 yield from _of_an_edit(change)
@@ -100,7 +106,7 @@ class Conditions:
 
 
 def _of_a_size(
-    name: str, size: Quantity, trial: Trial, passed: Sequence[Trial]
+    name: str, size: Quantity, trial: Trial, failures: Sequence[Trial], passed: Sequence[Trial]
 ) -> Iterator[Condition]:
     value, good = size(trial), sorted({size(each) for each in passed})
 
@@ -114,12 +120,13 @@ def _of_a_size(
         return condition(f"is over {limit:,}", lambda n: n > limit)
 
     yield condition(f"is {value:,}", lambda n: n == value)
-    if value > good[-1]:
-        yield over(good[-1])
+    if above := min((n for n in map(size, failures) if n > good[-1]), default=0):
+        yield condition(f"is {above:,} or more", lambda n: n >= above)
     powers = [2**i for i in range(good[-1].bit_length() - 1, 0, -1)]
     yield from map(not_a_multiple, dict.fromkeys(x for x in (math.gcd(*good), *powers) if x > 1))
     yield condition("is not a power of two", lambda n: n & n - 1 != 0)
-    yield condition(f"is under {good[0]:,}", lambda n: n < good[0])
+    if below := max((n for n in map(size, failures) if n < good[0]), default=0):
+        yield condition(f"is {below:,} or less", lambda n: n <= below)
     yield from (over(limit) for limit in powers if limit in good)
 
 

@@ -60,8 +60,9 @@ class Namespace:
             self._imports.add(_aliased(f"import {value.__name__}", value.__name__, name))
         elif path := _import_path(value):
             module, first, *rest = path
-            if module == "__main__" and not rest and first == name:
-                self._definitions.append(f"# {name} is the one that you have defined.")
+            if module == "__main__":  # The test goes into the same script or notebook.
+                own = ".".join(path[1:])
+                self._definitions += [f"{name} = {own}"] * (own != name)
             elif rest:
                 self._imports.add(f"import {module}")
                 self._definitions.append(f"{name} = {'.'.join(path)}")

@@ -1,8 +1,8 @@
 """Choose what to try. Each choice depends on the seed and on earlier outcomes, never on the time.
 
-First comes one change at a time, the likeliest first. Then each failure is shrunk, and each
-dimension made long. Last, changes that passed are combined at random, for as long as that takes a
-mask or a branch a new way.
+First comes one change at a time, the likeliest first, with pauses to shrink what has failed. Then
+each dimension is made long. Last, changes that passed are combined at random, for as long as that
+takes a mask or a branch a new way.
 """
 
 import math
@@ -20,7 +20,8 @@ _CPU_BLOCKS = (4, 8, 16, 32, 64)  # Vectors and unrolled loops have such widths.
 _LEAST_BLOCK = 4
 _LONG_SIZES = tuple(4**power for power in range(4, 9))  # The last is a grid's limit on two axes.
 _HUGE = 2**32
-_SHRINK_AFTER = 2  # The changes up to this rank are tried before any failure is shrunk.
+_SHRINK_AFTER = 1  # The changes up to this rank are tried before any failure is shrunk.
+_LAST_RANK = 5
 _FRUITLESS_TRIES = 150
 
 
@@ -43,7 +44,7 @@ class Search:
             found = Ties(self._writer, self._trials.accepts, has_reference).dimensions()
             self.dimensions = list(filter(self._keeps_the_structure, found))
         self.untried = list(self._single_changes(has_reference, gradient_axes))
-        for last_rank in (_SHRINK_AFTER, math.inf):
+        for last_rank in range(_SHRINK_AFTER, _LAST_RANK + 1):
             while (
                 self.untried and self._rank(entry := min(self.untried, key=self._rank)) <= last_rank
             ):

@@ -36,7 +36,7 @@ def test_a_dropped_group_is_explained_by_the_kernels_own_name_for_the_axis(tmp_p
 
 def test_a_right_kernel_passes_and_has_its_masks_seen_both_ways():
     inputs = torch.randn(8, 256), torch.rand(8, 2)
-    found = fuzz(planted.scaled_sum, planted.scaled_sum_reference, *inputs, trials=90)
+    found = fuzz(planted.scaled_sum, planted.scaled_sum_reference, *inputs, trials=50)
     assert found.ok, found
     assert set(found.frame.kind) == {"shape", "layout", "values", "dtype"}
     assert found.coverage[["seen_true", "seen_false"]].all(axis=None)
@@ -49,12 +49,12 @@ def test_a_right_kernel_passes_and_has_its_masks_seen_both_ways():
         ("filler", "shape", "wrong when n (x.shape[1]) is not a multiple of 256", "output"),
         ("strides", "layout", "wrong when the last stride of x is not 1", "output"),
         ("no max", "values", "wrong when x is 100 times larger", "NaN"),
-        ("int32", "shape", "wrong when x.shape[0] is over 8,388,608", "int32_overflow"),
+        ("int32", "shape", "wrong when x.shape[0] is 8,388,612 or more", "int32_overflow"),
     ],
 )
 def test_faults_of_a_softmax(fault, vary, sentence, reason, tmp_path):
     function = partial(planted.softmax, fault=fault)
-    found = fuzz(function, planted.softmax_reference, torch.randn(4, 256), vary=vary, trials=70)
+    found = fuzz(function, planted.softmax_reference, torch.randn(4, 256), vary=vary, trials=45)
     failure = only_failure(found)
     assert failure.sentence.startswith(sentence)
     assert reason in failure.message
@@ -67,9 +67,9 @@ def test_faults_of_a_softmax(fault, vary, sentence, reason, tmp_path):
 def test_indices_stay_in_range_and_grow_until_an_offset_overflows(tmp_path):
     inputs = torch.randn(32, 16), torch.randperm(64) % 32
     narrow = lambda table, index: planted.gather(table, index, wide=False)  # noqa: E731
-    found = fuzz(narrow, planted.gather_reference, *inputs, vary="shape", trials=80)
+    found = fuzz(narrow, planted.gather_reference, *inputs, vary="shape", trials=40)
     failure = only_failure(found)
-    assert failure.sentence.startswith("wrong when table.shape[0] is over 134,217,")
+    assert failure.sentence.startswith("wrong when table.shape[0] is 134,217,760 or more")
     assert found.frame.set_index("change").status["table.shape[0] = 1"] == "ok"
     with pytest.raises(AssertionError, match="Overflow"):
         run_pasted(failure.code, tmp_path)

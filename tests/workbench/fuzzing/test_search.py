@@ -33,7 +33,7 @@ def wrong_if(condition):
     ("condition", "sentence"),
     [
         (lambda x: x.shape[1] % 16, "x.shape[1] is not a multiple of 16"),
-        (lambda x: x.shape[1] > 1000, "x.shape[1] is over 1,000"),
+        (lambda x: x.shape[1] > 1000, "x.shape[1] is 1,001 or more"),
         (lambda x: x.shape[0] == 1, "x.shape[0] is 1"),
         (lambda x: x.shape[1] & x.shape[1] - 1, "x.shape[1] is not a power of two"),
         (lambda x: x.numel() % 512, "the size of x is not a multiple of 512"),
