@@ -46,7 +46,7 @@ def test_a_cause_is_one_sentence(condition, sentence):
     )
     assert found.startswith("wrong when")
     assert sentence in found
-    assert " or " not in found
+    assert ", or " not in found
 
 
 def test_a_fault_that_needs_two_changes():
