@@ -93,7 +93,23 @@ def assigned(x, where, value):
     return x
 
 
+def gradient(function):
+    def call(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x).square().sum(), x)[0]
+
+    return call
+
+
+def attention(x):
+    return functional.scaled_dot_product_attention(*[x.expand(1, 2, 4, 4) / 9] * 3, is_causal=True)
+
+
 REPLAYED = {
+    "a frozen batch norm": gradient(lambda x: functional.batch_norm(x, *x.detach()[:2])),
+    "a frozen input": gradient(lambda x: functional.conv1d(x.detach()[None], x[..., None])),
+    "attention": gradient(attention),
+    "bags": gradient(lambda x: functional.embedding_bag(x.long() % 4, x, mode="sum")),
     "a product into out": lambda x: torch.mm(x.half(), x.half(), out=x.new_empty(0).half()),
     "views": lambda x: (x[None] @ x.T).reshape(2, -1).chunk(2)[1].T.contiguous(),
     "factories": lambda x: torch.where(x > 3, 1.0, torch.eye(4, device="cuda") + x),
@@ -326,3 +342,17 @@ def test_a_capture_that_is_left_open_ends_with_its_block():
         torch.cuda.CUDAGraph().capture_begin()
     with wb.emulate():
         assert numbers(2).neg().tolist() == [0, -1]
+
+
+@pytest.mark.slow
+def test_a_compiled_function_is_captured(gpu):
+    def function(x):
+        return (x.sin() + 1) @ x
+
+    x, compiled = numbers(4, 4), torch.compile(function, fullgraph=True)
+    compiled(x)
+    graph, y = captured(lambda: compiled(x))
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(y, function(x))
+    assert len(gpu.launches) == 2

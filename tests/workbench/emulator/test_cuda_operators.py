@@ -51,12 +51,29 @@ def test_16_bit_operators_round_once_forward_and_backward(name, dtype):
         assert_rounded_once(x.grad, reference.grad)
 
 
-def test_log_softmax_rounds_once_and_its_gradient_starts_from_that():
+@pytest.mark.parametrize("most", [15000, 1 << 20])
+def test_log_softmax_rounds_once_and_its_gradient_starts_from_that(monkeypatch, most):
+    monkeypatch.setattr(widening, "_MOST_ROW_ELEMENTS", most)
     x, gradient = random(4, 5000).cuda().requires_grad_(), random(4, 5000, seed=1)
     (y := x.log_softmax(1)).backward(gradient.cuda())
     assert_rounded_once(y, x.cpu().double().log_softmax(1))
     total = gradient.double().sum(1, keepdim=True)
     assert_rounded_once(x.grad, gradient - y.cpu().double().exp() * total)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("shape", [(3001, 4), (3, 4, 31, 33), (4,)])
+@pytest.mark.parametrize("weight", [None, [0.5, 1, 2, 4]])
+def test_a_loss_is_summed_in_f32(reduction, shape, weight):
+    def loss(x):
+        weights = weight and x.new_tensor(weight)
+        return functional.nll_loss(
+            x, target.to(x.device), weights, ignore_index=2, reduction=reduction
+        )
+
+    x = -random(*shape).abs()
+    target = x.argmax(min(x.ndim - 1, 1)) * (x.ndim > 1)
+    assert_rounded_once(loss(x.cuda()), loss(x.double()))
 
 
 def test_cpu_tensors_keep_the_cpus_arithmetic():

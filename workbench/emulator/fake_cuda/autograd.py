@@ -55,7 +55,7 @@ def _mark_accumulated(outputs: Iterable[Any]) -> None:
         nodes = [x.grad_fn for x in tensors_in(outputs) if x.grad_fn]
         seen = set(nodes)
         while nodes:
-            leaf = getattr(node := nodes.pop(), "variable", None)
+            leaf: Any = getattr(node := nodes.pop(), "variable", None)
             is_ours = isinstance(leaf, torch.Tensor) and marked_side(leaf) == "device"
             if is_ours and leaf.grad is not None and marked_side(leaf.grad) is None:
                 mark(leaf.grad, "device")

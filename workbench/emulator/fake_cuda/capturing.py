@@ -4,12 +4,13 @@ An operator's meta kernel gives the shapes of its results. They are allocated an
 and each replay copies into them. Views, and operators on the host, run as usual.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.emulator.fake_cuda import generators
 from workbench.emulator.fake_cuda.context import active_cuda, required_cuda
@@ -175,17 +176,17 @@ def _record(
 
     result = tree_map_only(torch.Tensor, allocated, shapes)
     call = tree_map_only(torch.Tensor, kept, (args, kwargs))
-    capture.add(Node(name, partial(_replay, func), *call, tensors_in([result])))
+    capture.add(Node(name, partial(_replay, func), *call, tree_leaves(result)))
     return result
 
 
-def _replay(
-    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[torch.Tensor]
-) -> None:
+def _replay(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Any]) -> None:
     if not tensors_in(args) and "device" in kwargs:
         kwargs["device"] = GPU
-    for output, value in zip(outputs, tensors_in([func(*args, **kwargs)]), strict=False):
-        if memory_of(output) is not memory_of(value):
+    for output, value in zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True):
+        # The CPU leaves out or empties a result that it has no use for, where CUDA has one.
+        is_given = torch.is_tensor(output) and torch.is_tensor(value) and value.numel()
+        if is_given and memory_of(output) is not memory_of(value):
             output.copy_(value)
 
 
@@ -195,22 +196,24 @@ def _shapes(
     """Run an operator on stand-ins. Return the stand-in for each operand's id, and the result."""
 
     def run(device: str) -> tuple[dict[int, torch.Tensor], Any]:
-        others = {
-            id(x): x.clone()
-            if device == "cpu"
-            else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-            for x in operands
-        }
+        others = {id(x): _stand_in(x, device) for x in operands}
         values, options = tree_map_only(torch.Tensor, lambda x: others[id(x)], (args, kwargs))
         if "device" in options:
             options["device"] = torch.device(device)
         return others, func(*values, **options)
 
-    try:
-        return run("meta")
-    except Exception:  # It has no meta kernel, or the CPU's has better words for what is wrong.
-        with generators.fork_rng():
-            return run("cpu")
+    if not func.__name__.startswith("_embedding_bag"):  # The CPU gives its results other shapes.
+        with suppress(Exception):  # It has no meta kernel, or the CPU's will say what is wrong.
+            return run("meta")
+    with generators.fork_rng():
+        return run("cpu")
+
+
+def _stand_in(x: torch.Tensor, device: str) -> torch.Tensor:
+    """An index may not have been computed yet, and 0 is always in range."""
+    if device == "meta":
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+    return x.clone() if x.is_floating_point() else torch.zeros_like(x)
 
 
 def _in_pool(capture: Capture, tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict
     """Call a torch function on GPU tensors. torch has left `mode`, so a kernel enters it again."""
     if not isinstance(func, OpOverload | OpOverloadPacket):
         return func(*args, **kwargs)
-    overloads = [func] if isinstance(func, OpOverload) else overloads_of(func)
+    overloads: list[Any] = [func] if isinstance(func, OpOverload) else overloads_of(func)
     namespace = overloads[0].namespace
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     if namespace in ("aten", "prims", "prim") or not torch._C._dispatch_has_kernel(

@@ -20,7 +20,7 @@ from workbench.emulator.findings import EmulationError
 from workbench.triton_support.device import current_device
 from workbench.triton_support.launch import Launch
 
-_make_graphed_callables = torch.cuda.make_graphed_callables
+_make_graphed_callables: Any = torch.cuda.make_graphed_callables
 _pool_numbers = itertools.count(1)
 _tuned: set[Hashable] = set()
 """The autotuned kernels, with their keys, that a card would have tuned by now."""
@@ -69,7 +69,7 @@ class CUDAGraph:
         if not cuda.adopts:  # `wb.inspect` lists each launch once, so it runs a capture as it is.
             cuda.undo.callback(opened.close)
             opened.callback(streams.open_capture.reset, streams.open_capture.set(self._capture))
-            opened.enter_context(Recording())
+            opened.enter_context(Recording())  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:
         if self._open is None or self._capture is None:

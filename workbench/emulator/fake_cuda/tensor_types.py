@@ -16,7 +16,8 @@ class _TensorType(type):
     def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
         if all(isinstance(size, int | torch.Size) for size in args):
             return torch.empty(*args or [0], dtype=cls.dtype, device=device)
-        return torch.as_tensor(*args, dtype=cls.dtype, device=device)
+        (data,) = args
+        return torch.as_tensor(data, dtype=cls.dtype, device=device)
 
 
 def _tensor_type(name: str) -> type:

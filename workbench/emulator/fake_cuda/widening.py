@@ -17,6 +17,8 @@ _LONG_SUMS = _HALVES | {torch.float32: torch.float64}
 """The CPU adds these one by one, so even in float32 it is further off than CUDA's trees are."""
 _MOST_ELEMENTS = 1 << 24
 """A product with a larger operand or result is computed in parts, to keep the copies small."""
+_MOST_ROW_ELEMENTS = 1 << 20
+_NO_REDUCTION, _MEAN = 0, 1
 _SUMS = {
     getattr(owner, name)
     for owner in (torch, torch.Tensor)
@@ -79,14 +81,43 @@ def _widened(
 
 
 def _softmax(usual: Callable[..., Any], x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
-    return usual(x.float(), dim, False) if half_to_float else _widened(usual, x, dim, False)
+    if x.dtype not in _HALVES:
+        return NotImplemented
+    dtype = torch.float32 if half_to_float else x.dtype
+    return _by_rows(lambda rows: usual(rows, dim, False), dim, dtype, x)
 
 
 def _softmax_backward(usual: Callable[..., Any], *args: Any) -> Any:
-    gradient, output, dim, dtype = args
+    *tensors, dim, dtype = args
     if dtype not in _HALVES:
         return NotImplemented
-    return usual(gradient.float(), output.float(), dim, torch.float32).to(dtype)
+    return _by_rows(lambda *rows: usual(*rows, dim, torch.float32), dim, dtype, *tensors)
+
+
+def _by_rows(
+    function: Callable[..., torch.Tensor], dim: int, dtype: torch.dtype, *tensors: torch.Tensor
+) -> torch.Tensor:
+    """Apply a function that works along `dim` in float32, to a few rows at a time."""
+    x = tensors[0]
+    axes = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+    if not axes or x.numel() <= _MOST_ROW_ELEMENTS:
+        return function(*(each.float() for each in tensors)).to(dtype)
+    out, count = x.new_empty(x.shape, dtype=dtype), -(-x.numel() // _MOST_ROW_ELEMENTS)
+    axis = max(axes, key=x.size)
+    for part, *rows in zip(*(each.chunk(count, axis) for each in (out, *tensors)), strict=True):
+        part.copy_(function(*(each.float() for each in rows)))
+    return out
+
+
+def _nll_loss(usual: Callable[..., Any], *args: Any) -> Any:
+    """Only its sum needs float32, so the log-probabilities are not copied."""
+    x, target, weight, reduction, ignore_index = args
+    if x.dtype not in _HALVES or reduction == _NO_REDUCTION:
+        return NotImplemented
+    loss = usual(x, target, weight, _NO_REDUCTION, ignore_index)[0].float().sum()
+    classes = target[target != ignore_index].long()
+    total = torch.tensor(len(classes)) if weight is None else weight[classes].float().sum()
+    return (loss / total if reduction == _MEAN else loss).to(x.dtype), total.to(x.dtype)
 
 
 def _half_product(usual: Callable[..., Any], /, *operands: torch.Tensor, **scalars: Any) -> Any:
@@ -132,10 +163,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _half_product),
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _nll_loss),
     **dict.fromkeys(
         (
-            *("addmv", "addbmm", "dot", "convolution", "convolution_backward", "nll_loss_forward"),
-            *("nll_loss2d_forward", "embedding_dense_backward", "prod", "prod.dim_int"),
+            *("addmv", "addbmm", "dot", "convolution", "convolution_backward"),
+            *("embedding_dense_backward", "prod", "prod.dim_int"),
         ),
         _widened,
     ),
