@@ -275,6 +275,21 @@ def test_the_candidates_of_max_autotune_are_configurations(target):
         assert not gpu.findings
 
 
+def test_a_later_candidate_that_is_wrong_is_found(tmp_path):
+    from torch._inductor.utils import run_and_get_code
+
+    options = {"max_autotune": True, "test_configs.max_mm_configs": 2}
+    with wb.emulate(configs="all") as gpu:
+        inputs = [randn(24, 32).half(), randn(32, 40).half()]
+        _, (code,) = run_and_get_code(torch.compile(product, options=options), *inputs)
+        assert (gpu.configs_run, gpu.findings) == ((2, 2), [])
+        (file := tmp_path / "output_code.py").write_text(
+            " -= tl.dot".join(code.rsplit(" += tl.dot", 1))
+        )
+        runpy.run_path(str(file))["call"](inputs)
+    assert [finding.kind for finding in gpu.findings] == ["config_mismatch"]
+
+
 def scaled(x):
     return (x * 2).sum(1)
 
@@ -355,19 +370,8 @@ def test_a_hook_on_a_gradient(gpu):
 
 @pytest.mark.slow
 def test_helion():
-    helion = pytest.importorskip("helion")
-    language = importlib.import_module("helion.language")
-    globals()["hl"] = language  # Helion takes no closures.
-
-    @helion.kernel(configs=[helion.Config(block_sizes=[n, 16, 16]) for n in (16, 32)])
-    def matmul(a, b):
-        out = torch.empty([a.size(0), b.size(1)], dtype=a.dtype, device=a.device)
-        for rows, columns in hl.tile(out.size()):  # noqa: F821
-            total = hl.zeros([rows, columns], dtype=torch.float32)  # noqa: F821
-            for depth in hl.tile(a.size(1)):  # noqa: F821
-                total = torch.addmm(total, a[rows, depth], b[depth, columns])
-            out[rows, columns] = total
-        return out
+    pytest.importorskip("helion")
+    from tests.helion_matmul import matmul
 
     for target in ("sm_90", "gfx942"):
         with wb.emulate(target) as gpu:
