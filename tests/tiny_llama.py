@@ -20,8 +20,10 @@ def train_a_step(model, forward, tokens):
 
 
 torch.manual_seed(0)
+# With a vocabulary wider than the hidden size, Liger's loss works in chunks. The Inductor of torch
+# 2.13 then copies each later chunk with a read past the end of its buffer, which is found.
 config = LlamaConfig(
-    vocab_size=96,
+    vocab_size=32,
     hidden_size=32,
     intermediate_size=48,
     num_hidden_layers=2,

@@ -85,7 +85,8 @@ def _run(device: Device, _usual: Any, tuner: Any, /, *args: Any, **kwargs: Any) 
         def prepare(config: Any) -> Launch:
             return _launch(device, calls[config])
 
-        device.tune(Tuning(list(calls), None, names, list(args), prepare, None, scratch))
+        key = frozenset(call.tuner for call in calls.values())
+        device.tune(Tuning(list(calls), key, names, list(args), prepare, None, scratch))
 
 
 def _launch(device: Device, call: _Call) -> Launch:

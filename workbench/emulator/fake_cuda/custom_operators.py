@@ -7,7 +7,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 
-def overloads_of(packet: OpOverloadPacket) -> list[OpOverload]:
+def overloads_of(packet: OpOverloadPacket) -> list[Any]:
     return [getattr(packet, name) for name in packet.overloads()]
 
 

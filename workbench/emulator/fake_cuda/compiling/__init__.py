@@ -10,14 +10,14 @@ from contextlib import ExitStack
 from workbench.emulator.fake_cuda.compiling import dynamo, helion, inductor, templates
 from workbench.emulator.fake_cuda.compiling.caches import for_target, refresh
 from workbench.emulator.fake_cuda.context import unwrapped
-from workbench.patches import when_imported
+from workbench.patches import Patch, when_imported
 from workbench.triton_support import inductor as kernels
 
 __all__ = ["for_target", "patch"]
 
 
 def patch(undo: ExitStack) -> None:
-    patches = {
+    patches: dict[str, Patch] = {
         "torch._dynamo": dynamo.patch,
         "torch._dynamo.device_interface": inductor.patch_interface,
         "torch._inductor.async_compile": inductor.patch_workers,

@@ -34,7 +34,7 @@ def for_target(target: Target) -> Iterator[None]:
     for code in [
         code for code, its in compiled_for.items() if its not in (target, *_blocks.values())
     ]:
-        torch._dynamo.reset_code(code)
+        torch._C._dynamo.eval_frame.reset_code(code)
         del compiled_for[code]
     _blocks[block := object()] = target
     refresh()

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.autograd import DeviceType
 
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"  # c10::impl::device_guard_impl_registry
-_CUDA, _META = int(DeviceType.CUDA), int(DeviceType.Meta)
+_CUDA, _META = 1, 14  # Their numbers in c10::DeviceType.
 
 # A C++ object whose every virtual method returns 0. It is asked only for its count of devices.
 _return_zero = ctypes.CFUNCTYPE(ctypes.c_long)(lambda: 0)

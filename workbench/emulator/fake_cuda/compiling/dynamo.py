@@ -60,13 +60,15 @@ def patch(undo: ExitStack, dynamo: Any) -> None:
     always(dynamo.utils, "set_torch_function_mode_stack", _set_users_modes)
     for module in (dynamo.utils, dynamo.guards):
         always(module, "get_torch_function_mode_stack_at", _users_mode_at)
+        always(module, "get_torch_function_mode_stack", lambda _: users_modes())
 
 
 def _convert(usual: Callable[..., Any], converter: Any, frame: Any, *args: Any) -> Any:
     """Dynamo is asked about each frame that starts under a compiled function, ours too."""
-    dynamo, cuda = torch._dynamo, required_cuda()
+    cuda = required_cuda()
     if frame.f_code.co_filename.startswith(_OUR_FILES):
-        kinds, actions = dynamo.types, dynamo.types.FrameAction
+        kinds: Any = torch._dynamo.types
+        actions = kinds.FrameAction
         below = actions.DEFAULT if frame.f_code.co_name in _LEAD_TO_USERS_CODE else actions.SKIP
         return kinds.ConvertFrameReturn(kinds.FrameExecStrategy(actions.SKIP, below))
     with compiling(cuda):

@@ -28,7 +28,7 @@ def patch(undo: ExitStack) -> None:
     wrap(undo, torch.Tensor, "register_hook", _register_hook, while_compiling=True)
 
 
-def _register_hook(usual: Callable[..., Any], tensor: torch.Tensor, hook: Any) -> Any:
+def _register_hook(usual: Callable[..., Any], tensor: Any, hook: Any) -> Any:
     """The node keeps the tensor's hooks where only the engine finds them."""
     handle = usual(tensor, hook)
     if tensor.grad_fn is not None:
