@@ -76,6 +76,27 @@ def test_a_loss_is_summed_in_f32(reduction, shape, weight):
     assert_rounded_once(loss(x.cuda()), loss(x.double()))
 
 
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda x: x / 13,
+        lambda x: x.int() / torch.tensor(13),
+        lambda x: x.clone().div_(13.0),
+        lambda x: x.clone().__itruediv__(13),
+        lambda x: torch.true_divide(x, 13, out=x.new_empty(0)),
+    ],
+)
+def test_a_division_by_a_number_multiplies_by_its_reciprocal(divide):
+    x = torch.tensor([169.0])
+    assert (divide(x).item(), divide(x.cuda()).item()) == (13, 13 + 2**-20)
+
+
+def test_other_divisions_are_exact():
+    x = torch.tensor([169.0, 0.0], device="cuda")
+    assert (x / torch.tensor(13, device="cuda"))[0] == x.div(13, rounding_mode="floor")[0] == 13
+    assert str((x / 0).tolist()) == "[inf, nan]"
+
+
 def test_cpu_tensors_keep_the_cpus_arithmetic():
     x = random(4, 5000)
     inside = x.log_softmax(1), x + 0.1234

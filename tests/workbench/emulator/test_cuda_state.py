@@ -174,3 +174,19 @@ def test_timeouts_in_the_first_launchs_imports_break_nothing_and_the_gate_import
     (tmp_path / "first.py").write_text(FIRST_USE)
     done = subprocess.run([sys.executable, tmp_path / "first.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@triton.jit
+def annotated(x_ptr: torch.Tensor):
+    tl.store(x_ptr, 1.0)
+
+
+def test_a_kernel_may_name_torch(gpu):
+    annotated[(1,)](x := torch.zeros(1, device="cuda"))
+    assert (x.item(), type(torch)) == (1, type(sys))
+
+
+@pytest.mark.slow
+def test_a_compiled_function_takes_a_misaligned_view(gpu):
+    x, compiled = torch.arange(8.0, device="cuda"), torch.compile(lambda x: x * 2 + 1)
+    assert [compiled(x[i : i + 2]).tolist() for i in (0, 1)] == [[1, 3], [3, 5]]

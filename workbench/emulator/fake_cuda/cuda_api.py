@@ -141,7 +141,6 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
         **dict.fromkeys(("range_push", "range_pop", "mark"), streams.nothing),
         "range": lambda *_args, **_kwargs: ExitStack(),
     },
-    torch: {"Generator": generators.Generator},
     torch.random: {"fork_rng": generators.fork_rng},
     # The code that Inductor writes imports these two.
     torch._C: {"_cuda_getCurrentRawStream": _always(0)},
@@ -163,11 +162,7 @@ def patch(undo: ExitStack) -> None:
     for module, answers in _DEVICE.items():
         members = properties.setdefault(module, {})
         members |= {name: _callable(module, name, answer) for name, answer in answers.items()}
-    for module in (
-        torch.cuda.memory,
-        torch.cuda.random,
-        torch.cuda.graphs,
-    ):  # Names come from these.
+    for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.graphs):
         shared = _DEVICE[torch.cuda].keys() & set(module.__all__)
         properties[module] = {x: _callable(module, x, _DEVICE[torch.cuda][x]) for x in shared}
     for name, answer in _IDENTITY.items():

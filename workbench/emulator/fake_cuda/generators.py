@@ -9,6 +9,7 @@ import torch
 
 from workbench.emulator.fake_cuda.context import active_cuda, required_cuda, torch_is_asking, wrap
 from workbench.emulator.fake_cuda.sides import GPU
+from workbench.patches import replace
 
 _Generator = torch.Generator
 _SALT = 0x5DEECE66D
@@ -48,7 +49,8 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
         return isinstance(value, _Generator)
 
     def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        on_gpu = active_cuda() is not None and torch.device(device).type == "cuda"
+        cuda = active_cuda()
+        on_gpu = cuda and cuda.places_tensors and torch.device(device).type == "cuda"
         return GpuGenerator().manual_seed(_SALT * 3) if on_gpu else _Generator(device)
 
 
@@ -108,6 +110,8 @@ def fork_rng(
 def patch(undo: ExitStack) -> None:
     """torch's own code is told of no GPU, so it would seed, save and restore only the CPU."""
     undo.callback(default.restore, None)
+    # `torch` cannot be given a property: Triton lets a kernel name only plain modules.
+    replace(undo, torch, "Generator", Generator)
     wrap(undo, torch.cuda, "manual_seed_all", _seed_all)
     for module in (torch, torch.random):
         wrap(undo, module, "get_rng_state", _get_state)

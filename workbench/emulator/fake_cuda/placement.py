@@ -16,8 +16,8 @@ from workbench.emulator.fake_cuda import (
     custom_operators,
     devices,
     refusals,
+    scalars,
     streams,
-    widening,
 )
 from workbench.emulator.fake_cuda.context import FakeCuda, active_cuda
 from workbench.emulator.fake_cuda.mixing import DeviceCheck, takes_either_side
@@ -110,7 +110,7 @@ class Placement(TorchFunctionMode):
             if func is _Tensor.numpy and kwargs.get("force"):  # From a GPU, this is a copy.
                 return func(*args, **kwargs).copy(), side
             args = autocast.widened(func, args, kwargs)
-            func = widening.for_gpu(func, args, kwargs)
+            func = scalars.for_gpu(func, args, kwargs)
             if cuda.refuses and are_mixed(sides) and not takes_either_side(func):
                 return self._on_both_sides(func, args, kwargs, inputs, sides)
             return custom_operators.call(func, self, args, kwargs), side

@@ -17,6 +17,8 @@ def patch(undo: ExitStack) -> None:
     wrap(undo, torch, "from_numpy", _marking("host"))
     wrap(undo, torch._C, "_from_dlpack", _marking("unknown"))
     wrap(undo, torch, "load", _load)
+    if hasattr(guards := torch._C._dynamo.guards, "copy_if_misaligned"):  # From torch 2.13.
+        wrap(undo, guards, "copy_if_misaligned", _copy_on_its_side, while_compiling=True)
     wrap(undo, torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", _group)
     for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         wrap(undo, script, "__call__", _call_script)
@@ -39,6 +41,12 @@ def _marking(side: Side) -> Callable[..., torch.Tensor]:
         return tensor
 
     return call
+
+
+def _copy_on_its_side(usual: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """The code that Inductor writes aligns its inputs in C++."""
+    side = required_cuda().side_of(tensor)
+    return tensor if (copy := usual(tensor)) is tensor else moved(copy, side)
 
 
 def _load(

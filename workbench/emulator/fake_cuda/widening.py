@@ -19,31 +19,6 @@ _MOST_ELEMENTS = 1 << 24
 """A product with a larger operand or result is computed in parts, to keep the copies small."""
 _MOST_ROW_ELEMENTS = 1 << 20
 _NO_REDUCTION, _MEAN = 0, 1
-_SUMS = {
-    getattr(owner, name)
-    for owner in (torch, torch.Tensor)
-    for name in ("add", "sub", "rsub", "__rsub__", "add_", "sub_")
-    if hasattr(owner, name)
-}
-
-
-def for_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return what to call for a torch function. The CPU would round a number before it adds it.
-
-    Sums are too common to be given a kernel of ours, so this is done above the dispatcher.
-    """
-    if func not in _SUMS or len(args) != 2 or getattr(args[0], "dtype", None) not in _HALVES:
-        return func
-    x, other = args
-    is_scaled = "alpha" in kwargs and getattr(other, "dtype", None) == x.dtype
-    if "out" in kwargs or not (is_scaled or isinstance(other, int | float)):
-        return func
-
-    def in_f32(x: torch.Tensor, other: Any, **options: Any) -> Any:
-        result = func(x.float(), other, **options)
-        return x.copy_(result) if func.__name__ in ("add_", "sub_") else result.to(x.dtype)
-
-    return in_f32
 
 
 def _widened(
