@@ -126,9 +126,9 @@ class VirtualGpu(Device):
                 Finding("cannot_launch", launch.kernel.name, *kernel.location, None, message)
             )
 
-        options = replace(
-            self.options, shuffles=bool(self.options.alternative) and kernel.order_matters
-        )
+        options, shuffles = self.options, bool(self.options.alternative) and kernel.order_matters
+        if shuffles != options.shuffles:
+            options = replace(options, shuffles=shuffles)
         trials = Trials(launch, others, before_hooks or Snapshot(), options, _run_apart)
         with launch.announced():
             record = self.execute(launch, trials.memory, options, launch_runner.get())

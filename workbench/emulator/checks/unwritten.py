@@ -49,7 +49,7 @@ class Poisoning(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        if name == "__get__" or not self._is_on():
+        if name in ("__get__", "data_ptr") or not self._is_on():
             return func(*args, **kwargs)
         held = _bytes_held(args[0]) if name in ("resize_", "resize_as_") else 0
         result = func(*args, **kwargs)

@@ -48,10 +48,13 @@ class Record:
     @classmethod
     def of(cls, launch: Launch, state: LaunchState) -> "Record":
         flops: Counter[str] = Counter()
+        known = prepared(launch.kernel).memo.setdefault("flops", {})
         for block, programs in state.visits.items():
-            for op in (step.op for step in block.steps if step.op):
-                for unit, amount in flops_of(op, launch.kernel).items():
-                    flops[unit] += programs * amount
+            if block not in known:
+                ops = (step.op for step in block.steps if step.op)
+                known[block] = [x for op in ops for x in flops_of(op, launch.kernel).items()]
+            for unit, amount in known[block]:
+                flops[unit] += programs * amount
         counts = state.programs_run, dict(+flops), state.traffic
         return cls(
             launch.kernel,

@@ -1,5 +1,7 @@
 """Refuse the launches that Triton's launcher would refuse on the target."""
 
+import torch
+
 from workbench.emulator.fake_cuda.context import FakeCuda
 from workbench.emulator.fake_cuda.libraries import warn_if_imported_for_another_gpu
 from workbench.tensors import tensor_behind
@@ -12,7 +14,10 @@ def admit(cuda: FakeCuda, launch: Launch) -> None:
     given = launch.variables | launch.allocate_scratch()
     tensors = {name: tensor_behind(value) for name, value in given.items()}
     # An empty tensor and a meta tensor have a null pointer, which Triton lets through.
-    sides = {name: cuda.side_of(x) for name, x in tensors.items() if x is not None and x.data_ptr()}
+    with torch._C.DisableTorchFunction():
+        sides = {
+            key: cuda.side_of(x) for key, x in tensors.items() if x is not None and x.data_ptr()
+        }
     if cuda.takes_cpu_launches and "device" not in sides.values():
         return
     for name in (name for name, side in sides.items() if side == "host"):
