@@ -1,6 +1,7 @@
 """`pytest --emulate` as a required check. Each run is a new process, so each shows many things."""
 
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -123,6 +124,56 @@ def test_no_kernel():
     assert torch.cuda.is_available()
 """
 
+SWALLOWED = """
+import unittest
+import pytest, torch
+import workbench as wb
+from doubling import double
+
+@pytest.fixture(scope="module")
+def sampled():
+    return double(1000)
+
+@pytest.mark.xfail
+def test_expected():
+    assert double(9, 1).sum() == 0
+
+def test_samples_by_itself():
+    with wb.emulate("sm_90", programs=2) as gpu:
+        double(1000, 1)
+    gpu.assert_ok()
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_shares(sampled, turn):
+    assert sampled.sum() == 2000
+
+def test_wrong_beside_it():
+    assert double(9).sum() == 0
+
+class Tests(unittest.TestCase):
+    def test_skips(self):
+        double(9, 1)
+        self.skipTest("too late")
+
+    def test_values(self):
+        self.assertEqual(double(1000).sum(), 2000)
+
+    def test_hungry(self):
+        torch.zeros(2**50, device="cuda")
+"""
+
+RERUN = """
+import pytest
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report):
+    if report.failed:
+        report.outcome = "rerun"
+
+def pytest_unconfigure(config):
+    print("exit status", int(config.pluginmanager.get_plugin("session").exitstatus))
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -186,6 +237,24 @@ def test_a_baseline_is_written_under_xdist_and_outlives_an_edit(run, tmp_path):
     assert "Errors: 1 out_of_bounds." in printed
 
 
+def test_a_verdict_holds_where_exceptions_are_swallowed(run):
+    flags = "--emulate-programs", "4", "--emulate-budget", "500"
+    outcomes, _ = run(SWALLOWED, "--emulate", "sm_90", *flags)
+    for name in ("expected", "samples_by_itself", "skips"):
+        assert re.match("failure: .*out_of_bounds", outcomes.pop(name))
+    assert outcomes.pop("wrong_beside_it").startswith("failure: assert tensor(18.) == 0")
+    assert outcomes.pop("hungry").startswith("skipped: --emulate-budget")
+    why = "skipped: --emulate-programs: programs were left out, so its values are not whole"
+    assert outcomes == dict.fromkeys(("shares[0]", "shares[1]", "values"), why)
+
+
+def test_an_error_fails_the_run_though_a_plugin_excuses_its_test(run, tmp_path):
+    (tmp_path / "conftest.py").write_text(RERUN)
+    _, printed = run(FINDINGS, "--emulate", "sm_90", "-k", "test_overrun")
+    assert re.search("The run fails for test_it.py::test_overrun: .*out_of_bounds", printed)
+    assert "exit status 1" in printed
+
+
 def test_a_budget_bounds_memory_and_a_run_without_a_launch_says_so(run):
     flags = "--emulate-budget", "500", "--emulate-memory", "1.5"
     outcomes, printed = run(HUNGRY, "--emulate", "sm_90", *flags)
@@ -233,6 +302,17 @@ def test_an_update_drops_only_what_its_run_could_have_seen(tmp_path, two_entries
     assert list(map(baseline.accepts, two_entries)) == [False, True]
     (entry,) = json.loads((tmp_path / "known.json").read_text())["findings"]
     assert (entry["file"], entry["function"]) == ("k.py", "slow")
+
+
+def test_an_entry_is_the_same_in_a_checkout_and_once_installed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "venv/site-packages")
+    baseline, entries = Baseline(None, tmp_path, False), set()
+    for folder in ("src", "venv/site-packages"):
+        (file := tmp_path / folder / "library/ops/k.py").parent.mkdir(parents=True)
+        (file.parents[1] / "__init__.py").touch()
+        file.write_text(KERNELS)
+        entries.add(baseline.entry(Finding("race", "k", str(file), 7, "x", "")))
+    assert [entry.file for entry in entries] == ["library/ops/k.py"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

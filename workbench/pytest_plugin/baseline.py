@@ -68,13 +68,18 @@ class Baseline:
         write_atomically(self.path, f"{text}\n".encode())
 
     def _portable(self, file: str) -> str:
-        """A file's name on any machine. A generated file, such as Inductor's, has none."""
+        """A file's name on any machine, from its package on, whether that is installed or not.
+
+        A generated file, such as Inductor's, has none.
+        """
         path = Path(file).resolve()
         installed = [Path(folder).resolve() for folder in sys.path if "-packages" in folder]
         imported = [Path(folder).resolve() for folder in sys.path]
         for folder in (*installed, self._root, *imported):
             if path.is_relative_to(folder):
-                return path.relative_to(folder).as_posix()
+                inside = (x for x in reversed(path.parents) if folder in x.parents)
+                base = next((x.parent for x in inside if (x / "__init__.py").exists()), folder)
+                return path.relative_to(base).as_posix()
         return ""
 
 

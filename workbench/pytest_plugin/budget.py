@@ -14,6 +14,7 @@ from workbench.emulator import emulate
 from workbench.ops.softmax import softmax
 from workbench.pytest_plugin.judging import Judge
 from workbench.pytest_plugin.relay import BUDGET_FLAG, Relay
+from workbench.pytest_plugin.tally import skip
 from workbench.pytest_plugin.worker import Worker, divert
 
 _TICK_SECONDS = 0.1
@@ -74,18 +75,17 @@ class Budget:
             finally:
                 self._dismiss(session)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """A request that the system refuses never shows as memory in use."""
-        __tracebackhide__ = True
-        try:
-            yield
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
-                raise
-            self._judge.skip(BUDGET_FLAG, f"it needs more than {self._gib:.3g} GiB")
-
-    pytest_runtest_setup = pytest_runtest_call
+        report = yield
+        error = call.excinfo.value if call.excinfo and report.failed else None
+        is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        if is_torchs or isinstance(error, MemoryError):
+            skip(report, item, BUDGET_FLAG, f"it needs more than {self._gib:.3g} GiB")
+        return report
 
     def _run(self, _usual: object, arguments: Mapping[str, Any]) -> bool:
         item = arguments["item"]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pytest
 
-from workbench.pytest_plugin.tally import Tally
+from workbench.pytest_plugin.tally import Tally, skip
 
 BUDGET_FLAG = "--emulate-budget"
 
@@ -46,17 +46,15 @@ class Relay:
         reasons = self._tally.new("error") + ([] if isinstance(ending, str) else [_crash(ending)])
         for text in self._tally.new("warning"):
             self._warn(text, UserWarning, __file__, 1)
-        if reasons:
-            self._report("failed", "\n".join(reasons))
-        else:
-            self._tally.unchecked = BUDGET_FLAG
-            where = str(self._item.path), (self._item.location[1] or 0) + 1
-            self._report("skipped", (*where, f"Skipped: {BUDGET_FLAG}: {ending}"))
+        report = self._report("failed", "\n".join(reasons))
+        if not reasons:
+            skip(report, self._item, BUDGET_FLAG, str(ending))
+        self._item.ihook.pytest_runtest_logreport(report=report)
         if self._phase != "teardown":
             self._phase, self._tally, self._started = "teardown", Tally(), time.time()
-            self._report("passed", None)
+            self._item.ihook.pytest_runtest_logreport(report=self._report("passed", None))
 
-    def _report(self, outcome: Literal["passed", "failed", "skipped"], why: Any) -> None:
+    def _report(self, outcome: Literal["passed", "failed"], why: str | None) -> pytest.TestReport:
         item, now, sections = self._item, time.time(), []
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture and capture.is_globally_capturing():  # The worker wrote to the same files.
@@ -75,7 +73,7 @@ class Relay:
             stop=now,
         )
         self._tally.attach(report)
-        item.ihook.pytest_runtest_logreport(report=report)
+        return report
 
     def _warn(self, text: str, category: type[Warning], file: str, line: int) -> None:
         message = warnings.WarningMessage(text, category, file, line)

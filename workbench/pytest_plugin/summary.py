@@ -8,7 +8,7 @@ import pytest
 
 from workbench.pytest_plugin.baseline import Entry
 from workbench.pytest_plugin.judging import Judge
-from workbench.pytest_plugin.tally import Standing, Tally
+from workbench.pytest_plugin.tally import Standing, Tally, skipped_for
 
 
 class Summary:
@@ -20,12 +20,16 @@ class Summary:
         self._witnesses: dict[Entry, str] = {}
         self._passed: set[str] = set()
         self._launching: set[str] = set()
+        self._excused: list[str] = []
+        """The errors of reports that another plugin has kept from failing, as for a rerun."""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         tally, test = Tally.of(report), f"{self._judge.gpu.target} {report.nodeid}"
         self._add(tally, test)
-        if tally.unchecked and report.skipped:
-            self._skipped[tally.unchecked] += 1
+        if flag := skipped_for(report):
+            self._skipped[flag] += 1
+        if not report.failed:
+            self._excused += (f"{report.nodeid}: {text}" for text in tally.new("error"))
         if tally.launches:
             self._launching.add(test)
         if not report.passed:
@@ -44,6 +48,8 @@ class Summary:
             output["emulated"] = self._judge.collection.plain()
             return
         self._add_collection(self._judge.collection)
+        if self._excused:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if self._baseline.is_updated:
             self._baseline.update(self._witnesses, self._passed)
 
@@ -51,6 +57,8 @@ class Summary:
         terminalreporter.section(f"emulated {self._judge.gpu.target}")
         for line, is_gap in self._lines():
             terminalreporter.line(line, yellow=is_gap)
+        for error in dict.fromkeys(self._excused):
+            terminalreporter.line(f"The run fails for {error}", red=True)
 
     def _add_collection(self, tally: Tally) -> None:
         self._add(tally, f"{self._judge.gpu.target} collection")

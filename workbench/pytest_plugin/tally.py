@@ -18,8 +18,6 @@ class Tally:
     configs_run: int = 0
     configs: int = 0
     findings: list[tuple[Entry, Standing, str]] = field(default_factory=list)
-    unchecked: str | None = None
-    """The flag that had the test skipped."""
 
     def new(self, severity: str) -> list[str]:
         return [
@@ -44,3 +42,14 @@ class Tally:
     @classmethod
     def of(cls, report: pytest.TestReport) -> "Tally":
         return cls.from_plain(vars(report).get("emulated", {}))
+
+
+def skip(report: pytest.TestReport, item: pytest.Item, flag: str, reason: str) -> None:
+    line = (item.location[1] or 0) + 1
+    report.outcome, report.longrepr = "skipped", (str(item.path), line, f"{flag}: {reason}")
+    vars(report)["unchecked"] = flag
+
+
+def skipped_for(report: pytest.TestReport) -> str | None:
+    """The flag that had a test skipped."""
+    return vars(report).get("unchecked") if report.skipped else None

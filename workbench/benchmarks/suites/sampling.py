@@ -51,7 +51,7 @@ class _Sample:
         worst = max(reports, key=lambda report: (report.failed, report.skipped))
         tallies = [vars(report).get("emulated", {}) for report in reports]
         outcome, cause = str(worst.outcome), _cause(worst)
-        if worst.skipped and any(tally.get("unchecked") for tally in tallies):
+        if worst.skipped and hasattr(worst, "unchecked"):
             outcome, cause = "over budget", cause.partition(": ")[2]
         elif worst.passed and not any(tally.get("launches") for tally in tallies):
             cause = "it launches no kernel"
