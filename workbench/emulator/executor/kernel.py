@@ -1,8 +1,11 @@
 """A kernel made ready to run, once for each specialization."""
 
 import weakref
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from workbench.emulator.executor import tainting
@@ -18,6 +21,7 @@ from workbench.emulator.operations import DEFINITIONS, expand_assembly, role_of
 from workbench.emulator.operations.taint_rules import moved
 from workbench.triton_support.specialization import Specialization
 
+_CASTS = ("tt.bitcast", "arith.extf", "arith.truncf")
 _BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
 _BATCH_BYTES = 64 << 20  # Of all the values that a batch holds at once.
 _ACQUIRE, _RELEASE, _BOTH = "2", "3", "4"
@@ -72,13 +76,15 @@ def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
     loops += [each for each in module.functions.values() if each is not module.entry]
     repeated = {op for loop in loops for op in loop.walk()}
     makers = {result: op for op in module.operations for result in op.results}
+    used = Counter(operand for op in module.operations for operand in op.operands)
+    widths = {site.op: site.width for site in sites}
     for site in sites:
         site.repeats = site.op in repeated
-        site.copies = site.kind == STORE and _is_loaded(site.op.operands[1], makers)
+        loads = _copied_loads(site.op.operands[1], makers, used) if site.kind == STORE else []
+        site.copies = frozenset(op.location for op in loads if widths[op] == site.width)
     # An atomic orders programs only if some program looks at what is in its cell.
-    used = {operand for op in module.operations for operand in op.operands}
     atomics = [site for site in sites if site.kind == UPDATE]
-    watched = [x for x in atomics if used.intersection(x.op.results) or "poll" in x.op.name]
+    watched = [x for x in atomics if used.keys() & x.op.results or "poll" in x.op.name]
     for site in atomics:
         if not site.is_for_one_program and any(site.is_fence or _meet(site, x) for x in watched):
             site.has_fences = any(x.is_fence for x in atomics)
@@ -87,13 +93,26 @@ def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
     return {site.op: site for site in sites}
 
 
-def _is_loaded(value: int, makers: dict[int, Operation]) -> bool:
-    """Whether a value is made only by loading elements and moving them."""
-    if (op := makers.get(value)) is None or op.name not in DEFINITIONS:
-        return False
-    if DEFINITIONS[op.name].taint is moved or op.name == "tt.bitcast":
-        return all(_is_loaded(operand, makers) for operand in op.operands)
-    return op.name == "tt.load"
+def _copied_loads(
+    value: int, makers: dict[int, Operation], uses: Counter[int], is_chosen: bool = False
+) -> list[Operation]:
+    """The loads whose elements reach a value only by being moved, cast or chosen by a `where`.
+
+    What is chosen must have no other use, since the other choice might be computed from it.
+    """
+    op = makers.get(value)
+    if op is None or op.name not in DEFINITIONS or (is_chosen and uses[value] > 1):
+        return []
+
+    def of(operands: Sequence[int], is_chosen: bool) -> list[list[Operation]]:
+        return [_copied_loads(each, makers, uses, is_chosen) for each in operands]
+
+    if op.name == "tt.load":
+        return [op, *chain(*of(op.operands[2:], is_chosen))]
+    if op.name == "arith.select":
+        return [*chain(*of(op.operands[1:], True))]
+    is_moved = DEFINITIONS[op.name].taint is moved or op.name in _CASTS
+    return [*chain(*parts)] if is_moved and all(parts := of(op.operands, is_chosen)) else []
 
 
 def _meet(one: Site, other: Site) -> bool:

@@ -10,7 +10,7 @@ from workbench.emulator.ir.values import Array, spread
 from workbench.emulator.memory.races import RaceCheck
 from workbench.emulator.memory.regions import Region
 from workbench.emulator.memory.state import Batch
-from workbench.emulator.memory.taints import ADDRESS, HINT, UNINITIALIZED, kind_of
+from workbench.emulator.memory.taints import ADDRESS, HINT, kind_of
 from workbench.emulator.memory.unwritten import SAFE_BYTES, pattern
 from workbench.emulator.native import access, checks
 from workbench.emulator.native.regions import END, UPDATE
@@ -75,7 +75,7 @@ class Access:
                     taint - hinted,
                 )
             if self.site.copies and position in values:
-                self._copied = kind_of(taint) == UNINITIALIZED
+                self._copied = self._launch.taints.is_unwritten_at(taint, self.site.copies)
                 taint = taint * ~self._copied
             if taint.any():
                 self._launch.taints.report(self.batch, taint, use, self._op.location, self.argument)

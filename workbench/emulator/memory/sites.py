@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from workbench.emulator.ir import Operation
+from workbench.emulator.ir import Location, Operation
 from workbench.emulator.ir.values import DTYPES, Array
 from workbench.emulator.native.regions import LOAD, STORE, UPDATE
 
@@ -32,8 +32,8 @@ class Site:
     """True for an atomic of a kernel whose fences may release and acquire in its place."""
     repeats: bool = False
     """True if a program may come here more than once."""
-    copies: bool = False
-    """True for a store of values that were loaded, and since then only moved about."""
+    copies: frozenset[Location] = frozenset()
+    """For a store, the lines of the loads whose elements it stores as they were."""
     by_tma: str | None = None
     """On a target that has TMA, the tensor descriptor's operation that it came from."""
     patterns: dict[int, Array] = field(default_factory=dict)

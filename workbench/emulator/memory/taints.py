@@ -61,6 +61,12 @@ class Causes:
         self.has_overflow |= kind == "int32_overflow"
         return elements * np.int16(number)
 
+    def is_unwritten_at(self, taint: Array, loads: frozenset[Location]) -> Array:
+        """Which elements are tainted since a load at one of these lines found them unwritten."""
+        numbers = [number for number, cause in self._causes.items() if cause.location in loads]
+        is_unwritten: Array = (kind_of(taint) == UNINITIALIZED) & np.isin(taint, numbers)
+        return is_unwritten
+
     def report(
         self,
         batch: Batch,
