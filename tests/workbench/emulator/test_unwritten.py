@@ -180,6 +180,43 @@ def test_a_plain_copy_carries_the_mark(dtype):
     assert not found(launch, 16, 16)
 
 
+@triton.jit
+def raise_some(x_ptr, n, LOADS_TWICE: tl.constexpr):
+    """Inductor writes `x[:n] += 1` like this."""
+    index = tl.arange(0, 16)
+    old = tl.load(x_ptr + index).to(tl.float32)
+    part = old
+    if LOADS_TWICE:
+        part = tl.load(x_ptr + index, index < n, other=0).to(tl.float32)
+    tl.store(x_ptr + index, tl.where(index < n, part + 1, old))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_copy_through_where_carries_the_mark(dtype):
+    def launch(raised, used, loads_twice=True):
+        fill[(1,)](x := torch.empty(16, dtype=dtype, device="cuda"), 8)
+        raise_some[(1,)](x, raised, loads_twice)
+        add_up[(1,)](x, zeros(1), used)
+
+    assert not found(launch, 5, 8)
+    assert_finds(found(launch, 5, 9), "uninitialized", add_up, "x = ", "x_ptr")
+    assert_finds(found(launch, 9, 0), "uninitialized", raise_some, "other=0", "x_ptr")
+    assert_finds(found(launch, 9, 0, False), "uninitialized", raise_some, "old = ", "x_ptr")
+
+
+def test_a_librarys_operator_gets_unwritten_memory():
+    @torch.library.custom_op("emulated::partly_filled", mutates_args=())
+    def operator(x: torch.Tensor, written: int) -> torch.Tensor:
+        fill[(1,)](out := torch.empty_like(x), written)
+        return out
+
+    def launch(written):
+        operator(zeros(16), written).sum()
+
+    assert [finding.kind for finding in found(launch, 15)] == ["uninitialized"]
+    assert not found(launch, 16)
+
+
 def assigned(x):
     copy = zeros(16, dtype=x.dtype)
     copy[:] = x

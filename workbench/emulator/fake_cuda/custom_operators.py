@@ -1,10 +1,13 @@
 """Run the CUDA kernel of a library's operator, where torch would look for a CPU kernel."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
+
+from workbench.emulator.fake_cuda.context import required_cuda
 
 
 def overloads_of(packet: OpOverloadPacket) -> list[Any]:
@@ -12,7 +15,7 @@ def overloads_of(packet: OpOverloadPacket) -> list[Any]:
 
 
 def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a torch function on GPU tensors. torch has left `mode`, so a kernel enters it again."""
+    """Call a torch function on GPU tensors. torch has left our modes; a kernel re-enters them."""
     if not isinstance(func, OpOverload | OpOverloadPacket):
         return func(*args, **kwargs)
     overloads: list[Any] = [func] if isinstance(func, OpOverload) else overloads_of(func)
@@ -25,7 +28,7 @@ def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict
 
     def under_mode(kernel: Any) -> Any:
         def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with mode, torch._C._EnableTorchFunction():
+            with required_cuda().poisoning or nullcontext(), mode, torch._C._EnableTorchFunction():
                 return kernel.call_boxed(keys, *args, **kwargs)
 
         return run
