@@ -20,12 +20,13 @@ class Cause:
         return {change.subject for trial in self.trials for change in trial.changes}
 
     def is_like(self, trial: Trial) -> bool:
-        """A view that is misread may show in any way, so there the status is enough."""
+        """A misread view or an empty array may show in any way, so there the status is enough."""
         ours, theirs = self.smallest.outcome, trial.outcome
         is_misread = (
             ours.status == "wrong" and _is_of_layouts(trial) and _is_of_layouts(self.smallest)
         )
-        return ours.status == theirs.status and (ours.symptom == theirs.symptom or is_misread)
+        is_same = ours.symptom == theirs.symptom or (trial.is_empty and self.smallest.is_empty)
+        return ours.status == theirs.status and (is_same or is_misread)
 
     def explains(self, trial: Trial) -> bool:
         if not self.is_like(trial):
@@ -49,13 +50,13 @@ def _is_of_layouts(trial: Trial) -> bool:
 
 
 def least_sizes(trials: Trials, dimensions: Iterable[Dimension]) -> list[Resize]:
-    """For each dimension, the least size at which the function is known to be right."""
+    """For each dimension, the least size that is known to be right. The best saving is first."""
     passed = [x.changes[0] for x in trials.rows if len(x.changes) == 1 and x.outcome.status == "ok"]
     sizes = [x for x in passed if isinstance(x, Resize) and 0 < x.size < x.subject.size]
     found = (
         min((x for x in sizes if x.subject == each), key=_size, default=None) for each in dimensions
     )
-    return [change for change in found if change]
+    return sorted(filter(None, found), key=lambda change: change.size / change.subject.size)
 
 
 def _size(change: Resize) -> int:
@@ -83,7 +84,9 @@ class Shrinker:
 
     def shrink(self) -> None:
         cause = self._cause
-        cause.smallest = min(cause.trials, key=_bulk)
+        cause.smallest, cause.is_shrunk = min(cause.trials, key=_bulk), True
+        if cause.smallest.is_empty:
+            return
         for change in cause.smallest.changes:
             if isinstance(change, Resize) and change.is_huge:
                 self._halve(change)
@@ -92,10 +95,8 @@ class Shrinker:
                 self._find_least(change)
         for change in least_sizes(self._trials, self._dimensions):
             changes = cause.smallest.changes
-            is_huge = any(isinstance(x, Resize) and x.is_huge for x in changes)
-            if not (is_huge or overlaps(change.subject, changes)):
+            if not (cause.smallest.is_huge or overlaps(change.subject, changes)):
                 self._take(combined(changes, change))
-        cause.is_shrunk = True
 
     def _take(self, changes: Changes) -> bool:
         trial = self._trials.of(changes)
@@ -147,6 +148,6 @@ class Shrinker:
 
 def _bulk(trial: Trial) -> tuple[int, ...]:
     """An empty array shows less than a small one, and a milder edit comes earlier in its list."""
-    elements = [math.prod(shape) for shape in trial.shapes.values()]
+    elements = sum(map(math.prod, trial.shapes.values()))
     edits = [change for change in trial.changes if isinstance(change, Edit)]
-    return 0 in elements, len(edits), sum(elements), sum(edit.rank for edit in edits)
+    return trial.is_empty, len(edits), elements, sum(edit.rank for edit in edits)

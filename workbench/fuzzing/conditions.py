@@ -62,12 +62,13 @@ class Conditions:
     def _candidates(
         self, trial: Trial, failures: Sequence[Trial], pairs: bool
     ) -> Iterator[Condition]:
-        """An empty array, or values such as zeros, may hide any fault. They contradict nothing."""
+        """An array that is empty, all zeros or never made may hide a fault, and shows nothing."""
         own = {change for failure in failures for change in failure.changes}
         passed = [
             each
             for each in self._passed
-            if all(x in own or (x.kind != "values" and getattr(x, "size", 1)) for x in each.changes)
+            if not each.is_empty and each.is_huge <= trial.is_huge
+            if all(change in own or change.kind != "values" for change in each.changes)
         ]
         atoms = [atom for atom in self._atoms(trial, failures, passed) if atom.holds(trial)]
         doubts = [{id(each) for each in passed if atom.holds(each)} for atom in atoms]

@@ -39,7 +39,7 @@ class Ties:
             parts = self._ones(group) if size == 1 else self._parts(group)
             groups += parts
             wholes += [self._dimension(group)] * (size > 1 and len(parts) > 1)
-        found = [each for group in groups if (each := self._with_followers(group, groups))]
+        found = [each for group in groups for each in self._with_followers(group, groups)]
         found += filter(self._is_free, wholes)
         self._bind_indices(found)
         return [replace(each, step=self._step(each)) for each in dict.fromkeys(found)]
@@ -90,9 +90,10 @@ class Ties:
                 parts.append(part)
         return parts
 
-    def _with_followers(self, group: Group, groups: Sequence[Group]) -> Dimension | None:
+    def _with_followers(self, group: Group, groups: Sequence[Group]) -> list[Dimension]:
+        """A product of two sizes can change with either, so there may be several ways."""
         if self._is_free(alone := self._dimension(group)):
-            return alone
+            return [alone]
         options = [ties for other in groups if (ties := self._following(alone, other, group))]
         options += [
             (Tie(Axis(name, None), alone.size // value),)
@@ -100,12 +101,11 @@ class Ties:
             if value > 1 and alone.size % value == 0
         ]
         for count in range(1, _MOST_FOLLOWERS + 1):
-            for chosen in itertools.combinations(options, count):
-                dimension = Dimension(sum(chosen, alone.ties), alone.size)
-                if self._is_free(dimension):
-                    return dimension
+            ties = (sum(chosen, alone.ties) for chosen in itertools.combinations(options, count))
+            if found := list(filter(self._is_free, (Dimension(each, alone.size) for each in ties))):
+                return found
         follows = any(self._following(self._dimension(other), group, other) for other in groups)
-        return None if self._trusted or follows else alone
+        return [] if self._trusted or follows else [alone]
 
     def _following(self, leader: Dimension, other: Group, own: Group) -> tuple[Tie, ...]:
         size = other[0].size(self._shapes)

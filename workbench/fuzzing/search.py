@@ -126,8 +126,10 @@ class Search:
             yield from ((3, block, n) for n in (block, 2 * block, 3 * block))
 
     def _huge(self, dimension: Dimension) -> Resize:
-        arrays = {tie.axis.name for tie in dimension.ties} & self._example.operands.keys()
-        largest = max(math.prod(self._example.shapes[name]) for name in arrays)
+        """A kernel may widen only its offset along the first axis, so one entry must be huge too."""
+        shapes = self._example.shapes
+        axes = [tie.axis for tie in dimension.ties if tie.axis.number is not None]
+        largest = max(math.prod(shapes[axis.name][bool(axis.number) :]) for axis in axes)
         return Resize(dimension, dimension.size * -(-_HUGE // max(largest, 1)), is_huge=True)
 
     def _rank(self, entry: tuple[int, int, Change]) -> int:
@@ -144,7 +146,7 @@ class Search:
         self._ways |= trial.outcome.ways
         if trial.outcome.failed:
             return self._note_failure(trial)
-        if is_new and trial.outcome.status == "ok" and all(map(_can_be_combined, changes)):
+        if is_new and _can_be_combined(trial):
             self._fruitful.append(changes)
         return is_new
 
@@ -178,8 +180,8 @@ class Search:
     def _mutant(self) -> Changes:
         """Take an input that went a new way, and make changes to it that are right on their own."""
         pick = self._random.choice
-        alone = (x for x in self._trials.rows if len(x.changes) == 1 and x.outcome.status == "ok")
-        passed = list(filter(_can_be_combined, (trial.changes[0] for trial in alone)))
+        rows = filter(_can_be_combined, self._trials.rows)
+        passed = [trial.changes[0] for trial in rows if len(trial.changes) == 1]
         blamed = {subject for cause in self.causes for subject in cause.subjects}
         changes = pick(self._fruitful)
         for _ in range(self._random.randint(1, 3) if passed else 0):
@@ -199,9 +201,9 @@ class Search:
         return changes
 
 
-def _can_be_combined(change: Change) -> bool:
-    """Arrays that are empty, or too large to make, would hide what the other changes do."""
-    return not isinstance(change, Resize) or (change.size > 0 and not change.is_huge)
+def _can_be_combined(trial: Trial) -> bool:
+    """Arrays that are empty, or too large to make, would hide what other changes do."""
+    return trial.outcome.status == "ok" and not (trial.is_empty or trial.is_huge)
 
 
 def _resize(dimension: Dimension, size: int) -> Resize:

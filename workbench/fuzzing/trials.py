@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from workbench.fuzzing.changes import Changes, describe
+from workbench.fuzzing.changes import Changes, Resize, describe
 from workbench.fuzzing.example import Shapes
 from workbench.fuzzing.outcomes import Outcome
 from workbench.fuzzing.recipes import Recipe, Writer
@@ -22,6 +22,14 @@ class Trial:
     changes: Changes
     shapes: Shapes
     outcome: Outcome
+
+    @property
+    def is_empty(self) -> bool:
+        return any(isinstance(change, Resize) and not change.size for change in self.changes)
+
+    @property
+    def is_huge(self) -> bool:
+        return any(isinstance(change, Resize) and change.is_huge for change in self.changes)
 
 
 class Trials:
