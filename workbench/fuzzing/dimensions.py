@@ -51,8 +51,8 @@ class Ties:
     def _dimension(self, group: Group) -> Dimension:
         return Dimension(tuple(map(Tie, group)), group[0].size(self._shapes))
 
-    def _is_free(self, dimension: Dimension) -> bool:
-        """A reference that takes any longer axis and no shorter one only ignores the rest of it."""
+    def _is_free(self, dimension: Dimension, is_part: bool = False) -> bool:
+        """A part of a group is tied if it may only be longer: the reference ignores its end."""
         size = dimension.size
 
         def takes(other: int) -> bool:
@@ -60,7 +60,7 @@ class Ties:
 
         shorter = size // 2 if size > 3 else size - 1
         if takes(2 * size):
-            return shorter < 2 or takes(shorter) or not takes(2 * size + 1)
+            return not is_part or shorter < 2 or takes(shorter) or not takes(2 * size + 1)
         return shorter >= 2 and takes(shorter) and len(dimension.ties) > 1
 
     def _parts(self, group: Group) -> list[Group]:
@@ -74,7 +74,7 @@ class Ties:
         parts: list[Group] = []
         rest = group
         for part in itertools.islice(_subsets(group), _MOST_PARTS if self._trusted else 0):
-            if set(part) < set(rest) and self._is_free(self._dimension(part)):
+            if set(part) < set(rest) and self._is_free(self._dimension(part), is_part=True):
                 parts.append(part)
                 rest = tuple(axis for axis in rest if axis not in part)
         return sorted([*parts, rest], key=lambda part: group.index(part[0]))

@@ -126,7 +126,7 @@ class Search:
             yield from ((3, block, n) for n in (block, 2 * block, 3 * block))
 
     def _huge(self, dimension: Dimension) -> Resize:
-        """A kernel may widen only its offset along the first axis, so one entry must be huge too."""
+        """A kernel may widen only its offset along the first axis, so each entry is huge."""
         shapes = self._example.shapes
         axes = [tie.axis for tie in dimension.ties if tie.axis.number is not None]
         largest = max(math.prod(shapes[axis.name][bool(axis.number) :]) for axis in axes)
