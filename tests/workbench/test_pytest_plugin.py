@@ -315,6 +315,12 @@ def test_an_entry_is_the_same_in_a_checkout_and_once_installed(tmp_path, monkeyp
     assert [entry.file for entry in entries] == ["library/ops/k.py"]
 
 
+def test_an_entry_does_not_name_a_file_of_inductors(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    finding = Finding("race", "k", str(tmp_path / "cache/ab/cabd.py"), 7, "x", "")
+    assert Baseline(None, tmp_path, False).entry(finding).file == ""
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_baseline_that_an_editor_saved(tmp_path, two_entries, encoding):
     path = tmp_path / "known.json"

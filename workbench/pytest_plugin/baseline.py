@@ -5,6 +5,7 @@ An entry names its line by its text and its function, so it still matches after 
 
 import json
 import linecache
+import os
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -72,7 +73,9 @@ class Baseline:
 
         A generated file, such as Inductor's, has none.
         """
-        path = Path(file).resolve()
+        path, cache = Path(file).resolve(), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+        if cache and path.is_relative_to(Path(cache).resolve()):  # It may lie in the checkout.
+            return ""
         installed = [Path(folder).resolve() for folder in sys.path if "-packages" in folder]
         imported = [Path(folder).resolve() for folder in sys.path]
         for folder in (*installed, self._root, *imported):
