@@ -101,8 +101,10 @@ class Ties:
             if value > 1 and alone.size % value == 0
         ]
         for count in range(1, _MOST_FOLLOWERS + 1):
-            ties = (sum(chosen, alone.ties) for chosen in itertools.combinations(options, count))
-            if found := list(filter(self._is_free, (Dimension(each, alone.size) for each in ties))):
+            tried = [sum(chosen, alone.ties) for chosen in itertools.combinations(options, count)]
+            if found := list(
+                filter(self._is_free, (Dimension(each, alone.size) for each in tried))
+            ):
                 return found
         follows = any(self._following(self._dimension(other), group, other) for other in groups)
         return [] if self._trusted or follows else [alone]
