@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from workbench.arguments import as_integer
@@ -19,6 +20,7 @@ from workbench.triton_support import require_triton
 from workbench.triton_support.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
+    from workbench.emulator.debugging import Origin, Tracer
     from workbench.emulator.debugging.recording import Visit
 
 Program = tuple[int, ...]
@@ -113,18 +115,31 @@ def _traced(
         with observe() as observation, definition.running(), tracer.watching():
             output = function(*copies)
 
-        parts = operands.leaves(output, "output")
-        returned = _tensors({n: tracer.behind(x) if isinstance(x, float) else x for n, x in parts})
-        leaves = {name: x for name, x in given.items() if x.is_leaf}
-        returned_or_given = returned | _tensors({f"{n}.grad": x.grad for n, x in leaves.items()})
-        outputs = {name: (x, None) for name, x in returned_or_given.items()}
-        origin = tracer.first_nonfinite({**outputs, **tracer.written(given)})
-        if not (origin or returned):  # Then its results are in tensors that it was not passed.
-            origin = tracer.first_nonfinite(tracer.survivors())
+        origin = _first_nonfinite(tracer, given, output)
     findings = Findings()
     for finding in observation.findings:
         findings.add(finding)
     return Trace(str(definition.target), recorder, origin, findings, output)
+
+
+def _first_nonfinite(
+    tracer: Tracer, given: Mapping[str, torch.Tensor], output: object
+) -> Origin | None:
+    parts = dict(operands.leaves(output, "output"))
+    returned = _tensors(
+        {n: tracer.behind(x) if isinstance(x, float) else x for n, x in parts.items()}
+    )
+    gradients = _tensors({f"{name}.grad": x.grad for name, x in given.items() if x.is_leaf})
+    outputs = {name: (x, None) for name, x in (returned | gradients).items()}
+    if origin := tracer.first_nonfinite({**outputs, **tracer.written(given)}):
+        return origin
+    # NumPy's arrays and Python's lists carry no record, though the tensors behind them may.
+    plain = {n: np.array(x) for n, x in parts.items() if isinstance(x, float | list | np.ndarray)}
+    floats = {n: x.astype(float) for n, x in plain.items() if x.dtype.kind == "f"}
+    stray = tracer.first_nonfinite({n: (torch.from_numpy(x), None) for n, x in floats.items()})
+    if returned and not stray:
+        return None
+    return tracer.first_nonfinite(tracer.survivors()) or stray
 
 
 def _tensors(named: Mapping[str, object]) -> dict[str, torch.Tensor]:

@@ -72,7 +72,8 @@ def _differences(
         if value.ordinal >= theirs.count:
             yield value, counts
         elif (other := others.get(value.ordinal)) and (what := _compared(value, other, rtol, atol)):
-            yield value, what
+            programs = f" (program {value.visit.program}, against {other.visit.program})"
+            yield value, what + programs * (value.visit.program != other.visit.program)
     if ours.count < theirs.count:
         yield ours.values[-1], counts
 

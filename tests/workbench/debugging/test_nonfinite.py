@@ -111,6 +111,12 @@ def test_an_overflow_that_is_left_behind_is_not_blamed(rest):
     assert origin.operands == (80_020,)
 
 
+@pytest.mark.parametrize("taken", [torch.Tensor.tolist, lambda sums: sums.cpu().numpy()])
+def test_an_output_that_is_no_tensor_counts(taken):
+    assert wb.trace(lambda x: (x, taken(sums_of(x))), large_rows(5)).first_nonfinite.value == INF
+    assert wb.trace(lambda x: (x, taken(sums_of(x)[:5])), large_rows(5)).first_nonfinite is None
+
+
 def test_one_that_no_store_keeps_is_not_blamed():
     x, factor = torch.ones(8), torch.ones(8)
     x[6:] = factor[6:] = 1e30

@@ -207,6 +207,8 @@ def test_diff(traced):
     moved = wb.trace(attention, q, k, v, program=1)
     assert (traced.diff(moved), traced.diff(moved).iteration) == ("v", 1)
     assert traced.diff(moved, atol=1e-2) is None
+    other = wb.trace(attention, *operands(), program=0)
+    assert "(program (1, 0, 0), against (0, 0, 0))" in repr(traced.diff(other))
 
 
 def test_diff_of_loops_that_end_apart():

@@ -45,7 +45,7 @@ class Shadows:
         self, storage: torch.UntypedStorage | None, classes: Array, is_poison: Array
     ) -> Iterator[tuple[Array, float, tuple[str, str]]]:
         """Sort elements that have no key. Yield some, their value, and a kind with its clause."""
-        source = "unknown", "which was there before the call, or was not written as a float"
+        source = "unknown", "which was there before the call, or was not made as a float tensor"
         if storage in self._inputs:
             source = "input", f"which came in with the input {self._inputs[storage]}"
         sources = (is_poison, ("unwritten", "which nothing has written")), (~is_poison, source)
