@@ -8,10 +8,17 @@ import sys
 import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+
+
+class Code(str):
+    """It shows as it is, inside a container or a signature."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class Namespace:
@@ -20,7 +27,7 @@ class Namespace:
     def __init__(self, taken: Iterable[str]) -> None:
         self._imports = {"import torch", "import workbench as wb"}
         self._definitions: list[str] = []
-        self._bound: dict[str, object] = dict.fromkeys(taken)
+        self._bound: dict[str, object] = {name: object() for name in taken}
 
     def add(self, statement: str, definition: str | None = None) -> None:
         self._imports.add(statement)
@@ -32,35 +39,31 @@ class Namespace:
 
     def of(self, value: Any, wanted: str) -> str:
         """Return an expression. What has none is left to the reader, under the name `wanted`."""
-        if isinstance(value, torch.dtype):
-            return str(value)
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            numbers = repr(value.tolist()).replace("inf", "torch.inf").replace("nan", "torch.nan")
-            return f"torch.tensor({numbers}, dtype={value.dtype})"
+        if literal := _literal(value):
+            return literal
         if isinstance(value, functools.partial):
             self._imports.add("import functools")
             parts = [self.of(x, wanted) for x in (value.func, *value.args)]
             parts += [f"{key}={self.of(x, key)}" for key, x in value.keywords.items()]
             return f"functools.partial({', '.join(parts)})"
-        with suppress(ValueError, SyntaxError, RuntimeError):
-            if type(ast.literal_eval(repr(value))) is type(value):
-                return repr(value)
-        name = getattr(value, "__name__", wanted)
-        name = name.rpartition(".")[2] if isinstance(name, str) and name != "<lambda>" else wanted
-        while self._bound.get(name, value) is not value:
-            name += "_"
-        self._bind(name, value)
-        return name
+        if isinstance(value, MethodType):
+            return f"{self.of(value.__self__, 'instance')}.{value.__name__}"
+        path = _import_path(value) or _global_path(value)
+        name = path[-1] if path else str(getattr(value, "__name__", "")).rpartition(".")[2]
+        return self._bind(name if name.isidentifier() else wanted, value, path)
 
-    def _bind(self, name: str, value: Any) -> None:
-        if name in self._bound and self._bound[name] is value:
-            return
+    def _bind(self, name: str, value: Any, path: list[str] | None) -> str:
+        """The test may go into the same script or notebook, so it takes no name that is in use."""
+        while (vars(sys.modules["__main__"]) | self._bound).get(name, value) is not value:
+            name += "_"
+        if name in self._bound:
+            return name
         self._bound[name] = value
         if isinstance(value, ModuleType):
             self._imports.add(_aliased(f"import {value.__name__}", value.__name__, name))
-        elif path := _import_path(value):
+        elif path:
             module, first, *rest = path
-            if module == "__main__":  # The test goes into the same script or notebook.
+            if module == "__main__":
                 own = ".".join(path[1:])
                 self._definitions += [f"{name} = {own}"] * (own != name)
             elif rest:
@@ -68,28 +71,70 @@ class Namespace:
                 self._definitions.append(f"{name} = {'.'.join(path)}")
             else:
                 self._imports.add(_aliased(f"from {module} import {first}", first, name))
-        elif not (isinstance(value, FunctionType) and self._copy_source(name, value)):
-            self._definitions.append(f"# Define {name}, a {type(value).__name__}, as for wb.fuzz.")
-
-    def _copy_source(self, name: str, function: FunctionType) -> bool:
-        if (node := _definition(function.__code__)) is None:
-            return False
-        cells = inspect.getclosurevars(function).nonlocals
-        visible = {**function.__globals__, **cells}
-        used = [x.id for x in ast.walk(node) if isinstance(x, ast.Name)]
-        own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-        for each in dict.fromkeys(x for x in used if x in visible and x not in own):
-            if callable(visible[each]) or isinstance(visible[each], ModuleType):
-                self._bind(each, visible[each])
-            elif (expression := self.of(visible[each], each)) != each:
-                self._definitions.append(f"{each} = {expression}")
-        if isinstance(node, ast.Lambda):
-            self._definitions.append(f"def {name}({ast.unparse(node.args)}):")
-            self._definitions[-1] += f"\n    return {ast.unparse(node.body)}"
+        elif isinstance(value, FunctionType) and (node := _definition(value.__code__)):
+            self._copy_source(name, value, node)
+        elif _literal(value) or isinstance(value, functools.partial | MethodType):
+            self._definitions.append(f"{name} = {self.of(value, name)}")
         else:
-            node.name = name
-            self._definitions.append(textwrap.dedent(ast.unparse(node)))
-        return True
+            self._definitions.append(f"# Define {name}, a {type(value).__name__}, as for wb.fuzz.")
+        return name
+
+    def _copy_source(
+        self, name: str, function: FunctionType, node: ast.Lambda | ast.FunctionDef
+    ) -> None:
+        """Its globals are named and not copied, so that the test sees a fix to one."""
+        cells, module = inspect.getclosurevars(function).nonlocals, function.__module__
+        is_importable = getattr(sys.modules.get(module), "__dict__", None) is function.__globals__
+        visible = {**function.__globals__, **cells}
+        own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+        body: list[ast.stmt] = (
+            [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+        )
+        for used in (x for statement in body for x in ast.walk(statement)):
+            field = "arg" if isinstance(used, ast.arg) else "id"
+            if (each := getattr(used, field, None)) in visible and each not in own:
+                home = [module, each] if is_importable and each not in cells else None
+                path = _import_path(visible[each]) or home
+                setattr(used, field, self._bind(each, visible[each], path))
+        parameters = [
+            each.replace(
+                annotation=each.empty,
+                default=each.default
+                if each.default is each.empty
+                else Code(self.of(each.default, each.name)),
+            )
+            for each in inspect.signature(function, follow_wrapped=False).parameters.values()
+        ]
+        lines = textwrap.indent(ast.unparse(ast.Module(body, [])), "    ")
+        self._definitions.append(f"def {name}{inspect.Signature(parameters)}:\n{lines}")
+
+
+def _literal(value: Any) -> str | None:
+    if isinstance(value, torch.dtype):
+        return str(value)
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    if type(value) is float:
+        return _with_extremes(value)
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return f"torch.tensor({_with_extremes(value.tolist())}, dtype={value.dtype})"
+    with suppress(ValueError, SyntaxError, RuntimeError):
+        if type(ast.literal_eval(repr(value))) is type(value):
+            return repr(value)
+    return None
+
+
+def _with_extremes(numbers: object) -> str:
+    return repr(numbers).replace("inf", "torch.inf").replace("nan", "torch.nan")
+
+
+def _global_path(value: object) -> list[str] | None:
+    """Look for it in the script or notebook, and in the module that defines it or its class."""
+    for module in ("__main__", str(getattr(value, "__module__", None))):
+        for name, each in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if each is value and not name.startswith("_"):
+                return [module, name]
+    return None
 
 
 def _aliased(statement: str, own: str, name: str) -> str:

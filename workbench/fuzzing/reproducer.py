@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.fuzzing.changes import Changes
 from workbench.fuzzing.judging import GRADIENT_CODE, Judge
-from workbench.fuzzing.naming import Namespace
+from workbench.fuzzing.naming import Code, Namespace
 from workbench.fuzzing.recipes import Recipe, Writer, own_values
 
 _BACKWARD = """\
@@ -16,11 +16,6 @@ def both_ways(*inputs):
     parts = [y for y in output if getattr(y, "grad_fn", None)]
     torch.autograd.backward(parts, [torch.empty_like(y) for y in parts])
 """
-
-
-class _Code(str):
-    def __repr__(self) -> str:
-        return str(self)
 
 
 class Reproducer:
@@ -43,8 +38,8 @@ class Reproducer:
             *self._own_values(recipe, names),
             *recipe.lines,
         ]
-        constants = {name: _Code(names.of(x, name)) for name, x in self._example.constants.items()}
-        variables = {name: _Code(name) for name in self._example.shapes} | constants
+        constants = {name: Code(names.of(x, name)) for name, x in self._example.constants.items()}
+        variables = {name: Code(name) for name in self._example.shapes} | constants
         arguments = ", ".join(map(repr, self._example.arguments(variables)))
         function = names.of(judge.variant.function, "function")
         if recipe.is_huge:
@@ -99,8 +94,8 @@ class Reproducer:
         return [
             *lines,
             f"for code in wb.inspect({function}, {arguments}{target}):",
-            "    assert not code.obstacles",
-            "    assert not [text for text in code.warnings if text.startswith('Overflow')]",
+            "    assert not code.obstacles, code.obstacles",
+            "    assert not any(x.startswith('Overflow') for x in code.warnings), code.warnings",
         ]
 
     def _alone(
