@@ -50,7 +50,7 @@ class Conditions:
         return next((each for each in found if all(map(each.holds, failures))), None)
 
     def sentence(self, failures: Sequence[Trial]) -> str:
-        left, chosen = list(failures), list[str]()
+        left, chosen = sorted(failures, key=_edits_several), list[str]()
         while left and len(chosen) < _MOST_ALTERNATIVES:
             exact = Condition(describe(left[0].changes), partial(operator.is_, left[0]))
             found = [*self._candidates(left[0], failures, pairs=True), exact]
@@ -62,12 +62,13 @@ class Conditions:
     def _candidates(
         self, trial: Trial, failures: Sequence[Trial], pairs: bool
     ) -> Iterator[Condition]:
-        """An array that is empty, all zeros or never made may hide a fault, and shows nothing."""
+        """An array that is empty, all zeros or never made may hide a fault, and shows nothing.
+        Nor does a view with an axis of size 1, since it may be contiguous."""
         own = {change for failure in failures for change in failure.changes}
         passed = [
             each
             for each in self._passed
-            if not each.is_empty and each.is_huge <= trial.is_huge
+            if not (each.is_empty or _is_thin_view(each)) and each.is_huge <= trial.is_huge
             if all(change in own or change.kind != "values" for change in each.changes)
         ]
         atoms = [atom for atom in self._atoms(trial, failures, passed) if atom.holds(trial)]
@@ -138,11 +139,25 @@ def _of_an_edit(edit: Edit) -> Iterator[Condition]:
             for x in trial.changes
         )
 
-    yield Condition(str(edit), lambda trial: edit in trial.changes)
+    def is_made(trial: Trial) -> bool:
+        """It may have been made of other arrays too."""
+        edits = (x for x in trial.changes if isinstance(x, Edit))
+        return any(x.words == edit.words and set(edit.names) <= set(x.names) for x in edits)
+
+    yield Condition(str(edit), is_made)
     if edit.kind == "layout":
         (name,) = edit.names
         yield Condition(f"the last stride of {name} is not 1", in_layouts("inner"))
         yield Condition(f"{name} is not contiguous", in_layouts("inner", "rows", "expanded"))
+
+
+def _edits_several(trial: Trial) -> bool:
+    return any(isinstance(x, Edit) and len(x.names) > 1 for x in trial.changes)
+
+
+def _is_thin_view(trial: Trial) -> bool:
+    is_thin = any(isinstance(x, Resize) and x.size == 1 for x in trial.changes)
+    return is_thin and any(x.kind == "layout" for x in trial.changes)
 
 
 def _size_of(dimension: Dimension) -> Quantity:
