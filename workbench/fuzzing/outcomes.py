@@ -5,6 +5,8 @@ import re
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Literal
 
 from workbench.emulator import Finding, Findings
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from workbench.emulator.counts.record import Record
 
 Status = Literal["ok", "wrong", "error", "refused"]
-_SAYING_NO = (AssertionError, ValueError, NotImplementedError)
 _LIBRARIES = ("torch", "triton", "numpy", "numba")
 _OURS = tuple(f"workbench.{x}" for x in ("emulator", "experiment", "fuzzing", "triton_support"))
 
@@ -69,31 +70,35 @@ def of_exception(error: BaseException) -> Outcome:
     text = str(getattr(root, "error_message", None) or root).strip()
     message = f"{type(root).__name__}: {text.splitlines()[0]}" if text else type(root).__name__
     frames = list(traceback.walk_tb(error.__traceback__))
-    users = [(frame, line) for frame, line in frames if _is_users(frame.f_globals.get("__name__"))]
+    users = [(frame, line) for frame, line in frames if _is_users(frame)]
     if users:
         frame, line = users[-1]
         message += f" (in {frame.f_code.co_name}, line {line})"
-    if type(root).__name__ == "CompileTimeAssertionFailure":
-        return Outcome("refused", message)
-    if users and users[-1] == frames[-1] and (isinstance(error, _SAYING_NO) or _was_raised(error)):
+    if type(root).__name__ == "CompileTimeAssertionFailure" or _says_no(error):
         return Outcome("refused", message)
     return Outcome("error", message, _without_numbers(message))
 
 
-def _is_users(module: object) -> bool:
-    name = str(module)
+def _is_users(frame: FrameType) -> bool:
+    if (name := frame.f_globals.get("__name__")) is None:  # Numba makes one up for a `raise`.
+        return "numba" not in Path(frame.f_code.co_filename).parts
     return name.partition(".")[0] not in _LIBRARIES and not name.startswith(_OURS)
 
 
-def _was_raised(error: BaseException) -> bool:
-    """Whether a `raise` statement made it, and no operation that failed."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    return (
-        last is not None
-        and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    )
+def _says_no(error: BaseException) -> bool:
+    """Whether the user's `raise` or `assert` made it. NumPy's own errors are ValueErrors too."""
+    step = error.__traceback__
+    while step and step.tb_next and not _is_torch_check(step.tb_next.tb_frame):
+        step = step.tb_next
+    if step is None or not _is_users(step.tb_frame):
+        return False
+    if step.tb_next or not step.tb_frame.f_globals or isinstance(error, NotImplementedError):
+        return True
+    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _is_torch_check(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch" and frame.f_code.co_name.startswith("_check")
 
 
 def _without_numbers(text: str) -> str:
