@@ -74,7 +74,7 @@ def fuzz(
 
     with suspended(), torch_settings.restored(), seeded(seed):
         with definition.running():
-            example = Example(inputs, named)
+            example = Example(inputs, variant.function, named)
         if not example.operands:
             raise ValueError("inputs holds no array to vary; pass the tensors as arguments.")
         judge = Judge(example, definition, variant, reference is not None, where, seed)
@@ -149,7 +149,7 @@ def _explained(judge: Judge, tried: Trials, search: Search, reproducer: Reproduc
     return Fuzzing(
         "the function" if name == "<lambda>" else name,
         failures,
-        _doubts(tried, search),
+        _doubts(tried, search) + [f"With the example: {text}" for text in judge.doubts],
         tried.example,
         tried.rows,
         {dimension: conditions.name(dimension) for dimension in search.dimensions},

@@ -163,6 +163,11 @@ def values(example: Example, fits: Mapping[str, Drawn | Indices]) -> Iterator[Ed
         yield Edit("values", tuple(floats), words, code, rank, family)
 
 
+def redrawn(name: str, fit: Drawn) -> Edit:
+    code = f"{{x}} = {fit.code.format('{x}.shape')}.to({{x}})"
+    return Edit("values", (name,), "has other values like the example's", code, 0, "redrawn")
+
+
 def _value_rows(tensor: torch.Tensor, fit: Drawn | Indices) -> Iterator[tuple[int, str, str, str]]:
     if isinstance(fit, Indices):
         if fit.kind == "any":
@@ -196,13 +201,14 @@ def _ignored_parts(name: str, shape: torch.Size) -> Iterator[Edit]:
 
 
 def dtypes(example: Example) -> Iterator[Edit]:
-    """Arrays of one dtype change it together. Beside 16-bit floats, f32 is taken to be meant."""
+    """Arrays of one dtype all change it, or none. Beside 16-bit floats, f32 is taken as meant."""
     present = {x.values.dtype for x in example.operands.values()}
     has_numpy = any(x.is_numpy for x in example.operands.values())
     narrowest = [each for each in (torch.float64, *_FLOATS) if each in present][-1:]
     pairs = [*itertools.product(narrowest, _FLOATS), *itertools.permutations(_INDICES)]
     for old, new in pairs:
         names = tuple(name for name, x in example.operands.items() if x.values.dtype == old)
-        if names and old != new and not (has_numpy and new == torch.bfloat16):
+        is_free = names and old not in example.fixed_dtypes
+        if is_free and old != new and not (has_numpy and new == torch.bfloat16):
             words, family = f"is {str(new).removeprefix('torch.')}", str(old)
             yield Edit("dtype", names, words, "", 2, family, new)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from workbench.fuzzing.changes import Changes, Dimension, Resize, Tie
 from workbench.fuzzing.distributions import Indices
-from workbench.fuzzing.example import Axis
+from workbench.fuzzing.example import Axis, Shapes
 from workbench.fuzzing.recipes import Recipe, Writer
 
 _MOST_PARTS = 400  # Of one group, this many are tried.
@@ -21,11 +21,13 @@ Group = tuple[Axis, ...]
 
 
 class Ties:
-    """`accepts` is the reference's answer. A function's own would hide its faults, so where there
+    """`answer` is the reference's. A function's own would hide its faults, so where there
     is no reference it is not `trusted`, and is asked only what must follow a group."""
 
-    def __init__(self, writer: Writer, accepts: Callable[[Recipe], bool], trusted: bool) -> None:
-        self._writer, self._accepts, self._trusted = writer, accepts, trusted
+    def __init__(
+        self, writer: Writer, answer: Callable[[Recipe], Shapes | None], trusted: bool
+    ) -> None:
+        self._writer, self._answer, self._trusted = writer, answer, trusted
         self._example, self._shapes = writer.example, writer.example.shapes
 
     def dimensions(self) -> list[Dimension]:
@@ -44,9 +46,12 @@ class Ties:
         self._bind_indices(found)
         return [replace(each, step=self._step(each)) for each in dict.fromkeys(found)]
 
-    def _takes(self, changes: Changes, writer: Writer | None = None) -> bool:
+    def _results(self, changes: Changes, writer: Writer | None = None) -> Shapes | None:
         recipe = (writer or self._writer).recipe(changes)
-        return recipe is not None and self._accepts(recipe)
+        return self._answer(recipe) if recipe else None
+
+    def _takes(self, changes: Changes, writer: Writer | None = None) -> bool:
+        return self._results(changes, writer) is not None
 
     def _dimension(self, group: Group) -> Dimension:
         return Dimension(tuple(map(Tie, group)), group[0].size(self._shapes))
@@ -59,9 +64,15 @@ class Ties:
             return self._takes((Resize(dimension, other),))
 
         shorter = size // 2 if size > 3 else size - 1
-        if takes(2 * size):
+        if (longer := self._results((Resize(dimension, 2 * size),))) is not None:
+            if is_part and longer == self._results(()) and self._is_cut(dimension, longer):
+                return False
             return not is_part or shorter < 2 or takes(shorter) or not takes(2 * size + 1)
         return shorter >= 2 and takes(shorter) and len(dimension.ties) > 1
+
+    def _is_cut(self, dimension: Dimension, usual: Shapes) -> bool:
+        """Whether the results shrink with it. `zip` lets the shortest array decide."""
+        return self._results((Resize(dimension, dimension.size - 1),)) not in (None, usual)
 
     def _parts(self, group: Group) -> list[Group]:
         """An integer argument of the same size may describe any of the axes, so all stay tied."""

@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 
 _FEW_VALUES = 16
+_TOO_LARGE = 2**24  # No axis of an example is so long, so such integers are no indices.
 _NORMAL_REACH = 2  # A normal sample has values this many deviations out; a uniform one has none.
 _ENOUGH = 32  # A smaller sample says nothing of its distribution's shape.
 
@@ -74,7 +75,7 @@ def fit(values: torch.Tensor) -> Drawn | Indices:
         return _fit_floats(values)
     numbers = values.long()
     low, high = int(numbers.min()), int(numbers.max())
-    if values.itemsize == 1 or high < 0 or len(numbers[numbers < 0].unique()) > 1:
+    if values.itemsize == 1 or not 0 <= high < _TOO_LARGE or len(numbers[numbers < 0].unique()) > 1:
         return Drawn(f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {{}})", low, high)
     return _fit_indices(numbers)
 

@@ -61,7 +61,9 @@ class Operand:
 class Example:
     """Each value inside the arguments' tuples, lists and dicts has a name, as in a test's code."""
 
-    def __init__(self, inputs: Arguments, reference: Callable[..., Any]) -> None:
+    def __init__(
+        self, inputs: Arguments, function: Callable[..., Any], reference: Callable[..., Any]
+    ) -> None:
         parameters = parameter_names(reference, len(inputs))
         self.operands: dict[str, Operand] = {}
         self.integers: dict[str, int] = {}
@@ -74,13 +76,16 @@ class Example:
             if _can_be_varied(leaf):
                 name = seen.setdefault(id(leaf), name)
                 self.operands[name] = Operand.of(leaf)
-            elif type(leaf) is int:
-                self.integers[name] = leaf
+            elif type(leaf) is int or isinstance(leaf, np.integer):
+                self.integers[name] = int(leaf)
             else:
                 self.constants[name] = leaf
             self._names.append(name)
         self.identifiers = {x: seen.get(id(y)) for x, y in named_inputs(reference, inputs).items()}
         """The name here of each array that the gate names."""
+        fixed = operands.held((getattr(function, "__self__", function), self.constants))
+        self.fixed_dtypes = {x.dtype for x in fixed.values()}
+        """Those of the arrays that cannot be varied, such as a module's weights."""
         self.shapes: Shapes = {
             **{name: tuple(x.values.shape) for name, x in self.operands.items()},
             **{name: (value,) for name, value in self.integers.items()},

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -18,19 +19,21 @@ from workbench.experiment.gate.buffers import is_written
 from workbench.experiment.gate.comparison import Comparison
 from workbench.experiment.gate.gate import Rules
 from workbench.experiment.gate.noise import ReferenceMode
+from workbench.experiment.gate.outputs import Outcome as Result
 from workbench.experiment.gate.outputs import named_inputs, parts
 from workbench.experiment.operands import Arguments
 from workbench.experiment.seeding import seeded
-from workbench.fuzzing.example import Example
+from workbench.fuzzing.example import Example, Shapes
+from workbench.fuzzing.offsets import judge_offsets
 from workbench.fuzzing.outcomes import Outcome, of_exception, of_verdict
 from workbench.fuzzing.recipes import Recipe
 from workbench.observation import observe
-from workbench.verdict import Verdict, wrong
+from workbench.verdict import FlagKind, Verdict, wrong
 
 _LEAST_WORK = 2**26  # The reference may make this many elements, or several times the example's.
 _GROWTH = 16
 _ELEMENTS_AN_OPERATION = 2**12  # An operation takes as long as this many elements, however small.
-VIEW_RTOL = 1e-4
+_VIEW_RTOL = 1e-4
 
 
 class Work(ReferenceMode):
@@ -64,11 +67,12 @@ class Judge:
 
     def start(self, inputs: Arguments, allow_weak_gate: bool) -> Outcome:
         """Judge the example, and note its result, since an allowed input's must be no worse."""
-        self.gradient_axes = 0
+        self.gradient_axes, self.doubts = 0, list[str]()
         if not self.has_reference:
             return self.alone(inputs)
         verdict, launches, written = asserting.judged(self.definition, self.variant, inputs)
-        asserting.require_pass(verdict, allow_weak_gate)
+        flags = asserting.require_pass(verdict, allow_weak_gate)
+        self.doubts = [flag.text for flag in flags if flag.kind is not FlagKind.FINDING]
         work = Work(math.inf)
         results = self._expected(self._placed(inputs), work)
         self._most_work = max(_LEAST_WORK, _GROWTH * work.done)
@@ -81,15 +85,19 @@ class Judge:
         names = frozenset(filter(None, map(self.example.identifiers.get, written)))
         return replace(of_verdict(verdict), written=names).after(launches)
 
-    def accepts(self, recipe: Recipe) -> bool:
-        """Whether the reference takes these shapes. Without one, whether the function does."""
+    def answer(self, recipe: Recipe) -> Shapes | None:
+        """The shapes of the reference's results, or None if it does not take these inputs.
+
+        Without a reference, only whether the function takes them is told.
+        """
         if not self.has_reference:
-            return (outcome := self.judge(recipe)) is not None and outcome.status == "ok"
+            return {} if (outcome := self.judge(recipe)) and outcome.status == "ok" else None
         try:
-            self._expected(self._placed(self._make(recipe)), Work(self._most_work), backward=False)
+            inputs = self._placed(self._make(recipe))
+            results = self._expected(inputs, Work(self._most_work), backward=False)
         except Exception:
-            return False
-        return True
+            return None
+        return {name: tuple(x.shape) for name, x in results.items()}
 
     def judge(self, recipe: Recipe) -> Outcome | None:
         """Return None if the input is not allowed."""
@@ -97,10 +105,10 @@ class Judge:
             inputs = self._make(recipe)
         except (RuntimeError, IndexError, NotImplementedError):  # An edit may not suit a shape.
             return None
-        if self.where and not self._is_wanted(inputs, recipe):
+        if not self._is_wanted(inputs):
             return None
         if recipe.is_huge:
-            return self._judge_offsets(inputs)
+            return judge_offsets(self.definition, self.variant, inputs)
         if self.has_reference and not self._is_allowed(inputs, recipe):
             return None
         try:
@@ -132,15 +140,13 @@ class Judge:
         with self.definition.running():
             return emulated.on_the_gpu(inputs)
 
-    def _is_wanted(self, inputs: Arguments, recipe: Recipe) -> bool:
-        assert self.where
+    def _is_wanted(self, inputs: Arguments) -> bool:
+        """`where` took the example. It may raise for an empty array, or one that has no values."""
         try:
             with self.definition.running():
-                return bool(self.where(*inputs))
-        except (RuntimeError, NotImplementedError):
-            if recipe.is_huge:  # It has asked for values, and these inputs have none.
-                return False
-            raise
+                return self.where is None or bool(self.where(*inputs))
+        except Exception:
+            return False
 
     def _expected(
         self, inputs: Arguments, work: Work, backward: bool = True
@@ -158,7 +164,7 @@ class Judge:
     def _is_allowed(self, inputs: Arguments, recipe: Recipe) -> bool:
         try:
             results = self._expected(self._placed(inputs), Work(self._most_work))
-            if not _extremes(results, _largest(inputs)) <= self._example_has:
+            if not (results and _extremes(results, _largest(inputs)) <= self._example_has):
                 return False
             if recipe.unedited is None:
                 return True
@@ -198,7 +204,7 @@ class Judge:
             return output, Verdict().with_findings(seen.findings), seen.launches
 
         with self.definition.running():
-            given, dense = operands.private_copy(inputs), _contiguous(inputs)
+            given, dense = operands.private_copy(inputs), _contiguous(operands.private_copy(inputs))
         output, verdict, launches = call(given)
         before, after, copies = (named_inputs(variant.function, x) for x in (inputs, given, dense))
         changed = [x for x in before if is_written(after[x], before[x])]
@@ -207,50 +213,14 @@ class Judge:
             if is_float and part.itemsize > 1 and poison.holds_poison(part).any():
                 verdict = verdict.then(wrong(f"part of {name} is unwritten"))
         if verdict.ok and recipe and recipe.has_views:
-            expected = call(dense)[0], [copies[x] for x in changed]
-            rtol = max(VIEW_RTOL, 4 * max(map(_eps, _floats(inputs)), default=0))
-            same = Comparison(expected, rtol).judge((output, [after[x] for x in changed])).verdict
+            numeric = [name for name, x in before.items() if operands.is_numeric(x)]
+            expected = Result(call(dense)[0], effects={x: copies[x] for x in numeric})
+            found = Result(output, effects={x: after[x] for x in numeric})
+            rtol = max(_VIEW_RTOL, 4 * max(map(_eps, _floats(inputs)), default=0))
+            same = Comparison(expected, rtol).judge(found).verdict
             reason = f"a view and its copy give different results: {same.reason}"
             verdict = verdict.then(same if same.ok else replace(same, reason=reason))
         return self._outcome(verdict, launches, changed)
-
-    def _judge_offsets(self, inputs: Arguments) -> Outcome | None:
-        """Only an overflow or a grid that is too large counts. A launcher may well need values."""
-        from workbench.emulator.overflow import known_integers, overflows
-        from workbench.emulator.tracing import trace_launches
-        from workbench.triton_support.targets import DEFAULT_TARGET, find_target
-
-        name, function = self.definition.target, self.variant.function
-        if self.definition.backward:
-            Backward(
-                self.definition.reference or function, inputs, self.definition.backward
-            ).tracked(inputs)
-            function = with_backward(function)
-        try:
-            prepared = self.variant.prepare(*inputs) if self.variant.prepare else inputs
-            target = find_target(name) if name else DEFAULT_TARGET
-            launches = trace_launches(lambda: function(*prepared), inputs, target)
-        except Exception:
-            return None
-        known, waived = (
-            known_integers(launches, inputs),
-            (*self.variant.waive, *self.definition.waive),
-        )
-        found = [finding for launch in launches for finding in overflows(launch, known)]
-        outcome = of_verdict(Verdict().with_findings(x for x in found if x.kind not in waived))
-        for launch in launches if "cannot_launch" not in waived else ():
-            if not outcome.failed and (reasons := launch.obstacles()):
-                message = f"{launch.kernel.name} cannot launch: {reasons[0]}"
-                return Outcome("error", message, f"{launch.kernel.name} cannot launch")
-        return outcome
-
-
-def with_backward(function: Function) -> Function:
-    def call(*inputs: Any) -> None:
-        outputs = [y for y in pytree.tree_leaves(function(*inputs)) if getattr(y, "grad_fn", None)]
-        torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
-
-    return call
 
 
 GRADIENT_CODE = """\
@@ -277,12 +247,16 @@ def _with_gradient(function: Function, line: str) -> Function:
 
 
 def _contiguous(inputs: Arguments) -> Arguments:
+    """An array that is passed twice stays one array."""
+    copies: dict[int, Any] = {}
+
     def dense(array: Any) -> Any:
         if isinstance(array, torch.Tensor):
-            return array.detach().clone(memory_format=torch.contiguous_format)
-        return array.copy() if operands.arrays(array) else array
+            copy = array.detach().clone(memory_format=torch.contiguous_format)
+            return copies.setdefault(id(array), copy.requires_grad_(array.requires_grad))
+        return copies.setdefault(id(array), array.copy())
 
-    return tuple(pytree.tree_map(dense, inputs))
+    return tuple(pytree.tree_map_only((torch.Tensor, np.ndarray), dense, inputs))
 
 
 def _eps(dtype: torch.dtype) -> float:
@@ -300,10 +274,15 @@ def _largest(inputs: Arguments) -> float:
 
 
 def _extremes(results: dict[str, torch.Tensor], largest: float) -> set[str]:
+    """A result that is wholly under f32's normal numbers has no digits to be right about."""
     found = set()
     for name, x in results.items():
-        wide = x.float() if x.itemsize == 1 else x
         if x.is_floating_point() or x.is_complex():
-            found |= {f"NaN in {name}"} if wide.isnan().any() else set()
-            found |= {f"inf in {name}"} if (wide.abs().double() > largest).any() else set()
+            sizes = (x.float() if x.itemsize == 1 else x).abs().double()
+            has = {
+                "NaN": sizes.isnan().any(),
+                "inf": (sizes > largest).any(),
+                "underflow": sizes.any() and (sizes < torch.finfo(torch.float32).tiny).all(),
+            }
+            found |= {f"{extreme} in {name}" for extreme, is_so in has.items() if is_so}
     return found

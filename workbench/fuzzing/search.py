@@ -7,13 +7,15 @@ takes a mask or a branch a new way.
 
 import math
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from workbench.fuzzing import changes as catalogue
 from workbench.fuzzing.causes import Cause, Shrinker, least_sizes, overlaps
 from workbench.fuzzing.changes import Change, Changes, Dimension, Resize, combined
 from workbench.fuzzing.dimensions import Ties
+from workbench.fuzzing.distributions import Drawn
+from workbench.fuzzing.outcomes import Outcome
 from workbench.fuzzing.trials import Trial, Trials
 
 _CPU_BLOCKS = (4, 8, 16, 32, 64)  # Vectors and unrolled loops have such widths.
@@ -23,6 +25,7 @@ _HUGE = 2**32
 _SHRINK_AFTER = 1  # The changes up to this rank are tried before any failure is shrunk.
 _LAST_RANK = 5
 _FRUITLESS_TRIES = 150
+_REDRAWS = 6
 
 
 class Search:
@@ -41,8 +44,9 @@ class Search:
     def run(self, has_reference: bool, gradient_axes: int) -> None:
         self._keep_what_is_relied_on()
         if "shape" in self._vary:
-            found = Ties(self._writer, self._trials.accepts, has_reference).dimensions()
+            found = Ties(self._writer, self._trials.answer, has_reference).dimensions()
             self.dimensions = list(filter(self._keeps_the_structure, found))
+            self._note_fixed_axes(found)
         self.untried = list(self._single_changes(has_reference, gradient_axes))
         for last_rank in range(_SHRINK_AFTER, _LAST_RANK + 1):
             while (
@@ -58,34 +62,53 @@ class Search:
             self._shrink()
             fruitless = 0 if self._try(self._mutant()) else fruitless + 1
 
-    def _passes(self, changes: Changes, kept: frozenset[str]) -> tuple[bool, str]:
-        recipe = replace(self._writer, kept=kept).recipe(changes)
-        outcome = recipe and self._trials.outcome(recipe, "new values")
-        return bool(
-            outcome and outcome.status == "ok"
-        ), outcome.message if outcome and outcome.failed else ""
+    def _redrawn(self, kept: frozenset[str], changes: Changes = (), seed: int = 0) -> Outcome:
+        if recipe := replace(self._writer, kept=kept).recipe(changes):
+            seeding = [f"torch.default_generator.manual_seed({seed})"] * bool(seed)
+            recipe = replace(recipe, lines=(*seeding, *recipe.lines))
+        return (recipe and self._trials.outcome(recipe, "new values")) or Outcome("refused")
 
     def _keep_what_is_relied_on(self) -> None:
-        """A function may rely on what no distribution shows, such as rows that add up to 1."""
-        kept = frozenset(self._example.operands)
-        if self._passes((), frozenset())[0]:
+        """A function may rely on what no distribution shows, such as rows that add up to 1.
+
+        Then every draw fails. If only some do, the example has passed by luck.
+        """
+        if self._redrawn(frozenset()).status == "ok":
             return
-        for name in self._example.operands:
-            passes, failure = self._passes((), kept - {name})
-            kept -= {name} if passes else set()
-            if failure:
+        kept, unlucky = frozenset(self._example.operands), []
+        for name, fit in self._writer.fits.items():
+            outcome = self._redrawn(kept - {name})
+            opening = f"The values of {name} were not varied, since others like them"
+            if outcome.status == "ok":
+                kept -= {name}
+            elif outcome.status == "refused":
+                self.notes.append(f"{opening} are not allowed.")
+            else:
                 self.notes.append(
-                    f"The values of {name} were not varied, since others like them fail. That is a "
-                    f"bug, unless the function relies on a property of the example's: {failure}"
+                    f"{opening} fail. That is a bug, unless the function relies on a property of "
+                    f"the example's: {outcome.message}"
                 )
+                others = (self._redrawn(kept - {name}, seed=1 + i) for i in range(_REDRAWS))
+                if isinstance(fit, Drawn) and any(x.status == "ok" for x in others):
+                    unlucky.append(catalogue.redrawn(name, fit))
         self._writer.kept = kept
+        for edit in unlucky:
+            self._try((edit,))
+
+    def _note_fixed_axes(self, dimensions: Iterable[Dimension]) -> None:
+        """An axis of size 1 is most often meant to be broadcast."""
+        free = {tie.axis for dimension in dimensions for tie in dimension.ties}
+        axes = (x for x in self._example.axes if x.size(self._example.shapes) > 1)
+        if fixed := ", ".join(str(axis) for axis in axes if axis not in free):
+            self.notes.append(f"No other size was found to be allowed for {fixed}.")
 
     def _keeps_the_structure(self, dimension: Dimension) -> bool:
         """The values that are kept may have their property along this very dimension."""
         kept = self._writer.kept
         if kept.isdisjoint(tie.axis.name for tie in dimension.ties):
             return True
-        if not (passes := self._passes((Resize(dimension, dimension.size),), kept)[0]):
+        passes = self._redrawn(kept, (Resize(dimension, dimension.size),)).status == "ok"
+        if not passes:
             self.notes.append(f"{dimension.axis} was not varied, since its values depend on it.")
         return passes
 

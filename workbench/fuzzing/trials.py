@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.fuzzing.changes import Changes, Resize, describe
 from workbench.fuzzing.example import Shapes
@@ -65,11 +66,12 @@ class Trials:
     def has_tried(self, changes: Changes) -> bool:
         return changes in self._known
 
-    def accepts(self, recipe: Recipe) -> bool:
+    def answer(self, recipe: Recipe) -> Shapes | None:
         try:
-            return bool(self._call("accepts", recipe))
+            shapes: Shapes | None = self._call("answer", recipe)
         except (CrashError, TimeoutError):
-            return False
+            return None
+        return shapes
 
     def outcome(self, recipe: Recipe, words: str) -> Outcome | None:
         """An earlier input may have damaged the process, so a crash counts only in a new one."""
@@ -92,11 +94,11 @@ class Trials:
         self.too_slow.append(words)
         return None
 
-    def _call(self, method: str, recipe: Recipe) -> "Outcome | None":
+    def _call(self, method: str, recipe: Recipe) -> Any:
         left = self._deadline - time.monotonic()
         try:
             if left > 0:
-                return self._worker.call(min(left, self._patience), method, recipe)  # type: ignore[no-any-return]
+                return self._worker.call(min(left, self._patience), method, recipe)
         except TimeoutError:
             if left > self._patience:
                 raise

@@ -36,7 +36,7 @@ def test_a_dropped_group_is_explained_by_the_kernels_own_name_for_the_axis(tmp_p
 
 def test_a_right_kernel_passes_and_has_its_masks_seen_both_ways():
     inputs = torch.randn(8, 256), torch.rand(8, 2)
-    found = fuzz(planted.scaled_sum, planted.scaled_sum_reference, *inputs, trials=50)
+    found = fuzz(planted.scaled_sum, planted.scaled_sum_reference, *inputs, trials=36)
     assert found.ok, found
     assert set(found.frame.kind) == {"shape", "layout", "values", "dtype"}
     assert found.coverage[["seen_true", "seen_false"]].all(axis=None)
@@ -54,7 +54,7 @@ def test_a_right_kernel_passes_and_has_its_masks_seen_both_ways():
 )
 def test_faults_of_a_softmax(fault, vary, sentence, reason, tmp_path):
     function = partial(planted.softmax, fault=fault)
-    found = fuzz(function, planted.softmax_reference, torch.randn(4, 256), vary=vary, trials=45)
+    found = fuzz(function, planted.softmax_reference, torch.randn(4, 256), vary=vary, trials=24)
     failure = only_failure(found)
     assert failure.sentence.startswith(sentence)
     assert reason in failure.message

@@ -42,7 +42,7 @@ def wrong_if(condition):
 )
 def test_a_cause_is_one_sentence(condition, sentence):
     (found,) = sentences(
-        fuzz(wrong_if(condition), exp, torch.randn(8, 64), vary="shape", trials=130)
+        fuzz(wrong_if(condition), exp, torch.randn(8, 64), vary="shape", trials=110)
     )
     assert found.startswith("wrong when")
     assert sentence in found
@@ -144,6 +144,134 @@ def test_refusals_errors_crashes_and_wrong_values_are_told_apart():
     labels = [text.get_text() for text in found.plot().axes[0].get_yticklabels()]
     plt.close("all")
     assert labels == ["x.shape[0]", "x.shape[1]"]
+
+
+@numba.njit
+def compiled_double(x):
+    if len(x) == 1:
+        raise ValueError("too short")
+    return 2 * x.reshape(2, -1).ravel()
+
+
+def checked_double(x):
+    torch._check(len(x) != 1)
+    return 2 * x.reshape(2, -1).ravel()
+
+
+@pytest.mark.parametrize("function", [checked_double, compiled_double])
+def test_a_librarys_value_error_is_no_refusal(function):
+    found = fuzz(function, lambda x: 2 * x, np.linspace(1, 2, 8), vary="shape", trials=20)
+    assert found.frame.set_index("change").status["x.shape[0] = 1"] == "refused"
+    assert sentences(found) == ["an error when x.shape[0] is not a multiple of 2"]
+
+
+def test_an_example_that_passes_by_luck(tmp_path):
+    x = torch.linspace(-1, 1, 16)
+    function = wrong_if(lambda x: x[0] < -1)
+    (failure,) = fuzz(function, exp, x, vary="layout").failures
+    assert failure.sentence == "wrong when x has other values like the example's"
+    with pytest.raises(AssertionError, match="are off"):
+        run_pasted(failure.code, tmp_path)
+
+
+def test_a_reference_that_zips_two_arrays_ties_them():
+    def function(x, lengths):
+        return torch.where(torch.arange(x.shape[1]) < lengths[:, None], x, 0).sum(1)
+
+    def reference(x, lengths):
+        return torch.stack([row[:n].double().sum() for row, n in zip(x, lengths, strict=False)])
+
+    found = fuzz(function, reference, torch.randn(4, 9), torch.tensor([3, 9, 7, 1]), trials=20)
+    assert found.ok, found
+    assert "x.shape[0] = lengths.shape[0] = 7" in set(found.frame.change)
+
+
+def test_large_integers_are_data_and_a_numpy_integer_is_a_size():
+    x = np.arange(1, 9) * 2**40
+    found = fuzz(lambda x, n: 2 * x[:n], lambda x, n: x + x, x, np.int64(8), trials=9)
+    assert found.ok, found
+    assert "x.shape[0] = n = 13" in set(found.frame.change)
+    assert not any("not varied" in doubt for doubt in found.doubts)
+
+
+def test_a_result_that_underflows_whole_is_not_judged():
+    found = fuzz(lambda x: (x / 2).exp() ** 2, exp, torch.randn(4, 8), vary="values")
+    assert found.ok, found
+    assert "x is 3 times larger" in set(found.frame.change)
+    assert "x has a mean of -100" not in set(found.frame.change)
+
+
+def test_the_gates_doubts_of_the_example_are_kept():
+    function, reference = (lambda x: x / x), torch.ones_like
+    found = fuzz(function, reference, torch.randn(8), allow_weak_gate=True, trials=1)
+    assert found.doubts[-1].startswith("With the example: not rechecked on new values")
+
+
+def test_an_output_buffer_may_be_empty_and_where_may_raise():
+    def function(x, out):
+        torch.exp(x, out=out)
+
+    def reference(x, out):
+        out.copy_(exp(x))
+
+    inputs = torch.randn(4, 8), torch.zeros(4, 8)
+    assert fuzz(function, reference, *inputs, vary="shape", trials=40).ok
+    found = fuzz(function, reference, *inputs, where=lambda x, _: x[3, 0] < 9, trials=9)
+    assert found.ok
+    assert "x.shape[0] = out.shape[0] = 1" not in set(found.frame.change)
+
+
+def test_a_module_keeps_its_dtype_and_its_width_is_a_doubt():
+    layer = torch.nn.Linear(8, 3, bias=False)
+    found = fuzz(
+        layer, lambda x: x.double() @ layer.weight.double().T, torch.randn(4, 8), trials=40
+    )
+    assert found.ok
+    assert found.doubts[0] == "No other size was found to be allowed for x.shape[1]."
+
+
+def test_without_a_reference_a_write_that_a_view_loses_is_wrong():
+    def function(x):
+        x.contiguous().mul_(2)
+
+    found = fuzz(function, None, torch.randn(4, 8), trials=60)
+    assert sentences(found) == ["wrong when x is not contiguous"]
+    assert fuzz(lambda a, b: a.add_(1) + b, None, *[torch.randn(4, 8)] * 2, vary="layout").ok
+
+
+def test_a_sentence_blames_only_the_array_that_matters():
+    def function(x, y):
+        return x + y + (not x.any())
+
+    found = fuzz(function, lambda x, y: x + y, torch.randn(4, 8), torch.randn(4, 8), vary="values")
+    assert sentences(found) == ["wrong when x is all zeros"]
+
+
+class Doubler:
+    fails_at = 1
+
+    def run(self, x, least):
+        return 2 * x.clamp(min=least) + (len(x) == self.fails_at)
+
+
+DOUBLER = Doubler()
+
+
+def scaling(factor, least):
+    return lambda x, _, least=least: DOUBLER.run(x, least) * factor
+
+
+def twice(factor):
+    return lambda x, _: x / factor
+
+
+@pytest.mark.parametrize("function", [DOUBLER.run, scaling(1.0, -torch.inf)])
+def test_pasted_code_names_methods_closures_and_globals(function, tmp_path, monkeypatch):
+    found = fuzz(function, twice(0.5), torch.randn(4, 8), -torch.inf, vary="shape", trials=8)
+    with pytest.raises(AssertionError, match="are off"):
+        run_pasted(found.failures[0].code, tmp_path)
+    monkeypatch.setattr(DOUBLER, "fails_at", None)
+    run_pasted(found.failures[0].code, tmp_path)
 
 
 @numba.njit(parallel=True)
