@@ -159,9 +159,10 @@ class Launch:
 
 
 def checked_grid(sizes: Any) -> tuple[int, int, int]:
+    """Triton ignores any size after the third, and libraries rely on that."""
     try:
-        x, y, z = (*map(operator.index, sizes), *[1] * (3 - len(sizes)))
-    except (TypeError, ValueError):
+        x, y, z = map(operator.index, (sizes[0], *sizes[1:], 1, 1)[:3])
+    except (TypeError, IndexError):
         raise TypeError(f"grid = {sizes!r} is no grid; pass one to three integers.") from None
     if not all(0 <= size < 2**31 for size in (x, y, z)):
         raise ValueError(f"grid = {sizes!r} is out of range; pass sizes from 0 to 2**31 - 1.")

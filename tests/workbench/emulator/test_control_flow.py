@@ -74,7 +74,7 @@ def test_a_grid_of_three_axes_and_an_empty_one():
     out = torch.zeros(2, 3, 4, dtype=torch.int32)
     coordinates[0, 3](out)
     assert not out.any()
-    coordinates[lambda meta: [4, 3, 2]](out)
+    coordinates[lambda meta: [4, 3, 2, 1]](out)  # Triton ignores a fourth size.
     z, y, x = torch.meshgrid(*map(torch.arange, out.shape), indexing="ij")
     assert torch.equal(out, 2000 + 100 * z + 10 * y + x)
 
