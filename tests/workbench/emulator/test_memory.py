@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime._allocation import NullAllocator
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import workbench as wb
@@ -158,13 +159,14 @@ def test_tensor_descriptors_from_the_host_and_from_the_kernel(target):
     arguments = source, out, TensorDescriptor.from_tensor(totals, [8, 16]), 20, 12
 
     def launch():
+        triton.set_allocator(NullAllocator())  # Inductor sets one, in whichever test runs it.
+        if target == "sm_90":
+            with pytest.raises(RuntimeError, match="set_allocator"):
+                shift_by_descriptors[(3,)](*arguments)
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, device="cuda"))
         shift_by_descriptors[(3,)](*arguments)
 
     with wb.emulate(target) as gpu:
-        if target == "sm_90":
-            with pytest.raises(RuntimeError, match="set_allocator"):
-                shift_by_descriptors[(3,)](*arguments)
         contextvars.copy_context().run(launch)  # The allocator is kept in the context.
     gpu.assert_ok()
     assert out[0].isnan().all()
