@@ -5,10 +5,8 @@ an import or a launch would spoil the tests that follow. Killing a process has n
 worker runs test after test, with its fixtures and caches, and sends pytest what would be reported.
 """
 
-import ctypes
 import os
 import random
-import signal
 import sys
 import threading
 import traceback
@@ -25,9 +23,8 @@ from numba.core import event
 
 from workbench import patches
 from workbench.kernels.cpu.runtime import fork_with_threads
+from workbench.processes import die_with
 from workbench.pytest_plugin.judging import Judge
-
-_PR_SET_PDEATHSIG = 1
 
 Hook = Callable[[Callable[[], Any], Mapping[str, Any]], Any]
 """It stands in for all of a hook's implementations, and gets a call of them and the arguments."""
@@ -53,11 +50,12 @@ class Worker:
         seeded = random.getstate()  # Python seeds a child anew.
         sys.stdout.flush()
         sys.stderr.flush()
+        parent = os.getpid()
         if (pid := fork_with_threads()) == 0:
             self.connection.close()
             random.setstate(seeded)
             in_child()
-            _Child(session, judge, theirs).serve()
+            _Child(session, judge, theirs).serve(parent)
         theirs.close()
         self.process = psutil.Process(pid)
 
@@ -78,9 +76,9 @@ class _Child(event.Listener):  # type: ignore[misc]
         self._session, self._config, self._connection = session, session.config, connection
         self._judge, self._pid, self._lock = judge, os.getpid(), threading.Lock()
 
-    def serve(self) -> NoReturn:
+    def serve(self, parent: int) -> NoReturn:
         try:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with(parent)
             self._take_over()
             while places := self._connection.recv():
                 item, following = (None if i is None else self._session.items[i] for i in places)

@@ -1,14 +1,10 @@
 """This is the worker process that `isolation` starts to run the kernels."""
 
-import ctypes
 import faulthandler
 import mmap
 import os
 import pickle
-import signal
 import struct
-import sys
-import threading
 import time
 import traceback
 import warnings
@@ -16,8 +12,7 @@ from multiprocessing.connection import Connection
 
 from workbench.experiment import torch_settings
 from workbench.experiment.measure import HARNESS
-
-_PR_SET_PDEATHSIG = 1
+from workbench.processes import die_with
 
 
 class Heartbeat:
@@ -42,7 +37,7 @@ class Heartbeat:
 
 
 def serve(pipe: int, heartbeat_file: int, parent: int) -> None:
-    _die_with(parent)
+    die_with(parent)
     faulthandler.enable(all_threads=False)
     connection, heartbeat = Connection(pipe), Heartbeat(heartbeat_file)
     os.set_inheritable(pipe, False)
@@ -60,19 +55,3 @@ def serve(pipe: int, heartbeat_file: int, parent: int) -> None:
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # An orderly exit would wait for whatever threads the kernels have left.
-
-
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        # The kernel delivers this even while a hung variant holds the interpreter's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
