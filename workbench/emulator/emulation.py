@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from workbench import patches
@@ -68,17 +69,22 @@ def checked_options(
     return Options(find_target(target), configs, programs, checked_kinds(waive), seed)
 
 
+@cache
+def _load_numba() -> None:
+    """Numba would finish its imports in the first launch, where a timeout can cut them short."""
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()
+
+
 class Emulation:
     """What ran under `wb.emulate`, and what was found."""
 
     def __init__(self, options: Options) -> None:
         require_triton()
-        from numba.core.registry import cpu_target
-
         from workbench.emulator.device import VirtualGpu
 
-        # Numba would finish its imports in the first launch, where a timeout can cut them short.
-        cpu_target.target_context.refresh()
+        _load_numba()
         self._gpu = VirtualGpu(options)
         self.findings: Findings = self._gpu.findings
 
