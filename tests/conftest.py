@@ -21,7 +21,8 @@ def pytest_configure():
 def pytest_ignore_collect(collection_path, config):
     """A GPU host may lack what the other tests import."""
     if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
-        return not re.search(r"mark\.(needs_)?gpu", collection_path.read_text("utf-8")) or None
+        text = collection_path.read_text("utf-8")
+        return not re.search(r"mark\.(needs_)?gpu|any_gpu", text) or None
     return None
 
 
