@@ -49,6 +49,7 @@ KEYWORDS = {
     "inspect": "target",
     "load": "folder",
     "softmax": "x dim out backend vector_bits masked_rows",
+    "profile": "function target programs",
     "trace": "function target kernel program max_bytes",
     "tune": (
         "function space where cases inputs reference trials target store name flops bytes rtol "

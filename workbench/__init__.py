@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from workbench.machine import Ceilings
     from workbench.observation import count
     from workbench.ops.softmax import softmax
+    from workbench.profiling import profile
     from workbench.tuning import tune
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "lanes",
     "load",
     "mx",
+    "profile",
     "softmax",
     "trace",
     "tune",
@@ -61,6 +63,7 @@ _HOMES = {
     "grid": "experiment",
     "inspect": "codegen",
     "load": "experiment",
+    "profile": "profiling",
     "softmax": "ops.softmax",
     "trace": "debugging",
     "tune": "tuning",

@@ -1,0 +1,58 @@
+"""`wb.profile`: call a function, and say what each line of its kernels costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from workbench.arguments import as_integer, require_choice
+from workbench.codegen import TARGETS
+from workbench.emulator import current_target
+from workbench.profiling.result import Profile
+from workbench.triton_support.targets import DEFAULT_TARGET
+
+
+def profile(
+    function: Callable[..., object],
+    /,
+    *inputs: Any,
+    target: str | None = None,
+    programs: int | None = None,
+    **keywords: Any,
+) -> Profile:
+    """Say what each line costs in the kernels that `function(*inputs, **keywords)` launches.
+
+    target: a GPU, for Triton's kernels, or "cpu", for Numba's. By default it is that of the
+        enclosing `wb.emulate` block, or else sm_90.
+    programs: on a GPU, count only so many programs of each launch, and scale the counts. By default
+        a small launch is counted whole, and a large one is sampled.
+
+    For a GPU, the tensors may be on any device, `meta` too, and stay as they were.
+    """
+    target = (current_target() or DEFAULT_TARGET.name) if target is None else target
+    require_choice("target", target, TARGETS)
+    if hasattr(function, "arg_names") and hasattr(function, "run"):
+        raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
+    if not callable(function):
+        raise TypeError(
+            f"function is a {type(function).__name__}, which cannot be called; "
+            "write wb.profile(function, *inputs)."
+        )
+    if programs is not None and (programs := as_integer("programs", programs)) < 2:
+        raise ValueError(f"programs = {programs} is too few; pass 2 or more, or None.")
+
+    call = partial(function, *inputs, **keywords)
+    if target == "cpu":
+        if programs is not None:
+            raise ValueError(f"programs = {programs} is for a GPU target; leave it out for 'cpu'.")
+        return _on_cpu(call)
+    return _on_gpu(call, target, programs)
+
+
+def _on_cpu(call: partial[object]) -> Profile:
+    raise NotImplementedError
+
+
+def _on_gpu(call: partial[object], target: str, programs: int | None) -> Profile:
+    raise NotImplementedError
