@@ -23,6 +23,8 @@ class Step:
     """It takes the batch, the operands and their taints, and returns the result's taint."""
     makes_taint: Callable[..., Any] | None = None
     """It takes the batch and the operands, and returns a new taint or None."""
+    takes_separable: bool = False
+    """If not, its function and `makes_taint` get each operand as a whole array."""
 
 
 class Watch(NamedTuple):

@@ -15,6 +15,7 @@ from workbench.emulator.executor.scheduler import Combiner, DeadlockError, Group
 from workbench.emulator.ir import Block, Location, Module, Operation
 from workbench.emulator.ir.values import DTYPES, Array, as_unsigned
 from workbench.emulator.operations import DEFINITIONS, UnsupportedError, role_of
+from workbench.emulator.operations.separably import with_shortcut
 from workbench.triton_support.specialization import Specialization
 
 _POLLS_BEFORE_A_TIMEOUT = 1000
@@ -36,7 +37,11 @@ def _step(op: Operation, kernel: Specialization, bodies: list[Combiner]) -> Step
     except UnsupportedError as what:
         return _refusal(op, str(what))
     captured = [value for body in bodies for value in body.captured]
-    return Step(run, op.operands + captured, op.results, definition.effect, op)
+    step = Step(run, op.operands + captured, op.results, definition.effect, op)
+    step.takes_separable = definition.takes_separable
+    if definition.separable and op.result_types[0].shape and (cut := definition.separable(op)):
+        step.function, step.takes_separable = with_shortcut(cut, run), True
+    return step
 
 
 def _barrier_steps(op: Operation) -> Iterator[Step]:

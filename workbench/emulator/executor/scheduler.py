@@ -10,11 +10,13 @@ deadlock.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from workbench.emulator.executor.flow import BasicBlock, Edge, Function, Step, Watch
 from workbench.emulator.ir import Location
+from workbench.emulator.ir.separable import Separable, dense
 from workbench.emulator.ir.values import Array, common_shape
 from workbench.emulator.memory.state import Batch
 
@@ -125,7 +127,7 @@ class Scheduler:
             return False
         self._iterations = 0
         self._watched.append(group.programs.tobytes())
-        self._watched += [group.values[value].tobytes() for value in watch.values]
+        self._watched += [dense(group.values[value]).tobytes() for value in watch.values]
         self._waiting.append((group, watch))
         return True
 
@@ -138,6 +140,8 @@ def run_steps(block: BasicBlock, group: Group) -> None:
     values, taints = group.values, group.taints
     for step in block.steps:
         operands = [values[operand] for operand in step.operands]
+        if not step.takes_separable and Separable in map(type, operands):
+            operands = list(map(dense, operands))
         if taints or step.makes_taint:
             _track_taint(step, group, operands)
         result = step.function(group, *operands) if step.effect else step.function(*operands)
@@ -154,7 +158,11 @@ def run_steps(block: BasicBlock, group: Group) -> None:
 def _track_taint(step: Step, group: Group, operands: list[Array]) -> None:
     taint = None
     if step.passes_taint and not group.taints.keys().isdisjoint(step.operands):
-        taint = step.passes_taint(group, operands, [group.taints.get(x) for x in step.operands])
+        given = [group.taints.get(x) for x in step.operands]
+        taint = step.passes_taint(group, list(map(dense, operands)), given)
+        if not step.makes_taint and len(step.results) == 1 and any(taint is x for x in given):
+            group.taints[step.results[0]] = taint  # It is known not to be empty.
+            return
     if step.makes_taint and (new := step.makes_taint(group, *operands)) is not None:
         taint = new if taint is None else np.maximum(taint, new)
     if taint is not None:
@@ -234,9 +242,14 @@ def _merged(groups: list[Group]) -> Group:
     return Group(first.launch, programs, taints, first.block, values, elements)
 
 
-def _joined(parts: list[Array], sizes: list[int]) -> Array:
+def _joined(parts: list[Any], sizes: list[int]) -> Any:
     if len(parts[0]) == 1 and all(part is parts[0] for part in parts):
         return parts[0]
+    if all(isinstance(part, Separable) for part in parts):
+        heads, tails = zip(*((part.head, part.tail) for part in parts), strict=True)
+        shape = sum(sizes), *common_shape(parts)[1:]
+        return Separable(_joined(list(heads), sizes), _joined(list(tails), sizes), shape)
+    parts = list(map(dense, parts))
     whole, start = np.empty((sum(sizes), *common_shape(parts)[1:]), parts[0].dtype), 0
     for part, size in zip(parts, sizes, strict=True):
         whole[start : start + size], start = part, start + size

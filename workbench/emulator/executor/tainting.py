@@ -16,11 +16,12 @@ import numpy as np
 from workbench.emulator.executor.dataflow import handovers, reachable
 from workbench.emulator.executor.flow import Function, Step
 from workbench.emulator.ir import Operation
+from workbench.emulator.ir.separable import Value, dense
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.memory.taints import OVERFLOW, kind_of
-from workbench.emulator.native.arithmetic import magnitude
 from workbench.emulator.operations import DEFINITIONS
+from workbench.emulator.operations.separably import magnitude
 from workbench.emulator.operations.taint_rules import Taints, Values, worst
 from workbench.triton_support.specialization import Specialization
 
@@ -75,11 +76,11 @@ def _cause(op: Operation, kernel: Specialization, is_in_address: bool) -> Cause 
     return lambda *arguments: worst([cause(*arguments) for cause in causes])
 
 
-def _overflow(op: Operation, exact: Callable[..., Any], batch: Batch, *xs: Array) -> Array | None:
-    sizes = [magnitude(x.ravel()) for x in xs]
+def _overflow(op: Operation, exact: Callable[..., Any], batch: Batch, *xs: Value) -> Array | None:
+    sizes = [float(magnitude(x)) for x in xs]
     if max(sum(sizes), exact(*sizes)) < 2**31:
         return None
-    results = exact(*(x.astype(np.int64) for x in xs))
+    results = exact(*(dense(x).astype(np.int64) for x in xs))
     if not (wraps := (results < -(2**31)) | (results >= 2**31)).any():
         return None
     message = f"an int32 comes to {results[wraps][0]:,} and wraps round"

@@ -53,13 +53,14 @@ class RaceCheck:
         clocks.begin_epochs(self._programs, during + 2)
         return during
 
-    def check(self, values: Array, epochs: Array | None = None) -> None:
+    def check(self, stored: Array, epochs: Array | None = None) -> None:
+        """A plain store of the bytes `stored` is made on the way."""
         access, site, launch = self._access, self._site, self._launch
         epochs = launch.clocks.epochs(self._programs) if epochs is None else epochs
-        room = 5 * access.needs.cells * len(access.pointers) + len(epochs)
-        found = np.empty((room, len(_Conflict._fields)), np.int32)
+        room = 5 * access.needs.cells * access.footprint.elements + len(epochs)
+        found = np.empty((room, races.CONFLICT_FIELDS), np.int32)
         rows = races.find_conflicts(
-            *(access.pointers, access.mask, access.regions, values.view(f"i{values.itemsize}")),
+            *(access.footprint.runs, access.regions, stored, site.width),
             *(site.kind, epochs, self._details, self._warps),
             *(site.kind == UPDATE and access.needs.atomics_meet, found),
         )

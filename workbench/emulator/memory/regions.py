@@ -24,6 +24,7 @@ from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Shadow, vie
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.snapshots import CHUNK_BYTES, WHOLE_BYTES, Snapshot
 from workbench.emulator.memory.unwritten import Marks, marks_of, set_marks
+from workbench.emulator.native.checks import mark_chunks
 from workbench.emulator.native.regions import REGION_BITS
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
@@ -125,17 +126,16 @@ class Memory:
         """Whether two sites may reach one allocation."""
         return not set(self.needs(one).shadows).isdisjoint(self.needs(other).shadows)
 
-    def before_writing(self, pointers: Array, mask: Array) -> None:
-        """Have the snapshots keep the chunks of large allocations that these elements lie in."""
-        if not (self._snapshots and self._has_chunks):
-            return
-        numbers, offsets = self.locate(pointers[mask] if len(mask) else pointers)
-        for number in np.unique(numbers).tolist():
-            region = self.regions[number]
+    def before_writing(self, runs: Array) -> None:
+        """Have the snapshots keep the chunks of large allocations that these runs lie in."""
+        for number, region in enumerate(
+            self.regions if self._snapshots and self._has_chunks else ()
+        ):
             if region.storage is not None and (size := region.end - region.first) > WHOLE_BYTES:
-                chunks = np.unique((offsets[numbers == number] - region.first) // CHUNK_BYTES)
-                starts = [x for x in (chunks * CHUNK_BYTES).tolist() if 0 <= x < size]
-                for snapshot in self._snapshots:
+                chunks = np.zeros(size // CHUNK_BYTES + 1, bool)
+                mark_chunks(runs, self.table, number, CHUNK_BYTES, chunks)
+                starts = (np.flatnonzero(chunks) * CHUNK_BYTES).tolist()
+                for snapshot in self._snapshots if starts else ():
                     snapshot.keep(region.storage, [(x, x + CHUNK_BYTES) for x in starts])
 
     def expect_poison(self, pointers: Array, is_ambiguous: bool) -> None:

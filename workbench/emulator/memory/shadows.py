@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.memory.unwritten import has_exact_map, lazy_zeros, marks_of
+from workbench.emulator.memory.unwritten import LAZY_BYTES, has_exact_map, lazy_zeros, marks_of
+from workbench.emulator.native.races import LINE
 from workbench.emulator.native.regions import DETAILS, LOAD, STORE, UPDATE
 
 COLUMNS = DETAILS + 1
@@ -49,12 +50,18 @@ class Shadow:
         is_simple = [(site.kind, site.repeats) for site in sites] == [(STORE, False)]
         self.has_details = self.has_epochs and (has_handovers or not is_simple)
 
-        widths = ((STORE, 4), (LOAD, 8), (UPDATE, 8))
-        sizes = [cells * width * (kind in kinds) * self.has_epochs for kind, width in widths]
-        self._touched, self._epochs = lazy_zeros(cells), lazy_zeros(sum(sizes) << self.has_details)
-        starts = accumulate([self._epochs.ctypes.data, *sizes])
-        epochs = [start if size else 0 for start, size in zip(starts, sizes, strict=False)]
-        self._addresses = self._touched.ctypes.data, *epochs, sum(sizes) * self.has_details
+        record, places = 0, []  # native/races.py draws the layout.
+        for kind, size in ((STORE, 4), (LOAD, 8), (UPDATE, 8)):
+            places.append(record if kind in kinds else -1)
+            record += size * (kind in kinds)
+        details = record * self.has_details
+        record += details
+        lines, touched = (cells // LINE + 1) * self.has_epochs, 16 * (cells // 64 + 1)
+        self._zeros = lazy_zeros(touched + 4 + lines * (4 + record))
+        self._blocks = _unfilled(lines * LINE * record)
+        start = self._zeros.ctypes.data
+        addresses = (start + touched, self._blocks.ctypes.data) if lines else (0, 0)
+        self._columns = start, *addresses, record, *places, details
 
     @property
     def written(self) -> Array | None:
@@ -63,12 +70,16 @@ class Shadow:
     @property
     def columns(self) -> tuple[int, ...]:
         written = 0 if self.written is None else self.written.ctypes.data
-        return self.cell_bits, self.marks is not None, written, *self._addresses
+        return self.cell_bits, self.marks is not None, written, *self._columns
 
     @cached_property
     def is_exact(self) -> bool:
         """Whether a single byte that holds poison is sure to be unwritten."""
         return self._storage is None or self.marks is None or has_exact_map(self._storage)
+
+
+def _unfilled(size: int) -> Array:
+    return np.empty(size, np.uint8) if size < LAZY_BYTES else lazy_zeros(size)
 
 
 def view_of(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.footprints import Footprint
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.native import checks
 from workbench.emulator.native.regions import ADDRESS, REGION_BITS
@@ -13,7 +14,6 @@ from workbench.lanes.shapes import SECTOR_BYTES
 
 INACTIVE = np.iinfo(np.int64).min
 
-_READ, _WRITTEN = np.array([1], np.uint8), np.array([2], np.uint8)
 _MOST_PATTERN_ELEMENTS = 1 << 17  # Of one site; but it always keeps a few.
 _FEW_PATTERNS = 8
 
@@ -27,27 +27,29 @@ class Traffic:
         self.masked: set[Site] = set()
         """At these sites, a mask has left some element out."""
 
-    def add(self, site: Site, pointers: Array, mask: Array, regions: Array, sharers: int) -> None:
-        elements = int(np.count_nonzero(mask) if len(mask) else len(pointers)) * sharers
+    def add(self, site: Site, footprint: Footprint, sharers: int) -> None:
+        """`sharers` programs have made each of the footprint's accesses."""
+        runs, regions, elements = footprint.runs, footprint.regions, footprint.elements * sharers
         self.elements[site] += elements
-        if len(mask):
+        if footprint.is_masked:
             self.masked.add(site)
         if site.reads:
             self.bytes_read += elements * site.width
-            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _READ)
+            self.unique_bytes += checks.touch(runs, regions, site.width, False)
         if site.writes:
             self.bytes_written += elements * site.width
-            self.unique_bytes += checks.touch(pointers, mask, regions, site.width, _WRITTEN)
+            self.unique_bytes += checks.touch(runs, regions, site.width, True)
 
-        size, counts = site.op.operand_types[0].size, self.patterns[site]
-        hashes = checks.fingerprints(pointers, mask, regions, _salts(size)).tolist()
+        size, counts = site.size, self.patterns[site]
+        hashes = checks.fingerprints(runs, *footprint.parts, regions, _salts(size)).tolist()
         for fingerprint, count in Counter(hashes).items():
-            has_room = len(site.patterns) < max(_MOST_PATTERN_ELEMENTS // size, _FEW_PATTERNS)
-            if fingerprint not in site.patterns and (has_room or not counts):
-                tile = slice(start := hashes.index(fingerprint) * size, start + size)
-                site.patterns[fingerprint] = _pattern(pointers[tile], mask[tile], regions)
-            if fingerprint in site.patterns:
-                counts[fingerprint] += count * sharers
+            if fingerprint not in site.patterns:
+                most = max(_MOST_PATTERN_ELEMENTS // size, _FEW_PATTERNS)
+                if len(site.patterns) >= most and counts:
+                    continue
+                program = footprint.program(hashes.index(fingerprint))
+                site.patterns[fingerprint] = _pattern(*program, regions)
+            counts[fingerprint] += count * sharers
 
 
 def _pattern(pointers: Array, mask: Array, regions: Array) -> Array:
@@ -59,4 +61,6 @@ def _pattern(pointers: Array, mask: Array, regions: Array) -> Array:
 
 @cache
 def _salts(size: int) -> Array:
-    return np.random.default_rng(0).integers(1, 2**62, size) | 1
+    """Running sums, from 0, of a random number for each element, and of that times its index."""
+    salts = np.random.default_rng(0).integers(1, 2**62, size) | 1
+    return np.pad([salts, salts * np.arange(size)], ((0, 0), (1, 0))).cumsum(1)

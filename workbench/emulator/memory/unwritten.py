@@ -25,6 +25,8 @@ LARGE_BYTES = 1 << 30
 """A larger tensor is often touched only here and there, so it is poisoned without being touched."""
 SAFE_BYTES = 4
 """So many bytes do not hold the pattern by chance."""
+LAZY_BYTES = 1 << 26
+"""From this size on, a shadow is mapped so that the system sets no memory aside for it."""
 _ATTRIBUTE = "_workbench_unwritten"
 _FILE_BYTES = 1 << 25
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -55,7 +57,7 @@ def is_ambiguous(dtype: torch.dtype) -> bool:
 
 def lazy_zeros(size: int) -> Array:
     """Only the pages that are written take up memory."""
-    if size < 1 << 26:
+    if size < LAZY_BYTES:
         return np.zeros(size, np.uint8)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     return np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)

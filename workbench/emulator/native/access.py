@@ -1,6 +1,6 @@
-"""The emulator's loads, stores and atomics, each checked first.
+"""The emulator's loads and stores, a run at a time, and its atomics, an element at a time.
 
-An element that leaves its region is left out, and each loop returns how many did.
+An element that leaves its region is left out.
 """
 
 from typing import Any
@@ -13,63 +13,69 @@ from workbench.emulator.native.regions import (
     address_of,
     cell_at,
     compiled,
-    copy_cells,
-    run_from,
+    copy_bytes,
+    inlined,
+    start_of,
 )
+from workbench.emulator.native.runs import COUNT, INDEX, START, STRIDE
 
 AND, OR, XOR, ADD, FADD, MAX, MIN, UMAX, UMIN, EXCHANGE = range(1, 11)
 """Triton's numbers for the atomics."""
 
 
 @compiled
-def refused(pointers: Array, width: int, regions: Array) -> Array:
-    elements = np.empty(len(pointers), np.bool_)
-    for index in range(len(pointers)):
-        elements[index] = address_of(pointers[index], width, regions) == 0
-    return elements
+def load(runs: Array, width: int, out: Array) -> None:
+    """`out` is bytes. An element that was refused gives 0."""
+    for run in range(len(runs)):
+        at = runs[run, INDEX] * width
+        address = runs[run, START]
+        if address:
+            copy(start_of(out) + at, width, address, runs[run, STRIDE], runs[run, COUNT], width)
+        else:
+            out[at : at + width] = 0
 
 
 @compiled
-def load(pointers: Array, mask: Array, regions: Array, out: Array) -> int:
-    faults = index = 0
-    while index < len(pointers):
-        address, count = run_from(pointers, mask, index, len(pointers), out.itemsize, regions)
+def store(runs: Array, width: int, values: Array) -> None:
+    """`values` is bytes."""
+    for run in range(len(runs)):
+        address = runs[run, START]
         if address:
-            copy_cells(
-                cell_at(out.ctypes.data + index * out.itemsize, out), cell_at(address, out), count
-            )
-        elif len(mask) == 0 or mask[index]:
-            out[index] = 0
-            faults += 1
-        index += count
-    return faults
+            source = start_of(values) + runs[run, INDEX] * width
+            copy(address, runs[run, STRIDE], source, width, runs[run, COUNT], width)
 
 
-@compiled
-def store(pointers: Array, mask: Array, regions: Array, values: Array) -> int:
-    faults = index = 0
-    while index < len(pointers):
-        address, count = run_from(pointers, mask, index, len(pointers), values.itemsize, regions)
-        if address:
-            source = cell_at(values.ctypes.data + index * values.itemsize, values)
-            copy_cells(cell_at(address, values), source, count)
-        elif len(mask) == 0 or mask[index]:
-            faults += 1
-        index += count
-    return faults
+@numba.njit(no_cpython_wrapper=True)
+def copy(target: int, its_stride: int, source: int, stride: int, count: int, width: int) -> None:
+    if its_stride == stride == width:
+        copy_bytes(target, source, count * width)
+    elif width == 4:
+        _copy_each(target, its_stride, source, stride, count, np.int32)
+    elif width == 2:
+        _copy_each(target, its_stride, source, stride, count, np.int16)
+    elif width == 8:
+        _copy_each(target, its_stride, source, stride, count, np.int64)
+    else:
+        _copy_each(target, its_stride, source, stride, count, np.int8)
+
+
+@inlined
+def _copy_each(
+    target: int, its_stride: int, source: int, stride: int, count: int, kind: Any
+) -> None:
+    for step in range(count):
+        cell_at(target + step * its_stride, kind)[0] = cell_at(source + step * stride, kind)[0]
 
 
 @compiled
 def update_integers(
     pointers: Array, mask: Array, regions: Array, values: Array, old: Array, kind: int
-) -> int:
+) -> None:
     """UMAX and UMIN need unsigned arrays."""
-    faults = 0
     for index in range(len(pointers)):
         if len(mask) == 0 or mask[index]:
             address = address_of(pointers[index], old.itemsize, regions)
             if not address:
-                faults += 1
                 continue
             cell, value = cell_at(address, old), values[index]
             old[index] = before = cell[0]
@@ -87,10 +93,9 @@ def update_integers(
                 cell[0] = min(before, value)
             else:
                 cell[0] = value
-    return faults
 
 
-@numba.njit(forceinline=True)
+@inlined
 def _flushed(x: Any, least: float) -> Any:
     return x * np.float32(0) if abs(x) < least else x
 
@@ -98,9 +103,8 @@ def _flushed(x: Any, least: float) -> Any:
 @compiled
 def add_floats(
     pointers: Array, mask: Array, regions: Array, values: Array, old: Array, least: float
-) -> int:
+) -> None:
     """An operand or a sum that is smaller than `least` becomes 0."""
-    faults = 0
     for index in range(len(pointers)):
         if len(mask) == 0 or mask[index]:
             address = address_of(pointers[index], old.itemsize, regions)
@@ -108,16 +112,12 @@ def add_floats(
                 old[index] = cell_at(address, old)[0]
                 total = _flushed(old[index], least) + _flushed(values[index], least)
                 cell_at(address, old)[0] = _flushed(total, least)
-            else:
-                faults += 1
-    return faults
 
 
 @compiled
 def compare_and_swap(
     pointers: Array, mask: Array, regions: Array, expected: Array, values: Array, old: Array
-) -> int:
-    faults = 0
+) -> None:
     for index in range(len(pointers)):
         if len(mask) and not mask[index]:
             continue
@@ -126,6 +126,3 @@ def compare_and_swap(
             old[index] = cell_at(address, old)[0]
             if old[index] == expected[index]:
                 cell_at(address, old)[0] = values[index]
-        else:
-            faults += 1
-    return faults

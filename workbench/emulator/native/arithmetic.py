@@ -17,12 +17,11 @@ def _fma(_context: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @compiled
-def magnitude(values: Array) -> float:
-    """A bound on the size of some integers."""
+def extremes(values: Array) -> tuple[int, int]:
     low = high = values[0]
     for index in range(len(values)):
         low, high = min(low, values[index]), max(high, values[index])
-    return max(-float(low), float(high))
+    return low, high
 
 
 @compiled

@@ -1,33 +1,47 @@
 """Mark each cell of memory with those that touch it, and list the epochs that conflict.
 
-A cell keeps its last writer, its last two readers and its last two atomic updaters. Each is an
-epoch, which names a stretch of one program's run, and a detail, which says more of the access:
+A cell's record holds its last writer, its last two readers and its last two atomic updaters. Each
+is an epoch, which names a stretch of one program's run, and a detail, which says more of it:
 
     detail = | 15 bits: barriers passed | 10 bits: site | 6 bits: warp |
 
-An allocation that each program stores to once, and touches in no other way, keeps no details.
+A line of 16 cells shares one record for as long as every access treats all 16 alike. The first that
+does not gives the line a block, with a record for each cell:
+
+    LINES   | blocks used | line 0: its block or 0, record | line 1: its block or 0, record | ...
+    BLOCKS  | block 1: 16 records | block 2: 16 records | ...
+
+RECORD is a record's bytes. WRITER, READERS and UPDATERS say where in it those epochs lie, or are -1
+if the kernel makes no such access. DETAILS is the distance from an epoch to its detail. It is 0 for
+an allocation that each program stores to once, and touches in no other way.
 """
 
 from typing import Any
 
 import numba
+import numpy as np
 
+from workbench.emulator.native.access import copy
 from workbench.emulator.native.regions import (
+    BLOCKS,
+    CELL_BITS,
     DETAILS,
+    LINES,
     LOAD,
     READERS,
+    RECORD,
     STORE,
     UPDATE,
     UPDATERS,
     WRITER,
     Array,
-    address_of,
+    bits_at,
     cell_at,
     compiled,
-    copy_cells,
-    run_from,
-    shadow_cells,
+    inlined,
+    start_of,
 )
+from workbench.emulator.native.runs import COUNT, INDEX, START, STRIDE, place_of
 
 WARP_BITS, SITE_BITS = 6, 10
 BARRIER_SHIFT = WARP_BITS + SITE_BITS
@@ -35,16 +49,21 @@ SEVERAL, UNKNOWN = 63, 62
 """These stand in for a warp's number. An unknown warp races with no other of its program."""
 NO_DETAIL, SAME_STORE = -1, -2
 """These stand in for the other access's detail in a conflict."""
+LINE = 16
+CONFLICT_FIELDS = 5
 
-_inline = numba.njit(forceinline=True)
+_Shadow = tuple[int, int, int, int]
+"""A region's WRITER, READERS, UPDATERS and DETAILS."""
+_Access = tuple[int, int, int, int, int]
+"""An element's index, that of its program's first, its epoch, its detail, and a count of cells."""
 
 
 @compiled
 def find_conflicts(
-    pointers: Array,
-    mask: Array,
+    runs: Array,
     regions: Array,
     values: Array,
+    width: int,
     kind: int,
     epochs: Array,
     details: Array,
@@ -55,152 +74,180 @@ def find_conflicts(
     """Mark the cells that each program touches, and return the number of rows put in `found`.
 
     `epochs` and `details` have an entry for each program, and `warps` for each element of the tile.
-    A row is an element, the other access's epoch and detail, and a count of elements. `found` needs
-    room for four rows a cell and one more a program. Two atomics conflict only if `atomics_meet`.
+    A row is an element, the other access's epoch and detail, a count of cells, and its own detail.
+    `found` needs room for five rows a cell and one more a program. Two atomics conflict only if
+    `atomics_meet`.
 
-    A store is made here too, since one that changes nothing conflicts with nothing earlier. It
-    leaves a negative epoch, with which no load conflicts.
+    A store of the bytes `values` is made here too, since one that changes nothing conflicts with
+    nothing earlier. It leaves a negative epoch, with which no load conflicts.
     """
-    rows, width, tile = 0, values.itemsize, len(warps)
+    rows, run, notes = 0, 0, start_of(found)
     for program in range(len(epochs)):
-        epoch, detail, start = epochs[program], details[program], program * tile
-        index, end, has_revisited = start, start + tile, False
-        while index < end:
-            address, count = run_from(pointers, mask, index, end, width, regions)
-            if address:
-                region, cell, after = shadow_cells(pointers[index], width, regions)
-                shadow, cells = regions[region], after - cell
-                mine = warps[index - start : index - start + count]
-                old, new = cell_at(address, values), values[index : index + count]
-                if cells == 1 and _is_quiet(shadow, cell, kind, epoch, detail, mine, epochs):
-                    has_revisited |= _mark_run(
-                        shadow, cell, kind, epoch, detail, mine, old, new, epochs
-                    )
-                else:
-                    has_revisited = True
-                    for step in range(count):
-                        changes = kind == UPDATE or (kind == STORE and old[step] != new[step])
-                        if kind == STORE:
-                            old[step] = new[step]
-                        for each in range(cell + step * cells, cell + (step + 1) * cells):
-                            access = index + step, start, epoch, detail | mine[step]
-                            rows = _mark(
-                                shadow,
-                                each,
-                                kind,
-                                changes,
-                                atomics_meet,
-                                access,
-                                epochs,
-                                found,
-                                rows,
-                            )
-            index += count
-        if kind == STORE and has_revisited:
-            rows = _check_last_values(pointers, mask, regions, values, start, end, found, rows)
+        epoch, first, first_run = np.int64(epochs[program]), program * len(warps), run
+        has_revisited = False
+        while run < len(runs) and runs[run, INDEX] < first + len(warps):
+            if runs[run, START]:
+                index = runs[run, INDEX]
+                region, byte = place_of(runs, run, regions)
+                rows, revisits = _mark_run(
+                    cell_at(start_of(regions) + region * regions.strides[0], np.int64),
+                    (runs[run, START], byte, runs[run, COUNT], runs[run, STRIDE], width),
+                    (index, first, epoch, np.int64(details[program])),
+                    cell_at(start_of(warps) + 4 * (index - first), np.int32),
+                    start_of(values) + index * width,
+                    kind,
+                    atomics_meet,
+                    notes,
+                    rows,
+                )
+                has_revisited |= revisits
+            run += 1
+        if has_revisited:
+            rows = _check_last_values(runs[first_run:run], start_of(values), width, notes, rows)
     return rows
 
 
-@_inline
-def _is_quiet(
-    shadow: Array, cell: int, kind: int, epoch: int, detail: int, warps: Array, like: Array
-) -> bool:
-    """Whether a run's cells are untouched, or only by the same warps. This is done in vectors."""
-    if kind == UPDATE or shadow[UPDATERS]:
-        return False
-    noise = 0
-    for column, slots in ((WRITER, 1), (READERS, 2)):
-        if not shadow[column]:
-            continue
-        others = cell_at(shadow[column] + 4 * slots * cell, like)
-        theirs = cell_at(shadow[column] + shadow[DETAILS] + 4 * slots * cell, like)
-        touched = 0
-        for step in range(slots * len(warps)):
-            touched |= others[step]
-        if not touched:
-            continue
-        if not shadow[DETAILS]:
-            return False
-        for step in range(len(warps)):
-            other, differs = (
-                abs(others[slots * step]),
-                theirs[slots * step] ^ (detail | warps[step]),
-            )
-            is_near = (differs >> BARRIER_SHIFT == 0) & (differs & SEVERAL != 0)
-            noise |= (other != 0) & ((other != epoch) | is_near | (warps[step] == SEVERAL))
-            noise |= slots == 2 and others[slots * step + 1] != 0
-    return not noise
-
-
-@_inline
+@inlined
 def _mark_run(
-    shadow: Array,
-    cell: int,
+    region: Any,
+    run: tuple[int, int, int, int, int],
+    access: tuple[int, int, int, int],
+    warps: Any,
+    new: int,
     kind: int,
-    epoch: int,
-    detail: int,
-    warps: Array,
-    old: Any,
-    new: Array,
-    like: Array,
-) -> bool:
-    """Mark a quiet run. Returns whether the program has stored to any of it before."""
-    column, slots = (WRITER, 1) if kind == STORE else (READERS, 2)
-    earlier = 0
-    if shadow[column]:
-        marks = cell_at(shadow[column] + 4 * slots * cell, like)
-        if kind == STORE:
-            for step in range(len(warps)):
-                earlier |= marks[step]
-                marks[step] = epoch if old[step] != new[step] or marks[step] > 0 else -epoch
-        else:
-            for step in range(len(warps)):
-                marks[2 * step] = epoch
-        if shadow[DETAILS]:
-            theirs = cell_at(shadow[column] + shadow[DETAILS] + 4 * slots * cell, like)
-            for step in range(len(warps)):
-                theirs[slots * step] = detail | warps[step]
+    atomics_meet: bool,
+    notes: int,
+    rows: int,
+) -> tuple[int, bool]:
+    """Returns the rows of conflicts, and whether the epoch has stored to any cell here before."""
+    (address, byte, count, stride, width), (index, first, epoch, detail) = run, access
+    shadow = region[WRITER], region[READERS], region[UPDATERS], region[DETAILS]
+    lines, blocks, size, bits = region[LINES], region[BLOCKS], region[RECORD], region[CELL_BITS]
+    cells, step, has_revisited = width >> bits, 0, False
+    is_dense = stride == width and cells == 1
+    while lines and step < count:
+        cell, old = byte + step * stride >> bits, address + step * stride
+        line = lines + 4 + cell // LINE * (4 + size)
+        if is_dense and cell % LINE == 0 and step + LINE <= count and not _block_of(line):
+            changed = _changed_in_line(old, new + step * width, width) if kind == STORE else 0
+            if changed % LINE == 0 and _is_one_warp(warps, step):
+                has_revisited |= kind == STORE and _is_written_in(line + 4, epoch)
+                mine = index + step, first, epoch, detail | warps[step], LINE
+                changes = kind == UPDATE or changed > 0
+                rows = _mark(line + 4, shadow, kind, changes, atomics_meet, mine, notes, rows)
+                step += LINE
+                continue
+        # Take the cells singly, to the end of this line if they lie side by side.
+        for _ in range(min(LINE - cell % LINE, count - step) if is_dense else 1):
+            value = bits_at(new + step * width, width) if kind == STORE else 0
+            changes = kind == UPDATE or (kind == STORE and bits_at(old, width) != value)
+            mine = index + step, first, epoch, detail | warps[step], 1
+            for each in range(cell, cell + cells):
+                record = _record_of(each, lines, blocks, size)
+                has_revisited |= kind == STORE and _is_written_in(record, epoch)
+                rows = _mark(record, shadow, kind, changes, atomics_meet, mine, notes, rows)
+            if kind == STORE and stride == 0:  # The next element finds this one's value there.
+                copy(old, 0, new + step * width, width, 1, width)
+            step, cell, old = step + 1, cell + 1, old + width
     if kind == STORE:
-        copy_cells(old, new, len(warps))
-    return earlier != 0
+        copy(address, stride, new, width, count, width)
+    return rows, has_revisited
 
 
-@_inline
+@inlined
+def _block_of(line: int) -> int:
+    return cell_at(line, np.int32)[0]  # type: ignore[no-any-return]
+
+
+@inlined
+def _record_of(cell: int, lines: int, blocks: int, size: int) -> int:
+    """The address of a cell's own record. Its line gets a block if it has none."""
+    line = lines + 4 + cell // LINE * (4 + size)
+    if not _block_of(line):
+        _give_block(line, lines, blocks, size)
+    return blocks + ((_block_of(line) - 1) * LINE + cell % LINE) * size  # type: ignore[no-any-return]
+
+
+@numba.njit(no_cpython_wrapper=True)
+def _give_block(line: int, lines: int, blocks: int, size: int) -> None:
+    used, shared = cell_at(lines, np.int32), cell_at(line + 4, np.int32)
+    records, words = cell_at(blocks + used[0] * LINE * size, np.int32), size >> 2
+    for word in range(words):
+        value = shared[word]
+        for cell in range(LINE):
+            records[cell * words + word] = value
+    used[0] += 1
+    cell_at(line, np.int32)[0] = used[0]
+
+
+@inlined
+def _is_written_in(record: int, epoch: int) -> bool:
+    """The writer comes first in a record that has one."""
+    return abs(cell_at(record, np.int32)[0]) == epoch  # type: ignore[no-any-return]
+
+
+@inlined
+def _is_one_warp(warps: Any, first: int) -> bool:
+    differs = np.int32(0)
+    for step in range(LINE):
+        differs = np.int32(differs | warps[first + step] ^ warps[first])
+    return not differs
+
+
+@inlined
+def _changed_in_line(old: int, new: int, width: int) -> int:
+    if width == 4:
+        return _differing(cell_at(old, np.int32), cell_at(new, np.int32))  # type: ignore[no-any-return]
+    if width == 2:
+        return _differing(cell_at(old, np.int16), cell_at(new, np.int16))  # type: ignore[no-any-return]
+    if width == 8:
+        return _differing(cell_at(old, np.int64), cell_at(new, np.int64))  # type: ignore[no-any-return]
+    return _differing(cell_at(old, np.int8), cell_at(new, np.int8))  # type: ignore[no-any-return]
+
+
+@inlined
+def _differing(old: Any, new: Any) -> int:
+    count = np.int32(0)
+    for step in range(LINE):
+        count = np.int32(count + (old[step] != new[step]))
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@inlined
 def _mark(
-    shadow: Array,
-    cell: int,
+    record: int,
+    shadow: _Shadow,
     kind: int,
     changes: bool,
     atomics_meet: bool,
-    access: tuple[int, int, int, int],
-    like: Array,
-    found: Array,
+    access: _Access,
+    notes: int,
     rows: int,
 ) -> int:
-    """`access` is the element's index, that of its program's first, its epoch and its detail."""
-    epoch, detail, offset = access[2], access[3], shadow[DETAILS]
-    if shadow[WRITER]:
-        writer = cell_at(shadow[WRITER] + 4 * cell, like)
-        theirs = cell_at(shadow[WRITER] + offset + 4 * cell, like)
+    epoch, detail, offset = access[2], access[3], shadow[3]
+    if shadow[0] >= 0:
+        writer, theirs = cell_at(record, np.int32), cell_at(record + offset, np.int32)
         other = abs(writer[0]) if changes else writer[0] * (kind == LOAD)
         # If another program has stored the same bytes, this one may have run the same store.
         is_twin = other < 0 and other != -epoch and _are_unordered(theirs[0], detail)
         if other > 0 or is_twin:
-            rows = _note(found, rows, access, other, theirs[0] if offset else NO_DETAIL)
-        if kind == STORE and (changes or writer[0] != epoch):
-            theirs[0] = detail  # Without details this is the epoch's own cell, so it comes first.
-            writer[0] = epoch if changes else -epoch
-    for column, their_kind in ((READERS, LOAD), (UPDATERS, UPDATE)):
-        if not shadow[column]:
+            rows = _note(notes, rows, access, other, theirs[0] if offset else NO_DETAIL)
+        if kind == STORE:
+            is_changed = changes or writer[0] == epoch
+            differs = theirs[0] ^ detail
+            if changes or writer[0] != epoch or differs >> BARRIER_SHIFT or not differs & SEVERAL:
+                theirs[0] = detail  # Without details this is the epoch's cell, so it comes first.
+            writer[0] = epoch if is_changed else -epoch
+    for place, their_kind in ((shadow[1], LOAD), (shadow[2], UPDATE)):
+        if place < 0:
             continue
-        pair = cell_at(shadow[column] + 8 * cell, like)
-        theirs = cell_at(shadow[column] + offset + 8 * cell, like)
+        pair, theirs = cell_at(record + place, np.int32), cell_at(record + place + offset, np.int32)
         if (kind != their_kind and (changes or kind == LOAD)) or (
             atomics_meet and their_kind == UPDATE
         ):
             for slot in range(2):
                 if pair[slot]:
-                    rows = _note(found, rows, access, pair[slot], theirs[slot])
+                    rows = _note(notes, rows, access, pair[slot], theirs[slot])
         if kind == their_kind:
             is_shared = pair[0] == epoch and _are_unordered(theirs[0], detail)
             if pair[0] != epoch:
@@ -209,7 +256,7 @@ def _mark(
     return rows
 
 
-@_inline
+@inlined
 def _are_unordered(one: int, other: int) -> bool:
     """Whether two accesses of one program are by different warps, with no barrier between."""
     first, second = one & SEVERAL, other & SEVERAL
@@ -222,45 +269,43 @@ def _are_unordered(one: int, other: int) -> bool:
 are_unordered = _are_unordered.py_func
 
 
-@numba.njit
-def _note(
-    found: Array, rows: int, access: tuple[int, int, int, int], other: int, theirs: int
-) -> int:
-    index, start, epoch, detail = access
-    if other == epoch and not _are_unordered(theirs, detail):
+@inlined
+def _note(notes: int, rows: int, access: _Access, other: int, theirs: int) -> int:
+    if other == access[2] and not _are_unordered(theirs, access[3]):
         return rows
-    for row in range(rows - 1, max(rows - 6, -1), -1):
-        is_alike = found[row, 1] == other and found[row, 2] == theirs and found[row, 4] == detail
-        if is_alike and found[row, 0] >= start:
-            found[row, 3] += 1
+    return _add_row(notes, rows, access, np.int64(other), np.int64(theirs))  # type: ignore[no-any-return]
+
+
+@numba.njit(no_cpython_wrapper=True)
+def _add_row(notes: int, rows: int, access: _Access, other: int, theirs: int) -> int:
+    """A conflict that is like one of its program's last few is only counted."""
+    index, first, _, detail, cells = access
+    for earlier in range(rows - 1, max(rows - 6, -1), -1):
+        row = cell_at(notes + 4 * CONFLICT_FIELDS * earlier, np.int32)
+        if row[1] == other and row[2] == theirs and row[4] == detail and row[0] >= first:
+            row[3] += cells
             return rows
-    found[rows, 0], found[rows, 1], found[rows, 2], found[rows, 3] = index, other, theirs, 1
-    found[rows, 4] = detail
+    row = cell_at(notes + 4 * CONFLICT_FIELDS * rows, np.int32)
+    row[0], row[1], row[2], row[3], row[4] = index, other, theirs, cells, detail
     return rows + 1
 
 
-@numba.njit
-def _check_last_values(
-    pointers: Array,
-    mask: Array,
-    regions: Array,
-    values: Array,
-    start: int,
-    end: int,
-    found: Array,
-    rows: int,
-) -> int:
+@inlined
+def _check_last_values(runs: Array, values: int, width: int, notes: int, rows: int) -> int:
     """If memory does not hold an element's value, the same store has put another there."""
     first = count = 0
-    for index in range(start, end):
-        address = address_of(pointers[index], values.itemsize, regions)
-        if (
-            address
-            and (len(mask) == 0 or mask[index])
-            and cell_at(address, values)[0] != values[index]
-        ):
-            first, count = first if count else index, count + 1
+    for run in range(len(runs)):
+        address, stride, step = runs[run, START], runs[run, STRIDE], 0
+        while address and step < runs[run, COUNT]:
+            index, there = runs[run, INDEX] + step, address + step * stride
+            is_line = stride == width and step + LINE <= runs[run, COUNT]
+            if is_line and not _changed_in_line(there, values + index * width, width):
+                step += LINE
+                continue
+            if bits_at(there, width) != bits_at(values + index * width, width):
+                first, count = first if count else index, count + 1
+            step += 1
     if count:
-        found[rows, 0], found[rows, 1], found[rows, 2], found[rows, 3] = first, 0, SAME_STORE, count
-        found[rows, 4] = 0
+        row = cell_at(notes + 4 * CONFLICT_FIELDS * rows, np.int32)
+        row[0], row[1], row[2], row[3], row[4] = first, 0, SAME_STORE, count, 0
     return rows + (count > 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from workbench.kernels.cpu.runtime import cached_njit
@@ -16,20 +17,20 @@ Array = np.ndarray[Any, Any]
 
 REGION_BITS = 48
 
-# A region's address, and the first and the end offset that may be touched. WRITTEN is the address
-# of its map of written bytes, and the next four of its shadows, or 0. A shadow has a cell for each
-# 2**CELL_BITS bytes. DETAILS is the distance from an epoch to its detail, or 0.
-ADDRESS, FIRST, END, CELL_BITS, POISONED, WRITTEN = range(6)
-TOUCHED, WRITER, READERS, UPDATERS, DETAILS = range(6, 11)
+# A region's address, and the first and the end offset that may be touched. Its shadows have a cell
+# for each 2**CELL_BITS bytes. WRITTEN is the address of its map of written bytes, or 0, and TOUCHED
+# that of two bits a cell, for read and written. races.py describes the other columns.
+ADDRESS, FIRST, END, CELL_BITS, POISONED, WRITTEN, TOUCHED = range(7)
+LINES, BLOCKS, RECORD, WRITER, READERS, UPDATERS, DETAILS = range(7, 14)
 LOAD, STORE, UPDATE = range(3)
-_STRIDE = 32  # Elements that are compared at once, in vectors.
 
 compiled = cached_njit(error_model="numpy")
+inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 
 
 @intrinsic
 def cell_at(_context: Any, address: Any, like: Any) -> Any:
-    """`address` as a pointer to an element of the array `like`."""
+    """`address` as a pointer to the type `like`, or to an element of the array `like`."""
     pointer = numba.types.CPointer(like.dtype)
 
     def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -38,10 +39,35 @@ def cell_at(_context: Any, address: Any, like: Any) -> Any:
     return pointer(address, like), emit
 
 
-@numba.njit(forceinline=True)
+@intrinsic
+def start_of(_context: Any, array: Any) -> Any:
+    """The address of an array's first element."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, cgutils.intp_t)
+
+    return numba.int64(array), emit
+
+
+@intrinsic
+def copy_bytes(_context: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        addresses = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
+        cgutils.raw_memcpy(builder, *addresses, arguments[2], 1)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), emit
+
+
+@inlined
+def region_of(pointer: int) -> int:
+    return pointer + (1 << REGION_BITS - 1) >> REGION_BITS
+
+
+@inlined
 def address_of(pointer: int, width: int, regions: Array) -> int:
     """0 if the element is not wholly inside its region, or is misaligned."""
-    region = np.uint64(pointer + (1 << REGION_BITS - 1) >> REGION_BITS)
+    region = np.uint64(region_of(pointer))
     if region >= np.uint64(len(regions)):
         return 0
     offset = pointer - (np.int64(region) << REGION_BITS)
@@ -50,50 +76,11 @@ def address_of(pointer: int, width: int, regions: Array) -> int:
     return address if inside and address & width - 1 == 0 else 0
 
 
-@numba.njit(forceinline=True)
-def run_from(
-    pointers: Array, mask: Array, index: int, end: int, width: int, regions: Array
-) -> tuple[int, int]:
-    """The address of element `index`, and the length of the contiguous run that it starts.
-
-    An element that is masked or refused has the address 0, and stands alone.
-    """
-    first = pointers[index]
-    address = address_of(first, width, regions) if len(mask) == 0 or mask[index] else 0
-    if address == 0 or index + 1 == end or pointers[index + 1] != first + width:
-        return address, 1
-    region = first + (1 << REGION_BITS - 1) >> REGION_BITS
-    room = regions[region, ADDRESS] + regions[region, END] - address
-    most, count = min(end - index, room // width), 0
-    while count + _STRIDE <= most:
-        start, gaps = np.uint64(index + count), 0
-        for step in range(_STRIDE):
-            gaps |= pointers[start + np.uint64(step)] ^ first + (count + step) * width
-        if len(mask):
-            for step in range(_STRIDE):
-                gaps |= not mask[start + np.uint64(step)]
-        if gaps:
-            break
-        count += _STRIDE
-    while count < most and pointers[index + count] == first + count * width:
-        if len(mask) and not mask[index + count]:
-            break
-        count += 1
-    return address, count
-
-
-@numba.njit(forceinline=True)
-def shadow_cells(pointer: int, width: int, regions: Array) -> tuple[int, int, int]:
-    """The region of an element that lies inside it, its first cell, and the cell after its last."""
-    region = pointer + (1 << REGION_BITS - 1) >> REGION_BITS
-    byte, bits = (
-        pointer - (region << REGION_BITS) - regions[region, FIRST],
-        regions[region, CELL_BITS],
-    )
-    return region, byte >> bits, (byte >> bits) + (width >> bits)
-
-
-@numba.njit(forceinline=True)
-def copy_cells(target: Any, source: Any, count: int) -> None:
-    for index in range(count):
-        target[index] = source[index]
+@inlined
+def bits_at(address: int, width: int) -> int:
+    """The signed integer of `width` bytes that lies there."""
+    if width == 4:
+        return np.int64(cell_at(address, np.int32)[0])  # type: ignore[return-value]
+    if width == 2:
+        return np.int64(cell_at(address, np.int16)[0])  # type: ignore[return-value]
+    return cell_at(address, np.int64)[0] if width == 8 else np.int64(cell_at(address, np.int8)[0])  # type: ignore[no-any-return, return-value]

@@ -7,8 +7,10 @@ import numpy as np
 
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.floats import decode, encode, is_float
+from workbench.emulator.ir.separable import Value, dense
 from workbench.emulator.ir.values import DTYPES, NARROW, Array, as_bits, as_unsigned
-from workbench.emulator.memory.access import UNMASKED, Access
+from workbench.emulator.memory.access import Access
+from workbench.emulator.memory.footprints import Footprint
 from workbench.emulator.memory.sites import Role
 from workbench.emulator.memory.state import Batch
 from workbench.emulator.native import access as loops
@@ -29,7 +31,8 @@ _ON_FLOATS = {loops.FADD: np.add, loops.MAX: np.fmax, loops.MIN: np.fmin}  # Onl
 
 
 def _access(name: str, **role: bool) -> Callable[[Builder], Builder]:
-    return operation(name, effect=True, taint=None, role=Role(**role), order_matters=_last_one_wins)
+    facts = {"effect": True, "taint": None, "role": Role(**role), "order_matters": _last_one_wins}
+    return operation(name, takes_separable=not role.get("is_atomic"), **facts)
 
 
 def _last_one_wins(op: Operation) -> bool:
@@ -44,26 +47,30 @@ def _load(op: Operation, _kernel: Specialization) -> Run:
     element = op.result_types[0].element
 
     def run(
-        batch: Batch, pointers: Array, mask: Array | None = None, other: Array | None = None
+        batch: Batch, pointers: Value, mask: Value | None = None, other: Value | None = None
     ) -> Array:
         access = Access(op, batch, pointers, mask, other)
         taints = [access.check_uses(1), access.unwritten()]
         out = np.empty(access.shape, DTYPES[element])
         if mask is not None and access.is_masked:
-            out[...] = 0 if other is None else other
+            out[...] = 0 if other is None else dense(other)
             if other is None:
                 causes = batch.launch.taints
                 taints.append(
                     causes.mark(
-                        ~mask, "masked_value", op.location, _UNDEFINED_ELEMENTS, access.argument
+                        ~dense(mask),
+                        "masked_value",
+                        op.location,
+                        _UNDEFINED_ELEMENTS,
+                        access.argument,
                     )
                 )
             elif op.operands[2] in batch.taints:
-                taints.append(batch.taints[op.operands[2]] * ~mask)
+                taints.append(batch.taints[op.operands[2]] * ~dense(mask))
         for taint in taints:
             if taint is not None:
                 batch.taints[op.results[0]] = np.maximum(taint, batch.taints.get(op.results[0], 0))
-        access.run(loops.load, as_bits(out).ravel())
+        access.load(out)
         return batch.launch.memory.pointers(out) if element == "ptr" else out
 
     return run
@@ -77,7 +84,7 @@ def _poll(op: Operation, _kernel: Specialization) -> Run:
         access = Access(op, batch, pointers, None)
         out = np.empty(access.shape, DTYPES[op.operand_types[1].element])
         _check_atomic(op, batch, access, None)
-        access.run(loops.load, out.ravel())
+        access.load(out)
         return out
 
     return run
@@ -88,12 +95,11 @@ def _poll(op: Operation, _kernel: Specialization) -> Run:
 def _store(op: Operation, _kernel: Specialization) -> Run:
     stores_pointers = op.operand_types[1].element == "ptr"
 
-    def run(batch: Batch, pointers: Array, values: Array, mask: Array | None = None) -> None:
-        if stores_pointers:
-            values = batch.launch.memory.addresses(values)
+    def run(batch: Batch, pointers: Value, values: Value, mask: Value | None = None) -> None:
+        values = batch.launch.memory.addresses(dense(values)) if stores_pointers else dense(values)
         access = Access(op, batch, pointers, mask, values)
         access.check_uses(2, 1)
-        access.run(loops.store, access.flat(as_bits(values)))
+        access.store(values)
 
     return run
 
@@ -106,7 +112,7 @@ def _check_atomic(
         batch.launch.taints.report(batch, taint, "an atomic", op.location)
 
 
-def _in_any_order(batch: Batch, loop: Callable[..., int]) -> Callable[..., int]:
+def _in_any_order(batch: Batch, loop: Callable[..., None]) -> Callable[..., None]:
     """In the other order, each program takes the elements of its tile backwards."""
     if batch.launch.random is None:
         return loop
@@ -115,12 +121,11 @@ def _in_any_order(batch: Batch, loop: Callable[..., int]) -> Callable[..., int]:
         is_array = isinstance(value, np.ndarray) and value.size
         return value.reshape(len(batch.programs), -1)[:, ::-1].flatten() if is_array else value
 
-    def backwards(pointers: Array, mask: Array, regions: Array, *operands: Any) -> int:
+    def backwards(pointers: Array, mask: Array, regions: Array, *operands: Any) -> None:
         copies = list(map(flipped, operands))
-        faults = loop(flipped(pointers), flipped(mask), regions, *copies)
+        loop(flipped(pointers), flipped(mask), regions, *copies)
         old = max(i for i, x in enumerate(operands) if isinstance(x, np.ndarray))
         operands[old][:] = flipped(copies[old])
-        return faults
 
     return backwards
 
@@ -149,7 +154,7 @@ def _read_modify_write(op: Operation, kernel: Specialization) -> Run:
             return _UPDATES[kind](view(old), view(values)) != view(old)
 
         if on_floats is None:
-            access.run(
+            access.update(
                 _in_any_order(batch, loops.update_integers),
                 view(values),
                 view(old),
@@ -157,10 +162,12 @@ def _read_modify_write(op: Operation, kernel: Specialization) -> Run:
                 changed=changed,
             )
         elif element in NARROW:
-            access.run(loops.load, old)
+            access.load(old)
             _update_narrow_floats(batch, access, on_floats, values, old, element)
         else:
-            access.run(_in_any_order(batch, loops.add_floats), values, old, least, changed=changed)
+            access.update(
+                _in_any_order(batch, loops.add_floats), values, old, least, changed=changed
+            )
         return old.reshape(access.shape)
 
     return run
@@ -170,17 +177,22 @@ def _update_narrow_floats(
     batch: Batch, access: Access, update: np.ufunc, values: Array, old: Array, element: str
 ) -> None:
     """Update in rounds, each of which touches no element twice."""
-    memory = batch.launch.memory
-    active = np.flatnonzero(access.mask) if access.is_masked else np.arange(len(values))
-    addresses = memory.addresses(access.pointers[active])
+    memory, footprint, width = batch.launch.memory, access.footprint, old.itemsize
+    if not footprint.elements:
+        return
+    active = np.flatnonzero(footprint.mask) if access.is_masked else np.arange(len(values))
+    addresses = memory.addresses(footprint.pointers[active])
     order = np.argsort(addresses, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(addresses[order], addresses[order])
     by_rank = active[order][np.argsort(ranks, kind="stable")]
     for chosen in np.split(by_rank, np.cumsum(np.bincount(ranks))[:-1]):
-        pointers, before = access.pointers[chosen], old[chosen]
-        loops.load(pointers, UNMASKED, access.regions, before)
+        runs, before = (
+            Footprint.of(footprint.pointers[chosen], width, access.regions).runs,
+            old[chosen],
+        )
+        loops.load(runs, width, before.view(np.uint8))
         total = encode(update(decode(before, element), decode(values[chosen], element)), element)
-        loops.store(pointers, UNMASKED, access.regions, total)
+        loops.store(runs, width, total.view(np.uint8))
         old[chosen] = before
 
 
@@ -194,7 +206,7 @@ def _compare_and_swap(op: Operation, _kernel: Specialization) -> Run:
         old = np.zeros(access.shape, values.dtype)
         wanted, new, seen = (access.flat(as_bits(x)) for x in (expected, values, old))
         loop = _in_any_order(batch, loops.compare_and_swap)
-        access.run(loop, wanted, new, seen, changed=lambda: (seen == wanted) & (seen != new))
+        access.update(loop, wanted, new, seen, changed=lambda: (seen == wanted) & (seen != new))
         return old
 
     return run

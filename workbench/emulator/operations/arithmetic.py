@@ -18,6 +18,7 @@ from workbench.emulator.ir.values import (
     spread,
 )
 from workbench.emulator.native.arithmetic import fused_multiply_add
+from workbench.emulator.operations import separably
 from workbench.emulator.operations.registry import Flops, Run, operation
 from workbench.emulator.operations.subnormals import flushing
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
@@ -139,9 +140,16 @@ _float("tt.precise_divf", np.divide)
 _float("tt.precise_sqrt", np.sqrt)
 
 _offset = partial(_signed, keeps_overflow=True)  # Offsets are made with these.
-_offset("arith.addi", np.add, commutes=True, exact=np.add)
-_offset("arith.subi", np.subtract, exact=np.subtract)
-_offset("arith.muli", np.multiply, commutes=True, exact=np.multiply, taint=_zero_absorbs)
+_offset("arith.addi", np.add, commutes=True, exact=np.add, separable=separably.add)
+_offset("arith.subi", np.subtract, exact=np.subtract, separable=separably.subtract)
+_offset(
+    "arith.muli",
+    np.multiply,
+    commutes=True,
+    exact=np.multiply,
+    taint=_zero_absorbs,
+    separable=separably.multiply,
+)
 _offset("arith.divsi", _divide_toward_zero, undefined=_by_zero)
 _offset("arith.shli", np.left_shift, exact=_exact_shift, undefined=_too_far)
 _offset("arith.maxsi", np.maximum, commutes=True)
@@ -155,7 +163,7 @@ _unsigned("arith.maxui", np.maximum)
 _unsigned("arith.minui", np.minimum)
 _unsigned("arith.shrui", np.right_shift, undefined=_too_far)
 _unsigned("tt.mulhiui", multiply_high)
-_bitwise("arith.andi", np.bitwise_and, taint=_zero_absorbs)
+_bitwise("arith.andi", np.bitwise_and, taint=_zero_absorbs, separable=separably.both)
 _bitwise("arith.ori", np.bitwise_or, taint=_ones_absorb)
 _bitwise("arith.xori", np.bitwise_xor)
 
@@ -228,7 +236,7 @@ def _clamp(op: Operation, kernel: Specialization) -> Run:
     return on_floats(clamp, element)
 
 
-@operation("arith.cmpi")
+@operation("arith.cmpi", separable=separably.compare)
 def _compare_integers(op: Operation, _kernel: Specialization) -> Run:
     predicate = op.integer("predicate")
     compare, view = _INTEGER_PREDICATES[predicate], as_unsigned if predicate > 5 else as_signed

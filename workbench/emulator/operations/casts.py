@@ -5,12 +5,13 @@ import numpy as np
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import DTYPES, Array, as_signed, as_unsigned
 from workbench.emulator.memory.state import Batch
+from workbench.emulator.operations import separably
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 from workbench.triton_support.specialization import Specialization
 
 
 @operation("arith.extui")
-@operation("arith.extsi", keeps_overflow=True)
+@operation("arith.extsi", keeps_overflow=True, separable=separably.extend)
 @operation("arith.trunci", keeps_overflow=True, exact=lambda x: x)
 def _resize(op: Operation, _kernel: Specialization) -> Run:
     view = as_unsigned if op.name == "arith.extui" else as_signed
@@ -26,7 +27,7 @@ def _bitcast(op: Operation, _kernel: Specialization) -> Run:
     return lambda x: x.view(dtype)
 
 
-@operation("tt.addptr", keeps_overflow=True, makes_address=True)
+@operation("tt.addptr", keeps_overflow=True, makes_address=True, separable=separably.add_to_pointer)
 def _add_to_pointer(op: Operation, _kernel: Specialization) -> Run:
     if (pointee := op.result_types[0].pointee) not in DTYPES:
         raise UnsupportedError(f"arithmetic on pointers to {pointee}")

@@ -11,7 +11,7 @@ from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Role
 from workbench.emulator.memory.state import Batch
-from workbench.emulator.operations import taint_rules
+from workbench.emulator.operations import separably, taint_rules
 from workbench.triton_support.specialization import Specialization
 
 Run = Callable[..., Any]
@@ -60,6 +60,10 @@ class Definition:
     """Whether a wrapped offset stays wrong through it. Other operations may mean to wrap."""
     makes_address: bool = False
     """Whether its last operand becomes part of an address."""
+    separable: separably.Rule | None = None
+    """How it keeps offsets and masks apart, as rows and columns."""
+    takes_separable: bool = False
+    """Whether its own function takes operands that are kept so."""
     flops: Flops | None = None
     """Given the operation and its kernel, it counts one program's work on each unit."""
     role: Role | None = None

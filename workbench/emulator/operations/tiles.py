@@ -8,6 +8,7 @@ import numpy as np
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array, as_unsigned, common_shape, spread, whole_tile
 from workbench.emulator.memory.state import Batch
+from workbench.emulator.operations import separably
 from workbench.emulator.operations.registry import Run, UnsupportedError, operation
 from workbench.emulator.operations.taint_rules import (
     Function,
@@ -34,12 +35,12 @@ def _splat(op: Operation, _kernel: Specialization) -> Run:
     return lambda x: x.reshape(shape)
 
 
-@_move("tt.broadcast")
+@_move("tt.broadcast", takes_separable=True)
 def _broadcast(_op: Operation, _kernel: Specialization) -> Run:
     return lambda x: x
 
 
-@_move("tt.expand_dims")
+@_move("tt.expand_dims", separable=separably.expand_dims)
 def _expand_dims(op: Operation, _kernel: Specialization) -> Run:
     index = (*[slice(None)] * (op.integer("axis") + 1), None)
     return lambda x: x[index]

@@ -55,7 +55,7 @@ def _fence(op: Operation, _kernel: Specialization) -> Run:
     def run(batch: Batch, nowhere: Array) -> None:
         access = Access(op, batch, nowhere, None)
         if access.site.acquires or access.site.releases:
-            RaceCheck(access).order(np.zeros_like(access.pointers), False)
+            RaceCheck(access).order(np.zeros_like(access.footprint.pointers), False)
 
     return run
 
