@@ -35,6 +35,8 @@ class Row(NamedTuple):
     card_ulps: float | np.ndarray = 0
     """The same for a card. With 0 for both, all three have the same bits, but for NaN's."""
     signs_zeros: bool = True
+    spoilt: bool | np.ndarray = False
+    """Where a card's result is undefined. The emulator reports the cause as a finding."""
 
 
 def operands(special, random):
@@ -135,7 +137,9 @@ def casts_from_floats(source, target):
     x = floats(source)[0]
     for dtype in INTEGERS:
         numbers = [oracle.to_integer(target, v, source, dtype) for v in x.astype(F64).tolist()]
-        yield Row("x", (x,), wrapped(numbers, dtype), dtype)
+        # NVIDIA's code joins two bytes without cutting the first.
+        spoilt = np.roll(x >= 256, 1) & (dtype == np.uint8) & target.is_nvidia
+        yield Row("x", (x,), wrapped(numbers, dtype), dtype, spoilt=spoilt)
     for dtype in FLOATS:
         near = around_ties(dtype, source) if dtype.itemsize < source.itemsize else x
         yield Row("x", (near,), oracle.rounded(near.astype(F64), dtype), dtype)

@@ -133,6 +133,13 @@ def test_dot_bit_for_bit(dtype, operand, shape):
 
 
 @pytest.mark.needs_gpu
+@pytest.mark.parametrize("bins", [1, 8, 32, 512])
+def test_a_histogram_of_values_past_its_bins(bins):
+    x = torch.randint(-600, 600, (3, 256), dtype=torch.int32)
+    assert_same_bits(f"tl.histogram(x, {bins})", (x,), torch.zeros(3, bins))
+
+
+@pytest.mark.needs_gpu
 @pytest.mark.parametrize(("rows", "depth"), [(16, 32), (32, 128), (128, 128)])
 def test_dot_scaled_bit_for_bit(rows, depth):
     if torch.version.hip:

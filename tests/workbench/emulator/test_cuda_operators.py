@@ -1,4 +1,4 @@
-"""torch's own operators on "GPU" tensors give what CUDA's do. Float64 on the CPU is the oracle."""
+"""torch's own operators on "GPU" tensors, against float64 on the CPU."""
 
 import pytest
 import torch
@@ -128,20 +128,21 @@ def test_products_refuse_what_they_did():
 
 
 @pytest.mark.parametrize(
-    ("rows_a", "rows_b", "depth"), [(256, 256, 256), (1, 1, 256), (1, 128, 128), (1, 1, 128)]
+    ("rows_a", "rows_b", "depth"), [(256, 256, 512), (1, 1, 512), (1, 128, 128), (1, 1, 128)]
 )
 def test_scaled_mm(rows_a, rows_b, depth):
-    a, b = (random(256, 256, dtype=torch.float8_e4m3fn, seed=seed) for seed in (0, 1))
-    scales = [random(256 // rows, 256 // depth).float().exp() for rows in (rows_a, rows_b)]
+    a, b = (random(256, 512, dtype=torch.float8_e4m3fn, seed=seed) for seed in (0, 1))
+    scales = [random(256 // rows, 512 // depth).float().exp() for rows in (rows_a, rows_b)]
     left, right = (
         x.double() * torch.kron(scale, torch.ones(rows, depth))
         for x, scale, rows in zip((a, b), scales, (rows_a, rows_b), strict=True)
     )
+    scales = [x.T.contiguous().T if len(x) == 256 else x for x in scales]
     operands = a.cuda(), b.cuda().T, scales[0].cuda(), scales[1].cuda().T
     got = torch._scaled_mm(*operands, out_dtype=torch.float32)
     assert (got.cpu() - left @ right.T).norm() < 1e-6 * got.norm().item()
     with pytest.raises(RuntimeError, match="row-major and column-major"):
-        torch._scaled_mm(operands[0], b.cuda(), *operands[2:])
+        torch._scaled_mm(operands[0], b.cuda().T.contiguous(), *operands[2:])
 
 
 def test_histc_counts_integers():

@@ -51,6 +51,8 @@ def test_against_the_card(group):
     faults = [
         fault
         for row, ours, real in zip(rows, emulated(rows, target), run(rows), strict=True)
-        for fault in differences(row, ours, real, row.ulps + row.card_ulps)
+        for fault in differences(
+            row, ours, np.ma.array(real, mask=row.spoilt), row.ulps + row.card_ulps
+        )
     ]
     assert not faults, "\n".join(["The emulator's value comes first.", *faults])

@@ -91,6 +91,11 @@ class Wrapper(torch.Tensor):
         return cls(func(*tree_map_only(cls, lambda x: x.inner, args), **kwargs or {}))
 
 
+def scaled_mm(scale_a, scale_b):
+    a = cuda(256, 128 * len(scale_b)).to(torch.float8_e4m3fn)
+    return torch._scaled_mm(a, a.T, scale_a, scale_b, out_dtype=torch.float32)
+
+
 REFUSED = {
     "add": (lambda: cuda(4) + cpu(4), TWO_DEVICES),
     "made before the block": (lambda: cuda(4) * MADE_BEFORE, TWO_DEVICES),
@@ -107,6 +112,7 @@ REFUSED = {
     "stack of scalars": (lambda: torch.stack([cuda(), cpu()]), "same device"),
     "gather": (lambda: cuda(4).gather(0, index("cpu")), "index is on cpu"),
     "mask": (lambda: cuda(4).masked_fill(cpu(4).bool(), 0), "same device"),
+    "a GPU number under a mask": (lambda: cpu(4).masked_fill(cpu(4).bool(), cuda()), "same device"),
     "labels": (lambda: functional.cross_entropy(cuda(2, 3), index("cpu")), "target is on cpu"),
     "GPU indices": (lambda: cpu(4)[index("cuda")], "indices should be either on cpu or"),
     "scattered values": (lambda: assigned(cuda(4), index("cuda"), cpu(2)), "same device"),
@@ -133,6 +139,11 @@ REFUSED = {
         lambda: cpu(4).normal_(generator=torch.Generator("cuda")),
         "Expected a 'cpu' device type for generator but found 'cuda'",
     ),
+    "scales of 1x128 blocks by row": (
+        lambda: scaled_mm(cuda(256, 4), cuda(4, 256)),
+        "Invalid scal",
+    ),
+    "scales of tiles unpadded": (lambda: scaled_mm(cuda(2, 256).T, cuda(2, 2).T), "Invalid scal"),
     "pinning": (lambda: cuda(4).pin_memory(), "only dense CPU tensors can be pinned"),
     "GPU lengths": (lambda: rnn.pack_padded_sequence(cuda(2, 1), cuda(1).long()), "1D CPU int64"),
     "GPU sections": (lambda: cuda(4).tensor_split(index("cuda")), "to be on cpu"),
@@ -192,7 +203,14 @@ ALLOWED = {
         lambda: (cpu(4).repeat(cuda().long()), torch.ones(cuda().long())),
         "cpu cpu",
     ),
-    "a GPU number as a value": (lambda: cpu(4).masked_fill(cpu(4).bool(), cuda()), "cpu"),
+    "a GPU number as a value": (
+        lambda: (
+            cpu(4).fill_(cuda()),
+            cpu(4).index_fill(0, index("cpu"), cuda()),
+            assigned(cpu(4), cpu(4).bool(), cuda()),
+        ),
+        "cpu cpu cpu",
+    ),
     "a list of GPU numbers": (lambda: torch.tensor([cuda(), cuda()]), "cpu"),
     "only a shape": (lambda: (cuda(4).view_as(cpu(2, 2)), cpu(1).expand_as(cuda(4))), "cuda cpu"),
     "new_tensor": (lambda: (cuda(1).new_tensor(cpu(4)), cpu(1).new_tensor(cuda(4))), "cuda cpu"),
@@ -208,6 +226,7 @@ ALLOWED = {
         lambda: (cpu(4).type(cuda(1).type()), cuda(4).type(torch.LongTensor)),
         "cuda cpu",
     ),
+    "scales by block": (lambda: scaled_mm(cuda(4, 256).T, cuda(2, 4).T), "cuda"),
     "a lazy module": (lambda: nn.LazyLinear(4).cuda()(cuda(4)), "cuda"),
     "a distribution": (lambda: torch.distributions.Uniform(cuda(4), 2).sample(), "cuda"),
     "gradients": (gradients, "cuda cpu"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import triton
+from packaging.version import Version
 
 import workbench as wb
 from tests.tiles import apply, assert_gives
@@ -67,12 +68,18 @@ def test_gather(axis):
     assert_gives(f"tl.gather(x, y, {axis})", x, index, expected=x.gather(axis + 1, index))
 
 
-def test_histogram_leaves_out_what_is_masked_or_past_its_bins():
-    x = torch.randint(-4, 40, (3, 256), dtype=torch.int32)
-    expected = torch.stack(
-        [row[(row >= 0) & (row < 32) & (row != 5)].bincount(minlength=32) for row in x]
-    )
+def test_histogram_leaves_out_what_is_masked():
+    x = torch.randint(0, 32, (3, 256), dtype=torch.int32)
+    expected = torch.stack([row[row != 5].bincount(minlength=32) for row in x])
     assert_gives("tl.histogram(x, 32, x != 5)", x, expected=expected)
+
+
+@pytest.mark.parametrize("bins", [8, 64])
+def test_a_value_past_a_histograms_bins_wraps_round_up_to_triton_3_7(bins):
+    x = torch.randint(-40, 140, (3, 256), dtype=torch.int32)
+    seen = x % max(bins, 32) if Version(triton.__version__).release < (3, 8) else x
+    expected = (seen[..., None] == torch.arange(bins)).sum(1)
+    assert_gives(f"tl.histogram(x, {bins})", x, expected=expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

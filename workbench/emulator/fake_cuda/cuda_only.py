@@ -60,18 +60,26 @@ def _scaled_mm(
 
 
 def _scaled(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    rows, depth = x.shape
-    blocks = -(-rows // _SCALE_BLOCK), -(-depth // _SCALE_BLOCK)
-    if scale.numel() == 1 or scale.shape == (rows, 1):
+    """cuBLAS reads a table of scales in one order, so torch refuses any other strides."""
+    if scale.numel() == 1:
         return x.float() * scale
-    if scale.shape == blocks:
-        scale = scale.repeat_interleave(_SCALE_BLOCK, 0)[:rows]
-    if scale.shape != (rows, blocks[1]):
-        raise RuntimeError(
-            f"Invalid scaling configuration. An operand with {rows} rows of {depth} takes one "
-            f"scale, or one for each row, 1x128 block or 128x128 block, not {tuple(scale.shape)}."
-        )
-    return x.float() * scale.repeat_interleave(_SCALE_BLOCK, 1)[:, :depth]
+    rows, depth = x.shape
+    high, wide = -(-rows // _SCALE_BLOCK), -(-depth // _SCALE_BLOCK)
+    for block, shape, strides in (
+        ((1, depth), (rows, 1), (1, 1)),
+        ((1, _SCALE_BLOCK), (rows, wide), (1, rows)),
+        ((_SCALE_BLOCK, _SCALE_BLOCK), (high, wide), (wide + -wide % 4, 1)),
+    ):
+        found = zip(shape, scale.stride(), strides, strict=False)
+        if scale.shape == shape and all(size == 1 or a == b for size, a, b in found):
+            spread = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+            return x.float() * spread[:rows, :depth]
+    raise RuntimeError(
+        f"Invalid scaling configuration. An operand with {rows} rows of {depth} takes one scale, "
+        "one for each row, one for each 1x128 block with the rows contiguous, or one for each "
+        "128x128 block with K contiguous and padded to a multiple of 4; not a table of shape "
+        f"{tuple(scale.shape)} and strides {scale.stride()}."
+    )
 
 
 def _histc(usual: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> Any:

@@ -111,7 +111,7 @@ def _by_position(operands: list[_Operand]) -> list[list[_Operand]]:
 
 def _common_side(func: Any, operands: list[_Operand]) -> Side:
     """Return the side on which an operator runs, or raise if its operands disagree."""
-    deciding = [x for x in operands if not _may_be_anywhere(x)]
+    deciding = [x for x in operands if not _may_be_anywhere(func, x)]
     if are_mixed(x.side for x in deciding):
         error = RuntimeError(_complaint(func, [x for x in deciding if x.side != "unknown"]))
         error.add_note("Move the CPU tensor, or its module, with .cuda().")
@@ -119,14 +119,15 @@ def _common_side(func: Any, operands: list[_Operand]) -> Side:
     return side_of_result(x.side for x in deciding or operands) if operands else "unknown"
 
 
-def _may_be_anywhere(operand: _Operand) -> bool:
+def _may_be_anywhere(func: Any, operand: _Operand) -> bool:
     name, tensor, side, is_written, position = operand
     if name in _READ_BY_THE_HOST or not tensor.numel():
         return True
     if name == "indices" and position is not None:  # Indexing moves CPU indices to the GPU.
         return side in ON_HOST
     is_scalar = tensor.ndim == 0 and not is_written and position is None
-    return is_scalar and (side in ON_HOST or name in ("value", "values"))
+    is_fetched = name in ("value", "values") and not func.__name__.startswith("masked_fill")
+    return is_scalar and (side in ON_HOST or is_fetched)
 
 
 def _complaint(func: Any, operands: list[_Operand]) -> str:

@@ -128,10 +128,14 @@ def _counted(_op: Operation, _function: Function, values: Values, taints: Taints
 
 
 @operation("tt.histogram", taint=_counted)
-def _histogram(op: Operation, _kernel: Specialization) -> Run:
+def _histogram(op: Operation, kernel: Specialization) -> Run:
+    """Up to Triton 3.7 a warp votes on each value's low bits, so one past the bins wraps round."""
     (bins,), tile = op.result_types[0].shape, op.operand_types[0].shape
+    votes = ".ballot" in kernel.compiled.asm["llir"]
 
     def run(x: Array, mask: Array | None = None) -> Array:
+        if votes:
+            x = as_unsigned(x).astype(np.uint32) % max(bins, kernel.target.warp_size)
         counted = as_unsigned(x) < bins if mask is None else (as_unsigned(x) < bins) & mask
         shape = (common_shape([x, counted])[0], *tile)
         cells = spread(x, shape) + bins * np.arange(shape[0])[:, None]
