@@ -64,16 +64,19 @@ class Code(ABC):
     @property
     def load_bits(self) -> int | None:
         """The width that carries most of the loaded bytes; None without loads."""
-        return main_width(self.loads)
+        return self._main_width("load")
 
     @property
     def store_bits(self) -> int | None:
-        return main_width(self.stores)
+        return self._main_width("store")
 
     @property
     def vector_bits(self) -> int | None:
         """On a CPU, the width that does most of the arithmetic."""
-        return main_width(by_width(self._instructions, "arithmetic", "fma"))
+        return self._main_width("arithmetic", "fma")
+
+    def _main_width(self, *roles: Role) -> int | None:
+        return main_width(by_width(self._instructions, *roles))
 
     @property
     def fma_ops(self) -> dict[str, int]:

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from dataclasses import dataclass
+from functools import cached_property
 
 from workbench.codegen import aarch64, x86
 from workbench.codegen.control_flow import find_loops, jumps
-from workbench.instructions import Instruction, by_width
+from workbench.instructions import Instruction, Role, by_width, main_width
 
 # Numba adds wrappers that unbox Python objects, and its reference counting.
 _PLUMBING = re.compile(r"_?(_ZN7cpython|cfunc\.|NRT_|nrt_)")
@@ -59,20 +61,40 @@ class Listing:
         )
 
     def instructions(self) -> list[Instruction]:
-        """Those of the innermost loops, where the time goes; if they load nothing, look wider."""
+        """Those of the inner loops, where the time goes; if they touch no memory, look wider."""
+        everywhere = [each for function in self._read for each in function.instructions]
+        looping = [each for function in self._read for each in function.looping]
+        if not (found := next((x for x in (self.inner_loops(), looping) if _accesses(x)), None)):
+            return everywhere
+        # A reduction follows its loop, so cross-lane operations count wherever they are.
+        return [each for each in found if each.role != "cross-lane"] + [
+            each for each in everywhere if each.role == "cross-lane"
+        ]
+
+    def inner_loops(self) -> list[Instruction]:
+        """Those of each innermost loop, and of each innermost vector loop."""
+        return [each for body in self._bodies for each in body]
+
+    def vector_loops(self) -> list[Instruction]:
+        """Those of the inner loops that load, store or compute whole vectors."""
+        return [
+            each
+            for body in self._bodies
+            if max(by_width(body, "load", "store", "arithmetic", "fma"), default=0) >= 128
+            for each in body
+        ]
+
+    @cached_property
+    def _bodies(self) -> list[list[Instruction]]:
+        return [body for function in self._read for body in function.inner_loops()]
+
+    @cached_property
+    def _read(self) -> list["_Function"]:
         read = x86.read_x86 if self._is_x86 else aarch64.read_aarch64
-        innermost, looping, everywhere = [], [], []
-        for code in self._functions.values():
-            loops = list(find_loops(jumps(code)))
-            leaves = [loop for loop in loops if not any(other < loop for other in loops)]
-            for index, instruction in read(code):
-                everywhere.append(instruction)
-                always = instruction.role == "cross-lane"  # A reduction follows its loop.
-                if always or any(index in loop for loop in loops):
-                    looping.append(instruction)
-                if always or any(index in loop for loop in leaves):
-                    innermost.append(instruction)
-        return next((x for x in (innermost, looping) if by_width(x, "load")), everywhere)
+        return [
+            _Function(list(read(code)), list(find_loops(jumps(code))), set(range(len(code))))
+            for code in self._functions.values()
+        ]
 
     def vector_registers(self) -> int:
         pattern = x86.VECTOR_REGISTER if self._is_x86 else aarch64.VECTOR_REGISTER
@@ -86,6 +108,51 @@ class Listing:
         text = _SYMBOL.sub(lambda name: numbers.setdefault(name[0], f"@{len(numbers)}"), str(self))
         tables = [self._tables.get(name) for name in numbers]
         return hashlib.sha256(f"{_ADDRESS.sub('$@', text)}{tables}".encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Function:
+    numbered: list[tuple[int, Instruction]]
+    loops: list[set[int]]
+    lines: set[int]
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return self._at(self.lines)
+
+    @property
+    def looping(self) -> list[Instruction]:
+        return self._at(set().union(*self.loops))
+
+    def inner_loops(self) -> list[list[Instruction]]:
+        """LLVM unrolls a vector loop of a known length whole, and keeps a scalar loop beside it for
+        arrays that overlap. The vector code is then the body of the next loop out, or of none.
+        """
+        vector = [loop for loop in self.loops if _is_wide(self._body(loop), "load")]
+        outside = self._body(self.lines)
+        if _is_wide(outside, "load") and _is_wide(outside, "arithmetic", "fma"):
+            vector.append(self.lines)
+        chosen = _innermost(self.loops)
+        chosen += [loop for loop in _innermost(vector) if loop not in chosen]
+        return [self._body(loop) for loop in sorted(chosen, key=min)]
+
+    def _body(self, loop: set[int]) -> list[Instruction]:
+        return self._at(loop.difference(*(inner for inner in self.loops if inner < loop)))
+
+    def _at(self, lines: set[int]) -> list[Instruction]:
+        return [each for line, each in self.numbered if line in lines]
+
+
+def _innermost(loops: list[set[int]]) -> list[set[int]]:
+    return [loop for loop in loops if not any(other < loop for other in loops)]
+
+
+def _is_wide(instructions: list[Instruction], *roles: Role) -> bool:
+    return (main_width(by_width(instructions, *roles)) or 0) >= 128
+
+
+def _accesses(instructions: list[Instruction]) -> bool:
+    return bool(by_width(instructions, "load", "store"))
 
 
 def _is_code(line: str) -> bool:

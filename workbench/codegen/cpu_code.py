@@ -11,7 +11,7 @@ from numba.core.dispatcher import Dispatcher
 
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
-from workbench.instructions import Instruction
+from workbench.instructions import Instruction, Role, by_width, main_width
 from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 
@@ -52,20 +52,26 @@ class CpuCode(Code):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        if not self.loads or max(*self.loads, self.vector_bits or 0) >= 128:
+        loads = by_width(self._counted(self._listing.inner_loops()), "load")
+        if not loads or self._counted(self._listing.vector_loops()):
             return ()
         return (
             f"Scalar loads: {self.load_bits} bits at a time. Numba vectorizes simple loops over "
-            "contiguous arrays, and a floating-point sum only under fastmath={'reassoc'}.",
+            "contiguous arrays, and a floating-point sum only under fastmath={'reassoc'}. "
+            "wb.profile(..., target='cpu') gives each loop's reason.",
         )
 
     @cached_property
     def _instructions(self) -> list[Instruction]:
-        return [
-            each
-            for each in self._listing.instructions()
-            if each.role != "load" or each.bits < self._scratch_bits
-        ]
+        return self._counted(self._listing.instructions())
+
+    def _counted(self, instructions: list[Instruction]) -> list[Instruction]:
+        return [x for x in instructions if x.role != "load" or x.bits < self._scratch_bits]
+
+    def _main_width(self, *roles: Role) -> int | None:
+        """That of the vector loops, if any, since their scalar remainders may have more text."""
+        in_vector_loops = by_width(self._counted(self._listing.vector_loops()), *roles)
+        return main_width(in_vector_loops) or super()._main_width(*roles)
 
 
 def record_cpu_code(call: Callable[[], object]) -> list[Code]:

@@ -102,3 +102,42 @@ def test_our_softmax_loads_the_width_asked_for(dtype, bits):
 def test_an_array_expression_whose_branches_reuse_registers():
     (code,) = wb.inspect(numba.njit(lambda x: x * 2 + 1), X, target="cpu")
     assert max(code.loads) >= 128
+
+
+def with_64_accumulators(x, y):
+    sums = np.zeros(64, np.float32)
+    for i in range(len(x) // 64):
+        for j in range(64):
+            sums[j] += (x[i * 64 + j] - y[i * 64 + j]) ** 2
+    return sums.sum()
+
+
+def of_a_known_length(x, y):
+    for i in range(64):
+        y[i] += x[i]
+
+
+def with_a_longer_scalar_loop(x, y):
+    for i in range(64):
+        y[i] += x[i]
+    for i in range(len(x)):
+        y[0] += x[i] * x[i // 2] * x[i // 3] * x[i // 5] * x[i // 7] * x[i // 11]
+
+
+def filling(x, y):
+    for i in range(len(x)):
+        y[i] = 3
+
+
+@pytest.mark.parametrize(
+    "function", [with_64_accumulators, of_a_known_length, with_a_longer_scalar_loop, filling]
+)
+def test_vector_code_is_not_called_scalar(function):
+    (code,) = wb.inspect(numba.njit(function), X, X.copy(), target="cpu")
+    assert code.store_bits >= 128
+    assert code.load_bits is None if function is filling else code.load_bits == code.vector_bits
+    assert not code.warnings
+
+
+def test_code_without_a_loop_has_no_warning():
+    assert not wb.inspect(numba.njit(lambda x: x[0] + x[1]), X, target="cpu")[0].warnings
