@@ -14,8 +14,8 @@ class Instruction(NamedTuple):
     text: str
     bits: int = 0
     kind: str = ""
-    source: tuple[int, int] | None = None
-    """On a GPU, the line and the column that it came from."""
+    source: tuple[tuple[int, int], ...] = ()
+    """On a GPU, the line and the column that it came from, and then those of each caller."""
 
 
 def by_width(instructions: Iterable[Instruction], *roles: Role) -> dict[int, int]:

@@ -10,7 +10,7 @@ from workbench.emulator.ir.values import DTYPES
 from workbench.instructions import Role, by_width
 from workbench.triton_support.assembly import ATOMIC, read_instructions
 from workbench.triton_support.launch import Launch
-from workbench.triton_support.targets import CompileError
+from workbench.triton_support.recompiling import Change, recompiled
 
 _SHARE_WORTH_A_WARNING = 0.25
 _MOST_SUSPECTS = 16  # Each costs a compilation.
@@ -60,12 +60,10 @@ def _warning(launch: Launch, role: Role, tile: Tile, lone_values: int) -> str | 
 
     @cache
     def share_if(changes: frozenset[tuple[str, str]]) -> float:
-        aligned = sorted(name for name, change in changes if change == "aligned")
-        ones = sorted(name for name, change in changes if change == "one")
-        try:
-            return scalar_share(launch.recompile(aligned=aligned, ones=ones))
-        except CompileError:
-            return share
+        aligned = tuple(sorted(name for name, change in changes if change == "aligned"))
+        ones = tuple(sorted((name, 1) for name, change in changes if change == "one"))
+        changed = recompiled(launch, Change(aligned, ones))
+        return scalar_share(changed.compiled) if changed else share
 
     # Start from every change that might help, and drop each that turns out not to be needed.
     alignments, strides = _suspects(launch)

@@ -47,21 +47,6 @@ _TAKE_SIZES = _names(
 )
 
 
-def trace_launches(
-    call: Callable[[], object], given: Iterable[object], target: Target
-) -> list[Launch]:
-    """Return the compiled launches of `call()`, whose arguments are `given`.
-
-    "cuda" means CPU memory, unless the call uses a tensor that is on a real GPU.
-    """
-    tensors = tensors_in(given)
-    is_meta = any(tensor.is_meta for tensor in tensors)
-    if not any(map(_is_on_a_real_gpu, tensors)):
-        with suppress(_RealGpuTensor):
-            return _Tracing(target, is_meta, places_tensors=True).trace(call)
-    return _Tracing(target, is_meta, places_tensors=False).trace(call)
-
-
 class _RealGpuTensor(BaseException):
     """The launcher has a real GPU's tensor, from a module or a closure, so it must start again.
 
@@ -74,7 +59,7 @@ def _is_on_a_real_gpu(tensor: torch.Tensor) -> bool:
         return tensor.is_cuda
 
 
-class _Tracing(Apart):
+class Tracing(Apart):
     traces = True
 
     def __init__(self, target: Target, is_meta: bool, *, places_tensors: bool) -> None:
@@ -152,7 +137,7 @@ class _Tracing(Apart):
                 except (EmulationError, ValueError) as error:
                     reason = f"{launch.kernel.name} cannot be run. {error}"
             if reason is not None:
-                self._unwritten.update(dict.fromkeys(_storages(_outputs(launch)), reason))
+                self._unwritten.update(dict.fromkeys(_storages(outputs_of(launch)), reason))
 
     def _restore(self) -> None:
         """Put the caller's tensors and gradients back. Unchanged memory may be read-only."""
@@ -187,6 +172,24 @@ class _Tracing(Apart):
             self._unwritten.update(dict.fromkeys(_storages(results), reason))
 
 
+def trace_launches(
+    call: Callable[[], object],
+    given: Iterable[object],
+    target: Target,
+    new_gpu: Callable[..., Tracing] = Tracing,
+) -> list[Launch]:
+    """Return the compiled launches of `call()`, whose arguments are `given`.
+
+    "cuda" means CPU memory, unless the call uses a tensor that is on a real GPU.
+    """
+    tensors = tensors_in(given)
+    is_meta = any(tensor.is_meta for tensor in tensors)
+    if not any(map(_is_on_a_real_gpu, tensors)):
+        with suppress(_RealGpuTensor):
+            return new_gpu(target, is_meta, places_tensors=True).trace(call)
+    return new_gpu(target, is_meta, places_tensors=False).trace(call)
+
+
 def _depends(
     used: set[torch.UntypedStorage], written: set[torch.UntypedStorage], launch: Launch
 ) -> bool:
@@ -194,7 +197,7 @@ def _depends(
     if not launch.kernel.why_it_cannot_run and read(launch.kernel, "ttir").named("tt.int_to_ptr"):
         return True  # It makes pointers from integers, so it may touch any tensor.
     reached = _storages(_tensors(launch))
-    return bool(written & reached or (used & reached and used & _storages(_outputs(launch))))
+    return bool(written & reached or (used & reached and used & _storages(outputs_of(launch))))
 
 
 def _steering(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -216,7 +219,7 @@ def _tensors(launch: Launch) -> list[torch.Tensor]:
     return tensors_in(map(tensor_behind, launch.variables.values()))
 
 
-def _outputs(launch: Launch) -> list[torch.Tensor]:
+def outputs_of(launch: Launch) -> list[torch.Tensor]:
     return tensors_in(tensor_behind(launch.variables[name]) for name in written_arguments(launch))
 
 

@@ -10,7 +10,8 @@ from workbench.arguments import as_integer, require_choice
 from workbench.codegen import TARGETS
 from workbench.emulator import current_target
 from workbench.profiling.result import Profile
-from workbench.triton_support.targets import DEFAULT_TARGET
+from workbench.triton_support import require_triton
+from workbench.triton_support.targets import DEFAULT_TARGET, find_target
 
 
 def profile(
@@ -55,4 +56,7 @@ def _on_cpu(call: partial[object]) -> Profile:
 
 
 def _on_gpu(call: partial[object], target: str, programs: int | None) -> Profile:
-    raise NotImplementedError
+    require_triton()
+    from workbench.profiling.gpu import profile_launches
+
+    return profile_launches(call, find_target(target), programs)

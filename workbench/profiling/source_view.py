@@ -6,6 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -118,7 +119,7 @@ def _rows(file: str, lines: range, remarks: Sequence[Remark]) -> Iterator[_Row]:
     marked = sorted({lines[0] - 1, lines[-1] + 1, *(remark.line for remark in remarks)})
     folded = {
         line
-        for before, after in zip(marked, marked[1:], strict=False)
+        for before, after in pairwise(marked)
         if after - before > _LONGEST_GAP + 1
         for line in range(before + 1 + _CONTEXT, after - _CONTEXT)
     }

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench.instructions import Instruction, Role
+from workbench.triton_support.barriers import Place
 
 ATOMIC = "atomic"
 
@@ -42,8 +43,8 @@ def read_ptx(assembly: str) -> Iterator[Instruction]:
     # From Triton 3.9, each line of inline assembly counts as one more line of the source.
     assembly = _PTX_INLINE.sub(lambda block: re.sub(r"\.loc\s.*", "", block[0]), assembly)
     # Triton's inline assembly puts several statements, or a predicate, on a line.
-    source = None
-    for statement in re.split(r"[;\n]", re.sub(r"//.*", "", assembly)):
+    source: Place = ()
+    for statement in re.split(r"[;\n]", re.sub(r"//(?!.*@\[).*", "", assembly)):
         text = " ".join(statement.split())
         source = _source(text) or source
         body = re.sub(r"^\{? ?(@\S+ )?", "", text)
@@ -62,10 +63,10 @@ def read_ptx(assembly: str) -> Iterator[Instruction]:
 
 
 def read_amdgcn(assembly: str) -> Iterator[Instruction]:
-    source = None
+    source: Place = ()
     for line in assembly.splitlines():
         text = " ".join(line.partition(";")[0].split())
-        source = _source(text) or source
+        source = _source(line) or source
         if access := _AMD_ACCESS.match(text):
             bits = _AMD_BITS[access[2]] * int(access[3] or 1)
             yield Instruction("load" if access[1] == "load" else "store", text, bits, source=source)
@@ -76,9 +77,12 @@ def read_amdgcn(assembly: str) -> Iterator[Instruction]:
                 yield Instruction(role, text, kind=found[1])
 
 
-def _source(text: str) -> tuple[int, int] | None:
-    found = re.match(r"\.loc \d+ (\d+) (\d+)", text)
-    return (int(found[1]), int(found[2])) if found else None
+def _source(text: str) -> Place:
+    """A `.loc` has the line and the column, and its comment has the callers'."""
+    if not (found := re.match(r"\s*\.loc\s+\d+ (\d+) (\d+)", text)):
+        return ()
+    callers = re.findall(r"@\[ .*?:(\d+)(?::(\d+))? (?=[@\]])", text)
+    return tuple((int(line), int(column or 0)) for line, column in (found.groups(), *callers))
 
 
 def binary_hash(elf: bytes) -> str:

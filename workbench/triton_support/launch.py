@@ -126,12 +126,10 @@ class Launch:
             if "tt.divisibility" in dict(facts.get(path, ()))
         }
 
-    def recompile(self, *, aligned: list[str], ones: list[str]) -> Any:
-        """Compile the kernel as if some arguments were multiples of 16, and others were 1."""
-        paths = {name: path for name, path, _ in self._leaves()}
-        return self.kernel.supposing(
-            [paths[name] for name in aligned], [paths[name][0] for name in ones]
-        ).compiled
+    @property
+    def paths(self) -> dict[str, tuple[int, ...]]:
+        """Where each argument is in the kernel's signature."""
+        return {name: path for name, path, _ in self._leaves()}
 
     def allocate_scratch(self) -> dict[str, Any]:
         """Ask `triton.set_allocator`'s function for the grid's scratch memory, as Triton does."""

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +11,8 @@ import triton
 from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource, make_backend
 
-from workbench.triton_support.caches import disk_key
-from workbench.triton_support.driver import describing, gpu_target
-from workbench.triton_support.errors import as_compile_error, compiling
+from workbench.triton_support.driver import gpu_target
+from workbench.triton_support.errors import compiling
 from workbench.triton_support.occupancy import Occupancy, occupancy
 from workbench.triton_support.targets import Target
 from workbench.triton_support.usage import read_usage
@@ -127,14 +126,14 @@ class Specialization:
     def ir(self, stage: Stage) -> str:
         """The kernel's IR in MLIR's generic form."""
         if stage == "ttgir" or self.starts_at == "ttgir":
-            text = _generic_form(*self._parsed(self.compiled.asm["ttgir"]))
+            text = _generic_form(*parsed(self.compiled.asm["ttgir"], self.target))
             # Without threads, a change of layout changes nothing.
             return (
                 text if stage == "ttgir" else text.replace('"ttg.convert_layout"', '"tt.bitcast"')
             )
         text = self.compiled.asm["ttir"]
         to_pointers = stage in ("pointers", "coalesced") and self.uses_descriptors
-        module, context = self._parsed(_hide_float_extrema(text) if to_pointers else text)
+        module, context = parsed(_hide_float_extrema(text) if to_pointers else text, self.target)
         manager, target = ir.pass_manager(context), self.target
         if to_pointers:
             passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
@@ -149,34 +148,21 @@ class Specialization:
         text = _generic_form(module, context)
         return _restore_float_extrema(text) if to_pointers else text
 
-    def supposing(self, aligned: list[tuple[int, ...]], ones: list[int]) -> "Specialization":
-        """Specialize the kernel as if some arguments were multiples of 16 and others were 1."""
-        source, facts = self.source, dict(self.facts)
-        for path in aligned:
-            facts[path] = [*facts.get(path, []), ["tt.divisibility", 16]]
-        for index in ones:
-            facts.pop((index,), None)
-        signature = source.signature | {source.fn.arg_names[index]: "constexpr" for index in ones}
-        constants = source.constants | {(index,): 1 for index in ones}
-        source = type(source)(source.fn, signature, constants, facts)
-        source.hash = partial(disk_key, source)
-        with as_compile_error(), compiling(self.name, self.target), describing(self.target):
-            compiled = triton.compile(source, gpu_target(self.target), self.compile_options)
-        return Specialization(compiled, self.target)
-
     @cached_property
     def usage(self) -> tuple[int, int]:
         """The registers of one thread, and the bytes that it spills."""
         return read_usage(self.compiled)
 
-    def _parsed(self, text: str) -> tuple[Any, Any]:
-        context = ir.context()
-        ir.load_dialects(context)
-        make_backend(gpu_target(self.target)).load_dialects(context)
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            return ir.parse_mlir_module(file.name, context), context
+
+def parsed(text: str, target: Target) -> tuple[Any, Any]:
+    """MLIR's module for some IR, and the context that must outlive it."""
+    context = ir.context()
+    ir.load_dialects(context)
+    make_backend(gpu_target(target)).load_dialects(context)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        return ir.parse_mlir_module(file.name, context), context
 
 
 def _hide_float_extrema(ttir: str) -> str:

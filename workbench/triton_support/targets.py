@@ -81,6 +81,22 @@ class Target:
         return 1024 if self.is_nvidia else 0
 
     @property
+    def shared_banks(self) -> int:
+        return 64 if self.name == "gfx950" else 32
+
+    @property
+    def lanes_of_wide_reads(self) -> list[int]:
+        """The lanes in the order in which shared memory serves their 128-bit reads.
+
+        AMD's take lanes 0 to 3 with 20 to 23, and with 64 banks also 12 to 15 and 24 to 27.
+        """
+        steps = {"gfx942": (1, 2, 20, 4, 8, 32), "gfx950": (1, 2, 12, 20, 4, 32)}
+        order = [0]
+        for step in steps.get(self.name, (1, 2, 4, 8, 16, 32)):
+            order += [lane ^ step for lane in order]
+        return order[: self.warp_size]
+
+    @property
     def registers_per_multiprocessor(self) -> int:
         return 65536 if self.is_nvidia else 131072
 

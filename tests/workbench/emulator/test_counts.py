@@ -42,7 +42,7 @@ def test_an_add(target, lanes):
 def test_inline_assembly_keeps_the_line_of_its_access():
     lines = [".loc 1 7 5", "// begin inline asm", ".loc 1 7 5", "mov.u32 %r1, 0x0;", ".loc 1 8 5"]
     lines += ["ld.global.b32 { %r1 }, [ %rd1 + 0 ];", "// end inline asm"]
-    assert [load.source for load in read_ptx("\n".join(lines))] == [(7, 5)]
+    assert [load.source for load in read_ptx("\n".join(lines))] == [((7, 5),)]
 
 
 def test_a_matmul_reads_each_operand_once_for_each_tile():

@@ -50,6 +50,8 @@ class Operation:
     attributes: dict[str, str] = field(default_factory=dict)
     regions: list[list["Block"]] = field(default_factory=list)
     successors: list[str] = field(default_factory=list)
+    callers: tuple[Location, ...] = ()
+    """The lines of the user's code through which `location` was called, the innermost first."""
 
     def integer(self, attribute: str) -> int:
         return int(self.attributes[attribute])

@@ -14,6 +14,7 @@ _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _VALUE = re.compile(r"%[\w.$#-]+")
 _HEAD = re.compile(r"(?:(?P<results>%.*?) = )?'(?P<name>\d+)'\((?P<operands>[^)]*)\)(?P<rest>.*)")
 _ATTRIBUTE = re.compile(r"([\w.]+)(?: = (?:array<\w+:? ?([^>]*)>|dense<([^>]*)>|([^\s,}]+)))?")
+_ARGUMENTS = re.compile(r"(arg_attrs) = \[(.*?)\]")
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)+))?((?:!tt\.ptr<)*)([a-zA-Z!][\w.]*)(?:, [\d']+>)?")
 _LAYOUT = re.compile(r"tensor<[^#]*(#.*)>")
 _LAYOUT_ALIAS = re.compile(r"#\w+\b(?!\.)")
@@ -92,10 +93,12 @@ class _Parser:
             self._attributes(attributes),
             regions,
             re.findall(r"\^\w+", attributes),
+            tuple(users),
         )
 
     def _attributes(self, text: str) -> dict[str, str]:
         found = {name: "".join(values) for name, *values in _ATTRIBUTE.findall(text)}
+        found.update(_ARGUMENTS.findall(text))
         return {name: self._restored(value.lstrip("@")) for name, value in found.items()}
 
     def _types(self, text: str) -> list[Type]:

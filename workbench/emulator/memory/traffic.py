@@ -16,6 +16,7 @@ INACTIVE = np.iinfo(np.int64).min
 
 _MOST_PATTERN_ELEMENTS = 1 << 17  # Of one site; but it always keeps a few.
 _FEW_PATTERNS = 8
+_LAUNCHES_KEPT = 4  # A site keeps as many patterns as so many launches may bring.
 
 
 class Traffic:
@@ -43,13 +44,19 @@ class Traffic:
         size, counts = site.size, self.patterns[site]
         hashes = checks.fingerprints(runs, *footprint.parts, regions, _salts(size)).tolist()
         for fingerprint, count in Counter(hashes).items():
+            if fingerprint not in counts and len(counts) >= most_patterns(size):
+                continue
             if fingerprint not in site.patterns:
-                most = max(_MOST_PATTERN_ELEMENTS // size, _FEW_PATTERNS)
-                if len(site.patterns) >= most and counts:
+                if counts and len(site.patterns) >= _LAUNCHES_KEPT * most_patterns(size):
                     continue
                 program = footprint.program(hashes.index(fingerprint))
                 site.patterns[fingerprint] = _pattern(*program, regions)
             counts[fingerprint] += count * sharers
+
+
+def most_patterns(size: int) -> int:
+    """How many patterns a launch keeps of a tile of this size."""
+    return max(_MOST_PATTERN_ELEMENTS // size, _FEW_PATTERNS)
 
 
 def _pattern(pointers: Array, mask: Array, regions: Array) -> Array:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.ticker import MultipleLocator
+from matplotlib.colors import Normalize
+from matplotlib.ticker import MaxNLocator, MultipleLocator
 
 from workbench.charts import style
 from workbench.lanes.drawing.cells import COLUMNS, Cells, first_places, fit
@@ -108,6 +110,43 @@ def draw_loads(
     ax.xaxis.set_major_locator(MultipleLocator(2 ** (int(ax.get_xlim()[1]).bit_length() - 4)))
     ax.set_xlabel("address (bytes)", fontsize=style.FONT_POINTS)
     ax.set_ylabel("load", fontsize=style.FONT_POINTS)
+    style.set_title(ax, title, subtitle)
+    return ax
+
+
+def draw_sectors(
+    ax: Axes | None, first_bytes: Indices, lane_bytes: int, title: str, subtitle: str
+) -> Axes:
+    """A line for each [instruction, lane] row, with the sectors that it touches side by side.
+
+    Real addresses may lie megabytes apart, so what an instruction skips is only marked.
+    """
+    ax = style.axes(ax, (style.SIZE_INCHES[0], 1.9 + 1.6 * _CELL_INCHES * len(first_bytes)))
+    lanes = first_bytes.shape[1]
+    for number, starts in enumerate(first_bytes, start=1):
+        lane = np.flatnonzero(starts != PADDING)
+        sectors, places = np.unique(starts[lane] // SECTOR_BYTES, return_inverse=True)
+        band, boxes = (number - 0.3, 0.72), [(place, 1) for place in range(len(sectors))]
+        lefts = places + starts[lane] % SECTOR_BYTES / SECTOR_BYTES
+        used = [(left, lane_bytes / SECTOR_BYTES) for left in lefts]
+        ax.broken_barh(boxes, band, facecolor=style.GRID, linewidth=0)
+        ax.broken_barh(used, band, facecolors=_colours(lane, lanes, strength=1))
+        ax.broken_barh(boxes, band, facecolor="none", edgecolor=style.INK, linewidth=0.6)
+        gaps = np.flatnonzero(np.diff(sectors) > 1) + 1
+        ax.plot(gaps, [number - 0.42] * len(gaps), "v", color=style.ALERT, markersize=3)
+    ax.grid(False)
+    ax.margins(x=0.002)
+    ax.set_ylim(len(first_bytes) + 0.6, 0.3)
+    ax.set_yticks(range(1, len(first_bytes) + 1))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8]))
+    key = f"{SECTOR_BYTES}-byte sectors touched. Grey bytes are not used, and ▼ marks a jump."
+    ax.set_xlabel(key, fontsize=style.FONT_POINTS)
+    ax.set_ylabel("instruction", fontsize=style.FONT_POINTS)
+    if lanes > 1:
+        scale = ScalarMappable(Normalize(0, lanes - 1), colormaps[style.SEQUENTIAL])
+        bar = ax.figure.colorbar(scale, ax=ax, ticks=[0, lanes - 1], pad=0.015)
+        bar.set_label("lane", fontsize=style.FONT_POINTS, labelpad=-8)
+        bar.ax.tick_params(labelsize=style.FONT_POINTS)
     style.set_title(ax, title, subtitle)
     return ax
 

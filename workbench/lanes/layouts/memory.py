@@ -88,7 +88,8 @@ def memory_access(
     # An aligned vector never straddles a sector.
     sectors = count_sectors(instructions * element_bits // 8, instructions != PADDING)
     bytes_asked_for = int(_distinct(instructions)[1].sum()) * bits // 8
-    turns = _bank_turns(instructions, element_bits, bits)
+    first_bytes = np.where(instructions == PADDING, PADDING, instructions * element_bits // 8)
+    turns = bank_turns(first_bytes, bits // 8)
     return MemoryAccess(
         vector_bits=bits,
         loads=len(instructions),
@@ -96,7 +97,7 @@ def memory_access(
         efficiency=bytes_asked_for / (sectors * SECTOR_BYTES),
         bank_conflicts=int((turns - 1).sum()),
         conflict_ways=int(turns.max()),
-        _first_bytes=np.where(instructions == PADDING, PADDING, instructions * element_bits // 8),
+        _first_bytes=first_bytes,
     )
 
 
@@ -126,21 +127,30 @@ def count_sectors(addresses: Indices, is_active: np.typing.NDArray[np.bool_]) ->
     return int(_distinct(np.where(is_active, from_zero, PADDING))[1].sum())
 
 
+def fewest_sectors(addresses: Indices, is_active: np.typing.NDArray[np.bool_], width: int) -> int:
+    """The sectors that each row's distinct elements, of `width` bytes, would fill side by side."""
+    from_zero = addresses - addresses.min(initial=0, where=is_active)
+    elements = _distinct(np.where(is_active, from_zero, PADDING))[1].sum(axis=1)
+    return int((-(-elements * width // SECTOR_BYTES)).sum())
+
+
 def _distinct(rows: Indices) -> tuple[Indices, np.typing.NDArray[np.bool_]]:
     """Each row sorted, and where in it a value other than padding first appears."""
     ordered = np.sort(rows, axis=1)
     return ordered, np.diff(ordered, axis=1, prepend=PADDING) != 0
 
 
-def _bank_turns(instructions: Indices, element_bits: int, vector_bits: int) -> Indices:
-    """The turns taken by each phase: the adjacent lanes whose loads could fill the banks once."""
-    word_bits = BANK_BYTES * 8
-    phase = BANKS // max(1, vector_bits // word_bits)
-    spare = -instructions.shape[1] % phase
-    phases = np.pad(instructions, ((0, 0), (0, spare)), constant_values=PADDING).reshape(-1, phase)
+def bank_turns(first_bytes: Indices, lane_bytes: int, banks: int = BANKS) -> Indices:
+    """The turns taken by each phase: the adjacent lanes whose accesses could fill the banks once.
+
+    A row of `first_bytes` is a warp's instruction, with each lane's address or PADDING.
+    """
+    phase = banks // max(1, lane_bytes // BANK_BYTES)
+    spare = -first_bytes.shape[1] % phase
+    phases = np.pad(first_bytes, ((0, 0), (0, spare)), constant_values=PADDING).reshape(-1, phase)
     # Aligned vectors meet in all their banks or in none, so their first words tell.
-    words = np.where(phases == PADDING, PADDING, phases * element_bits // word_bits)
+    words = phases // BANK_BYTES
     words, first = _distinct(words[(words != PADDING).any(axis=1)])
-    banks = np.arange(len(words))[:, None] * BANKS + words % BANKS
-    words_a_bank = np.bincount(banks[first], minlength=len(words) * BANKS).reshape(-1, BANKS)
+    places = np.arange(len(words))[:, None] * banks + words % banks
+    words_a_bank = np.bincount(places[first], minlength=len(words) * banks).reshape(-1, banks)
     return np.asarray(words_a_bank.max(axis=1))

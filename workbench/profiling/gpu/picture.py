@@ -1,0 +1,78 @@
+"""`Profile.plot_access`: the bytes and sectors that a warp touches at one line."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from workbench.arguments import require_choice
+from workbench.emulator.ir.values import Array
+from workbench.emulator.memory.traffic import INACTIVE
+from workbench.lanes.shapes import PADDING, SECTOR_BYTES
+from workbench.profiling.gpu.accesses import Access
+from workbench.profiling.gpu.costs import Costs
+from workbench.profiling.source_view import source_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_INSTRUCTIONS_DRAWN = 8
+_BULK_SECTORS_DRAWN = 64
+
+
+class _Picture(NamedTuple):
+    kernel: str
+    op: str
+    lines: tuple[int, ...]
+    """Its own, and its callers'."""
+    sectors: int
+    first_bytes: Array
+    lane_bytes: int
+    subtitle: str
+
+
+class Pictures:
+    """It keeps what is drawn, and none of the launches' tensors."""
+
+    def __init__(self) -> None:
+        self._all: list[_Picture] = []
+
+    def add(self, costs: Costs) -> None:
+        self._all += [_picture(costs.kernel.name, x) for x in costs.accesses if x.elements]
+
+    def plot(self, line: int, kernel: str | None, op: str | None, ax: Axes | None) -> Axes:
+        from workbench.lanes.drawing.pictures import draw_sectors
+
+        found = self._all
+        for name, wanted in (("kernel", kernel), ("op", op)):
+            if wanted is not None:
+                require_choice(name, wanted, dict.fromkeys(getattr(x, name) for x in found))
+                found = [x for x in found if getattr(x, name) == wanted]
+        if not (own := [x for x in found if line in x.lines]):
+            lines = ", ".join(map(str, sorted({x.lines[0] for x in found})))
+            raise ValueError(f"line = {line} has no {op or 'load or store'}; choose from {lines}.")
+        shown = max(own, key=lambda x: (x.lines[0] == line, x.sectors))
+        title = f"The {shown.op} at line {shown.lines[0]} of {shown.kernel}"
+        return draw_sectors(ax, shown.first_bytes, shown.lane_bytes, title, shown.subtitle)
+
+
+def _picture(kernel: str, access: Access) -> _Picture:
+    pattern, width = access.typical, access.site.width
+    if access.placement.is_bulk:
+        starts = np.unique(pattern[pattern != INACTIVE] // SECTOR_BYTES) * SECTOR_BYTES
+        firsts, lane_bytes = starts[None, :_BULK_SECTORS_DRAWN], SECTOR_BYTES
+        how = "TMA moves the whole tile, and its first sectors are shown"
+    else:
+        firsts = pattern[access.placement.elements[..., 0]]
+        firsts, lane_bytes = firsts[(firsts != INACTIVE).any(1)], width * access.placement.vector
+        how = f"{access.bits} bits a lane" + f", limited by {access.limited_by}" * (lane_bytes < 16)
+    firsts = firsts[:_INSTRUCTIONS_DRAWN]
+    origin = firsts.min(initial=1 << 62, where=firsts != INACTIVE) // SECTOR_BYTES * SECTOR_BYTES
+    subtitle = (
+        f"{source_of(*access.op.location)}\n{how}. The launch touches {access.sectors:,} sectors "
+        f"here, and needs {access.ideal_sectors:,}."
+    )
+    lines = tuple(x.line for x in (access.op.location, *access.op.callers))
+    first_bytes = np.where(firsts == INACTIVE, PADDING, firsts - origin)
+    return _Picture(kernel, access.name, lines, access.sectors, first_bytes, lane_bytes, subtitle)
