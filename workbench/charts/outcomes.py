@@ -91,5 +91,6 @@ def _draw(ax: Axes, marks: Sequence[Mark], rows: Sequence[str]) -> None:
         if chosen := [(x, y) for x, y, each in marks if each == status]:
             x, y = zip(*chosen, strict=True)
             ax.scatter(x, y, s=area, color=colour, marker=marker, linewidths=0, zorder=3)
-    ax.set_yticks(range(len(rows)), [style.literal(row, 44) for row in rows])
+    names = ["\n".join(style.literal(line, 44) for line in row.split("\n")) for row in rows]
+    ax.set_yticks(range(len(rows)), names)
     ax.set_ylim(len(rows) - 0.4, -0.6)

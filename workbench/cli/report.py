@@ -55,10 +55,14 @@ def run(arguments: argparse.Namespace) -> int:
             files = folder.files(notebook.name)
             runs.append(done := execute(notebook, given, files.results, files.executed))
             files.page.write_text(notebook_page(done, files), encoding="utf-8")
-            ending = "FAILED after" if done.failure else "done in"
-            print(f"{ending} {done.seconds:.0f} s", flush=True)
-            for line in filter(None, (done.failure, *done.summary.failures)):
+            ending = "FAILED after" if done.tally.is_wrong else "done in"
+            doubts = done.tally.doubts
+            more = f", with {doubts} doubt{'s' * (doubts > 1)}" * bool(doubts)
+            print(f"{ending} {done.seconds:.0f} s{more}", flush=True)
+            failures = (f"In[{line.cell}]: {line.text}" for line in done.summary.failures)
+            for line in filter(None, (*failures, done.failure)):
                 print(f"{notebook.path}: {line}", file=sys.stderr)
-        folder.publish(index_page(runs, folder.earlier()))
+        tallies = {done.notebook.name: done.tally for done in runs}
+        folder.publish(index_page(runs, folder.earlier()), tallies)
     print(f"Report: {folder.index}")
-    return int(any(done.failure for done in runs))
+    return int(any(tally.is_wrong for tally in tallies.values()))

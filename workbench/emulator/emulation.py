@@ -12,8 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import patches
 from workbench.arguments import as_integer, require_choice
-from workbench.emulator.findings import Finding, Findings, as_html, checked_kinds
+from workbench.emulator.findings import EmulationError, Finding, Findings, as_html, checked_kinds
 from workbench.emulator.options import CONFIGS, UNTIMED, Options
+from workbench.notebook_host import (
+    Remark,
+    in_notebook,
+    is_inside_a_check,
+    show_after_cell,
+    tell_report,
+)
 from workbench.observation import mark_untimed
 from workbench.triton_support import require_triton
 from workbench.triton_support.device import current_device
@@ -51,7 +58,8 @@ def emulate(
     waive: the kinds of finding to leave out, for kernels that mean it.
     seed: decides the second order in which a launch runs, where its order could matter.
     """
-    return Emulation(checked_options(target, configs, programs, waive, seed))
+    options = checked_options(target, configs, programs, waive, seed)
+    return _InANotebook(options) if in_notebook() else Emulation(options)
 
 
 def checked_options(
@@ -86,7 +94,10 @@ class Emulation:
 
         _load_numba()
         self._gpu = VirtualGpu(options)
-        self.findings: Findings = self._gpu.findings
+
+    @property
+    def findings(self) -> Findings:
+        return self._gpu.findings
 
     @property
     def target(self) -> str:
@@ -164,6 +175,42 @@ class Emulation:
 
     def _repr_html_(self) -> str:
         return as_html(self._lines())
+
+
+class _InANotebook(Emulation):
+    """It counts in a report. Unless the cell reads its findings, it shows them as the cell ends."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._told: set[tuple[object, ...]] = set()
+        self._is_read = False
+        self._gpu.findings.on_new = self._tell  # At once, since a block may never be left.
+
+    @property
+    def findings(self) -> Findings:
+        self._is_read = True
+        return super().findings
+
+    def _tell(self, finding: Finding) -> None:
+        if finding.kind not in self._gpu.options.waive and finding.identity not in self._told:
+            self._told.add(finding.identity)
+            key = "failures" if finding.severity == "error" else "doubts"
+            remarks: dict[str, Any] = {key: [Remark(finding.kernel, repr(finding))]}
+            tell_report("emulate", **remarks)
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        for finding in self._gpu.findings:  # `listen` may have taken them.
+            self._tell(finding)
+        stuck = [Remark("", str(x)) for x in error if isinstance(x, EmulationError)]
+        has_run = bool(self._gpu.records or self._gpu.findings or stuck)
+        tell_report("emulate", checks=int(has_run), failures=stuck)
+        self._is_read = bool(stuck and not self._gpu.findings)  # The exception says it all.
+        if has_run and not is_inside_a_check():
+            show_after_cell(self, self._has_news)
+
+    def _has_news(self, ends_the_cell: bool) -> bool:
+        return not self._is_read and bool(ends_the_cell or self._gpu.findings)
 
 
 @contextmanager

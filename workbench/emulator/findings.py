@@ -1,7 +1,10 @@
 """What the emulator finds wrong with a kernel."""
 
+import ast
 import linecache
+import textwrap
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
@@ -49,8 +52,8 @@ class Finding:
         return f"{location}: {self.kind} in {self.kernel}: {self.message}{more}."
 
     def with_source(self) -> str:
-        source = linecache.getline(self.file, self.line).strip()
-        return f"{self!r}\n    {source}".rstrip()
+        source = textwrap.indent(statement_at(self.file, self.line), "    ")
+        return f"{self!r}\n{source}".rstrip()
 
 
 class Findings(list[Finding]):
@@ -105,6 +108,19 @@ def as_html(lines: Iterable[str]) -> str:
     parts = [escape(line).partition("\n") for line in lines]
     body = "".join(f"<p>{text}</p>{code and f'<pre>{code}</pre>'}" for text, _, code in parts)
     return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
+
+
+def statement_at(file: str, line: int) -> str:
+    """The source at a line, with the other lines of a statement that is wrapped over several."""
+    lines, first, last = linecache.getlines(file), line, line
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse("".join(lines))):  # Inner statements come later.
+            if isinstance(node, ast.stmt):
+                body = getattr(node, "body", None)
+                end = body[0].lineno - 1 if body else node.end_lineno or 0
+                if node.lineno <= line <= end:
+                    first, last = node.lineno, end
+    return textwrap.dedent("".join(lines[max(first, 1) - 1 : last])).strip()
 
 
 def place_name(file: str, line: int) -> str:

@@ -10,8 +10,10 @@ import torch
 from workbench.emulator.emulation import suspended
 from workbench.experiment import operands, torch_settings
 from workbench.experiment.definition import Definition, Function, Options, Variant, checked_backward
+from workbench.experiment.errors import explain
 from workbench.experiment.harness import Candidate, Harness, SetUpError
 from workbench.experiment.records import Row
+from workbench.notebook_host import Remark, name_of, one_check, tell_report
 from workbench.verdict import Flag, FlagKind, Verdict
 
 _Amount = float | Mapping[Any, float] | None
@@ -50,9 +52,17 @@ def assert_matches(
         waive=waive,
         overwrites=overwrites,
     )
-    with suspended(), torch_settings.restored():
-        verdict = judged(definition, variant, inputs).verdict
-    for flag in require_pass(verdict, allow_weak_gate):
+    name = name_of(variant.function)
+    try:
+        with one_check(), suspended(), torch_settings.restored():
+            verdict = judged(definition, variant, inputs).verdict
+        doubts = require_pass(verdict, allow_weak_gate)
+    except Exception as error:  # It counts in a report even if the caller catches it.
+        reason = str(error) if isinstance(error, AssertionError) else explain(error)
+        tell_report("assert_matches", checks=1, failures=[Remark(name, reason)])
+        raise
+    tell_report("assert_matches", checks=1, doubts=[Remark(name, x.text, x.kind) for x in doubts])
+    for flag in doubts:
         warnings.warn(flag.text, stacklevel=2)
 
 

@@ -17,6 +17,7 @@ from workbench.experiment.timing import pools
 from workbench.experiment.timing.allocator import keeping_freed_memory
 from workbench.experiment.timing.rounds import Race
 from workbench.machine import Ceilings, Machine, measured_ceilings, this_machine
+from workbench.notebook_host import one_check
 from workbench.verdict import Cause, FlagKind, Status, Verdict
 
 SET_UP, HARNESS = -1, -2
@@ -99,7 +100,7 @@ class OpenCase:
                     text = reason if isinstance(reason, str) else ""
                     candidate.record(Verdict(Status.SKIPPED, text))
 
-        with pools.limited(threads), self._settings.applied(), keeping_freed_memory():
+        with one_check(), pools.limited(threads), self._settings.applied(), keeping_freed_memory():
             if any(candidate.is_ok for candidate in candidates.values()):
                 self._check_and_time(candidates, race)
             watch(HARNESS)

@@ -16,7 +16,7 @@ class Stopped(KeyboardInterrupt):
         self.results = results
 
     def _render_traceback_(self) -> list[str]:
-        return [f"{self} To have them: import sys; results = sys.last_value.results"]
+        return [str(self)]
 
 
 @contextmanager

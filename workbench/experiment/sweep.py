@@ -100,7 +100,7 @@ class Experiment:
     ) -> Results:
         """Gate and time every case. After Ctrl-C, warn and return the cases that had finished.
 
-        In a notebook, Stop ends the cell instead, with those cases in the exception's `results`.
+        In a notebook, Stop ends the cell instead. It shows them, and names them `stopped_results`.
 
         store: a folder that gets each case as it finishes. Cases found there are not timed
             again, unless `overwrite` discards them. One is checked again, to notice an edit.

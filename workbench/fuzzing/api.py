@@ -3,8 +3,8 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from workbench.fuzzing.result import Failure, Fuzzing
 from workbench.fuzzing.search import Search
 from workbench.fuzzing.trials import OutOfBudget, Trial, Trials
 from workbench.fuzzing.worker import CrashError, Worker
+from workbench.notebook_host import Remark, name_of, one_check, tell_report
 from workbench.observation import InterruptedWarning
 
 _OF_THE_GATE = ("configs", "rtol", "atol", "backward")  # A variant holds the other keywords.
@@ -72,7 +73,14 @@ def fuzz(
     target = None if target == "cpu" else target
     definition, variant = asserting.defined(function, named, target=target, **keywords)
 
-    with suspended(), torch_settings.restored(), seeded(seed):
+    name = name_of(variant.function)
+    with (
+        _counting_a_refusal(name),
+        one_check(),
+        suspended(),
+        torch_settings.restored(),
+        seeded(seed),
+    ):
         with definition.running():
             example = Example(inputs, variant.function, named)
         if not example.operands:
@@ -90,7 +98,22 @@ def fuzz(
             except KeyboardInterrupt:
                 warnings.warn("Interrupted; these are the inputs so far.", InterruptedWarning, 2)
         stated = {name: x for name, x in keywords.items() if name in _OF_THE_GATE}
-        return _explained(judge, tried, search, Reproducer(judge, writer, stated))
+        found = _explained(judge, tried, search, Reproducer(judge, writer, stated))
+    found._tell_report()
+    return found
+
+
+class _WrongExampleError(ValueError):
+    """The function fails on the very call that the search was to start from."""
+
+
+@contextmanager
+def _counting_a_refusal(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _WrongExampleError as error:
+        tell_report("fuzz", checks=1, failures=[Remark(name, str(error))])
+        raise
 
 
 def _checked_kinds(vary: str | Iterable[str]) -> tuple[str, ...]:
@@ -116,11 +139,11 @@ def _first_call(judge: Judge, inputs: Arguments, allow_weak_gate: bool) -> Outco
                 worker.call(math.inf, "__call__")
         outcome = judge.start(inputs, allow_weak_gate)
     except (AssertionError, CrashError) as error:
-        raise ValueError(f"{refusal}: {error}") from error
+        raise _WrongExampleError(f"{refusal}: {error}") from error
     except Exception as error:
-        raise ValueError(f"{refusal}: {explain(error)}") from error
+        raise _WrongExampleError(f"{refusal}: {explain(error)}") from error
     if outcome.status != "ok":
-        raise ValueError(f"{refusal}: {outcome.message}")
+        raise _WrongExampleError(f"{refusal}: {outcome.message}")
     return outcome
 
 
@@ -145,9 +168,8 @@ def _explained(judge: Judge, tried: Trials, search: Search, reproducer: Reproduc
                 code=reproducer.test(changes, sentence, number),
             )
         )
-    name = getattr(judge.variant.function, "__name__", "<lambda>")
     return Fuzzing(
-        "the function" if name == "<lambda>" else name,
+        name_of(judge.variant.function),
         failures,
         _doubts(tried, search) + [f"With the example: {text}" for text in judge.doubts],
         tried.example,

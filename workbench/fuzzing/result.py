@@ -16,6 +16,7 @@ from workbench.emulator.findings import as_html
 from workbench.experiment.operands import Arguments
 from workbench.fuzzing.changes import Resize, describe
 from workbench.fuzzing.trials import Trial
+from workbench.notebook_host import Remark, tell_report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from workbench.fuzzing.changes import Dimension
 
 _STATUSES = ("ok", "wrong", "error", "refused")
-_LONGEST_REASON = 300
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +47,7 @@ class Failure:
         return f"{self.sentence}: {self.reason}"
 
     def __repr__(self) -> str:
-        reason = self.reason.splitlines()[0][:_LONGEST_REASON].rstrip(".")
+        reason = self.reason.splitlines()[0].rstrip(".")
         return f"{self.sentence[0].upper()}{self.sentence[1:]}.\n    With {self.change}: {reason}."
 
 
@@ -104,12 +104,13 @@ class Fuzzing:
         """Draw where the function is right, wrong and refused, for one change at a time."""
         from workbench.charts.outcomes import plot_outcomes
 
-        sizes = [(name, each.size, "example") for each, name in self._names.items()]
+        names = self._row_names()
+        sizes = [(name, each.size, "example") for each, name in names.items()]
         edits = []
         for trial in self._rows:
             change, *others = sorted(trial.changes, key=lambda x: -getattr(x, "size", 0))
             if isinstance(change, Resize) and (not others or _lengthens(trial)):
-                sizes.append((self._names[change.subject], change.size, trial.outcome.status))
+                sizes.append((names[change.subject], change.size, trial.outcome.status))
             elif not (others or isinstance(change, Resize)):
                 array = change.names[0] if len(change.names) == 1 else "all"
                 words = "is NaN where it is ignored" if change.is_ignored else change.words
@@ -119,6 +120,25 @@ class Fuzzing:
         if not (sizes or edits):
             raise ValueError("No input was tried, so there is nothing to draw; raise budget=.")
         return plot_outcomes(sizes, edits, f"Where {self.name} is right", self._heading())
+
+    def _tell_report(self) -> None:
+        failures = [failure.message for failure in self.failures]
+        tell_report(
+            "fuzz",
+            checks=1 + sum(trial.outcome.status != "refused" for trial in self._rows),
+            failures=[Remark(self.name, x) for x in failures or [self._heading()] * (not self.ok)],
+            doubts=[Remark(self.name, text) for text in self.doubts],
+        )
+
+    def _row_names(self) -> dict[Dimension, str]:
+        """Dimensions that share their first axis are told apart by the axes that follow it."""
+        names = {}
+        for dimension, name in self._names.items():
+            alike = [{tie.axis for tie in x.ties} for x in self._names if self._names[x] == name]
+            own = [str(x.axis) for x in dimension.ties if x.axis not in set.intersection(*alike)]
+            ending = f"\nwith {', '.join(own)}" if own else "\nalone"
+            names[dimension] = name + ending * (len(alike) > 1)
+        return names
 
     def _heading(self) -> str:
         counts = Counter(trial.outcome.status for trial in self._rows)

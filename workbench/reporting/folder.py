@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from workbench.arguments import UsageError
 from workbench.reporting.notebook import numbered
+from workbench.reporting.summary import Tally
 
 MANIFEST = ".workbench-report.json"
 _DRAFT, _READY, _LOCK = ".workbench-draft", ".workbench-ready", ".workbench-lock"
@@ -68,21 +69,23 @@ class ReportFolder:
             self._draft / f"{name}.html", executed, self._draft / "results" / next(free).name
         )
 
-    def earlier(self) -> list[Path]:
-        """Return the pages of notebooks that an earlier report ran and this one does not."""
+    def earlier(self) -> dict[Path, Tally | None]:
+        """Return the pages that only an earlier report ran, and how each ended, if known."""
         others = [name for name in self._owned if name not in ("index", *self._names)]
-        return [page for name in others if (page := self._root / f"{name}.html").is_file()]
+        tallies = _read_tallies(self._root)
+        pages = {self._root / f"{name}.html": tallies.get(name) for name in others}
+        return {page: tally for page, tally in pages.items() if page.is_file()}
 
-    def publish(self, index: str) -> None:
+    def publish(self, index: str, tallies: Mapping[str, Tally]) -> None:
         (self._draft / self.index.name).write_text(index, encoding="utf-8")
         owned = self._owned | {"index": [self.index.name]}
         for name, files in ((name, self.files(name)) for name in self._names):
             stored = [files.results, *files.results.rglob("*")] if files.results.exists() else []
             paths = [files.page, files.executed, *stored]
             owned[name] = [path.relative_to(self._draft).as_posix() for path in paths]
-        (self._draft / MANIFEST).write_text(
-            json.dumps({"files": owned}, indent=1), encoding="utf-8"
-        )
+        ended = {name: x._asdict() for name, x in (_read_tallies(self._root) | {**tallies}).items()}
+        manifest = json.dumps({"files": owned, "tallies": ended}, indent=1)
+        (self._draft / MANIFEST).write_text(manifest, encoding="utf-8")
         self._draft.replace(self._root / _READY)
         self._swap_in()
 
@@ -124,6 +127,15 @@ class ReportFolder:
                     path.rmdir()
             else:
                 path.unlink(missing_ok=True)
+
+
+def _read_tallies(folder: Path) -> dict[str, Tally]:
+    """A manifest without readable tallies leaves it unknown how its pages ended."""
+    try:
+        listed = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["tallies"]
+        return {name: Tally(*(int(x[key]) for key in Tally._fields)) for name, x in listed.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
 
 
 def _read_manifest(folder: Path) -> dict[str, list[str]]:

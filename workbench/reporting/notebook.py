@@ -19,6 +19,8 @@ from workbench.reporting import shipped
 RESULTS_PARAMETER = "results_dir"
 INJECTED_TAG = "injected-parameters"
 _WORDS = {"true": True, "false": False, "null": None, "none": None, "inf": math.inf}
+_TRUTHS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
+_SIZES = ("small", "default", "full")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,16 @@ def has_tag(cell: NotebookNode, tag: str) -> bool:
     return tag in cell.metadata.get("tags", [])
 
 
+def cell_numbers(document: NotebookNode) -> dict[int, int]:
+    """For the index of each cell that runs, the number in its `In[...]`, which findings cite."""
+    runs = (
+        index
+        for index, cell in enumerate(document.cells)
+        if cell.cell_type == "code" and cell.source.strip() and not has_tag(cell, "skip-execution")
+    )
+    return {index: number for number, index in enumerate(runs, 1)}
+
+
 def read_notebooks(requests: Iterable[str]) -> list[Notebook]:
     """Read each requested notebook once, and give it a name that no other page has."""
     notebooks: dict[Path, Notebook] = {}
@@ -80,12 +92,23 @@ def check_parameters(given: Mapping[str, str], notebooks: Sequence[Notebook]) ->
             f"unknown parameter {unknown[0]!r} for {', '.join(n.name for n in notebooks)}; "
             f"{choices if known else 'assign it in a cell tagged `parameters`'}."
         )
+    for notebook in notebooks:
+        for name in given.keys() & notebook.defaults.keys():
+            try:
+                as_source(given[name], notebook.defaults[name])
+            except ValueError as error:
+                raise UsageError(f"-p {name} {given[name]}: in {notebook.name}, {error}") from None
+        if notebook.path.parent == shipped.folder() and given.get("size", "full") not in _SIZES:
+            raise UsageError(
+                f"-p size {given['size']} is no size; choose from {', '.join(_SIZES)}."
+            )
 
 
 def as_source(text: str, default: ast.expr | None) -> str:
     """Turn a value from the command line into a Python literal, or else into quoted text.
 
     The default settles what is unclear: a text parameter stays text, and a list stays a list.
+    Bare text for a switch or a number is a ValueError, since any text would count as true.
     """
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -96,11 +119,22 @@ def as_source(text: str, default: ast.expr | None) -> str:
     if isinstance(default, ast.Constant) and isinstance(default.value, str):
         quoted = isinstance(value, ast.Constant) and isinstance(value.value, str)
         value = value if quoted else ast.Constant(text)
+    elif isinstance(default, ast.Constant) and isinstance(default.value, bool):
+        value = ast.Constant(_TRUTHS[word]) if (word := text.strip().lower()) in _TRUTHS else value
+        if not (isinstance(value, ast.Constant) and isinstance(value.value, bool | None)):
+            raise ValueError(f"its default is {default.value}; pass true or false.")
+    elif default and _is_number(default) and ast.literal_eval(value) in (text, text.strip()):
+        raise ValueError(f"its default is {ast.unparse(default)}; pass a number, or quoted text.")
     elif isinstance(default, ast.List | ast.Tuple):
         is_none = isinstance(value, ast.Constant) and value.value is None
         if isinstance(value, ast.Constant | ast.UnaryOp) and not is_none:
             value = ast.List([value])
     return ast.unparse(value)
+
+
+def _is_number(node: ast.expr) -> bool:
+    node = node.operand if isinstance(node, ast.UnaryOp) else node
+    return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
 
 
 class _WordsAsValues(ast.NodeTransformer):

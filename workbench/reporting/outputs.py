@@ -13,8 +13,12 @@ from matplotlib.mathtext import math_to_image
 from nbconvert.filters.ansi import strip_ansi
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
 
 from workbench.notebook_host import NARROW_CHART
+from workbench.reporting.tables import fitted
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PROGRESS_BAR = re.compile(r"\r.*\[\d+(:\d\d)+(<[\d:?]+)?, +\S+(/s|s/\w+)")
@@ -55,9 +59,17 @@ def markdown(source: str, folder: Path, attachments: dict[str, Any] | None = Non
         attachments=attachments,
     )
     try:
-        return MarkdownWithMath(renderer).render(source)
+        return fitted(MarkdownWithMath(renderer).render(source))
     except InvalidNotebook:  # It shows an attachment that the cell no longer has.
         return _preformatted(source)
+
+
+def listing(source: str, number: int | None) -> Piece:
+    """A cell's code, under its `In[...]` and with its lines numbered, as findings cite them."""
+    html = highlight(source.lstrip("\n"), PythonLexer(), HtmlFormatter(nowrap=True))
+    lines = "".join(f'<span class="line">{line}\n</span>' for line in html.splitlines())
+    label = f'<span class="cell" id="cell-{number}">In[{number}]</span>' if number else ""
+    return Piece("code", f'{label}<pre class="highlight">{lines}</pre>')
 
 
 def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
@@ -107,7 +119,7 @@ def _stream(name: str, text: str) -> Piece | None:
 
 def _display(data: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Piece | None:
     if "text/html" in data and "<script" not in data["text/html"].lower():
-        return Piece("table", data["text/html"])
+        return Piece("table", fitted(data["text/html"]))
     if "image/svg+xml" in data:
         address = _svg_address(data["image/svg+xml"].encode())
         return Piece("chart", f'<img alt="Chart" src="{address}">')

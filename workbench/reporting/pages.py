@@ -1,21 +1,22 @@
 """Lay out the report's pages: one for each notebook, and the front page."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 import jinja2
-from nbconvert.filters.highlight import Highlight2HTML
 
 import workbench
 from workbench.reporting.execution import Run
 from workbench.reporting.folder import Files
-from workbench.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, has_tag
-from workbench.reporting.outputs import Piece, markdown, outputs
+from workbench.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, cell_numbers, has_tag
+from workbench.reporting.outputs import Piece, listing, markdown, outputs
+from workbench.reporting.summary import Tally
 
-HEADLINE_TAG = "headline"
+HEADLINE_TAG, ANSWER_TAG = "headline", "answer"
+_STORE_MANIFEST = "experiment.json"  # Importing its module would import torch.
 _OPENING = re.compile(
     r"<h([1-6])[^>]*>(?P<title>.*?)</h\1>\s*(?:<p>(?P<question>.*?)</p>)?", re.DOTALL
 )
@@ -36,32 +37,40 @@ class _Paper:
     run: Run
     title: str
     question: str
+    answer: list[Piece]
     body: list[Piece]
     headline: list[Piece]
 
 
 def notebook_page(run: Run, files: Files) -> str:
-    results = files.results.name if files.results.is_dir() else None
+    stored = sorted(path.parent for path in files.results.rglob(_STORE_MANIFEST))
+    results = [path.relative_to(files.page.parent).as_posix() for path in stored]
     return _TEMPLATES.get_template("notebook.html").render(paper=_paper(run), results=results)
 
 
-def index_page(runs: Sequence[Run], earlier: Sequence[Path]) -> str:
-    dated = [(page, datetime.fromtimestamp(page.stat().st_mtime).astimezone()) for page in earlier]
-    papers = [_paper(run) for run in runs]
-    return _TEMPLATES.get_template("index.html").render(papers=papers, earlier=dated)
+def index_page(runs: Sequence[Run], earlier: Mapping[Path, Tally | None]) -> str:
+    dated = [
+        (page, datetime.fromtimestamp(page.stat().st_mtime).astimezone(), tally)
+        for page, tally in earlier.items()
+    ]
+    return _TEMPLATES.get_template("index.html").render(
+        papers=[_paper(run) for run in runs],
+        total=Tally.total(run.tally for run in runs),
+        earlier=dated,
+        earlier_wrong=sum(bool(x and x.is_wrong) for x in earlier.values()),
+        earlier_doubtful=sum(x is None or bool(x.doubts) for x in earlier.values()),
+    )
 
 
 def _paper(run: Run) -> _Paper:
-    folder = run.notebook.path.parent
-    highlight = Highlight2HTML(pygments_lexer="python")
+    folder, numbers = run.notebook.path.parent, cell_numbers(run.document)
+    answer: list[Piece] = []
     body: list[Piece] = []
     headline: list[Piece] = []
-    number = 0
-    for cell in run.document.cells:
-        number += not has_tag(cell, INJECTED_TAG)
-        start, is_last = len(body), number == run.last_cell and not has_tag(cell, INJECTED_TAG)
-        if run.failure and is_last:
-            body.append(Piece("mark", f'<p id="stopped">Cell {number} failed</p>'))
+    for index, cell in enumerate(run.document.cells):
+        start, has_failed = len(body), run.failure and index == run.last_cell
+        if has_failed:
+            body.append(Piece("mark", f'<p id="stopped">Cell In[{numbers[index]}] failed</p>'))
         if cell.cell_type == "markdown":
             body.append(Piece("prose", markdown(cell.source, folder, cell.get("attachments"))))
         elif has_tag(cell, INJECTED_TAG):
@@ -69,19 +78,22 @@ def _paper(run: Run) -> _Paper:
                 s for s in cell.source.split("\n") if not s.startswith(f"{RESULTS_PARAMETER} =")
             ]
             if lines:
-                body.append(Piece("code", highlight("\n".join(["# Set for this run", *lines]))))
-        elif cell.cell_type == "code" and cell.source:
+                body.append(listing("\n".join(["# Set for this run", *lines]), numbers[index]))
+        elif cell.cell_type == "code" and cell.source.strip():
             shown = outputs(cell, folder)
-            body += [Piece("code", highlight(cell.source)), *shown]
-            if has_tag(cell, HEADLINE_TAG):
-                headline += [piece for piece in shown if piece.kind not in ("warnings", "error")]
-        if run.failure and is_last:
+            body += [listing(cell.source, numbers.get(index)), *shown]
+            results = [piece for piece in shown if piece.kind not in ("warnings", "error")]
+            if has_tag(cell, ANSWER_TAG):
+                answer += results
+            elif has_tag(cell, HEADLINE_TAG):
+                headline += results
+        if has_failed:
             body.append(Piece("mark", "<p>Nothing below this line was run</p>"))
-        elif run.failure and number > run.last_cell:
+        elif run.failure and index > run.last_cell:
             body[start:] = [piece._replace(was_run=False) for piece in body[start:]]
     title, question = _take_opening(body)
-    charts = [piece for piece in body if piece.kind == "chart"]
-    return _Paper(run, title or run.notebook.name, question, body, headline or charts)
+    charts = [piece for piece in body if piece.kind == "chart" and piece not in answer]
+    return _Paper(run, title or run.notebook.name, question, answer, body, headline or charts)
 
 
 def _take_opening(body: list[Piece]) -> tuple[str, str]:

@@ -1,53 +1,97 @@
-"""Collect what a notebook's experiments found wrong or doubtful, for the top of the index."""
+"""Sum up the checks that a notebook has made, from the ledger that they write to."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from nbformat import NotebookNode
 
-from workbench.notebook_host import RUN_SUMMARY
+from workbench.notebook_host import Remark
 from workbench.reporting.notebook import has_tag
 from workbench.verdict import FlagKind
 
 CONSTANT_TAG = "constant-output"
-PLANTED_TAG = "planted:"
+PLANTED_TAG = "planted"
+
+
+class Line(NamedTuple):
+    cell: int
+    """The number in the cell's `In[...]`."""
+    text: str
 
 
 @dataclass
 class RunSummary:
-    rows: int = 0
-    failures: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    checks: int = 0
+    failures: list[Line] = field(default_factory=list)
+    doubts: list[Line] = field(default_factory=list)
     planted: int = 0
-    """The number of variants that are wrong or flagged on purpose, as their cell's tags say."""
+    """The number of faults that are there on purpose, as their cells' tags say."""
 
 
-def take_summary(document: NotebookNode) -> RunSummary:
-    """Read the hidden outputs that experiments have left in the cells, and remove them."""
-    summary = RunSummary()
-    for cell in (cell for cell in document.cells if cell.cell_type == "code"):
-        told = [
-            output.data[RUN_SUMMARY]
-            for output in cell.outputs
-            if RUN_SUMMARY in output.get("data", ())
-        ]
-        cell.outputs = [
-            output for output in cell.outputs if RUN_SUMMARY not in output.get("data", ())
-        ]
-        for item in told:
-            summary.rows += item.get("rows", 0)
-            entries = [*item.get("failures", ()), *item.get("doubts", ())]
-            names = {entry["variant"] for entry in entries}
-            planted = {name for name in names if has_tag(cell, PLANTED_TAG + name)}
-            summary.planted += len(planted)
-            for key, lines in (("failures", summary.failures), ("doubts", summary.doubts)):
-                variants_by_text: dict[str, list[str]] = {}
-                for entry in item.get(key, ()):
-                    is_weak = entry.get("kind") == FlagKind.WEAK_GATE
-                    if not (
-                        entry["variant"] in planted or (is_weak and has_tag(cell, CONSTANT_TAG))
-                    ):
-                        variants_by_text.setdefault(entry["text"], []).append(entry["variant"])
-                for text, variants in variants_by_text.items():
-                    line = f"{item['experiment']}: {', '.join(variants)}: {text}"
-                    lines.extend([line] * (line not in lines))
-    return summary
+class Tally(NamedTuple):
+    """What is kept of a notebook's run, for the index of a later report to show."""
+
+    stopped: int = 0
+    checks: int = 0
+    failures: int = 0
+    doubts: int = 0
+    planted: int = 0
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        return cls(*map(sum, zip(*tallies, strict=True)))
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.stopped or self.failures)
+
+
+class Ledger:
+    """Whatever has been written since the last cell ended belongs to the one that ends now."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._path, self._read_bytes = path, 0
+        self.summary = RunSummary()
+
+    def close_cell(self, cell: NotebookNode, number: int, *, has_finished: bool) -> None:
+        tags = cell.metadata.get("tags", [])
+        unfound = dict.fromkeys(tag for tag in tags if tag.partition(":")[0] == PLANTED_TAG)
+        for entry in self._new_entries():
+            self.summary.checks += entry["checks"]
+            planted = set()
+            for key in ("failures", "doubts"):
+                kept = []
+                for remark in (Remark(*each) for each in entry[key]):
+                    if meant := {PLANTED_TAG, f"{PLANTED_TAG}:{remark.subject}"} & {*tags}:
+                        planted.add(remark.subject)
+                        unfound = dict.fromkeys(tag for tag in unfound if tag not in meant)
+                    elif not (remark.kind == FlagKind.WEAK_GATE and has_tag(cell, CONSTANT_TAG)):
+                        kept.append(remark)
+                lines = getattr(self.summary, key)
+                lines += [x for x in _lines(number, entry["source"], kept) if x not in lines]
+            self.summary.planted += len(planted)
+        for tag in unfound if has_finished else ():
+            text = f"the cell is tagged {tag}, but no check found that fault"
+            self.summary.doubts.append(Line(number, text))
+
+    def _new_entries(self) -> list[dict[str, Any]]:
+        with self._path.open("rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read_bytes += sum(map(len, lines))
+        return [json.loads(line) for line in lines]
+
+
+def _lines(cell: int, source: str, remarks: list[Remark]) -> list[Line]:
+    """Subjects of which the same is said share a line."""
+    subjects: dict[str, list[str]] = {}
+    for remark in remarks:
+        subjects.setdefault(remark.text, []).append(remark.subject)
+    return [
+        Line(cell, ": ".join(filter(None, (source, ", ".join(names), text))))
+        for text, names in subjects.items()
+    ]

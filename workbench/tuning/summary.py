@@ -7,7 +7,7 @@ from workbench.experiment.analysis.tables import duration
 from workbench.experiment.analysis.verdicts import median_interval
 from workbench.experiment.cases import describe
 from workbench.experiment.records import Row
-from workbench.notebook_host import tell_report
+from workbench.notebook_host import Remark, tell_report
 from workbench.tuning.space import Point
 from workbench.tuning.stages import CaseSearch
 from workbench.verdict import Cause, Flag, FlagKind, Status
@@ -22,7 +22,7 @@ _HOW_IT_IS_CALLED = (
     "It is called as function(*inputs, **config). Wrap a factory, as in lambda x, **config: "
     "factory(**config)(x). Where it launches an autotuned kernel, pass that kernel as the space=."
 )
-_EXAMPLES, _EXAMPLE_CHARACTERS = 3, 400
+_EXAMPLES = 3
 
 
 def status(row: Row) -> str:
@@ -82,7 +82,7 @@ def why_no_winner(search: CaseSearch) -> str:
     for row in rows:
         examples.setdefault(status(row), row)
     lines = [
-        f"  {row.variant}: {name}: {row.message[:_EXAMPLE_CHARACTERS]}"
+        f"  {row.variant}: {name}: {row.message}"
         for name, row in list(examples.items())[:_EXAMPLES]
     ]
     opening = f"No configuration is right{place}: {tally(rows)}."
@@ -134,21 +134,23 @@ def doubts_of_rightness(searches: Sequence[CaseSearch], points: Iterable[Point])
 
 
 def tell_the_report(name: str, searches: Sequence[CaseSearch]) -> None:
-    """Report a configuration that fails as a doubt, and a case with no right one as a failure."""
+    """A wrong or crashing configuration is a failure. One that refuses to run is only a doubt."""
     rows = [row for search in searches for row in search.ranking.rows.values()]
-    bugs = [row for row in rows if row.status.failed and not _cannot_launch(row)]
-    found = [{"variant": "configurations", "text": tally(bugs)}] if bugs else []
+    bad = [row for row in rows if row.status.failed and not _cannot_launch(row)]
+    bugs = [row for row in bad if row.status in (Status.WRONG, Status.CRASHED)]
+    refusals = [row for row in bad if row.status not in (Status.WRONG, Status.CRASHED)]
+    failures = [Remark("configurations", tally(bugs))] * bool(bugs)
+    found = [Remark("configurations", tally(refusals))] * bool(refusals)
     flags = [flag for search in searches for flag in _winners_flags(search)]
-    found += [{"variant": "the winner", **x._asdict()} for x in flags if x.casts_doubt_on_speed]
+    found += [Remark("the winner", x.text, x.kind) for x in flags if x.casts_doubt_on_speed]
     for search in (each for each in searches if not each.ranking.finalists):
         passed = [point for point, row in search.ranking.rows.items() if row.status.passed]
-        texts = doubts_of_rightness([search], passed)
-        found += [{"variant": "configurations", "text": text} for text in texts]
+        found += [Remark("configurations", x) for x in doubts_of_rightness([search], passed)]
     lost = [each for each in searches if has_failed(each) or not each.is_over]
     tell_report(
-        experiment=name,
-        rows=sum(row.status is not Status.SKIPPED for row in rows),
-        failures=[{"variant": "the tuning", "text": outcome(search)} for search in lost],
+        name,
+        checks=sum(row.status is not Status.SKIPPED for row in rows),
+        failures=failures + [Remark("the tuning", outcome(search)) for search in lost],
         doubts=found,
     )
 

@@ -14,6 +14,8 @@ from workbench.reporting import shipped
 from workbench.reporting.folder import MANIFEST, ReportFolder
 from workbench.reporting.notebook import as_source, read_notebooks
 from workbench.reporting.outputs import markdown, outputs
+from workbench.reporting.pages import index_page
+from workbench.reporting.summary import Tally
 
 PARAMETERS = "size = 'default'\nshapes = [8]\nflag: bool = True\nresults_dir = None"
 EXPECTED_ERROR = "raise KeyError"
@@ -71,13 +73,15 @@ def test_failing_cells_give_exit_1_and_are_named(report):
     status, out = report
     index = (out / "index.html").read_text()
     assert status == 1
-    assert "cell 4 (starting `1 / 0`) failed: ZeroDivisionError" in index
-    assert "cell 3 (starting `import os`) failed: Kernel died" in index
-    assert "cell 3 (starting `import sys`) failed: SystemExit: 0" in index
+    assert "cell In[4] (starting `1 / 0`) failed: ZeroDivisionError" in index
+    assert "cell In[3] (starting `import os`) failed: Kernel died" in index
+    assert "cell In[3] (starting `import sys`) failed: SystemExit: 0" in index
     assert '<a href="exits.html">Late title</a>' in index
     page = (out / "raises.html").read_text()
     assert "neverreached" not in page
-    assert re.search(r'id="stopped">Cell 4 failed.*ZeroDivision.*code not-run', page, re.DOTALL)
+    assert re.search(
+        r'id="stopped">Cell In\[4\] failed.*ZeroDivision.*code not-run', page, re.DOTALL
+    )
     assert page.count('code not-run"') == 1
 
 
@@ -114,7 +118,7 @@ def publish(out, name, text):
         (files.results / "empty").mkdir(parents=True)
         for path in (files.page, files.executed, files.results / text):
             path.write_text(text)
-        folder.publish(text)
+        folder.publish(text, {})
 
 
 def written(out):
@@ -172,38 +176,21 @@ def test_a_manifest_cannot_delete_outside_its_folder(tmp_path):
     assert (tmp_path / "precious").exists()
 
 
-STOPS = """
-def stops(x):
-    if len(x) == 9:
-        raise KeyboardInterrupt
-    return x + x
-try:
-    doubling({"a": stops}, [8, 9]).run(**QUICK)
-except KeyboardInterrupt as stop:
-    print("Kept", list(stop.results.frame.n))
-"""
+def test_a_failure_of_an_earlier_run_stays_marked_until_its_notebook_passes(tmp_path):
+    def top(name, tally):
+        with ReportFolder(tmp_path, [name]) as folder:
+            folder.files(name).page.write_text("")
+            index = index_page([], folder.earlier())
+            folder.publish(index, {name: tally})
+        return index.partition("</style>")[2]
 
-
-def test_the_index_opens_with_what_was_wrong_or_doubtful(tmp_path):
-    cells = [
-        "from tests.experiments import QUICK, doubling",
-        'doubling({"draft": abs, "fine": lambda x: x + x}).run(**QUICK);',
-        'doubling({"fast": abs}).run(**QUICK);',
-        'doubling({"lax": lambda x: x + x}, atol=9).run(**QUICK);',
-        STOPS,
-    ]
-    path = write_notebook(tmp_path / "mine.ipynb", *cells)
-    notebook = nbformat.read(path, 4)
-    notebook.cells[3].metadata.tags = ["planted:draft"]
-    nbformat.write(notebook, path)
-    assert main(["report", path, "--out", str(tmp_path / "out")]) == 0
-    top = (tmp_path / "out/index.html").read_text().partition("</header>")[0]
-    for words in ("Something is wrong", "fast: wrong in 1 of 1", "lax: weak gate", "1 planted"):
-        assert words in top
-    assert "draft" not in top
-    assert "Kept [8]" in (tmp_path / "out/mine.html").read_text()
-    executed = (tmp_path / "out/executed/mine.ipynb").read_text()
-    assert ("widget" in executed, "news" in executed) == (False, False)
+    top("bad", Tally(checks=2, failures=1))
+    for name in ("good", "another"):
+        index = top(name, Tally(checks=1))
+        assert 'class="verdict failure"' in index
+        assert re.search(r'bad</a> <span class="failed">.*1 failure', index)
+    top("bad", Tally(checks=2))
+    assert "wrong" not in top("good", Tally(checks=1))
 
 
 @pytest.mark.parametrize(
@@ -213,6 +200,8 @@ def test_the_index_opens_with_what_was_wrong_or_doubtful(tmp_path):
         (["index.html"], "not a readable notebook"),
         (["mine.ipynb", "-p", "shape", "1"], "'shape' for mine; choose from flag, shapes, size"),
         (["mine.ipynb", "-p", "results_dir", "x"], "pass --out"),
+        (["mine.ipynb", "-p", "flag", "maybe"], "its default is True; pass true or false"),
+        (["lanes", "-p", "size", "bogus"], "choose from small, default, full"),
         (["mine.ipynb", "--full", "-p", "size", "small"], "disagree"),
         (["mine.ipynb", "--out", "."], "index.html exists and is not from a report"),
         (["mine.ipynb", "--out", "index.html"], "cannot write a report"),
@@ -239,6 +228,11 @@ def test_missing_notebook_packages_are_named(monkeypatch, capsys):
     [
         ("[1,2]", "None", [1, 2]),
         ("false", "True", False),
+        ("no", "True", False),
+        ("On", "False", True),
+        ("0", "True", False),
+        ("no", "'yes'", "no"),
+        ("'auto'", "4", "auto"),
         ("null", "[1]", None),
         ("-1e-3", "0.5", -1e-3),
         ("[(256, 1024)]", "[]", [(256, 1024)]),
@@ -256,6 +250,12 @@ def test_missing_notebook_packages_are_named(monkeypatch, capsys):
 def test_values_keep_their_types(text, default, value):
     source = as_source(text, ast.parse(default, mode="eval").body)
     assert repr(ast.literal_eval(source)) == repr(value)
+
+
+@pytest.mark.parametrize(("text", "default"), [("4k", "1024"), ("many", "-1.5"), ("2", "False")])
+def test_a_value_of_the_wrong_kind_is_refused(text, default):
+    with pytest.raises(ValueError, match=f"its default is {default}"):
+        as_source(text, ast.parse(default, mode="eval").body)
 
 
 def test_pages_get_distinct_names(tmp_path):

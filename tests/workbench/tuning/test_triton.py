@@ -64,9 +64,9 @@ def test_a_target_prunes_and_names_no_winner():
 
 def test_the_doubts_of_untimed_survivors_reach_the_caller_and_the_report(monkeypatch):
     told = []
-    monkeypatch.setattr("workbench.tuning.summary.tell_report", lambda **x: told.append(x))
+    monkeypatch.setattr("workbench.tuning.summary.tell_report", lambda _, **x: told.append(x))
     tuning = tune(launch, {"BLOCK": [32, 64]}, inputs=lambda n: torch.zeros(n, device="cuda"))
-    assert any("weak gate" in doubt["text"] for doubt in told[-1]["doubts"])
+    assert any("weak gate" in doubt.text for doubt in told[-1]["doubts"])
     with pytest.warns(UserWarning, match="in doubt") as warned:
         tuning.triton_configs()
     assert any("weak gate" in str(warning.message) for warning in warned)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from workbench.emulator.findings import EmulationError
+from workbench.emulator.findings import EmulationError, place_name
 from workbench.tensors import tensor_behind
 
 _LIBRARIES = ("torch.", "triton.", "workbench.emulator.", "workbench.triton_support.")
@@ -61,7 +61,7 @@ class Node:
         frame = sys._getframe()
         while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
             frame = frame.f_back
-        self._location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self._location = place_name(frame.f_code.co_filename, frame.f_lineno)
 
     def require_memory(self) -> None:
         for each in tree_leaves(self._arguments):

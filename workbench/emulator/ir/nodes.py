@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from workbench.emulator.findings import place_name
 from workbench.emulator.ir.values import DTYPES
 
 
@@ -33,7 +34,7 @@ class Location(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return place_name(self.file, self.line)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.experiment.analysis import frames, tables
 from workbench.experiment.records import Header, Row
-from workbench.notebook_host import in_report, tell_report
+from workbench.notebook_host import Remark, in_report, tell_report
 from workbench.verdict import FlagKind
 
 _REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKind.LEFT_A_THREAD}
@@ -57,16 +57,16 @@ def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
         for flag in frames.flags_of(header, row)
         if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
     }
-    failed = [{"variant": name, "text": text} for name, text in failures(rows).items()]
+    failed = [Remark(name, text) for name, text in failures(rows).items()]
     tell_report(
-        experiment=header.name,
-        rows=sum(row.status != "skipped" for row in rows),
-        failures=failed + [{"variant": "the run", "text": "unfinished"}] * bool(unfinished),
-        doubts=[{"variant": name, "kind": kind, "text": x} for (name, kind), x in flags.items()],
+        header.name,
+        checks=sum(row.status != "skipped" for row in rows),
+        failures=failed + [Remark("the run", "unfinished")] * bool(unfinished),
+        doubts=[Remark(name, text, kind) for (name, kind), text in flags.items()],
     )
 
 
 def tell_unresolved(header: Header, variant: str, baseline: str, count: int, cases: int) -> None:
     if count and header.digests:  # Imported timings have no digests, and may be single samples.
         text = f"unresolved against {baseline} in {count:,} of {cases:,}"
-        tell_report(experiment=header.name, doubts=[{"variant": variant, "text": text}])
+        tell_report(header.name, doubts=[Remark(variant, text)])

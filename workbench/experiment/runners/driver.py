@@ -21,7 +21,7 @@ from workbench.experiment.stopping import Stopped, interrupts_remembered
 from workbench.experiment.storage import resuming
 from workbench.experiment.storage import store as storage
 from workbench.machine import Machine, local_machines
-from workbench.notebook_host import in_notebook, progress_bar
+from workbench.notebook_host import in_notebook, keep_in_notebook, progress_bar
 from workbench.observation import InterruptedWarning
 
 if TYPE_CHECKING:
@@ -133,7 +133,11 @@ def say_why_it_stopped(stop: BaseException, results: object, finished: str) -> N
         advice = " Restart, and pass isolate=True." * isinstance(stop, DeviceLostError)
         warnings.warn(f"Stopped {kept} {stop}{advice}", stacklevel=3)
     elif in_notebook():
-        raise Stopped(f"Interrupted {kept}", results)
+        from IPython.display import display
+
+        name = keep_in_notebook("stopped_results", results)
+        display(results)
+        raise Stopped(f"Interrupted after {finished}, which are kept in `{name}`.", results)
     else:
         warnings.warn(f"Interrupted {kept}", InterruptedWarning, stacklevel=3)
 

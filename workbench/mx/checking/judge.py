@@ -10,7 +10,7 @@ import torch
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
 from workbench.mx.checking.diagnosis import Diagnosis, Sample, diagnose
-from workbench.mx.checking.report import Report, percent
+from workbench.mx.checking.report import Report, counted, percent
 from workbench.mx.epilogue import Values
 from workbench.mx.matmul import TermsFor, checked_product
 from workbench.mx.operands import OperandLike, on_cpu
@@ -25,6 +25,7 @@ _BLIND_SHARE_WORTH_A_DOUBT = 0.25
 _SHORT_FP8_BITS = 14
 
 
+@counted
 @fork_safe
 def check(
     output: torch.Tensor | np.ndarray,

@@ -1,18 +1,22 @@
 """`wb.mx.check` returns a `Report`."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec
 
 import torch
 
 from workbench.charts.error_map import draw_error_map, pooled
 from workbench.charts.pictured import Pictured
+from workbench.notebook_host import Remark, one_check, tell_report
 from workbench.verdict import Flag, Status, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAP_CELLS = 256
+_Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,6 +62,22 @@ class Report(Pictured):
         if self.errors.numel():
             draw_error_map(ax, pooled(self.errors, _MAP_CELLS), self.errors.shape)
         return ax
+
+
+def counted(judge: Callable[_Arguments, Report]) -> Callable[_Arguments, Report]:
+    """Make each verdict of `judge` count in `workbench report`, under the name of its cause."""
+
+    @functools.wraps(judge)
+    def judge_and_tell(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Report:
+        with one_check():
+            report = judge(*args, **kwargs)
+        cause = report.cause or ""
+        failures = [Remark(cause, report.message.removeprefix(f"{cause}: "))] * (not report.ok)
+        doubts = [Remark(cause, flag.text, flag.kind) for flag in report.doubts]
+        tell_report(f"mx.{judge.__name__}", checks=1, failures=failures, doubts=doubts)
+        return report
+
+    return judge_and_tell
 
 
 def percent(share: float) -> str:
