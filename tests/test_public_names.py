@@ -56,6 +56,7 @@ KEYWORDS = {
         "atol check inspect backward isolate timeout cluster overwrite rounds budget margin "
         "cache threads seed ceilings progress"
     ),
+    "vectorized": "function bits strict",
     "mx.MXTensor": "data scales block shape format tensor_scale",
     "mx.MXTensor.dequantize": "dtype",
     "mx.MXTensor.from_column_major": "data scales shape block k_fastest",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from workbench import lanes, mx
     from workbench.codegen import inspect
+    from workbench.codegen.numba_loops.vectorized import vectorized
     from workbench.debugging import trace
     from workbench.emulator import emulate
     from workbench.experiment import (
@@ -46,6 +47,7 @@ __all__ = [
     "softmax",
     "trace",
     "tune",
+    "vectorized",
 ]
 __version__ = "0.1.0"
 
@@ -67,6 +69,7 @@ _HOMES = {
     "softmax": "ops.softmax",
     "trace": "debugging",
     "tune": "tuning",
+    "vectorized": "codegen.numba_loops.vectorized",
 }
 
 

@@ -1,7 +1,8 @@
 """The code of the Numba functions that a call runs: the user's, and our own kernels."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from math import inf
 from typing import Any
@@ -17,6 +18,7 @@ from workbench.kernels.cpu.simd import Access
 
 _PLUMBING = ("numba.", "workbench.emulator.native")  # Typed lists, say, and the emulator's loops.
 _one_at_a_time = threading.RLock()
+run_numba = Dispatcher.__call__
 
 
 class CpuCode(Code):
@@ -76,27 +78,37 @@ class CpuCode(Code):
 
 def record_cpu_code(call: Callable[[], object]) -> list[Code]:
     """Make the call, and return the code of each compiled function that Python entered."""
-    run, caller = Dispatcher.__call__, threading.get_ident()
     launches: list[Any]
 
-    def run_and_record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = run(function, *args, **kwargs)
-        is_plumbing = str(function.py_func.__module__).startswith(_PLUMBING)
-        if threading.get_ident() == caller and not is_plumbing:
-            launches.append((function, _signature(function, args, kwargs)))
+    def run_and_record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = run_numba(function, *args, **kwargs)
+        launches.append((function, signature_of(function, args, kwargs)))
         return result
 
-    with (
-        _one_at_a_time,
-        record_launches() as launches,
-        patch.object(Dispatcher, "__call__", run_and_record),
-    ):
+    with record_launches() as launches, numba_calls_through(run_and_record):
         call()
-    read = cache(lambda each: _read_ours(each) if isinstance(each, Kernel) else _read(*each))
+    read = cache(lambda each: read_our_kernel(each) if isinstance(each, Kernel) else _read(*each))
     return [read(launch) for launch in launches]
 
 
-def _signature(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+@contextmanager
+def numba_calls_through(
+    run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
+) -> Iterator[None]:
+    """Hand this thread's calls of the user's Numba functions to `run`, which makes them."""
+    caller = threading.get_ident()
+
+    def intercept(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_plumbing = str(function.py_func.__module__).startswith(_PLUMBING)
+        if threading.get_ident() == caller and not is_plumbing:
+            return run(function, args, kwargs)
+        return run_numba(function, *args, **kwargs)
+
+    with _one_at_a_time, patch.object(Dispatcher, "__call__", intercept):
+        yield
+
+
+def signature_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The argument types of the overload that a call used."""
     keywords = {name: function.typeof_pyval(value) for name, value in kwargs.items()}
     _, types = function.fold_argument_types([*map(function.typeof_pyval, args)], keywords)
@@ -107,7 +119,7 @@ def _signature(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return tuple((chosen or known[0]).args)
 
 
-def _read_ours(kernel: Kernel) -> Code:
+def read_our_kernel(kernel: Kernel) -> Code:
     """A kernel on 16-bit floats keeps its working values in f32, at twice its operand's width."""
     scratch_bits = inf
     operand = next(iter(kernel.kinds.values()), None)

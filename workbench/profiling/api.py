@@ -52,7 +52,9 @@ def profile(
 
 
 def _on_cpu(call: partial[object]) -> Profile:
-    raise NotImplementedError
+    from workbench.profiling.on_cpu import profile_on_cpu
+
+    return profile_on_cpu(call, getattr(call.func, "__name__", type(call.func).__name__))
 
 
 def _on_gpu(call: partial[object], target: str, programs: int | None) -> Profile:
