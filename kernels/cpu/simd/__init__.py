@@ -9,6 +9,7 @@ A *step* is what one `load` or `store` moves: `Access.loads` registers of `Acces
 """
 
 from .arithmetic import (
+    any_lane,
     astype,
     astype_like,
     copysign,
@@ -23,13 +24,22 @@ from .arithmetic import (
     sum_registers,
     where,
 )
-from .bridge import NUMBA_OPTIONS, ConstantType, compiled, inline, subroutine
+from .bridge import NUMBA_OPTIONS, ConstantType, compiled, inline, specialized, subroutine
 from .byte_dot import ByteDot
-from .exponential import exp
+from .exponential import (
+    Window,
+    exp,
+    exp_in_window,
+    is_outside,
+    negligible_below,
+    positions_in,
+    window_around,
+)
 from .halves import widen
 from .isa import (
     BEST_ISA,
     CACHE_LINE_BYTES,
+    HAS_FMA,
     HOST_FEATURES,
     HOST_ISAS,
     INSTRUCTION_SETS,
@@ -72,7 +82,15 @@ __all__ = [
     "Pointer",
     "Scalar",
     "Vector",
+    "any_lane",
     "astype",
+    "Window",
+    "exp_in_window",
+    "is_outside",
+    "negligible_below",
+    "positions_in",
+    "window_around",
+    "HAS_FMA",
     "astype_like",
     "atomic_increment",
     "bits_of",
@@ -101,6 +119,7 @@ __all__ = [
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "specialized",
     "stack",
     "step_of",
     "store",

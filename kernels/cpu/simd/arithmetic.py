@@ -70,6 +70,14 @@ def reduce_sum(vector: Vector) -> Scalar:
 
 
 @inline
+def any_lane(condition: Vector) -> Scalar:
+    (register,) = condition.fold(operator.or_).registers
+    builder, word = condition.builder, ir.IntType(max(condition.lanes, 1))
+    is_set = builder.icmp_unsigned("!=", builder.bitcast(register, word), word(0))
+    return Vector(builder, "bool", (is_set,))
+
+
+@inline
 def astype(vector: Vector, dtype: str) -> Any:
     return vector.astype(dtype)
 

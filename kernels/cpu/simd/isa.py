@@ -62,3 +62,4 @@ def _host_features() -> frozenset[str]:
 HOST_FEATURES = _host_features()
 HOST_ISAS = supported_by(HOST_FEATURES)
 BEST_ISA = HOST_ISAS[-1]
+HAS_FMA = IS_ARM or "fma" in HOST_FEATURES

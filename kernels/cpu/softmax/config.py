@@ -22,6 +22,8 @@ class SoftmaxConfig:
     elements_per_thread: int
     """The least work for which one more thread is used."""
     tasks_per_thread: int
+    short_row: int
+    """Rows of up to so many elements are over before their sum is ready, and are written later."""
     max_scratch_row: int
     """Rows of more elements go to the online kernel, which needs no scratch row."""
     panel_columns: int

@@ -13,9 +13,10 @@ from ..runtime import Launch, Workspace, kernel
 from ..simd import CACHE_LINE_BYTES, Access, bits_of
 from .backward import softmax_backward
 from .columns import scratch_sizes, softmax_columns
+from .common import PREFETCH_AHEAD
 from .config import SoftmaxConfig
 from .online import REDUCE, WRITE, softmax_online
-from .rows import scratch_bytes, softmax_rows
+from .rows import slot_elements, softmax_rows
 
 _AXES = Access("int64")
 
@@ -158,12 +159,16 @@ def _streaming_alignment(access: Access, problem: _Problem) -> int:
 def _rows(access: Access, problem: _Problem) -> Launch:
     along, rows, (table, outer) = problem.along, problem.across[0], _table(problem.across[1:])
     rows_per_task = math.ceil(rows.size / problem.pieces(outer))
+    slot = slot_elements(along.size, access)
+    lag = 2 if along.size <= problem.config.short_row else 1
+    # The careful pass has read its row already, so it fetches a later one.
+    rows_ahead = math.ceil(PREFETCH_AHEAD / along.size) * rows.x_stride
 
     def storing(out: Access) -> Launch:
         return kernel(softmax_rows, x=access, out=out, outer_axes=_AXES).bind(
             tasks=outer * math.ceil(rows.size / rows_per_task),
             threads=problem.threads,
-            scratch_bytes=scratch_bytes(along.size, access),
+            scratch_bytes=lag * slot * bits_of(access.compute_dtype) // 8,
             outer_axes=table,
             width=along.size,
             x_stride=along.x_stride,
@@ -172,6 +177,10 @@ def _rows(access: Access, problem: _Problem) -> Launch:
             x_row_stride=rows.x_stride,
             out_row_stride=rows.out_stride,
             rows_per_task=rows_per_task,
+            lag=lag,
+            slot=slot,
+            quick_ahead=PREFETCH_AHEAD if along.size > PREFETCH_AHEAD else rows_ahead,
+            careful_ahead=rows_ahead,
             zero_masked=problem.zero_masked,
         )
 
