@@ -23,7 +23,7 @@ def numba_softmax(
 ) -> None:
     """Launch on checked arguments. `algorithm` forces one kernel, for the study of them."""
     problem = FLOAT_NAMES[x.dtype], x.shape, x.stride(), out.stride(), dim, zero_masked
-    _plan(problem, torch.get_num_threads(), vector_bits, algorithm)(x=x, out=out)
+    _plan(problem, torch.get_num_threads(), vector_bits, algorithm)(x.data_ptr(), out.data_ptr())
 
 
 def numba_backward(y: torch.Tensor, g: torch.Tensor, out: torch.Tensor) -> None:

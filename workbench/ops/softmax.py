@@ -19,6 +19,9 @@ Array = TypeVar("Array", torch.Tensor, np.ndarray)
 Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A small call is mostly look-ups, and those in torch's large namespace are slow.
+_TENSOR, _STRIDED, _thread_count = torch.Tensor, torch.strided, torch.get_num_threads
+_increment_version = torch._C._increment_version
 
 
 def softmax(
@@ -37,7 +40,7 @@ def softmax(
     that is legal, which is the default. A row of nothing but -inf gives NaN, or zeros with
     `masked_rows="zero"`.
     """
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, _TENSOR):
         return _softmax_of_array(x, dim, out, backend, vector_bits, masked_rows)
     is_default = vector_bits is None and backend == "auto" and masked_rows == "nan"
     if is_default and (result := _plain_softmax(x, dim, out)) is not None:
@@ -61,7 +64,7 @@ def softmax(
         check_no_overlap(tensor, out)
     _run(tensor, out, *call)
     # Autograd must learn of the write, or it would use a saved tensor that has changed.
-    torch.autograd.graph.increment_version(out)
+    _increment_version((out,))
     return out
 
 
@@ -77,21 +80,24 @@ def _plain_softmax(x: torch.Tensor, dim: int, out: Any) -> torch.Tensor | None:
     if is_traced() or is_tracing() or type(dim) is not int or not _is_plain(x):
         return None
     shape, dtype = x.shape, x.dtype
-    if (launch := contiguous_plan(dtype, shape, dim, torch.get_num_threads())) is None:
+    if (launch := contiguous_plan(dtype, shape, dim, _thread_count())) is None:
         return None
+    source = x.data_ptr()
     if out is None:
         out = new_like(x)
+        target = out.data_ptr()
     else:
-        is_alike = _is_plain(out) and out.dtype is dtype and out.shape == shape
-        if not is_alike or 0 < abs(x.data_ptr() - out.data_ptr()) < x.nbytes:
+        if not (_is_plain(out) and out.dtype is dtype and out.shape == shape):
             return None
-        torch.autograd.graph.increment_version(out)
-    launch(x=x, out=out)
+        if 0 < abs(source - (target := out.data_ptr())) < x.nbytes:
+            return None
+        _increment_version((out,))
+    launch(source, target)
     return out  # type: ignore[no-any-return]
 
 
-def _is_plain(x: object) -> bool:
-    if type(x) is not torch.Tensor or x.layout is not torch.strided or x.is_nested:
+def _is_plain(x: Any) -> bool:
+    if type(x) is not _TENSOR or x.layout is not _STRIDED or x.is_nested:
         return False
     return x.is_cpu and x.is_contiguous() and not (x.requires_grad or x.is_neg())
 

@@ -2,12 +2,13 @@
 
 from .disk_cache import cached_njit
 from .fork import fork_safe, fork_with_threads, thread_count
-from .launch import Kernel, Launch, kernel, record_launches
+from .launch import Kernel, Launch, UnaryLaunch, kernel, record_launches
 from .scratch import Workspace, partition
 
 __all__ = [
     "Kernel",
     "Launch",
+    "UnaryLaunch",
     "Workspace",
     "cached_njit",
     "fork_safe",

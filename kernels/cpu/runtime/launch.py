@@ -37,8 +37,11 @@ from .scratch import Part, borrow
 from .threads import run_on_threads
 
 Launch = Callable[..., None]
-"""Takes, by name, the tensors and numbers that `Kernel.bind` left open."""
+"""Takes, by name, the tensors (or their addresses) and the numbers that `Kernel.bind` left open."""
+UnaryLaunch = Callable[[int, int], None]
+"""Takes the addresses of `x` and `out`."""
 
+_NO_MEMORY = "A tensor has no memory (fake, or freed); pass a real one."
 _launches: ContextVar[list["Kernel"] | None] = ContextVar("launches", default=None)
 
 
@@ -62,27 +65,16 @@ class Kernel:
         self._slots = {name: ARGUMENTS + index for index, name in enumerate(words)}
 
     def bind(self, *, tasks: int, threads: int, scratch_bytes: int = 0, **fixed: Any) -> Launch:
-        """A fixed pointer is a tensor, a NumPy array, or a part of a `Workspace`.
-
-        The launch does little else than call, since a small softmax is mostly call.
-        """
-        self._require_names(fixed, [name for name in self._slots if name in fixed])
-        threads = max(min(threads, tasks), 1)
-        scratch_bytes += -scratch_bytes % CACHE_LINE_BYTES
-        template = array("q", [0] * (ARGUMENTS + len(self._slots)))
-        template[THREADS], template[TASKS], template[SCRATCH_BYTES] = threads, tasks, scratch_bytes
+        """A fixed pointer is a tensor, a NumPy array, or a part of a `Workspace`."""
+        template, start = self._prepare(tasks, threads, scratch_bytes, fixed)
         pointers, numbers = [], []
         for name, slot in self._slots.items():
-            to_word = _TO_WORD.get(self.kinds[name], _address)
             if isinstance(fixed.get(name), Part):
-                template[slot] = fixed[name].offset
                 pointers.append(("workspace", slot))
-            elif name in fixed:
-                template[slot] = to_word(fixed[name])
-            elif to_word is _address:
+            elif name not in fixed and isinstance(self.kinds[name], Access):
                 pointers.append((name, slot))
-            else:
-                numbers.append((name, slot, to_word))
+            elif name not in fixed:
+                numbers.append((name, slot, _TO_WORD[self.kinds[name]]))
         wanted = {name for name, _ in pointers} | {name for name, _, _ in numbers}
         count = len(wanted)
 
@@ -92,16 +84,52 @@ class Kernel:
             block = template[:]
             try:
                 for name, slot in pointers:
-                    if not (address := arguments[name].data_ptr()) and tasks:
-                        raise ValueError(
-                            "A tensor has no memory (fake, or freed); pass a real one."
-                        )
+                    value = arguments[name]
+                    if not (address := value if type(value) is int else value.data_ptr()) and tasks:
+                        raise ValueError(_NO_MEMORY)
                     block[slot] += address
                 for name, slot, to_word in numbers:
                     block[slot] = to_word(arguments[name])
             except KeyError:
                 self._require_names(arguments, wanted)
                 raise
+            start(block)
+
+        return launch
+
+    def bind_unary(
+        self, *, tasks: int, threads: int, scratch_bytes: int = 0, **fixed: Any
+    ) -> UnaryLaunch:
+        """As `bind`, leaving only `x` and `out`. A small softmax is mostly call; this is less."""
+        self._require_names(fixed, [name for name in self._slots if name not in ("x", "out")])
+        template, start = self._prepare(tasks, threads, scratch_bytes, fixed)
+        x_slot, out_slot = self._slots["x"], self._slots["out"]
+
+        def launch(x_address: int, out_address: int) -> None:
+            if not (x_address and out_address):
+                raise ValueError(_NO_MEMORY)
+            block = template[:]
+            block[x_slot], block[out_slot] = x_address, out_address
+            start(block)
+
+        return launch
+
+    def _prepare(
+        self, tasks: int, threads: int, scratch_bytes: int, fixed: dict[str, Any]
+    ) -> tuple["array[int]", Callable[["array[int]"], None]]:
+        """The entry's block with the `fixed` arguments in it, and what runs a completed copy."""
+        self._require_names(fixed, [name for name in self._slots if name in fixed])
+        threads = max(min(threads, tasks), 1)
+        scratch_bytes += -scratch_bytes % CACHE_LINE_BYTES
+        template = array("q", [0] * (ARGUMENTS + len(self._slots)))
+        template[THREADS], template[TASKS], template[SCRATCH_BYTES] = threads, tasks, scratch_bytes
+        for name, value in fixed.items():
+            to_word = _TO_WORD.get(self.kinds[name], _address)
+            template[self._slots[name]] = (
+                value.offset if isinstance(value, Part) else to_word(value)
+            )
+
+        def start(block: "array[int]") -> None:
             if (launches := _launches.get()) is not None:
                 launches.append(self)
             if scratch_bytes:
@@ -111,8 +139,8 @@ class Kernel:
             else:
                 run_on_threads(self._function, block.buffer_info()[0], threads)
 
-        vars(launch)["fixed"] = fixed  # The template has their addresses, so they must live.
-        return launch
+        vars(start)["fixed"] = fixed  # The template has their addresses, so they must live.
+        return template, start
 
     def assembly(self) -> str:
         """The machine code as text. The disk cache keeps none, so this compiles again."""

@@ -183,12 +183,6 @@ def compiled(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always", **NUMBA_OPTIONS)(function))
 
 
-def specialized(function: Function) -> Function:
-    """As `compiled`, but Numba reads it once, and LLVM copies it to each call, with its constants."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, **NUMBA_OPTIONS}
-    return cast(Function, numba.njit(**options)(function))
-
-
 def subroutine(function: Function) -> Function:
     """Numba code that is compiled once, however many places in a kernel call it."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **NUMBA_OPTIONS)(function))

@@ -1,15 +1,14 @@
 """Choose a softmax kernel for a shape and its strides, and cut the work into tasks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ..caches import cache_bytes
-from ..runtime import Launch, Workspace, kernel
+from ..runtime import Launch, UnaryLaunch, Workspace, kernel
 from ..simd import CACHE_LINE_BYTES, Access, bits_of
 from .backward import softmax_backward
 from .columns import scratch_sizes, softmax_columns
@@ -62,8 +61,7 @@ def plan(
     zero_masked: bool,
     threads: int,
     config: SoftmaxConfig,
-) -> Launch:
-    """The launch takes the tensors `x` and `out`."""
+) -> UnaryLaunch:
     axes = [Axis(*each) for each in zip(shape, x_strides, out_strides, strict=True)]
     along = axes.pop(dim)
     threads = _useful_threads(math.prod(shape), threads, config)
@@ -106,7 +104,13 @@ def plan_backward(dtype: str, rows: int, width: int, threads: int, config: Softm
             rows_per_task=rows_per_task,
         )
 
-    return _streaming_where_it_pays(storing, access, problem)
+    cached, alignment = storing(access), _streaming_alignment(access, problem)
+    if not alignment:
+        return cached
+    streaming = storing(replace(access, stream=True))
+    return lambda y, g, out: (cached if out.data_ptr() % alignment else streaming)(
+        y=y, g=g, out=out
+    )
 
 
 def _useful_threads(elements: int, threads: int, config: SoftmaxConfig) -> int:
@@ -156,7 +160,7 @@ def _streaming_alignment(access: Access, problem: _Problem) -> int:
     return alignment if pays and whole_lines else 0
 
 
-def _rows(access: Access, problem: _Problem) -> Launch:
+def _rows(access: Access, problem: _Problem) -> UnaryLaunch:
     along, rows, (table, outer) = problem.along, problem.across[0], _table(problem.across[1:])
     rows_per_task = math.ceil(rows.size / problem.pieces(outer))
     slot = slot_elements(along.size, access)
@@ -164,8 +168,8 @@ def _rows(access: Access, problem: _Problem) -> Launch:
     # The careful pass has read its row already, so it fetches a later one.
     rows_ahead = math.ceil(PREFETCH_AHEAD / along.size) * rows.x_stride
 
-    def storing(out: Access) -> Launch:
-        return kernel(softmax_rows, x=access, out=out, outer_axes=_AXES).bind(
+    def storing(out: Access) -> UnaryLaunch:
+        return kernel(softmax_rows, x=access, out=out, outer_axes=_AXES).bind_unary(
             tasks=outer * math.ceil(rows.size / rows_per_task),
             threads=problem.threads,
             scratch_bytes=lag * slot * bits_of(access.compute_dtype) // 8,
@@ -184,26 +188,14 @@ def _rows(access: Access, problem: _Problem) -> Launch:
             zero_masked=problem.zero_masked,
         )
 
-    return _streaming_where_it_pays(storing, access, problem)
-
-
-def _streaming_where_it_pays(
-    storing: Callable[[Access], Launch], access: Access, problem: _Problem
-) -> Launch:
     cached, alignment = storing(access), _streaming_alignment(access, problem)
     if not alignment:
         return cached
     streaming = storing(replace(access, stream=True))
-
-    def launch(*, out: torch.Tensor, **inputs: torch.Tensor) -> None:
-        address = out.data_ptr()
-        in_place = any(address == each.data_ptr() for each in inputs.values())
-        (cached if in_place or address % alignment else streaming)(out=out, **inputs)
-
-    return launch
+    return lambda x, out: (cached if x == out or out % alignment else streaming)(x, out)
 
 
-def _online(access: Access, problem: _Problem) -> Launch:
+def _online(access: Access, problem: _Problem) -> UnaryLaunch:
     along, (table, rows) = problem.along, _table(problem.across)
     step = access.lanes * access.loads
     segments = max(1, min(problem.pieces(rows), along.size // step))
@@ -224,7 +216,7 @@ def _online(access: Access, problem: _Problem) -> Launch:
         zero_masked=problem.zero_masked,
     )
 
-    def launch(*, x: torch.Tensor, out: torch.Tensor) -> None:
+    def launch(x: int, out: int) -> None:
         memory = workspace.allocate()
         for phases in (REDUCE, WRITE) if segments > 1 else (REDUCE | WRITE,):
             run(x=x, out=out, workspace=memory, phases=phases)
@@ -232,7 +224,7 @@ def _online(access: Access, problem: _Problem) -> Launch:
     return launch
 
 
-def _columns(access: Access, problem: _Problem) -> Launch:
+def _columns(access: Access, problem: _Problem) -> UnaryLaunch:
     along, columns = problem.along, problem.across[0].size
     table, outer = _table(problem.across[1:])
     line = CACHE_LINE_BYTES // access.itemsize
@@ -240,7 +232,7 @@ def _columns(access: Access, problem: _Problem) -> Launch:
     panels = max(1, min(wanted, columns // line))
     panel_width = columns // panels // line * line
     widest = columns - (panels - 1) * panel_width
-    return kernel(softmax_columns, x=access, out=access, outer_axes=_AXES).bind(
+    return kernel(softmax_columns, x=access, out=access, outer_axes=_AXES).bind_unary(
         tasks=outer * panels,
         threads=problem.threads,
         scratch_bytes=sum(scratch_sizes(widest + access.lanes)),

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..simd import (
     CACHE_LINE_BYTES,
+    HAS_FMA,
     Access,
     Pointer,
     Scalar,
@@ -40,8 +41,6 @@ from ..simd import (
     step_of,
     store,
     strided,
-    specialized,
-    subroutine,
     window_around,
     write,
 )
@@ -63,21 +62,13 @@ def slot_elements(width: int, access: Access) -> int:
     return used + -used % line
 
 
-class Rows(NamedTuple):
-    """A task's rows, and a ring of `lag` slots for those that wait to be written."""
+class Turn(NamedTuple):
+    """A row, and the earlier one whose slot in the scratch it takes."""
 
-    x: Pointer
+    row: Pointer
+    kept: Pointer
     out: Pointer
-    ring: Pointer
-    count: int
-    width: int
-    last: int
-    """From a row's first element to its last."""
-    x_stride: int
-    out_stride: int
-    lag: int
-    slot: int
-    zero_masked: int
+    scale: Scalar
 
 
 class Careful(NamedTuple):
@@ -86,25 +77,26 @@ class Careful(NamedTuple):
     """The whole steps from here on are masked."""
 
 
-@inline
-def _row(rows: Rows, index: Scalar) -> Pointer:
-    return rows.x + index * rows.x_stride
+class Totals(NamedTuple):
+    sums: Vector
+    positions: Vector
+    """Joined by OR."""
 
 
 @inline
-def _slot(rows: Rows, index: Scalar) -> tuple[Pointer, Pointer, Scalar]:
-    """Where row `index` is kept, and the output and the scale of the row that is there now."""
-    kept = rows.ring + (index & rows.lag - 1) * rows.slot
-    return kept, rows.out + (index - rows.lag) * rows.out_stride, read(kept, rows.slot - 1)
+def _turn(rows: Pointer, outs: Pointer, ring: Pointer, index: Scalar, plan: "Ring") -> Turn:
+    kept = ring + (index & plan.lag - 1) * plan.slot
+    out = outs + (index - plan.lag) * plan.out_stride
+    return Turn(rows + index * plan.x_stride, kept, out, read(kept, plan.slot - 1))
 
 
-@inline
-def _keep_scale(rows: Rows, index: Scalar, row_sum: Scalar) -> None:
-    kept, _, scale = _slot(rows, index)
-    write(kept, rows.slot - 1, normalizer(astype_like(row_sum, scale), rows.zero_masked))
+class Ring(NamedTuple):
+    lag: int
+    slot: int
+    x_stride: int
+    out_stride: int
 
 
-@inline
 def _folded(vector: Vector, combine: Any, row: Pointer) -> Vector:
     """Into one real register: 16-bit floats widen to two, and the loop has none to spare."""
     vector, half = vector.fold(combine), vector.lanes // 2
@@ -114,19 +106,12 @@ def _folded(vector: Vector, combine: Any, row: Pointer) -> Vector:
 
 
 @inline
-def _zeros(row: Pointer) -> tuple[Vector, Vector]:
+def _zeros(row: Pointer) -> Totals:
     sums = _folded(full(row, 0), operator.add, row)
-    return sums, sums.view(f"int{bits_of(sums.dtype)}")
+    return Totals(sums, sums.view(f"int{bits_of(sums.dtype)}"))
 
 
-@inline
-def _plus(sums: Vector, exps: Vector, row: Pointer) -> Vector:
-    return sums + _folded(exps, operator.add, row)
-
-
-@inline
 def _exponentials(shift: Any, row: Pointer, col: Scalar, seen: Vector) -> tuple[Vector, Vector]:
-    """Of one step, and `seen` with their positions in the window, if there is one."""
     if isinstance(shift, Careful):
         return exp(load(row, col) - shift.row_max, row), seen
     exps, positions = exp_in_window(shift, load(row, col), row)
@@ -134,122 +119,112 @@ def _exponentials(shift: Any, row: Pointer, col: Scalar, seen: Vector) -> tuple[
 
 
 @inline
-def _live(shift: Any, whole: Scalar) -> Scalar:
-    return shift.live if isinstance(shift, Careful) else whole
-
-
-@specialized
-def _one_pass(shift: Window | Careful, rows: Rows, index: int, ahead: int, writes: bool) -> bool:
-    """Exponentiates a row into its slot. Returns whether it left the window."""
-    row, width, (kept, out, scale) = _row(rows, index), rows.width, _slot(rows, index)
-    tail, step = one_register(row), step_of(row)
-    whole = width - width % step
-    live = _live(shift, whole)
-    (sums, seen), row_sum, col = _zeros(row), 0.0, 0
-    while col < live:
-        stop = min(col + STEPS_PER_SUM * step, live)
-        while col < stop:
-            prefetch(row, col + ahead)
-            prefetch(out, col + PREFETCH_AHEAD // 2)
-            exps, seen = _exponentials(shift, row, col, seen)
-            if writes:
-                store(out, col, load(kept, col) * scale)
-            store(kept, col, exps)
-            sums = _plus(sums, exps, row)
-            col += step
-        if col < live:
-            sums, row_sum = _zeros(row)[0], row_sum + reduce_sum(sums)
-
-    for masked in range(live, whole, step):
-        prefetch(row, masked + ahead)
-        prefetch(out, masked + PREFETCH_AHEAD // 2)
-        if writes:
-            store(out, masked, load(kept, masked) * scale)
-        store(kept, masked, full(kept, 0))
-
-    for rest in range(whole, width, step_of(tail)):
-        at = tail_start(tail, rest, width)
-        tail_exps, seen = _exponentials(shift, tail, at, seen)
-        if writes:
-            store(one_register(out), at, load(one_register(kept), rest) * scale)
-        store(one_register(kept), rest, tail_exps)
-        sums = _plus(sums, zero_repeats(tail_exps, tail, rest, width), row)
-    _keep_scale(rows, index, row_sum + reduce_sum(sums))
-    return is_outside(seen, row)
+def _step(
+    shift: Any, turn: Turn, col: Scalar, ahead: Scalar, totals: Totals, writes: bool
+) -> Totals:
+    prefetch(turn.row, col + ahead)
+    exps, seen = _exponentials(shift, turn.row, col, totals.positions)
+    if writes:
+        _write_step(turn, col)
+    store(turn.kept, col, exps)
+    return Totals(totals.sums + _folded(exps, operator.add, turn.row), seen)
 
 
 @inline
-def _ends_differ(rows: Rows, row: Pointer) -> Scalar:
-    """Only the careful pass gives a row of equal values exact fractions."""
-    return read(row, 0) != read(row, rows.last)
+def _write_step(turn: Turn, col: Scalar) -> None:
+    prefetch(turn.out, col + PREFETCH_AHEAD // 2)
+    store(turn.out, col, load(turn.kept, col) * turn.scale)
 
 
-@subroutine
-def _quick_rows(rows: Rows, index: int, ahead: int) -> int:
-    """Returns the first row that needs care. The row that was in its slot has been written."""
-    while index < rows.count:
-        row = _row(rows, index)
-        window = window_around(read(row, 0), row)
-        if index < rows.lag:
-            has_left = _one_pass(window, rows, index, ahead, False)
-        else:
-            has_left = _one_pass(window, rows, index, ahead, True)
-        if has_left or not _ends_differ(rows, row):
-            break
-        index += 1
-    return index
+@inline
+def _tail_step(shift: Any, turn: Turn, col: Scalar, width: Scalar, totals: Totals) -> Totals:
+    tail = one_register(turn.row)
+    exps, seen = _exponentials(shift, tail, tail_start(tail, col, width), totals.positions)
+    store(one_register(turn.kept), col, exps)
+    fresh = zero_repeats(exps, tail, col, width)
+    return Totals(totals.sums + _folded(fresh, operator.add, tail), seen)
 
 
-@compiled
-def _is_quick(rows: Rows, row: Pointer) -> bool:
-    """What `_quick_rows` would find. It looks from the end, where masks usually are."""
-    tail, whole = one_register(row), rows.width - rows.width % step_of(row)
-    window, fits = window_around(read(row, 0), row), _ends_differ(rows, row)
-    for col in range(whole, rows.width, step_of(tail)):
-        values = load(tail, tail_start(tail, col, rows.width))
-        fits &= not is_outside(positions_in(window, values, row), row)
-    while fits and whole:
-        whole -= step_of(row)
-        fits = not is_outside(positions_in(window, load(row, whole), row), row)
-    return fits
+@inline
+def _write_tail_step(turn: Turn, col: Scalar, width: Scalar) -> None:
+    tail = one_register(turn.out)
+    store(tail, tail_start(tail, col, width), load(one_register(turn.kept), col) * turn.scale)
 
 
 @compiled
-def _survey(row: Pointer, width: int) -> Careful:
-    tail, whole = one_register(row), width - width % step_of(row)
+def _one_pass(
+    shift: Window | Careful, turn: Turn, live: int, width: int, ahead: int, writes: bool
+) -> tuple[float, Vector]:
+    """Returns the sum of the row's exponentials, and the OR of their positions.
+
+    It leaves out the whole steps from `live` on.
+    """
+    step, totals, row_sum, col = step_of(turn.row), _zeros(turn.row), 0.0, 0
+    while col < live:
+        if col:
+            row_sum += reduce_sum(totals.sums)
+            totals = Totals(_zeros(turn.row).sums, totals.positions)
+        stop = min(col + STEPS_PER_SUM * step, live)
+        # Two loops, since a branch inside would cost every row a tenth.
+        while writes and col < stop:
+            totals = _step(shift, turn, col, ahead, totals, True)
+            col += step
+        while col < stop:
+            totals = _step(shift, turn, col, ahead, totals, False)
+            col += step
+    col = width - width % step
+    while col < width:
+        if writes:
+            _write_tail_step(turn, col, width)
+        totals = _tail_step(shift, turn, col, width, totals)
+        col += step_of(one_register(turn.row))
+    return row_sum + reduce_sum(totals.sums), totals.positions
+
+
+@inline
+def _window(row: Pointer) -> Window:
+    # A scalar load of a float16 merges into its register, and would wait for the row before.
+    first = read(row, 0) if row.access.gather else load(one_register(row), 0).lane(0)
+    return window_around(first, row)
+
+
+@inline
+def _is_flat(row: Pointer, last: Scalar) -> Any:
+    """Only the careful pass gives equal values exact fractions. Rounding to 16 bits does too."""
+    return row.access.itemsize > 2 and read(row, 0) == read(row, last)
+
+
+@inline
+def _leaves(window: Window, row: Pointer, col: Scalar) -> Scalar:
+    return is_outside(positions_in(window, load(row, col), row), row)
+
+
+@compiled
+def _fits(row: Pointer, width: int) -> bool:
+    """Whether it stays in its window. This looks from the end, where masks usually are."""
+    window, tail = _window(row), one_register(row)
+    col = width - step_of(row)
+    while col > 0 and not _leaves(window, row, col):
+        col -= step_of(row)
+    end = col + step_of(row)
+    while end > 0 and not _leaves(window, tail, max(end - step_of(tail), 0)):
+        end -= step_of(tail)
+    return end <= 0
+
+
+@compiled
+def _survey(row: Pointer, width: int, whole: int) -> Careful:
     live, masked = whole, negligible_below(read(row, 0))
     while live and not any_lane(~(load(row, live - step_of(row)) < masked)):
         live -= step_of(row)
-    running_max = start_max(row)
-    for col in range(0, live, step_of(row)):
+    running_max, tail, col = start_max(row), one_register(row), 0
+    while col < live:
         running_max = update_max(running_max, row, col)
-    for col in range(whole, width, step_of(tail)):
-        running_max = update_max(running_max, tail, tail_start(tail, col, width))
+        col += step_of(row)
+    while whole < width:
+        running_max = update_max(running_max, tail, tail_start(tail, whole, width))
+        whole += step_of(tail)
     return Careful(safe_max(finish_max(running_max, row)), live)
-
-
-@subroutine
-def _careful_rows(rows: Rows, first: int, ahead: int) -> int:
-    """Returns the next row that needs none."""
-    index = first
-    while index == first or (index < rows.count and not _is_quick(rows, _row(rows, index))):
-        shift = _survey(_row(rows, index), rows.width)
-        if index == first or index < rows.lag:
-            _one_pass(shift, rows, index, ahead, False)
-        else:
-            _one_pass(shift, rows, index, ahead, True)
-        index += 1
-    return index
-
-
-@compiled
-def _write_row(rows: Rows, index: int) -> None:
-    (kept, out, scale), width = _slot(rows, index), rows.width
-    tail, whole = one_register(out), width - width % step_of(out)
-    for col in range(0, whole, step_of(out)):
-        store(out, col, load(kept, col) * scale)
-    for col in range(whole, width, step_of(tail)):
-        store(tail, tail_start(tail, col, width), load(one_register(kept), col) * scale)
 
 
 def softmax_rows(
@@ -276,23 +251,45 @@ def softmax_rows(
     first = part * rows_per_task
     count = min(rows_per_task, rows - first)
     x_offset, out_offset = offsets_of(outer, outer_axes)
-    task_rows = Rows(
-        x=strided(x + (x_offset + first * x_row_stride), x_stride, width),
-        out=strided(out + (out_offset + first * out_row_stride), out_stride, width),
-        ring=buffer_for(x, scratch),
-        count=count,
-        width=width,
-        last=(width - 1) * x_stride,
-        x_stride=x_row_stride,
-        out_stride=out_row_stride,
-        lag=lag,
-        slot=slot,
-        zero_masked=zero_masked,
-    )
+    xs = strided(x + (x_offset + first * x_row_stride), x_stride, width)
+    outs = strided(out + (out_offset + first * out_row_stride), out_stride, width)
+    slots, ring = buffer_for(x, scratch), Ring(lag, slot, x_row_stride, out_row_stride)
+    whole, last = width - width % step_of(x), (width - 1) * x_stride
+
     index = 0
     while index < count:
-        index = _quick_rows(task_rows, index, quick_ahead)
-        if index < count:
-            index = _careful_rows(task_rows, index, careful_ahead)
+        tried, following = -1, _window(xs + index * x_row_stride)
+        while HAS_FMA and index < count:
+            turn = _turn(xs, outs, slots, index, ring)
+            # A row early, or the loop would start by waiting for it.
+            next_row = turn.row + (x_row_stride if index + 1 < count else 0)
+            window, following = following, _window(next_row)
+            row_sum, seen = _one_pass(window, turn, whole, width, quick_ahead, index >= lag)
+            # Only the careful pass gives a row of equal values exact fractions.
+            if is_outside(seen, x) or _is_flat(turn.row, last):
+                tried = index
+                break
+            write(turn.kept, slot - 1, 1 / astype_like(row_sum, turn.scale))
+            index += 1
+
+        while index < count:
+            turn = _turn(xs, outs, slots, index, ring)
+            if HAS_FMA and index != tried and not _is_flat(turn.row, last):
+                if _fits(turn.row, width):
+                    break
+            shift, writes = _survey(turn.row, width, whole), index >= lag and index != tried
+            row_sum, _ = _one_pass(shift, turn, shift.live, width, careful_ahead, writes)
+            for col in range(shift.live, whole, step_of(x)):
+                prefetch(turn.row, col + careful_ahead)
+                if writes:
+                    _write_step(turn, col)
+                store(turn.kept, col, full(slots, 0))
+            write(turn.kept, slot - 1, normalizer(astype_like(row_sum, turn.scale), zero_masked))
+            index += 1
+
     for index in range(max(count, lag), count + lag):
-        _write_row(task_rows, index)
+        turn = _turn(xs, outs, slots, index, ring)
+        for col in range(0, whole, step_of(x)):
+            _write_step(turn, col)
+        for col in range(whole, width, step_of(one_register(x))):
+            _write_tail_step(turn, col, width)
