@@ -20,7 +20,7 @@ Backend = Callable[[torch.Tensor, torch.Tensor, int, int | None, bool], None]
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A small call is mostly look-ups, and those in torch's large namespace are slow.
-_TENSOR, _STRIDED, _thread_count = torch.Tensor, torch.strided, torch.get_num_threads
+_TENSOR, _thread_count = torch.Tensor, torch.get_num_threads
 _increment_version = torch._C._increment_version
 
 
@@ -77,29 +77,30 @@ def launch_softmax(
 
 def _plain_softmax(x: torch.Tensor, dim: int, out: Any) -> torch.Tensor | None:
     """The usual call, with no more checks than it needs. None for any other, and for a bad one."""
-    if is_traced() or is_tracing() or type(dim) is not int or not _is_plain(x):
+    if is_traced() or is_tracing() or type(dim) is not int or type(x) is not _TENSOR:
         return None
-    shape, dtype = x.shape, x.dtype
+    try:
+        if not (x.is_cpu and x.is_contiguous()) or x.requires_grad or x.is_neg():
+            return None
+        shape, dtype, source = x.shape, x.dtype, x.data_ptr()
+        if out is not None:
+            if not (type(out) is _TENSOR and out.is_cpu and out.is_contiguous()):
+                return None
+            if out.dtype is not dtype or out.shape != shape or out.requires_grad or out.is_neg():
+                return None
+            if 0 < abs(source - (target := out.data_ptr())) < x.nbytes:
+                return None
+    except RuntimeError:  # A nested tensor has no shape, and one that is not strided no address.
+        return None
     if (launch := contiguous_plan(dtype, shape, dim, _thread_count())) is None:
         return None
-    source = x.data_ptr()
     if out is None:
         out = new_like(x)
         target = out.data_ptr()
     else:
-        if not (_is_plain(out) and out.dtype is dtype and out.shape == shape):
-            return None
-        if 0 < abs(source - (target := out.data_ptr())) < x.nbytes:
-            return None
         _increment_version((out,))
     launch(source, target)
     return out  # type: ignore[no-any-return]
-
-
-def _is_plain(x: Any) -> bool:
-    if type(x) is not _TENSOR or x.layout is not _STRIDED or x.is_nested:
-        return False
-    return x.is_cpu and x.is_contiguous() and not (x.requires_grad or x.is_neg())
 
 
 def _softmax_when_traced(

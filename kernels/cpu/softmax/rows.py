@@ -10,7 +10,6 @@ it is tried. Either way a row's own values decide its pass, and its result has t
 whatever its neighbours are and however many threads there are.
 """
 
-import operator
 from typing import Any, NamedTuple
 
 from ..simd import (
@@ -19,15 +18,12 @@ from ..simd import (
     Access,
     Pointer,
     Scalar,
-    Vector,
     Window,
     any_lane,
     astype_like,
     bits_of,
     buffer_for,
     compiled,
-    exp,
-    exp_in_window,
     full,
     inline,
     is_outside,
@@ -37,7 +33,6 @@ from ..simd import (
     positions_in,
     prefetch,
     read,
-    reduce_sum,
     step_of,
     store,
     strided,
@@ -45,14 +40,12 @@ from ..simd import (
     write,
 )
 from .common import (
-    PREFETCH_AHEAD,
-    STEPS_PER_SUM,
     normalizer,
     offsets_of,
     safe_max,
     tail_start,
-    zero_repeats,
 )
+from .row_pass import Careful, Turn, one_pass, write_step, write_tail_step
 from .running_max import finish_max, start_max, update_max
 
 
@@ -62,123 +55,23 @@ def slot_elements(width: int, access: Access) -> int:
     return used + -used % line
 
 
-class Turn(NamedTuple):
-    """A row, and the earlier one whose slot in the scratch it takes."""
-
-    row: Pointer
-    kept: Pointer
-    out: Pointer
-    scale: Scalar
-
-
-class Careful(NamedTuple):
-    row_max: Scalar
-    live: int
-    """The whole steps from here on are masked."""
-
-
-class Totals(NamedTuple):
-    sums: Vector
-    positions: Vector
-    """Joined by OR."""
-
-
-@inline
-def _turn(rows: Pointer, outs: Pointer, ring: Pointer, index: Scalar, plan: "Ring") -> Turn:
-    kept = ring + (index & plan.lag - 1) * plan.slot
-    out = outs + (index - plan.lag) * plan.out_stride
-    return Turn(rows + index * plan.x_stride, kept, out, read(kept, plan.slot - 1))
-
-
 class Ring(NamedTuple):
-    lag: int
-    slot: int
+    """A task's rows, and `lag` slots of `slot` elements for those that wait to be written."""
+
+    x: Pointer
     x_stride: int
+    out: Pointer
     out_stride: int
-
-
-def _folded(vector: Vector, combine: Any, row: Pointer) -> Vector:
-    """Into one real register: 16-bit floats widen to two, and the loop has none to spare."""
-    vector, half = vector.fold(combine), vector.lanes // 2
-    if 16 * vector.lanes < row.access.isa.vector_bits or row.access.itemsize > 2:
-        return vector
-    return combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    slots: Pointer
+    slot: int
+    lag: int
 
 
 @inline
-def _zeros(row: Pointer) -> Totals:
-    sums = _folded(full(row, 0), operator.add, row)
-    return Totals(sums, sums.view(f"int{bits_of(sums.dtype)}"))
-
-
-def _exponentials(shift: Any, row: Pointer, col: Scalar, seen: Vector) -> tuple[Vector, Vector]:
-    if isinstance(shift, Careful):
-        return exp(load(row, col) - shift.row_max, row), seen
-    exps, positions = exp_in_window(shift, load(row, col), row)
-    return exps, seen | _folded(positions, operator.or_, row)
-
-
-@inline
-def _step(
-    shift: Any, turn: Turn, col: Scalar, ahead: Scalar, totals: Totals, writes: bool
-) -> Totals:
-    prefetch(turn.row, col + ahead)
-    exps, seen = _exponentials(shift, turn.row, col, totals.positions)
-    if writes:
-        _write_step(turn, col)
-    store(turn.kept, col, exps)
-    return Totals(totals.sums + _folded(exps, operator.add, turn.row), seen)
-
-
-@inline
-def _write_step(turn: Turn, col: Scalar) -> None:
-    prefetch(turn.out, col + PREFETCH_AHEAD // 2)
-    store(turn.out, col, load(turn.kept, col) * turn.scale)
-
-
-@inline
-def _tail_step(shift: Any, turn: Turn, col: Scalar, width: Scalar, totals: Totals) -> Totals:
-    tail = one_register(turn.row)
-    exps, seen = _exponentials(shift, tail, tail_start(tail, col, width), totals.positions)
-    store(one_register(turn.kept), col, exps)
-    fresh = zero_repeats(exps, tail, col, width)
-    return Totals(totals.sums + _folded(fresh, operator.add, tail), seen)
-
-
-@inline
-def _write_tail_step(turn: Turn, col: Scalar, width: Scalar) -> None:
-    tail = one_register(turn.out)
-    store(tail, tail_start(tail, col, width), load(one_register(turn.kept), col) * turn.scale)
-
-
-@compiled
-def _one_pass(
-    shift: Window | Careful, turn: Turn, live: int, width: int, ahead: int, writes: bool
-) -> tuple[float, Vector]:
-    """Returns the sum of the row's exponentials, and the OR of their positions.
-
-    It leaves out the whole steps from `live` on.
-    """
-    step, totals, row_sum, col = step_of(turn.row), _zeros(turn.row), 0.0, 0
-    while col < live:
-        if col:
-            row_sum += reduce_sum(totals.sums)
-            totals = Totals(_zeros(turn.row).sums, totals.positions)
-        stop = min(col + STEPS_PER_SUM * step, live)
-        # Two loops, since a branch inside would cost every row a tenth.
-        while writes and col < stop:
-            totals = _step(shift, turn, col, ahead, totals, True)
-            col += step
-        while col < stop:
-            totals = _step(shift, turn, col, ahead, totals, False)
-            col += step
-    col = width - width % step
-    while col < width:
-        if writes:
-            _write_tail_step(turn, col, width)
-        totals = _tail_step(shift, turn, col, width, totals)
-        col += step_of(one_register(turn.row))
-    return row_sum + reduce_sum(totals.sums), totals.positions
+def _turn(ring: Ring, index: Scalar) -> Turn:
+    kept = ring.slots + (index & ring.lag - 1) * ring.slot
+    out = ring.out + (index - ring.lag) * ring.out_stride
+    return Turn(ring.x + index * ring.x_stride, kept, out, read(kept, ring.slot - 1))
 
 
 @inline
@@ -253,18 +146,18 @@ def softmax_rows(
     x_offset, out_offset = offsets_of(outer, outer_axes)
     xs = strided(x + (x_offset + first * x_row_stride), x_stride, width)
     outs = strided(out + (out_offset + first * out_row_stride), out_stride, width)
-    slots, ring = buffer_for(x, scratch), Ring(lag, slot, x_row_stride, out_row_stride)
+    ring = Ring(xs, x_row_stride, outs, out_row_stride, buffer_for(x, scratch), slot, lag)
     whole, last = width - width % step_of(x), (width - 1) * x_stride
 
     index = 0
     while index < count:
         tried, following = -1, _window(xs + index * x_row_stride)
         while HAS_FMA and index < count:
-            turn = _turn(xs, outs, slots, index, ring)
+            turn = _turn(ring, index)
             # A row early, or the loop would start by waiting for it.
             next_row = turn.row + (x_row_stride if index + 1 < count else 0)
             window, following = following, _window(next_row)
-            row_sum, seen = _one_pass(window, turn, whole, width, quick_ahead, index >= lag)
+            row_sum, seen = one_pass(window, turn, whole, width, quick_ahead, index >= lag)
             # Only the careful pass gives a row of equal values exact fractions.
             if is_outside(seen, x) or _is_flat(turn.row, last):
                 tried = index
@@ -273,23 +166,23 @@ def softmax_rows(
             index += 1
 
         while index < count:
-            turn = _turn(xs, outs, slots, index, ring)
-            if HAS_FMA and index != tried and not _is_flat(turn.row, last):
-                if _fits(turn.row, width):
-                    break
+            turn = _turn(ring, index)
+            may_be_quick = HAS_FMA and index != tried and not _is_flat(turn.row, last)
+            if may_be_quick and _fits(turn.row, width):
+                break
             shift, writes = _survey(turn.row, width, whole), index >= lag and index != tried
-            row_sum, _ = _one_pass(shift, turn, shift.live, width, careful_ahead, writes)
+            row_sum, _ = one_pass(shift, turn, shift.live, width, careful_ahead, writes)
             for col in range(shift.live, whole, step_of(x)):
                 prefetch(turn.row, col + careful_ahead)
                 if writes:
-                    _write_step(turn, col)
-                store(turn.kept, col, full(slots, 0))
+                    write_step(turn, col)
+                store(turn.kept, col, full(turn.kept, 0))
             write(turn.kept, slot - 1, normalizer(astype_like(row_sum, turn.scale), zero_masked))
             index += 1
 
     for index in range(max(count, lag), count + lag):
-        turn = _turn(xs, outs, slots, index, ring)
+        turn = _turn(ring, index)
         for col in range(0, whole, step_of(x)):
-            _write_step(turn, col)
+            write_step(turn, col)
         for col in range(whole, width, step_of(one_register(x))):
-            _write_tail_step(turn, col, width)
+            write_tail_step(turn, col, width)
