@@ -1,5 +1,7 @@
 """The probes' kernels."""
 
+from typing import Literal
+
 from ..simd import (
     ByteDot,
     Pointer,
@@ -34,6 +36,25 @@ def move_bytes(
     for _ in range(passes):
         for at in range(0, span, step_of(memory)):
             touch(first, second, at, filler, pattern)
+
+
+@inline
+def _combined(first: Pointer, second: Pointer, at: Scalar, inputs: int) -> Vector:
+    return opaque(load(first, at)) if inputs == 1 else load(first, at) ^ load(second, at)
+
+
+def move_tensors(
+    task: int,
+    scratch: Pointer,
+    first: Pointer,
+    second: Pointer,
+    out: Pointer,
+    inputs: Literal[1, 2],
+    share: int,
+    nbytes: int,
+) -> None:
+    for at in range(task * share, min((task + 1) * share, nbytes), step_of(out)):
+        store(out, at, _combined(first, second, at, inputs))
 
 
 @inline

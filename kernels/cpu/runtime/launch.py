@@ -41,6 +41,8 @@ Launch = Callable[..., None]
 UnaryLaunch = Callable[[int, int], None]
 """Takes the addresses of `x` and `out`."""
 
+_SCRATCH_GAP = 4096
+"""Between threads. A core's prefetcher runs on past its scratch, and takes its neighbour's lines."""
 _NO_MEMORY = "A tensor has no memory (fake, or freed); pass a real one."
 _launches: ContextVar[list["Kernel"] | None] = ContextVar("launches", default=None)
 
@@ -121,6 +123,8 @@ class Kernel:
         self._require_names(fixed, [name for name in self._slots if name in fixed])
         threads = max(min(threads, tasks), 1)
         scratch_bytes += -scratch_bytes % CACHE_LINE_BYTES
+        if scratch_bytes and threads > 1:
+            scratch_bytes += _SCRATCH_GAP
         template = array("q", [0] * (ARGUMENTS + len(self._slots)))
         template[THREADS], template[TASKS], template[SCRATCH_BYTES] = threads, tasks, scratch_bytes
         for name, value in fixed.items():

@@ -158,7 +158,6 @@ def softmax_rows(
             next_row = turn.row + (x_row_stride if index + 1 < count else 0)
             window, following = following, _window(next_row)
             row_sum, seen = one_pass(window, turn, whole, width, quick_ahead, index >= lag)
-            # Only the careful pass gives a row of equal values exact fractions.
             if is_outside(seen, x) or _is_flat(turn.row, last):
                 tried = index
                 break

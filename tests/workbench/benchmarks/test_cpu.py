@@ -1,6 +1,7 @@
 """The CPU benchmarks' whole flow, at a tiny size. No time is asserted."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ import workbench as wb
 from workbench.benchmarks import ceilings, softmax
 from workbench.benchmarks.gemm import checking
 from workbench.benchmarks.gemm.formats import working_bytes
+from workbench.benchmarks.softmax import experiments, inputs
 from workbench.cli.main import main
 from workbench.studies.mx_check import PLANTED
 
@@ -15,8 +17,10 @@ from workbench.studies.mx_check import PLANTED
 def test_softmax(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(softmax, "first_softmax_seconds", lambda repeats: (2.0, 1.0))
     assert main(["bench", "softmax", "--quick", "--out", str(tmp_path)]) == 0
-    assert "over torch: geometric mean" in capsys.readouterr().out
-    assert set(wb.load(tmp_path / "grid").frame.variant) == {"torch", "ours", "onnx"}
+    printed = capsys.readouterr().out
+    assert "over torch: geometric mean" in printed
+    assert "GPT-2's logits were NOT MEASURED" in printed
+    assert set(wb.load(tmp_path / "grid").frame.variant) > {"torch", "ours", "onnx", "copy"}
     assert main(["bench", "softmax", "--quick", "--out", str(tmp_path)]) == 2
     assert "not empty" in capsys.readouterr().err
 
@@ -53,11 +57,27 @@ def test_a_mixed_product_needs_scratch_but_no_decoded_copy():
     assert 0.02 < working_bytes([("bfloat16", "mxfp4")], [(1024, 1024, 2048)]) < 4
 
 
-def test_the_copy_study_takes_no_copy_for_a_softmax(monkeypatch):
+def test_no_copy_is_taken_for_a_softmax(monkeypatch):
     def statuses():
-        experiment = softmax.against_copy(softmax.study.cases([(16, 200)], ["f32"]))
-        return experiment.run(rounds=3, ceilings=False).frame.status.tolist()
+        cases = softmax.study.cases([(16, 200)], ["f32"])
+        forward = experiments.forward("grid", cases, with_copies=True)
+        frames = (each.run(rounds=3, ceilings=False).frame for each in (forward, backward(cases)))
+        return [frame[frame.status == "wrong"].variant.tolist() for frame in frames]
 
-    assert statuses() == ["ok", "ok"]
-    monkeypatch.setattr(softmax.peers, "ours", lambda x, dim, out: out.copy_(x))
-    assert statuses() == ["ok", "wrong"]
+    backward = experiments.with_backward
+    assert statuses() == [[], []]
+    monkeypatch.setattr(experiments.peers, "ours", lambda x, dim, out: out.copy_(x))
+    monkeypatch.setattr(experiments, "softmax", lambda x: x.clone())
+    assert statuses() == [["ours"], ["ours"]]
+
+
+def test_a_hub_that_cannot_be_reached_is_named(monkeypatch):
+    def refuse(name):
+        raise OSError("no route")
+
+    loader = SimpleNamespace(from_pretrained=refuse)
+    library = SimpleNamespace(AutoTokenizer=loader, AutoModelForCausalLM=loader)
+    monkeypatch.setitem(sys.modules, "transformers", library)
+    assert "could not be reached (no route)" in inputs.without_logits()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install transformers" in inputs.without_logits()

@@ -1,5 +1,6 @@
 """Each Numba softmax kernel against float64, at the shapes where its loops change."""
 
+import math
 import mmap
 
 import pytest
@@ -102,6 +103,11 @@ def test_the_backward_keeps_a_long_sum_accurate():
     assert_gradient(found, y, g)
 
 
+def test_gathered_rows_take_both_passes():
+    for x in (mixed_rows(3, torch.float32), mixed_rows(90, torch.float32)[:, ::2]):
+        assert_softmax(wb.softmax(x), x)
+
+
 def test_other_tile_sizes(configured):
     x = hard_rows(70, 333, torch.float32)
     with configured("SOFTMAX", registers_per_step=3, elements_per_thread=1, panel_columns=16):
@@ -201,6 +207,70 @@ def test_offsets_past_32_bits():
     values = torch.randn(rows, 40).bfloat16()
     x.copy_(values)
     assert_softmax(wb.softmax(x, out=x), values)
+
+
+def mixed_rows(width, dtype):
+    """Runs and lone rows of each kind: in their window, out of it at one element, and masked."""
+    x = torch.randn(60, width, dtype=torch.float64) * 3 - 100
+    far = 400 if dtype == torch.float64 else 55
+    for index, row in enumerate(x):
+        kind, col = int(torch.randint(8, ())), index * 7 % width
+        if kind < 4:
+            row[col] += (far, -far, 512 * math.log(2), -torch.inf)[kind]
+        elif kind == 4:
+            row[col + 1 :] = (-torch.inf, torch.finfo(dtype).min)[index % 2]
+    return x.to(dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [45, 128, 700])
+def test_a_row_has_the_same_bits_whatever_its_neighbours(dtype, width):
+    x, order = mixed_rows(width, dtype), torch.randperm(60)
+    result = wb.softmax(x)
+    assert_softmax(result, x)
+    assert torch.equal(wb.softmax(x[order]), result[order])
+    for count in (2, 3):
+        assert torch.equal(wb.softmax(x[-count:]), result[-count:])
+    assert torch.equal(wb.softmax(x, out=x), result)
+
+
+@each_dtype
+def test_both_edges_of_the_window_around_any_centre(dtype):
+    edge = math.log(2) * (512 if dtype == torch.float64 else 64)
+    centres = torch.tensor([0, -100, 7.3, 3e3, -32767, 32767, 32769, 6e4], dtype=torch.float64)
+    offsets = torch.cat([sign * (edge + torch.linspace(-2, 2, 101)) for sign in (1, -1)])
+    x = centres[:, None, None] - torch.rand(len(centres), len(offsets), 40)
+    x[..., 1:20] += offsets[:, None]
+    assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
+
+
+@each_dtype
+def test_no_outlier_wraps_around_into_the_window(dtype):
+    """A position keeps only an exponent's low bits, so try every binade, and every multiple."""
+    lowest = -(2.0 ** (52 if dtype == torch.float64 else 23)) * math.log(2)
+    powers = 2.0 ** torch.arange(5, 128, dtype=torch.float64)
+    near_zero = [lowest / parts * (1 - 1 / powers[:24] * 32) for parts in (1, 4)]
+    multiples = 64 * math.log(2) * torch.arange(-64, 65)
+    outliers = torch.cat([powers, -powers, *near_zero, multiples])
+    x = torch.randn(len(outliers), 2, 40, dtype=torch.float64)  # A quick row precedes each.
+    x[:, 1, 9] = outliers
+    assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
+
+
+@each_dtype
+def test_what_hides_in_a_masked_end_is_found(dtype):
+    x = torch.randn(5, 200).to(dtype)
+    x[:, 20:] = x[4, 0] = -torch.inf
+    x[0, 150], x[1, 150], x[2, 150], x[3, 150] = torch.nan, torch.inf, 90, x[3, 0] - 70
+    assert_softmax(wb.softmax(x), x)
+
+
+@each_dtype
+def test_equal_values_give_exact_fractions(dtype):
+    x = (30 * torch.randn(200, 1)).to(dtype).repeat(1, 128)
+    assert (wb.softmax(x) == 1 / 128).all()
+    x[:, 1:] = -torch.inf
+    assert (wb.softmax(x)[:, 0] == 1).all()
 
 
 def test_scratch_is_a_row_a_thread(monkeypatch):
