@@ -18,7 +18,7 @@ from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
 
 Case = dict[str, Any]
 _FLOPS_PER_ELEMENT = 5  # maximum, subtraction, exponential, sum, division
-_INSTRUCTIONS_PER_REGISTER = 15  # the arithmetic in the f32 loop of kernels/cpu/softmax/rows.py
+_INSTRUCTIONS_PER_REGISTER = 13  # the quick f32 loop of kernels/cpu/softmax/row_pass.py
 
 # From the fix for FlyDSL's issue 627, by its author: scalar and vector microseconds.
 _PUBLISHED = ((52.8, 49.5), (108.9, 103.7), (51.2, 49.8), (100.2, 102.1))
@@ -113,7 +113,7 @@ def algorithms(chosen: list[Case]) -> Experiment:
         numba_softmax(x, out, dim % x.ndim, None, False, algorithm="online")
         return out
 
-    kernels = {"unfused": peers.unfused, "three-pass": peers.ours, "online": online}
+    kernels = {"unfused": peers.unfused, "two-pass": peers.ours, "online": online}
     # In 16 bits the unfused one rounds x - max, and is no longer the same function.
     in_f32 = cases(dict.fromkeys((case["rows"], case["cols"]) for case in chosen), ["f32"])
     variants = {name: peers.preallocated(kernel) for name, kernel in kernels.items()}

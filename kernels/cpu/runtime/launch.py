@@ -42,7 +42,7 @@ UnaryLaunch = Callable[[int, int], None]
 """Takes the addresses of `x` and `out`."""
 
 _SCRATCH_GAP = 4096
-"""Between threads. A core's prefetcher runs on past its scratch, and takes its neighbour's lines."""
+"""Between threads: a prefetcher runs on past one scratch, and takes lines of the next."""
 _NO_MEMORY = "A tensor has no memory (fake, or freed); pass a real one."
 _launches: ContextVar[list["Kernel"] | None] = ContextVar("launches", default=None)
 

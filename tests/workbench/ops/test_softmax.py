@@ -204,10 +204,7 @@ X = BUFFER[:16].view(4, 4)
         (np.ones(2, np.complex64), {}, TypeError, "complex64"),
         (np.ma.masked_array([1.0]), {}, TypeError, "MaskedArray"),
         (X.to_sparse(), {}, TypeError, "sparse"),
-        (X.to_mkldnn(), {}, TypeError, "dense"),
-        (X.to_sparse_csr(), {}, TypeError, "sparse"),
         (X, {"out": X.to_sparse()}, TypeError, "sparse"),
-        (torch.nested.nested_tensor([X, X]), {}, TypeError, "nested"),
         (torch._efficientzerotensor((4, 4)), {}, ValueError, "no memory"),
         (X, {"dim": 2}, ValueError, "dim = 2"),
         (X, {"dim": 1.0}, TypeError, "dim = 1.0"),
@@ -233,3 +230,12 @@ def test_refusals_name_the_cause_and_write_nothing(x, options, error, message):
     with pytest.raises(error, match=message):
         wb.softmax(x, **options)
     assert not BUFFER.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+def test_no_layout_but_the_strided_one_reaches_a_kernel():
+    others = [X.to_sparse_csr(), torch.nested.nested_tensor([X, X])]
+    for other in others + ([X.to_mkldnn()] if torch.backends.mkldnn.is_available() else []):
+        for x, out in ((other, None), (X, other)):
+            with pytest.raises(TypeError, match="pass a dense tensor"):
+                wb.softmax(x, out=out)

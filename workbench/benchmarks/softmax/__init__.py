@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,7 @@ from workbench.benchmarks.scorecard import (
 )
 from workbench.benchmarks.softmax import experiments, inputs
 from workbench.experiment import Results
-from workbench.ops.softmax import softmax
 from workbench.studies import softmax as study
-from workbench.studies import softmax_peers as peers
 
 _GRID = [
     (256, 1024),
