@@ -7,6 +7,7 @@ The libraries choose branches when they are imported, so a target needs a proces
 
 import ast
 import importlib
+import re
 import sys
 from collections import Counter
 from functools import partial
@@ -26,6 +27,9 @@ LIGER, BF16, F16, F32 = (
     torch.bfloat16,
     torch.half,
     torch.float,
+)
+RUNS = (
+    r"^['\"]|print|\.run\(|test_|torch\.\w*(rand|empty)|\([xa]\b|output|y_t|Bench|tabulate|proton"
 )
 
 
@@ -109,14 +113,8 @@ def tutorial(folder, number):
     (path,) = Path(folder).glob(f"{number}-*.py")
     module = sys.modules.setdefault(f"tutorial_{number}", ModuleType(f"tutorial_{number}"))
     for node in () if hasattr(module, "triton") else ast.parse(path.read_text()).body:
-        text = ast.unparse(node)
-        is_a_run = isinstance(node, ast.Expr) or any(
-            word in text for word in ("perf_report", "Benchmark", "__main__", "tabulate", "proton")
-        )
-        uses_tensors = not isinstance(node, ast.FunctionDef | ast.ClassDef) and any(
-            word in text for word in ("torch.rand", "torch.empty", "(x", "(a,", "x + y", "_output")
-        )
-        if not (is_a_run or uses_tensors or "TORCH_HAS_FP8" in text):
+        is_definition = isinstance(node, ast.FunctionDef | ast.ClassDef)
+        if not re.search(r"perf_report" if is_definition else RUNS, ast.unparse(node)):
             exec(compile(ast.Module([node], []), str(path), "exec"), vars(module))
     return module
 
