@@ -1,5 +1,8 @@
 """Kernels that are slow in one known way, each with a twin that is not."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -123,3 +126,142 @@ def matmul(a, b, tile=(64, 64, 32), kernel=matmul_kernel, precision=None, **opti
     out, grid = a.new_empty(m, n), (triton.cdiv(m, tile[0]), n // tile[1])
     kernel[grid](a, b, out, m, n, k, *b.stride(), *tile, precision, **options)
     return out
+
+
+@triton.jit
+def sinkhorn_kernel(x_ptr, out_ptr, rounds, SIZE: tl.constexpr, TURNS: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    offsets = tl.program_id(0) * SIZE * SIZE + index[:, None] * SIZE + index[None, :]
+    x = tl.load(x_ptr + offsets)
+    if TURNS:
+        for _ in range(2 * rounds):
+            x = tl.trans(x * (1 / tl.sum(x, 1))[:, None])
+    else:
+        for _ in range(rounds):
+            x *= (1 / tl.sum(x, 1))[:, None]
+            x *= (1 / tl.sum(x, 0))[None, :]
+    tl.store(out_ptr + offsets, x)
+
+
+def sinkhorn(x, turns):
+    out = torch.empty_like(x)
+    sinkhorn_kernel[(len(x),)](x, out, 8, x.shape[1], turns)
+    return out
+
+
+@triton.jit
+def row_sums_kernel(x_ptr, out_ptr, row_stride, col_stride, WIDTH: tl.constexpr):
+    cols = tl.arange(0, WIDTH)
+    x = tl.load(x_ptr + tl.program_id(0) * row_stride + cols * col_stride)
+    tl.store(out_ptr + tl.program_id(0), tl.sum(x.to(tl.float32)))
+
+
+def row_sums(x):
+    out = x.new_empty(len(x))
+    row_sums_kernel[(len(x),)](x, out, *x.stride(), x.shape[1])
+    return out
+
+
+class Case(NamedTuple):
+    kind: str
+    at: str
+    """The text of the line that is slow."""
+    says: str
+    call: Callable
+    """It takes a maker of tensors, and whether to be slow."""
+
+
+def _starts(new):
+    return (torch.arange(16384) * 1024).to("cuda" if new(1).is_cuda else "cpu")
+
+
+def _square(new, size=2048, **dtype):
+    return new(size, size, **dtype)
+
+
+CASES = {
+    "a flat transpose": Case(
+        "uncoalesced",
+        "tl.store",
+        "8,192 bytes apart",
+        lambda new, slow: (flat_transpose if slow else tiled_transpose)(_square(new, 4096)),
+    ),
+    "rows of a transposed tensor": Case(
+        "uncoalesced",
+        "tl.load",
+        "col_stride = 4096",
+        lambda new, slow: row_sums(_square(new, 4096).T if slow else _square(new, 4096)),
+    ),
+    "rows of 5001": Case(
+        "narrow_access",
+        "tl.load",
+        "Compiled as if row_stride and width were multiples of 16, it moves 128 bits",
+        lambda new, slow: rms_norm(new(4096, 5001 if slow else 5008)),
+    ),
+    "a view that starts at its second element": Case(
+        "narrow_access",
+        "tl.load",
+        "x_ptr points 2 bytes past",
+        lambda new, slow: scale(new(2**24 + 16)[1:-15] if slow else new(2**24), 2048),
+    ),
+    "loaded offsets": Case(
+        "narrow_access",
+        "tl.load(x_ptr",
+        "tl.multiple_of",
+        lambda new, slow: segments(new(2**24), _starts(new), hints=not slow),
+    ),
+    "a small block": Case(
+        "narrow_access",
+        "tl.load",
+        "Compiled with num_warps=1",
+        lambda new, slow: scale(new(2**24), 256 if slow else 2048),
+    ),
+    "a while loop": Case(
+        "not_pipelined",
+        "while",
+        "Compiled so, it is pipelined",
+        lambda new, slow: matmul(
+            _square(new), _square(new), kernel=while_matmul_kernel if slow else matmul_kernel
+        ),
+    ),
+    "one stage": Case(
+        "not_pipelined",
+        "for k",
+        "num_stages=1",
+        lambda new, slow: matmul(_square(new), _square(new), num_stages=1 if slow else 2),
+    ),
+    "few large tiles": Case(
+        "underfilled",
+        "program_id",
+        "32 programs",
+        lambda new, slow: matmul(
+            new(512, 4096), new(4096, 1024), (128, 128, 32) if slow else (64, 32, 32)
+        ),
+    ),
+    "a block eight times the row": Case(
+        "masked_work",
+        "tl.load",
+        "Lower BLOCK to 2,048",
+        lambda new, slow: rms_norm(new(8192, 2048), 16384 if slow else 2048, warps=4),
+    ),
+    "a long row in one warp": Case(
+        "spills",
+        "x * x",
+        "Compiled with num_warps=",
+        lambda new, slow: rms_norm(new(1024, 32768), warps=1 if slow else 16),
+    ),
+    "a transpose in each round": Case(
+        "layout_conversion",
+        "tl.trans",
+        "16 times a program",
+        lambda new, slow: sinkhorn(new(4096, 64, 64, dtype=torch.float32), slow),
+    ),
+    "an IEEE dot along K": Case(
+        "bank_conflicts",
+        "b = tl.load",
+        "contiguous along N",
+        lambda new, slow: matmul(
+            a := _square(new, dtype=torch.float32), a.T if slow else a, precision="ieee"
+        ),
+    ),
+}

@@ -11,6 +11,8 @@ from workbench.experiment.operands import Arguments, leaves, private_copy
 from workbench.experiment.records import Row
 from workbench.triton_support.targets import UNITS
 
+BOUNDS = ("least_us", "dram_us", "arithmetic_us", "cache_us", "waves_us")
+"""These counts are the least time that the launches need, in all and for each resource."""
 _SUMMED = ("bytes_read", "bytes_written", "unique_bytes", "sectors", "load_instructions")
 _WORST = {"occupancy": min, "registers": max, "spill_bytes": max}
 
@@ -51,6 +53,8 @@ def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
     }
     flops = sum((Counter(launch.flops) for launch in launches), Counter[str]())
     counts |= {f"flops_{unit}": amount for unit, amount in flops.items()}
+    bounds = [(max(bound), *bound) for bound in (launch.bound for launch in launches)]
+    counts |= dict(zip(BOUNDS, map(sum, zip(*bounds, strict=True)), strict=True))
     if (configs := count_configs(launches))[1]:
         counts |= {"configs_run": configs[0], "configs": configs[1]}
     row.counts |= {name: float(x) for name, x in counts.items() if name not in (*row.counts, *keys)}

@@ -82,7 +82,8 @@ def tune(
         `triton.autotune` kernel, which is held to each of its candidates while `function` runs.
     where: says whether a configuration is allowed. It gets the keys that it names, a case's too.
     trials: the most configurations to try in a case. A larger space is searched.
-    target: check each configuration on this emulated GPU. Nothing is then timed.
+    target: check each configuration on this emulated GPU. Nothing is then timed, and those that
+        are right are put in the order of the least time that the GPU's datasheet allows.
     rounds: paired rounds of the final. None goes on until every verdict is settled.
     budget: the most seconds of timing for one step: a batch of the search, or the final.
     seed: of the inputs and of the search.

@@ -15,16 +15,25 @@ from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.records import Header, Row
 from workbench.triton_support import require_triton
 from workbench.tuning import summary
+from workbench.tuning.bounds import bound_by, in_order, untimed
 from workbench.tuning.space import Config, Point
 from workbench.tuning.stages import STEP_KEY, CaseSearch
-from workbench.verdict import Cause, Status
+from workbench.verdict import Cause
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _TIMED = ("slowdown", "verdict", "seconds", "gb_per_s", "gflops", "roof_fraction", "roof")
-_EMULATED = ("occupancy", "limited_by", "registers", "spill_bytes", "bytes_read", "bytes_written")
+_EMULATED = (
+    *("least_us", "bound_by"),
+    "occupancy",
+    "limited_by",
+    "registers",
+    "spill_bytes",
+    "bytes_read",
+    "bytes_written",
+)
 _CASES_SHOWN, _FASTEST_SHOWN, _UNTIMED_SHOWN, _FAILURES_SHOWN = 10, 5, 30, 2
 _MOST_PANELS = 6
 
@@ -38,7 +47,7 @@ class Tuning:
         self._header = dataclasses.replace(header, keys=[x for x in header.keys if x != STEP_KEY])
         self._searches, self._triton_configs = searches, triton_configs
         self._space = searches[0].region.space
-        self._tried = [(each, point) for each in searches for point in sorted(each.ranking.rows)]
+        self._tried = [(each, point) for each in searches for point in in_order(each)]
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -54,6 +63,8 @@ class Tuning:
         verdicts = [each.ranking.verdict(point) for each, point in self._tried]
         frame.insert(len(keys) + 1, "slowdown", pd.Series(slowdowns, dtype=float))
         frame.insert(len(keys) + 2, "verdict", pd.Series(verdicts, dtype=str))
+        if any(resources := [bound_by(each.ranking.rows[x]) for each, x in self._tried]):
+            frame["bound_by"] = pd.Series(resources, dtype=str)
         return frame
 
     @functools.cached_property
@@ -84,6 +95,7 @@ class Tuning:
     def triton_configs(self, /, **case: Any) -> list[Any]:
         """Return each winner and its ties for `triton.autotune`, or all that pass if none is timed.
 
+        Those come in the order of their bounds, the least first.
         One that failed in any of the cases is left out, since an autotuner might pick it there.
         """
         require_triton()
@@ -252,20 +264,15 @@ def _text(value: object) -> str:
     return str(decode(encode({"": value}))[""])
 
 
-def _untimed(search: CaseSearch) -> list[Point]:
-    rows = search.ranking.rows
-    return [point for point in sorted(rows) if rows[point].status is Status.UNTIMED]
-
-
 def _front_runners(search: CaseSearch) -> list[Point]:
-    return search.ranking.finalists or _untimed(search)
+    return search.ranking.finalists or untimed(search)
 
 
 def _worth_showing(search: CaseSearch) -> list[Point]:
     ranking, seen = search.ranking, Counter[str]()
     points = list(dict.fromkeys([*ranking.finalists, *ranking.timed()]))[:_FASTEST_SHOWN]
     points[1:] = sorted(points[1:], key=ranking.slowdown)
-    points += _untimed(search)[:_UNTIMED_SHOWN]
+    points += untimed(search)[:_UNTIMED_SHOWN]
     for point, row in sorted(ranking.rows.items()):
         seen[status := summary.status(row)] += 1
         if not row.status.passed and seen[status] <= _FAILURES_SHOWN:
@@ -282,7 +289,7 @@ def _survivors(searches: list[CaseSearch]) -> list[Point]:
         return is_allowed and all(row is None or row.status.passed for row in rows)
 
     found = []
-    for ranking, untimed in ((each.ranking, _untimed(each)) for each in searches):
-        best = list(filter(is_safe, [*ranking.finalists[:1], *ranking.ties(), *untimed]))
+    for ranking, others in ((each.ranking, untimed(each)) for each in searches):
+        best = list(filter(is_safe, [*ranking.finalists[:1], *ranking.ties(), *others]))
         found += best or list(filter(is_safe, ranking.timed()))[:1]
     return list(dict.fromkeys(found))

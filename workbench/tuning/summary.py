@@ -101,7 +101,12 @@ def outcome(search: CaseSearch) -> str:
     if not ranking.finalists:
         right = sum(row.status is Status.UNTIMED for row in ranking.rows.values())
         if search.is_over and right and not search.stop_reason:
-            return f"{opening}{right:,} of {len(ranking.rows):,} remain; none is timed"
+            has_bounds = any("least_us" in row.counts for row in ranking.rows.values())
+            order = ", so they are in the order of their bounds, which predict no winner"
+            return (
+                f"{opening}{right:,} of {len(ranking.rows):,} remain; none is timed"
+                + order * has_bounds
+            )
         reason = (search.stop_reason or "none is right") if search.is_over else "unfinished"
         return f"{opening}no winner: {reason}"
     winner, ties = ranking.finalists[0], ranking.ties()

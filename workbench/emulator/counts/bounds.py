@@ -61,7 +61,7 @@ def bound(
     cache = sectors * SECTOR_BYTES / L1_BYTES_A_CYCLE / count / target.clock_mhz
     mean_share = max(count / max(programs, 1), 1)
     busiest = mean_share
-    if work is not None and work.any():
+    if programs and work is not None and work.any():
         # Of the k longest programs, some multiprocessor runs at least k / count, rounded up.
         shares = np.sort(work)[::-1] / work.mean() / programs
         longest = np.arange(1, len(work) + 1) * programs // len(work)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from workbench.emulator.counts.bounds import Bound, bound
 from workbench.emulator.counts.coverage import Way, ways_of
 from workbench.emulator.counts.warps import count_by_warp
 from workbench.emulator.executor.kernel import prepared
@@ -96,6 +99,15 @@ class Record:
         )
         ways += ["another order of programs, atomics or reduced elements"] * self.is_shuffled
         return f"{self.kernel.name} with {' and '.join(ways)}" if ways else None
+
+    @property
+    def bound(self) -> Bound:
+        """A sample's work is scaled to the whole grid. Its distinct bytes cannot be."""
+        scale, run = self.programs / max(self.programs_run, 1), max(self.programs_run, 1)
+        flops = {unit: scale * amount for unit, amount in self.flops.items()}
+        work = None if any(count % run for count in self.visits.values()) else np.ones(1)
+        unique, sectors = self.traffic.unique_bytes, scale * self.columns["sectors"]
+        return bound(self.kernel.target, self.programs, unique, flops, sectors, work)
 
     @cached_property
     def columns(self) -> dict[str, Any]:

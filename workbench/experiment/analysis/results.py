@@ -17,6 +17,7 @@ from workbench.experiment.analysis.bounds import bound_panels
 from workbench.experiment.analysis.statements import Speedups
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.definition import MARGIN, PerCase
+from workbench.experiment.emulated import BOUNDS
 from workbench.experiment.records import FAILURES, Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
@@ -229,7 +230,8 @@ class Results:
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"{unknown[0]!r} is not a count; choose from {known}.")
         labels = dataclasses.replace(self._labels(self.name), subtitle="")
-        return plot_counts(self._frame, list(names) or known, labels, ax)
+        shown = list(names) or [name for name in known if name not in BOUNDS]
+        return plot_counts(self._frame, shown, labels, ax)
 
     def plot_errors(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
         """Where the wrong rows are wrong: a map of the worst output of each, for the first six."""
@@ -272,7 +274,7 @@ class Results:
         health.tell(self._header, self._rows, self._unfinished)
 
     def _summary(self) -> pd.DataFrame:
-        counts = dict.fromkeys(name for row in self._rows for name in row.counts)
+        counts = dict.fromkeys(x for row in self._rows for x in row.counts if x not in BOUNDS[1:])
         several = ["machine"] if len(self._header.machines) > 1 else []
         columns = [
             *self._header.keys,
