@@ -2,6 +2,7 @@
 
 It runs in f64, which holds every product and every sum of cut terms exactly, so inf and NaN need
 no path of their own. The innermost loops run along a row of the result, and LLVM vectorizes them.
+products.py takes the usual case, in a quarter of the time.
 """
 
 from typing import Any
@@ -54,26 +55,25 @@ def multiply_add(
     b: Array,
     b_exponents: Array,
     c: Array,
-    first_row: int,
-    end_row: int,
+    items: Array,
     group: int,
     fraction_bits: int,
     result_bits: int,
     in_f16: bool,
 ) -> None:
-    """c += a @ b for some rows, on [batch, rows, columns] in f64. An operand's batch repeats.
+    """c[i] += a[items[i]] @ b[items[i]], on matrices in f64. An operand's matrices repeat.
 
     `group` is a multiple of 4, as K is.
     """
     columns, depth, least = c.shape[2], a.shape[2], -14 if in_f16 else -126
     largest, scale, total = np.empty(columns, np.int16), np.empty(columns), np.empty(columns)
-    for item in range(len(c)):
+    for place, item in enumerate(items):
         left, left_exponents = a[item % len(a)], a_exponents[item % len(a)]
         right, right_exponents = b[item % len(b)], b_exponents[item % len(b)]
         for start in range(0, depth, group):
             stop = min(start + group, depth)
-            for row in range(first_row, end_row):
-                sums = c[item, row]
+            for row in range(c.shape[1]):
+                sums = c[place, row]
                 largest[:] = -700  # Below every product, and its scale is still a float.
                 for k in range(start, stop, 4):
                     _raise(largest, left_exponents[row, k : k + 4], right_exponents[k : k + 4])

@@ -72,7 +72,11 @@ def _dot(op: Operation, kernel: Specialization) -> Run:
             launch.report("tf32", op.location, None, _TF32_WARNING, len(batch.programs))
         if launch.options.models_adders and (in_tf32 or left.element in NARROW):
             return encode(_product(instruction, kernel.target, elements, a, b, c), total.element)
-        return encode(_plus(a @ b, c), total.element)
+        if left.element in NARROW:
+            return encode(_plus(a @ b, c), total.element)
+        return encode(
+            tensor_cores.chained_product(a, b, c.astype(a.dtype, copy=False)), total.element
+        )
 
     def integers(_batch: Batch, a: Array, b: Array, c: Array) -> Array:
         a = whole_tile(a.astype(np.float64), left.shape)  # Sums of products of bytes are exact.

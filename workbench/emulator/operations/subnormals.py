@@ -56,6 +56,8 @@ def flushing(
 
     if name == "__nv_nextafterf":
         return next_after
+    if name in ("math.exp2", "__nv_exp2f"):  # It gives 1 for a subnormal, as it does for 0.
+        return lambda x: if_f32(function(x))
     finish = np.asarray if name in _GIVING_SUBNORMALS else if_f32
     return lambda *operands: finish(function(*map(if_f32, operands)))
 

@@ -1,59 +1,149 @@
-"""Hand tiles to the compiled model of NVIDIA's tensor cores."""
+"""Hand tiles to the compiled products: NVIDIA's tensor cores, and chains of multiply-adds."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from workbench.emulator.ir.values import NARROW, Array
-from workbench.emulator.native import tensor_core
+from workbench.emulator.ir.floats import contiguous
+from workbench.emulator.ir.values import NARROW, Array, spread
+from workbench.emulator.native import products, tensor_core
 from workbench.formats.elements import E2M1
 from workbench.formats.tensor_cores import Adder
+from workbench.kernels.cpu.runtime import Launch, kernel, record_launches
+from workbench.kernels.cpu.simd import Access
 
 _FORMATS = NARROW | {"e2m1": E2M1, "f32": NARROW["bf16"]}  # bf16 has the exponents of f32.
 _PRODUCTS_A_THREAD = 1 << 20  # Fewer do not repay its start.
+_VECTOR_BYTES = 4 * products.COLUMNS
+_POINTERS = "a", "b", "c", "out", "unusual"
+_INT32_TERMS = 1 << 29  # A product is less than 4 times its exponent's power of two.
 
 
 class Factor(NamedTuple):
-    """A matrix in f64, and the exponent that the hardware reads in each element."""
+    """Matrices, and what decides the exponent that the hardware reads in each element."""
 
     values: Array
-    exponents: Array
+    least: int
+    """A subnormal counts as having this exponent."""
+    scales: Array | None = None
 
     @classmethod
-    def of(cls, values: Array, element: str) -> "Factor":
-        values = np.ascontiguousarray(values, np.float64)
-        exponents = tensor_core.exponents(values.ravel(), _FORMATS[element].min_exponent)
-        return cls(values, exponents.reshape(values.shape))
+    def of(cls, values: Array, element: str, scales: Array | None = None) -> "Factor":
+        return cls(values, _FORMATS[element].min_exponent, scales)
+
+    def in_f64(self) -> tuple[Array, Array]:
+        """The scaled values and their exponents, as [matrices, rows, columns]."""
+        values = np.ascontiguousarray(self.values, np.float64)
+        exponents = tensor_core.exponents(values.ravel(), self.least).reshape(values.shape)
+        if self.scales is not None:
+            values, exponents = values * self.scales, exponents + _scale_exponents(self.scales)
+        return _matrices(values), _matrices(exponents)
+
+
+def chained_product(a: Array, b: Array, c: Array) -> Array:
+    """a @ b + c in f32 or f64, by one fused multiply-add for each k in turn, starting from c."""
+    return _in_vectors(products.chain, a, b, c)
 
 
 def product(a: Factor, b: Factor, c: Array, adder: Adder, in_f16: bool = False) -> Array:
     """a @ b + c, as f32. Each has a leading axis of programs, which may be 1."""
-    shape = np.broadcast_shapes(
-        c.shape, (*a.values.shape[:-1], 1), (*b.values.shape[:-2], 1, b.values.shape[-1])
-    )
-    total = np.empty(shape)
-    total[...] = c
-    sums = total.reshape(-1, *shape[-2:])
-    operands = [np.ascontiguousarray(x).reshape(-1, *x.shape[-2:]) for x in (*a, *b)]
-    work = total.size * a.values.shape[-1] // _PRODUCTS_A_THREAD
-    threads = max(min(torch.get_num_threads(), work, sums.shape[1]), 1)
-
-    def add_rows(thread: int) -> None:
-        rows = [sums.shape[1] * part // threads for part in (thread, thread + 1)]
-        options = adder.group, adder.fraction_bits, 10 if in_f16 else adder.result_bits, in_f16
-        tensor_core.multiply_add(*operands, sums, *rows, *options)
-
-    if threads == 1:
-        add_rows(0)
+    shape = _result_shape(a.values, b.values, c)
+    unusual = np.ones(math.prod(shape[:-2]), np.int8)
+    is_plain = all(x.scales is None and x.values.dtype == np.float32 for x in (a, b))
+    if is_plain and not in_f16 and adder.group << adder.fraction_bits <= _INT32_TERMS:
+        total = _in_vectors(
+            *(products.cut_sums, a.values, b.values, c.astype(np.float32, copy=False), unusual),
+            a_least=a.least,
+            b_least=b.least,
+            group=adder.group,
+            fraction_bits=adder.fraction_bits,
+            result_bits=adder.result_bits,
+        )
     else:
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = pool.map(add_rows, range(1, threads))
-            add_rows(0)
-            list(others)
-    return total.astype(np.float32)
+        total = np.empty(shape, np.float32)
+    if len(chosen := np.flatnonzero(unusual)):
+        sums = _matrices(spread(c, shape))[chosen].astype(np.float64)
+        options = adder.group, adder.fraction_bits, 10 if in_f16 else adder.result_bits, in_f16
+        tensor_core.multiply_add(*a.in_f64(), *b.in_f64(), sums, chosen, *options)
+        _matrices(total)[chosen] = sums
+    return total
+
+
+def _in_vectors(
+    body: Callable[..., None], a: Array, b: Array, c: Array, *unusual: Array, **numbers: int
+) -> Array:
+    """Run a kernel of native/products.py. Zeros pad a tile that is smaller than its blocks."""
+    shape, depth = _result_shape(a, b, c), a.shape[-1]
+    rows, columns = (
+        shape[-2] + -shape[-2] % products.ROWS,
+        shape[-1] + -shape[-1] % products.COLUMNS,
+    )
+    c = spread(c, (len(c), *shape[1:]))
+    a, b, c = _padded(a, rows, depth), _padded(b, depth, columns), _padded(c, rows, columns)
+    out = np.empty((math.prod(shape[:-2]), rows, columns), c.dtype)
+    threads = min(torch.get_num_threads(), out.size * depth // _PRODUCTS_A_THREAD)
+    launch = _bound(
+        *(body, out.dtype, *out.shape, depth, threads),
+        a_count=len(a),
+        b_count=len(b),
+        c_count=len(c),
+        **numbers,
+    )
+    with record_launches():  # It is no kernel of the user's, for `wb.inspect` to show.
+        launch(**dict(zip(_POINTERS, map(_Memory, (a, b, c, out, *unusual)), strict=False)))
+    is_padded = (rows, columns) != shape[-2:]
+    return (out[:, : shape[-2], : shape[-1]].copy() if is_padded else out).reshape(shape)
+
+
+@lru_cache(maxsize=1024)
+def _bound(
+    body: Callable[..., None],
+    dtype: np.dtype[Any],
+    tasks: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    threads: int,
+    **numbers: int,
+) -> Launch:
+    access, cuts = Access(dtype.name, _VECTOR_BYTES // dtype.itemsize), body is products.cut_sums
+    flags = {"unusual": Access("int8")} if cuts else {}
+    return kernel(body, a=access, b=access, c=access, out=access, **flags).bind(
+        tasks=tasks,
+        threads=threads,
+        scratch_bytes=depth * (4 * rows + 2 * columns) * cuts,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        **numbers,
+    )
+
+
+class _Memory(NamedTuple):
+    """A launch asks a tensor for its address."""
+
+    array: Array
+
+    def data_ptr(self) -> int:
+        return self.array.ctypes.data
+
+
+def _result_shape(a: Array, b: Array, c: Array) -> tuple[int, ...]:
+    return max(len(a), len(b), len(c)), *a.shape[1:-1], b.shape[-1]
+
+
+def _matrices(x: Array) -> Array:
+    return contiguous(x).reshape(-1, *x.shape[-2:])
+
+
+def _padded(x: Array, rows: int, columns: int) -> Array:
+    if (x := _matrices(x)).shape[1:] == (rows, columns):
+        return x
+    return np.pad(x, ((0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])))
 
 
 def scaled_product(
@@ -62,11 +152,10 @@ def scaled_product(
     """Each side is its elements and their scales, as [programs, rows, K]."""
     if adder.exact_run > 1:
         return _product_of_runs(sides, c, adder)
-    a, b = (
-        Factor(values * scales, Factor.of(values, element).exponents + _scale_exponents(scales))
-        for (values, scales), element in zip(sides, formats, strict=True)
+    (a, a_scales), (b, b_scales) = sides
+    return product(
+        Factor.of(a, formats[0], a_scales), Factor.of(b.mT, formats[1], b_scales.mT), c, adder
     )
-    return product(a, Factor(*(x.mT for x in b)), c, adder)
 
 
 def _scale_exponents(scales: Array) -> Array:
