@@ -15,6 +15,7 @@ from workbench.emulator.executor.lowering import lower
 from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir import Location, Module, Operation
 from workbench.emulator.ir.stages import read
+from workbench.emulator.memory.shadows import Plans
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.native.regions import STORE, UPDATE
 from workbench.emulator.operations import DEFINITIONS, expand_assembly, role_of
@@ -37,6 +38,10 @@ class Kernel:
     location: Location
     memo: dict[str, Any] = field(default_factory=dict)
     """The counts and checks keep here what they work out once."""
+
+    @cached_property
+    def plans(self) -> Plans:
+        return Plans(list(self.sites.values()))
 
     @cached_property
     def order_matters(self) -> bool:

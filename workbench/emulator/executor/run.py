@@ -69,7 +69,7 @@ def run(
         arguments = [
             _argument(*pair, kind, position, state.memory) for position, (pair, kind) in named
         ]
-        state.memory.prepare(kernel.sites.values())
+        state.memory.prepare(kernel.plans)
         if memory.has_details:
             if "threads" not in kernel.memo:
                 kernel.memo["threads"] = read_threads(launch.kernel, kernel.module, state.site_list)

@@ -77,7 +77,7 @@ def _cause(op: Operation, kernel: Specialization, is_in_address: bool) -> Cause 
 
 
 def _overflow(op: Operation, exact: Callable[..., Any], batch: Batch, *xs: Value) -> Array | None:
-    sizes = [float(magnitude(x)) for x in xs]
+    sizes = list(map(magnitude, xs))
     if max(sum(sizes), exact(*sizes)) < 2**31:
         return None
     results = exact(*(dense(x).astype(np.int64) for x in xs))

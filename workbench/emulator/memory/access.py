@@ -38,9 +38,10 @@ class Access:
         self._memory, self.site = batch.launch.memory, batch.launch.sites[op]
         self.needs = self._memory.needs(self.site)
         self.regions = self.needs.regions
-        rows = max(len(x) for x in (pointers, mask, *values) if x is not None)
-        shared = not (self.needs.epochs or self.site.kind == UPDATE)
-        self.shape = (rows if shared else len(batch.programs), *self.site.tile)
+        rows = len(batch.programs)
+        if len(pointers) < rows and not (self.needs.epochs or self.site.kind == UPDATE):
+            rows = max(len(x) for x in (pointers, mask, *values) if x is not None)
+        self.shape = (rows, *self.site.tile)
         self.footprint = Footprint(pointers, mask, self.shape, self.site.width, self.regions)
         self.is_masked = self.footprint.is_masked
         self._sharers = len(batch.programs) // self.shape[0]
@@ -61,7 +62,7 @@ class Access:
 
         A load through a false hint does no harm until its result is used: that taint is returned.
         """
-        if not (taints := self.batch.taints):
+        if not (taints := self.batch.taints) or taints.keys().isdisjoint(self._op.operands):
             return None
         operands, verb = self._op.operands, "a store" if self.site.writes else "a load"
         uses = [(0, ADDRESS), *((each, verb) for each in values), (mask, f"the mask of {verb}")]

@@ -83,11 +83,13 @@ class Footprint:
 
     def _by_rows(self, part: Array, columns: int) -> Array:
         """`part` as [programs, rows, columns], of which the first two may be 1."""
+        if part.ndim <= 3 and part.flags.carray and (part.ndim == 1 or part.shape[-1] == columns):
+            return part if part.ndim == 3 else part.reshape(-1, 1, columns)
         middle = part.shape[1:-1]
         if len(middle) > 1 and math.prod(middle) > 1:
             middle = self.shape[1:-1]
         if part.ndim > 1:
             part = spread(part, (len(part), *middle, columns))
-        if not (part.flags.c_contiguous and part.flags.writeable):  # Numba would compile anew.
+        if not part.flags.carray:  # Numba would compile anew.
             part = part.copy()
         return part.reshape(len(part), -1, columns)

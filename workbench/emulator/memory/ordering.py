@@ -10,6 +10,7 @@ through the program's later atomics, and acquires what its earlier ones have rea
 """
 
 import heapq
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,12 +20,16 @@ from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.native.races import BARRIER_SHIFT, NO_DETAIL, SEVERAL, UNKNOWN
 
+_ATOMIC, _RELEASE, _FOLLOWING = range(3)
+_MOST_SEARCHED = 1 << 18  # The epochs that the searches may remember, all together.
+
 
 class Atomics(NamedTuple):
     """One atomic of a batch. Each array has an entry for each program."""
 
     site: Site
     warps: frozenset[int]
+    programs: Array
     before: Array
     during: Array
     """The atomic's own epoch. The next number is its release, and then comes the next epoch."""
@@ -63,20 +68,20 @@ class Ordering:
         self._last = min(programs, 1 << 30)
         self.has_atomics = self.has_volatile = False
         self._log: list[Atomics] = []
-        self._earlier: dict[int, list[int]] = {}
-        self._polled: dict[int, list[int]] = {}  # The releases that a volatile load has seen.
+        self._firsts: list[int] = []  # The first epoch of each batch that has been read.
+        self._closers: dict[int, int] = {}  # The epoch of the atomic that ends an epoch.
+        self._seen: dict[int, list[int]] = {}  # The releases that each atomic has read.
+        self._fenced: dict[int, list[int]] = {}  # The releases that each fence acquires.
+        self._released: dict[int, int] = {}  # The atomic or the fence that each release publishes.
         self._releases: dict[int, int] = {}  # The last on each address.
         self._last_fences: dict[int, int] = {}  # Of each program, as is the next.
         self._unacquired: dict[int, set[int]] = {}
-        self._owners: dict[int, int] = {}
-        self._closed_by: dict[int, _Atomic] = {}
-        self._opened_by: dict[int, _Atomic] = {}
         self._searches: dict[tuple[int, bool], _Search] = {}
+        self._searched = 0
 
     def new_epochs(self, programs: int) -> Array:
-        during = (self._last + 1 + 3 * np.arange(programs)).astype(np.int32)
-        self._last += 3 * programs
-        return during
+        first, self._last = self._last + 1, self._last + 3 * programs
+        return np.arange(first, self._last, 3, np.int32)
 
     def note(self, atomics: Atomics) -> None:
         self._log.append(atomics)
@@ -85,12 +90,13 @@ class Ordering:
 
     def owner(self, epoch: int) -> int:
         self._read_log()
-        return self._owners.get(epoch, epoch - 1)
+        batch, row, _ = self._place(epoch)
+        return epoch - 1 if batch is None else int(batch.programs[row]) % (1 << 30)
 
     def released_from(self, epoch: int, detail: int) -> tuple[int, Site | None]:
         """The first epoch whose end publishes an access, and an atomic that has failed to."""
         missed = None
-        while (atomic := self._closed_by.get(epoch)) and not atomic.covers(detail):
+        while (atomic := self._closed_by(epoch)) and not atomic.covers(detail):
             epoch = atomic.during + 2
             missed = missed or (atomic.batch.site if atomic.batch.site.releases else None)
         return epoch, missed
@@ -98,7 +104,7 @@ class Ordering:
     def acquired_by(self, epoch: int, detail: int) -> tuple[int, Site | None]:
         """The last epoch whose start an access comes after, and an atomic that it does not."""
         missed = None
-        while (atomic := self._opened_by.get(epoch)) and not atomic.covers(detail):
+        while (atomic := self._opened_by(epoch)) and not atomic.covers(detail):
             epoch = atomic.before
             missed = missed or (atomic.batch.site if atomic.batch.site.acquires else None)
         return epoch, missed
@@ -106,54 +112,75 @@ class Ordering:
     def is_ordered(self, earlier: int, later: int, trusts_volatile: bool = True) -> bool:
         """`owner` must have been asked since the last atomic."""
         if (key := (later, trusts_volatile)) not in self._searches:
-            if len(self._searches) > 8:  # One access asks from only a few epochs.
-                self._searches.clear()
+            if self._searched > _MOST_SEARCHED:
+                self._searches, self._searched = {}, 0
             self._searches[key] = _Search({later}, [-later])
         reached, frontier = self._searches[key].reached, self._searches[key].frontier
-        while earlier not in reached and frontier and -frontier[0] > self._end_of(earlier) - 1:
-            epoch = -heapq.heappop(frontier)
-            polled = self._polled.get(epoch, ()) if trusts_volatile else ()
-            for node in (*self._earlier.get(epoch, ()), *polled):
+        end = self._end_of(earlier)
+        while earlier not in reached and frontier and -frontier[0] >= end:
+            for node in self._just_before(-heapq.heappop(frontier), trusts_volatile):
                 if node not in reached:
                     reached.add(node)
                     heapq.heappush(frontier, -node)
+                    self._searched += 1
         return earlier in reached
+
+    def _place(self, epoch: int) -> tuple[Atomics | None, int, int]:
+        """An epoch's batch and row, and whether it is the atomic, its release or what follows."""
+        if not (index := bisect_right(self._firsts, epoch)):
+            return None, 0, _FOLLOWING
+        return self._log[index - 1], *divmod(epoch - self._firsts[index - 1], 3)
+
+    def _opened_by(self, epoch: int) -> _Atomic | None:
+        batch, row, phase = self._place(epoch)
+        if batch is None or phase != _FOLLOWING:
+            return None
+        return _Atomic(batch, int(batch.before[row]), epoch - _FOLLOWING, int(batch.details[row]))
+
+    def _closed_by(self, epoch: int) -> _Atomic | None:
+        return (
+            self._opened_by(self._closers[epoch] + _FOLLOWING) if epoch in self._closers else None
+        )
+
+    def _just_before(self, epoch: int, trusts_volatile: bool) -> list[int]:
+        batch, row, phase = self._place(epoch)
+        if batch is None:
+            return []
+        if phase == _FOLLOWING:
+            return [epoch - _FOLLOWING]
+        seen = self._seen.get(epoch - phase, [])
+        if phase == _RELEASE:  # It passes on those that the cell already holds.
+            return [self._released[epoch], *seen]
+        acquires = batch.site.acquires and (trusts_volatile or not batch.site.is_volatile)
+        return [int(batch.before[row]), *(seen if acquires else ()), *self._fenced.get(epoch, ())]
 
     def _end_of(self, epoch: int) -> float:
         """No epoch with a lower number than this comes after it."""
-        if atomic := self._closed_by.get(epoch):
-            return atomic.during
-        return epoch + 1 if epoch + 2 in self._opened_by else np.inf
+        if epoch in self._closers:
+            return self._closers[epoch]
+        return epoch + _RELEASE if self._place(epoch)[2] == _ATOMIC else np.inf
 
     def _read_log(self) -> None:
-        log, self._log = self._log, []
-        for batch in log:
-            site, columns = batch.site, (x.tolist() for x in batch[2:])
-            for before, during, detail, addresses, changed in zip(*columns, strict=True):
-                release, after = during + 1, during + 2
-                self._owners[during] = self._owners[after] = self._owners.get(before, before - 1)
-                self._closed_by[before] = self._opened_by[after] = _Atomic(
-                    batch, before, during, detail
-                )
-                cells = set(addresses) - {0}
-                seen = [self._releases[cell] for cell in cells if cell in self._releases]
-                self._earlier[during], self._earlier[after] = [before], [during]
-                if site.acquires and site.is_volatile:
-                    self._polled[during] = seen
-                elif site.acquires:
-                    self._earlier[during] += seen
-                released = self._through_fences(site, during, seen) if site.has_fences else None
-                # A release passes on those that the cell already holds.
-                if released := during if site.releases else released:
-                    self._earlier[release] = [released, *seen]
-                    self._releases.update(dict.fromkeys(set(changed) - {0}, release))
+        """Most atomics are failed tries at a lock, so each gets as little work as can be."""
+        releases = self._releases
+        for batch in self._log[len(self._firsts) :]:
+            site, epochs = batch.site, batch.during.tolist()
+            self._firsts.append(epochs[0])
+            self._closers.update(zip(batch.before.tolist(), epochs, strict=True))
+            rows = zip(epochs, batch.addresses.tolist(), batch.changed.tolist(), strict=True)
+            for during, addresses, changed in rows:
+                self._seen[during] = seen = [releases[x] for x in addresses if x in releases]
+                fence = self._through_fences(batch, during, seen) if site.has_fences else None
+                if any(changed) and (released := during if site.releases else fence):
+                    self._released[during + _RELEASE] = released
+                    releases.update(dict.fromkeys(filter(None, changed), during + _RELEASE))
 
-    def _through_fences(self, site: Site, during: int, seen: list[int]) -> int | None:
+    def _through_fences(self, batch: Atomics, during: int, seen: list[int]) -> int | None:
         """Note a fence or an atomic. Returns the epoch of the fence that a write releases."""
-        program = self._owners[during]
+        site, program = batch.site, int(batch.programs[self._place(during)[1]])
         self._unacquired.setdefault(program, set()).update(seen if site.reads else ())
         if site.is_fence and site.acquires:
-            self._earlier[during] += self._unacquired.pop(program)
+            self._fenced[during] = list(self._unacquired.pop(program))
         if site.is_fence and site.releases:
             self._last_fences[program] = during
         return self._last_fences.get(program) if site.writes else None

@@ -36,27 +36,27 @@ class RaceCheck:
 
     def __init__(self, access: Access) -> None:
         self._access, self._site, self._launch = access, access.site, access.batch.launch
-        self._programs, self._warps = access.batch.programs, _unknown(access.site.size)
-        if threads := self._launch.threads:
-            self._details = self._launch.clocks.reach(self._site, self._programs, threads)
-            self._warps = threads.warps.get(self._site, self._warps)
-        else:
-            self._details = np.zeros(len(self._programs), np.int32)
+        self._programs, threads = access.batch.programs, self._launch.threads
+        warps = threads.warps.get(self._site) if threads else None
+        self._warps = _unknown(self._site.size) if warps is None else warps
+        self._epochs, self._details = self._launch.clocks.reach(self._site, self._programs, threads)
 
     def order(self, addresses: Array, changed: Array | bool) -> Array:
         """Log an atomic that acquires or releases. Returns the epochs of its own access."""
         clocks, ordering = self._launch.clocks, self._launch.ordering
-        before, during = clocks.epochs(self._programs), ordering.new_epochs(len(self._programs))
+        before, during = self._epochs, ordering.new_epochs(len(self._programs))
         warps = frozenset(self._warps.tolist())
         by_program = (x.reshape(len(during), -1) for x in (addresses, addresses * changed))
-        ordering.note(Atomics(self._site, warps, before, during, self._details, *by_program))
+        ordering.note(
+            Atomics(self._site, warps, self._programs, before, during, self._details, *by_program)
+        )
         clocks.begin_epochs(self._programs, during + 2)
         return during
 
     def check(self, stored: Array, epochs: Array | None = None) -> None:
         """A plain store of the bytes `stored` is made on the way."""
         access, site, launch = self._access, self._site, self._launch
-        epochs = launch.clocks.epochs(self._programs) if epochs is None else epochs
+        epochs = self._epochs if epochs is None else epochs
         room = 5 * access.needs.cells * access.footprint.elements + len(epochs)
         found = np.empty((room, races.CONFLICT_FIELDS), np.int32)
         rows = races.find_conflicts(
@@ -66,9 +66,9 @@ class RaceCheck:
         )
         if not rows or (site in launch.racing and launch.ordering.has_atomics):
             return  # Searching on would take long, and add only to the count.
-        judged = set()
+        judged, by_program = set(), epochs.tolist()
         for conflict in map(_Conflict._make, found[:rows].tolist()):
-            epoch = int(epochs[conflict.element // site.size])
+            epoch = by_program[conflict.element // site.size]
             if (key := (epoch, *conflict[1:3], conflict.detail)) in judged:
                 continue
             judged.add(key)

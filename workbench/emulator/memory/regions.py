@@ -11,30 +11,30 @@ Region 0 is empty, and holds the pointers made of integers that lead nowhere.
 import gc
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir.values import Array
-from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Shadow, view_of
+from workbench.emulator.memory.shadows import COLUMNS, WHOLE, Needs, Plans, Shadow, view_of
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.snapshots import CHUNK_BYTES, WHOLE_BYTES, Snapshot
 from workbench.emulator.memory.unwritten import Marks, marks_of, set_marks
 from workbench.emulator.native.checks import mark_chunks
-from workbench.emulator.native.regions import REGION_BITS
+from workbench.emulator.native.regions import REGION_BITS, addresses
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
+_NO_PLANS = Plans(())
 _ELEMENTS_AN_ACCESS = 4096  # A larger tile takes as long as several.
 _live_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]
 _live_storages = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """An argument's address, and its allocation as bytes before and after that."""
 
     name: str | None
@@ -45,6 +45,9 @@ class Region:
     position: int | None = None
     """The argument's position among the kernel's parameters."""
     view: tuple[int, ...] = WHOLE
+
+
+_NOWHERE, _EMPTY_TABLE = Region(None, 0, 0, 0, None), np.zeros((1, COLUMNS), np.int64)
 
 
 class Memory:
@@ -66,13 +69,12 @@ class Memory:
         snapshots: Sequence[Snapshot] = (),
     ) -> None:
         self._snapshots, self._has_chunks = snapshots, False
-        self.regions = [Region(None, 0, 0, 0, None)]
-        self.table = np.zeros((1, COLUMNS), np.int64)
+        self.regions = [_NOWHERE]
+        self.table = _EMPTY_TABLE
         """The regions as the compiled loops read them."""
-        self.views = np.array([WHOLE])
         self.written: set[torch.UntypedStorage] = set()
         self._on_write, self._scanned = on_write, False
-        self._sites: list[Site] = []
+        self._plans = _NO_PLANS
         self._shadows: dict[torch.UntypedStorage | None, Shadow] = {}
         self._needs: dict[Site, Needs] = {}
 
@@ -93,34 +95,39 @@ class Memory:
         self.regions.append(Region(name, address, first, end, storage, position, view))
         return len(self.regions) - 1 << REGION_BITS
 
-    def prepare(self, sites: Iterable[Site]) -> None:
-        """Once the arguments are added, give their allocations the shadows that `sites` need."""
-        self._sites = list(sites)
-        self.table = self.table[:0]
-        self._extend_table()
+    def prepare(self, plans: Plans) -> None:
+        """Once the arguments are added, give their allocations the shadows that the sites need."""
+        self._plans = plans
+        self._make_table()
 
     def needs(self, site: Site) -> Needs:
-        if site not in self._needs:
-            regions = [each for each in self.regions if _reaches(site, each)]
-            shadows = [self._shadows[region.storage] for region in regions]
-            reached = np.array([_reaches(site, region) for region in self.regions])
-            self._needs[site] = Needs(
-                self.table * reached[:, None],
-                shadows,
-                view=any(region.view != WHOLE for region in regions),
-                epochs=site.roots is None or any(shadow.has_epochs for shadow in shadows),
-                atomics_meet=any(shadow.atomics_meet for shadow in shadows),
-                poison=site.reads and any(shadow.marks for shadow in shadows),
-                written=any(shadow.written is not None for shadow in shadows),
-                cells=max((site.width >> shadow.cell_bits for shadow in shadows), default=1),
-            )
-        return self._needs[site]
+        if (needs := self._needs.get(site)) is not None:
+            return needs
+        table, roots = np.zeros(self.table.shape, np.int64), site.roots
+        self._needs[site] = needs = Needs(table, [], epochs=roots is None)
+        for number, region in enumerate(self.regions):
+            if region.storage is not None and (roots is None or region.position in roots):
+                table[number] = self.table[number]
+                needs.shadows.append(shadow := self._shadows[region.storage])
+                needs.view |= region.view != WHOLE
+                needs.epochs |= shadow.plan.has_epochs
+                needs.atomics_meet |= shadow.plan.atomics_meet
+                needs.poison |= site.reads and shadow.marks is not None
+                needs.written |= shadow.written is not None
+                needs.cells = max(needs.cells, site.width >> shadow.plan.cell_bits)
+        return needs
 
     @property
     def has_details(self) -> bool:
         """Whether the race check must know the warps and the barriers."""
-        may_grow = any(site.roots is None for site in self._sites) and not self.is_blank
-        return may_grow or any(shadow.has_details for shadow in self._shadows.values())
+        may_grow = self._plans.may_reach_anything and not self.is_blank
+        return may_grow or any(shadow.plan.has_details for shadow in self._shadows.values())
+
+    @cached_property
+    def views(self) -> Array:
+        """The regions' views, as the compiled loop reads them."""
+        longest = max(len(region.view) for region in self.regions)
+        return np.array([(*x.view, *[0] * (longest - len(x.view))) for x in self.regions])
 
     def may_meet(self, one: Site, other: Site) -> bool:
         """Whether two sites may reach one allocation."""
@@ -146,30 +153,31 @@ class Memory:
                 marks = Marks(np.ones(storage.nbytes(), bool) if is_ambiguous else None)
                 set_marks(storage, marks)
                 self._shadows[storage].marks = marks
-        self.table = self.table[:0]
-        self._extend_table()
+        self._make_table()
 
-    def _extend_table(self) -> None:
-        new, places = self.regions[len(self.table) :], defaultdict(list)
-        for region in new:
-            places[region.storage].append(region)
-        for storage, regions in places.items():
+    def _make_table(self) -> None:
+        positions: dict[torch.UntypedStorage | None, tuple[int | None, ...]] = {None: ()}
+        for region in self.regions:
+            if region.storage is not None:
+                positions[region.storage] = (*positions.get(region.storage, ()), region.position)
+        for storage, own in positions.items():
             if storage not in self._shadows:
-                sites = [x for x in self._sites if any(_reaches(x, region) for region in regions)]
-                self._shadows[storage] = Shadow(
-                    storage, sites, any(x.releases for x in self._sites)
-                )
-                if storage is not None and any(site.writes for site in sites):
-                    self.written.add(storage)
-                    self._on_write(storage)
-                    self._has_chunks |= (is_large := storage.nbytes() > WHOLE_BYTES)
-                    for snapshot in self._snapshots if storage.nbytes() and not is_large else ():
-                        snapshot.keep(storage, [(0, storage.nbytes())])
-        rows = [(x.address, x.first, x.end, *self._shadows[x.storage].columns) for x in new]
-        self.table = np.vstack([self.table, rows])
-        longest = max(len(region.view) for region in self.regions)
-        self.views = np.array([(*x.view, *[0] * (longest - len(x.view))) for x in self.regions])
+                self._shadows[storage] = Shadow(storage, plan := self._plans[own])
+                if storage is not None and plan.is_written:
+                    self._expect_writes(storage)
+        rows = [
+            (x.address, x.first, x.end, *self._shadows[x.storage].columns) for x in self.regions
+        ]
+        self.table = np.array(rows, np.int64)
         self._needs.clear()
+        vars(self).pop("views", None)
+
+    def _expect_writes(self, storage: torch.UntypedStorage) -> None:
+        self.written.add(storage)
+        self._on_write(storage)
+        self._has_chunks |= (is_large := storage.nbytes() > WHOLE_BYTES)
+        for snapshot in self._snapshots if storage.nbytes() and not is_large else ():
+            snapshot.keep(storage, [(0, storage.nbytes())])
 
     def locate(self, pointers: Array) -> tuple[Array, Array]:
         """Return each pointer's region, and its bytes from that region's address."""
@@ -178,8 +186,8 @@ class Memory:
         return regions, pointers - (regions << REGION_BITS)
 
     def addresses(self, pointers: Array) -> Array:
-        regions, offsets = self.locate(pointers)
-        return self.table[regions, 0] + offsets  # type: ignore[no-any-return]
+        flat = pointers.flatten()
+        return addresses(flat, self.table).reshape(pointers.shape)  # type: ignore[no-any-return]
 
     def offsets(self, pointers: Array) -> Array:
         """Return each pointer's bytes from the start of its allocation, which a card aligns."""
@@ -212,7 +220,7 @@ class Memory:
             return None
         name = f"the tensor at {storage.data_ptr():#x}"
         pointer = self.add(name, storage.data_ptr())
-        self._extend_table()
+        self._make_table()
         return pointer >> REGION_BITS
 
     def _storage_at(self, address: int) -> torch.UntypedStorage | None:
@@ -240,11 +248,7 @@ class BlankMemory(Memory):
         self._accesses_left -= 1 + math.prod(site.tile) // _ELEMENTS_AN_ACCESS
         if self._accesses_left < 0:
             raise EmulationError("Without values, this launch is too long to follow.")
-        return Needs(self.table)
-
-
-def _reaches(site: Site, region: Region) -> bool:
-    return region.storage is not None and site.may_reach(region.position)
+        return Needs(self.table, [])
 
 
 def _scan_for_storages() -> Iterator[torch.UntypedStorage]:

@@ -1,8 +1,8 @@
 """What the checks keep beside an allocation during one launch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,19 +11,20 @@ from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.unwritten import LAZY_BYTES, has_exact_map, lazy_zeros, marks_of
 from workbench.emulator.native.races import LINE
-from workbench.emulator.native.regions import DETAILS, LOAD, STORE, UPDATE
+from workbench.emulator.native.regions import DETAILS, LOAD, STORE, UPDATE, address
 
 COLUMNS = DETAILS + 1
 WHOLE = (-1,)
 """This is the view of a tensor that fills its storage."""
 
 
-class Needs(NamedTuple):
+@dataclass(slots=True)
+class Needs:
     """The checks that one site needs, for the arguments of one launch."""
 
     regions: Array
     """The table of regions, in which those that it cannot rightly reach are empty."""
-    shadows: Sequence["Shadow"] = ()
+    shadows: list["Shadow"]
     view: bool = False
     epochs: bool = False
     atomics_meet: bool = False
@@ -34,34 +35,53 @@ class Needs(NamedTuple):
     """The most cells that one of its elements has in any shadow."""
 
 
+class Plan:
+    """What an allocation's shadow must hold, for the sites that may reach it."""
+
+    def __init__(self, sites: Sequence[Site], has_handovers: bool) -> None:
+        self.is_reached, self.is_written = bool(sites), any(site.writes for site in sites)
+        self.cell_bits = min((site.width for site in sites), default=1).bit_length() - 1
+        kinds = {site.kind for site in sites}
+        self.atomics_meet = any(site.is_for_one_program for site in sites)
+        self.has_epochs = self.atomics_meet or STORE in kinds or (LOAD in kinds and self.is_written)
+        is_simple = [(site.kind, site.repeats) for site in sites] == [(STORE, False)]
+        self.has_details = self.has_epochs and (has_handovers or not is_simple)
+        epochs, places = 0, []  # native/races.py draws the layout.
+        for kind, size in ((STORE, 4), (LOAD, 8), (UPDATE, 8)):
+            places.append(epochs if kind in kinds else -1)
+            epochs += size * (kind in kinds)
+        self.record = epochs << self.has_details
+        self.columns = self.record, *places, epochs * self.has_details
+
+
+class Plans(dict[tuple[int | None, ...], Plan]):
+    """A kernel's plans, by the positions of the arguments that share an allocation."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self.sites = sites
+        self.may_reach_anything = any(site.roots is None for site in sites)
+
+    def __missing__(self, positions: tuple[int | None, ...]) -> Plan:
+        sites = [site for site in self.sites if any(map(site.may_reach, positions))]
+        self[positions] = Plan(sites, any(site.releases for site in self.sites))
+        return self[positions]
+
+
 class Shadow:
     """It has a cell for each element, at the narrowest width at which the kernel touches one."""
 
-    def __init__(
-        self, storage: torch.UntypedStorage | None, sites: Sequence[Site], has_handovers: bool
-    ) -> None:
-        self._storage, self.marks = storage, marks_of(storage)
-        self.cell_bits = min((site.width for site in sites), default=1).bit_length() - 1
-        cells = (storage.nbytes() >> self.cell_bits) + 1 if storage is not None and sites else 0
-        kinds = {site.kind for site in sites}
-        self.atomics_meet = any(site.is_for_one_program for site in sites)
-        self.has_epochs = self.atomics_meet or STORE in kinds
-        self.has_epochs |= LOAD in kinds and any(site.writes for site in sites)
-        is_simple = [(site.kind, site.repeats) for site in sites] == [(STORE, False)]
-        self.has_details = self.has_epochs and (has_handovers or not is_simple)
-
-        record, places = 0, []  # native/races.py draws the layout.
-        for kind, size in ((STORE, 4), (LOAD, 8), (UPDATE, 8)):
-            places.append(record if kind in kinds else -1)
-            record += size * (kind in kinds)
-        details = record * self.has_details
-        record += details
-        lines, touched = (cells // LINE + 1) * self.has_epochs, 16 * (cells // 64 + 1)
-        self._zeros = lazy_zeros(touched + 4 + lines * (4 + record))
-        self._blocks = _unfilled(lines * LINE * record)
-        start = self._zeros.ctypes.data
-        addresses = (start + touched, self._blocks.ctypes.data) if lines else (0, 0)
-        self._columns = start, *addresses, record, *places, details
+    def __init__(self, storage: torch.UntypedStorage | None, plan: Plan) -> None:
+        self._storage, self.marks, self.plan = storage, marks_of(storage), plan
+        self._addresses = 0, 0, 0
+        if storage is None or not plan.is_reached:
+            return
+        cells = (storage.nbytes() >> plan.cell_bits) + 1
+        lines, touched = (cells // LINE + 1) * plan.has_epochs, 16 * (cells // 64 + 1)
+        self._zeros = lazy_zeros(touched + 4 + lines * (4 + plan.record))
+        self._addresses = (start := address(self._zeros)), 0, 0
+        if lines:
+            self._blocks = _unfilled(lines * LINE * plan.record)
+            self._addresses = start, start + touched, address(self._blocks)
 
     @property
     def written(self) -> Array | None:
@@ -69,8 +89,9 @@ class Shadow:
 
     @property
     def columns(self) -> tuple[int, ...]:
-        written = 0 if self.written is None else self.written.ctypes.data
-        return self.cell_bits, self.marks is not None, written, *self._columns
+        written = 0 if self.written is None else address(self.written)
+        is_poisoned = self.marks is not None
+        return self.plan.cell_bits, is_poisoned, written, *self._addresses, *self.plan.columns
 
     @cached_property
     def is_exact(self) -> bool:
@@ -84,6 +105,8 @@ def _unfilled(size: int) -> Array:
 
 def view_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """Give the view's contiguous bytes, then each other axis's stride and size, outermost first."""
+    if tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.is_contiguous():
+        return WHOLE
     axes: list[int] = []
     span = run = tensor.itemsize * bool(tensor.numel())
     strides = (stride * tensor.itemsize for stride in tensor.stride())

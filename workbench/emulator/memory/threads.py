@@ -1,7 +1,6 @@
 """Which warp touches each element of an access, and how many barriers a program has passed."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -9,10 +8,10 @@ from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.prefetches import Prefetch
 from workbench.emulator.memory.sites import Site
-from workbench.emulator.native.races import BARRIER_SHIFT, SITE_BITS, WARP_BITS
+from workbench.emulator.native import clocks
 
-_MOST_BARRIERS = 32749  # It fits their bits, and is no loop's round number of iterations.
 _MOST_SLOTS = 1 << 26  # A sample of a larger grid shares them.
+_NO_TABLE, _NO_SITES = np.zeros((0, clocks.COLUMNS), np.int32), np.zeros((0, 0), bool)
 
 
 @dataclass
@@ -32,32 +31,23 @@ class Clocks:
     """The state of each program that the race check needs."""
 
     def __init__(self, programs: int) -> None:
-        self._slots = min(programs, _MOST_SLOTS)
-
-    @cached_property
-    def _table(self) -> Array:
-        """The rows are each program's barriers, its last site plus one, and its epoch."""
-        return np.zeros((3, self._slots), np.int32)
+        self._slots, self._table = min(programs, _MOST_SLOTS), _NO_TABLE
 
     def pass_barrier(self, programs: Array) -> None:
-        self._table[0, programs % self._slots] += 1
+        clocks.pass_barrier(self._kept(), programs)
 
-    def reach(self, site: Site, programs: Array, threads: Threads) -> Array:
-        """Move the programs on to a site, and return each one's detail of the access."""
-        slots, (barriers, last, _) = programs % self._slots, self._table
-        if site in threads.warps:
-            barriers[slots] += threads.is_separated[last[slots] - 1, site.index]
-            last[slots] = site.index + 1
-        details: Array = barriers[slots] % _MOST_BARRIERS << BARRIER_SHIFT
-        return details | site.index % (1 << SITE_BITS) << WARP_BITS
-
-    def epochs(self, programs: Array) -> Array:
-        """A program's first epoch is its own number plus one."""
-        first = np.asarray(programs % (1 << 30) + 1, np.int32)
-        if "_table" not in vars(self):
-            return first
-        epochs: Array = np.maximum(self._table[2, programs % self._slots], first)
-        return epochs
+    def reach(self, site: Site, programs: Array, threads: Threads | None) -> tuple[Array, Array]:
+        """Move the programs on to a site, and return each one's epoch and detail of the access."""
+        epochs, details = np.empty(len(programs), np.int32), np.empty(len(programs), np.int32)
+        table = self._kept() if threads else self._table
+        is_separated = threads.is_separated if threads and site in threads.warps else _NO_SITES
+        clocks.reach(table, programs, site.index, bool(threads), is_separated, epochs, details)
+        return epochs, details
 
     def begin_epochs(self, programs: Array, epochs: Array) -> None:
-        self._table[2, programs % self._slots] = epochs
+        self._kept()[programs % self._slots, clocks.EPOCH] = epochs
+
+    def _kept(self) -> Array:
+        if self._table is _NO_TABLE:
+            self._table = np.zeros((self._slots, clocks.COLUMNS), np.int32)
+        return self._table

@@ -22,9 +22,9 @@ _LAUNCHES_KEPT = 4  # A site keeps as many patterns as so many launches may brin
 class Traffic:
     def __init__(self) -> None:
         self.bytes_read = self.bytes_written = self.unique_bytes = 0
-        self.patterns: dict[Site, Counter[int]] = defaultdict(Counter)
+        self.patterns: dict[Site, dict[int, int]] = defaultdict(dict)
         """How often each site had each of the patterns that it keeps."""
-        self.elements: Counter[Site] = Counter()
+        self.elements: dict[Site, int] = defaultdict(int)
         self.masked: set[Site] = set()
         """At these sites, a mask has left some element out."""
 
@@ -43,7 +43,9 @@ class Traffic:
 
         size, counts = site.size, self.patterns[site]
         hashes = checks.fingerprints(runs, *footprint.parts, regions, _salts(size)).tolist()
-        for fingerprint, count in Counter(hashes).items():
+        are_alike = hashes.count(hashes[0]) == len(hashes)
+        seen = {hashes[0]: len(hashes)} if are_alike else Counter(hashes)
+        for fingerprint, count in seen.items():
             if fingerprint not in counts and len(counts) >= most_patterns(size):
                 continue
             if fingerprint not in site.patterns:
@@ -51,7 +53,7 @@ class Traffic:
                     continue
                 program = footprint.program(hashes.index(fingerprint))
                 site.patterns[fingerprint] = _pattern(*program, regions)
-            counts[fingerprint] += count * sharers
+            counts[fingerprint] = counts.get(fingerprint, 0) + count * sharers
 
 
 def most_patterns(size: int) -> int:

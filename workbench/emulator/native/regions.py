@@ -59,6 +59,22 @@ def copy_bytes(_context: Any, target: Any, source: Any, count: Any) -> Any:
     return numba.void(numba.int64, numba.int64, numba.int64), emit
 
 
+@compiled
+def address(array: Array) -> int:
+    """It takes a fraction of the time of `array.ctypes.data`."""
+    return start_of(array)  # type: ignore[no-any-return]
+
+
+@compiled
+def addresses(pointers: Array, regions: Array) -> Array:
+    """A pointer into no region is its own address."""
+    out = np.empty(len(pointers), np.int64)
+    for index, pointer in enumerate(pointers):
+        region = region_of(pointer) if 0 < region_of(pointer) < len(regions) else 0
+        out[index] = pointer - (region << REGION_BITS) + regions[region, ADDRESS]
+    return out
+
+
 @inlined
 def region_of(pointer: int) -> int:
     return pointer + (1 << REGION_BITS - 1) >> REGION_BITS

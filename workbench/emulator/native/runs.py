@@ -11,7 +11,9 @@ import numpy as np
 
 from workbench.emulator.native.regions import (
     ADDRESS,
+    END,
     FIRST,
+    REGION_BITS,
     Array,
     address_of,
     cell_at,
@@ -63,14 +65,12 @@ def find_runs(
                 column, count, stride = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2]
                 index, pointer = (program * rows + row) * columns + column, head + offsets[column]
                 elements += count
-                last = pointer + (count - 1) * stride
-                is_inside = region_of(pointer) == region_of(last) and (
-                    address_of(pointer, width, regions) and address_of(last, width, regions)
-                )
+                start = address_of(pointer, width, regions)
+                is_inside = start != 0 and _stays(pointer, (count - 1) * stride, width, regions)
                 length, stride_kept = (count, stride) if is_inside else (1, width)
-                for step in range(0, count, length):
+                for step in range(1 if is_inside else count):
                     own = pointer + step * stride
-                    address = address_of(own, width, regions)
+                    address = address_of(own, width, regions) if step else start
                     faults += address == 0
                     run = index + step, length, own, stride_kept, address
                     if found > first_run and _goes_on(runs, found - 1, run, width):
@@ -78,8 +78,8 @@ def find_runs(
                     elif found == len(runs):
                         return -1, 0, 0
                     else:
-                        for field in range(FIELDS):
-                            runs[found, field] = run[field]
+                        fields = cell_at(start_of(runs) + 8 * FIELDS * found, np.int64)
+                        fields[0], fields[1], fields[2], fields[3], fields[4] = run
                         found += 1
     return found, elements, faults
 
@@ -90,6 +90,14 @@ def _row(array: Array, program: int, row: int) -> int:
     programs, rows, columns = array.shape
     index = (program * rows if programs > 1 else 0) + (row if rows > 1 else 0)
     return start_of(array) + index * columns * array.itemsize  # type: ignore[no-any-return]
+
+
+@inlined
+def _stays(pointer: int, distance: int, width: int, regions: Array) -> bool:
+    """Whether the element so many bytes from one that lies inside its region does too."""
+    region = np.uint64(region_of(pointer))
+    offset = pointer - (np.int64(region) << REGION_BITS) + distance
+    return regions[region, FIRST] <= offset <= regions[region, END] - width  # type: ignore[no-any-return]
 
 
 @inlined

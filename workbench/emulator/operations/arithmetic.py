@@ -1,5 +1,6 @@
 """Arithmetic, element by element."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,11 +18,12 @@ from workbench.emulator.ir.values import (
     as_unsigned,
     spread,
 )
-from workbench.emulator.native.arithmetic import fused_multiply_add
+from workbench.emulator.native.arithmetic import fused_multiply_add, powers_of_two
 from workbench.emulator.operations import separably
 from workbench.emulator.operations.registry import Flops, Run, operation
 from workbench.emulator.operations.subnormals import flushing
 from workbench.emulator.operations.taint_rules import Function, Taints, Values, or_clean
+from workbench.kernels.cpu.simd import BEST_ISA
 from workbench.triton_support.specialization import Specialization
 
 
@@ -37,6 +39,14 @@ def multiply_high(x: Array, y: Array) -> Any:
     x_high, x_low, y_high, y_low = x >> 32, x & 0xFFFFFFFF, y >> 32, y & 0xFFFFFFFF
     middle = x_high * y_low + (x_low * y_low >> 32)
     return x_high * y_high + (middle >> 32) + (x_low * y_high + (middle & 0xFFFFFFFF) >> 32)
+
+
+def exp2(x: Array) -> Any:
+    """NumPy's is quick only with AVX-512. Elsewhere it asks the C library for each element."""
+    if BEST_ISA.vector_bits == 512 or x.dtype != np.float32 or not x.flags.carray:
+        return np.exp2(x)
+    powers_of_two(x.ravel(), (out := np.empty_like(x)).ravel())
+    return out
 
 
 def erf(x: Array) -> Any:
@@ -102,7 +112,7 @@ def _too_far(_op: Operation, _kernel: Specialization, _x: Array, y: Array) -> tu
 
 
 def _exact_shift(x: Any, y: Any) -> Any:
-    return x * 2 ** np.clip(y, 0, 32)
+    return x * 2 ** (min(y, 32) if isinstance(y, int) else np.clip(y, 0, 32))
 
 
 def _zero_absorbs(_op: Operation, _function: Function, values: Values, taints: Taints) -> Any:
@@ -128,7 +138,7 @@ _float("math.ceil", np.ceil)
 _float("math.cos", np.cos)
 _float("math.erf", erf)
 _float("math.exp", np.exp)
-_float("math.exp2", np.exp2)
+_float("math.exp2", exp2)
 _float("math.floor", np.floor)
 _float("math.log", np.log)
 _float("math.log2", np.log2)
@@ -140,13 +150,13 @@ _float("tt.precise_divf", np.divide)
 _float("tt.precise_sqrt", np.sqrt)
 
 _offset = partial(_signed, keeps_overflow=True)  # Offsets are made with these.
-_offset("arith.addi", np.add, commutes=True, exact=np.add, separable=separably.add)
-_offset("arith.subi", np.subtract, exact=np.subtract, separable=separably.subtract)
+_offset("arith.addi", np.add, commutes=True, exact=operator.add, separable=separably.add)
+_offset("arith.subi", np.subtract, exact=operator.sub, separable=separably.subtract)
 _offset(
     "arith.muli",
     np.multiply,
     commutes=True,
-    exact=np.multiply,
+    exact=operator.mul,
     taint=_zero_absorbs,
     separable=separably.multiply,
 )

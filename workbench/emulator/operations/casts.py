@@ -31,8 +31,8 @@ def _bitcast(op: Operation, _kernel: Specialization) -> Run:
 def _add_to_pointer(op: Operation, _kernel: Specialization) -> Run:
     if (pointee := op.result_types[0].pointee) not in DTYPES:
         raise UnsupportedError(f"arithmetic on pointers to {pointee}")
-    width = np.int64(DTYPES[pointee].itemsize)
-    return lambda pointers, offsets: pointers + as_signed(offsets) * width
+    width = np.array(DTYPES[pointee].itemsize, np.int64)  # NumPy is quicker with it than a scalar.
+    return lambda pointers, offsets: pointers + as_signed(offsets).astype(np.int64) * width
 
 
 @operation("tt.ptr_to_int", effect=True)

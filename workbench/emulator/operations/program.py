@@ -15,8 +15,10 @@ def _program_id(op: Operation, _kernel: Specialization) -> Run:
     axis = op.integer("axis")
 
     def run(batch: Batch) -> Array:
+        if batch.launch.grid[axis] == 1:
+            return np.zeros(1, np.int32)
         ids = batch.launch.program_ids(batch.programs, axis).astype(np.int32)
-        return ids[:1] if (ids == ids[0]).all() else ids
+        return ids if np.count_nonzero(ids != ids[0]) else ids[:1]
 
     return run
 

@@ -11,6 +11,7 @@ import torch
 from workbench.emulator.ir.floats import contiguous
 from workbench.emulator.ir.values import NARROW, Array, spread
 from workbench.emulator.native import products, tensor_core
+from workbench.emulator.native.regions import address
 from workbench.formats.elements import E2M1
 from workbench.formats.tensor_cores import Adder
 from workbench.kernels.cpu.runtime import Launch, kernel, record_launches
@@ -129,7 +130,7 @@ class _Memory(NamedTuple):
     array: Array
 
     def data_ptr(self) -> int:
-        return self.array.ctypes.data
+        return address(self.array)  # type: ignore[no-any-return]
 
 
 def _result_shape(a: Array, b: Array, c: Array) -> tuple[int, ...]:
