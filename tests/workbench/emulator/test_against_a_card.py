@@ -84,6 +84,8 @@ def assert_within_rounding(found, expected):
 def test_against_torch(name):
     function, inputs, reference = CASES[name]
     tensors = inputs()
+    if name == "matmul":  # A card rounds each of its 1,024 sums in turn. These are all exact.
+        tensors = [x.mul(16).round() / 16 for x in tensors]
     exact = reference(*(x.double() if x.is_floating_point() else x for x in tensors))
     assert_within_rounding(run(function, tensors, "sm_90"), exact)
 

@@ -21,6 +21,8 @@ def interpreter():
 @pytest.mark.parametrize("name", SIZES)
 def test_against_tritons_interpreter(interpreter, name):
     operands = study.inputs(name, SIZES[name])
+    if name == "matmul":  # The interpreter adds in another order than a card. These sums are exact.
+        operands = [x.mul(16).round() / 16 for x in operands]
     theirs = interpreter.submit(study.call, name, operands).result()
     with wb.emulate("gfx950"):  # Its products are IEEE, as the interpreter's are.
         ours = getattr(textbook, name)(*(x.cuda() for x in operands))
