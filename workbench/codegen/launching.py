@@ -18,11 +18,10 @@ class Gpu(NamedTuple):
     arch: int | str
     warp_size: int
     multiprocessors: int
-    l2_bytes: int
 
     @classmethod
     def of(cls, target: Target) -> "Gpu":
-        return cls(target.arch, target.warp_size, target.multiprocessors, target.l2_mib << 20)
+        return cls(target.arch, target.warp_size, target.multiprocessors)
 
 
 @contextmanager
@@ -36,7 +35,7 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
     elif device.type == "cuda":
         with torch.cuda.device(device):
             card = torch.cuda.get_device_properties(device)
-            yield Gpu(*current_architecture(), card.multi_processor_count, card.L2_cache_size)
+            yield Gpu(*current_architecture(), card.multi_processor_count)
     elif device.type == "cpu":
         with emulating_cpu_launches():
             gpu = current_device.get()

@@ -1,14 +1,13 @@
 """The gradient of a softmax y, given that of y: y * (g - sum(g * y)).
 
-The three tensors are contiguous, and start at 16-byte boundaries. Two inputs leave L2 no room for
-whole wide rows, so those are always split.
+The three tensors are contiguous, and start at 16-byte boundaries.
 """
 
 import triton
 import triton.language as tl
 
-from .rows import USUAL_EVICTION, edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
-from .tickets import publish, take_ticket, wait_for_row
+from .rows import edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
+from .tickets import publish, take_ticket, wait_for
 
 
 @triton.jit
@@ -18,10 +17,9 @@ def _load_both(
     base: tl.tensor,
     offsets: tl.tensor,
     mask: tl.tensor,
-    EVICTION: tl.constexpr = USUAL_EVICTION,
 ) -> tuple[tl.tensor, tl.tensor]:
-    y = load_wide(y_ptr + base + offsets, mask, 0, EVICTION)
-    return y, load_wide(g_ptr + base + offsets, mask, 0, EVICTION)
+    y = load_wide(y_ptr + base + offsets, mask, 0)
+    return y, load_wide(g_ptr + base + offsets, mask, 0)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_cols"])
@@ -53,55 +51,48 @@ def softmax_backward_in_registers(
     tl.store(out_ptr + first + offsets, y * (g - dot), mask)
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_cols", "steps", "segments", "lag"])
+@triton.jit(do_not_specialize=["n_cols", "steps", "segments"])
 def softmax_backward_split(
     y_ptr: tl.tensor,
     g_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    counters_ptr: tl.tensor,
-    results_ptr: tl.tensor,
-    n_rows: tl.tensor,
+    board_ptr: tl.tensor,
     n_cols: tl.tensor,
     steps: tl.tensor,
     segments: tl.tensor,
-    lag: tl.tensor,
     SEGMENTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SLOTS: tl.constexpr,
+    COLS: tl.constexpr,
     VEC: tl.constexpr,
     PEEL: tl.constexpr,
 ) -> None:
-    """`results` takes each segment's dot product. A row's edges belong to its first segment."""
-    ticket = take_ticket(counters_ptr)
-    if ticket < n_rows * segments:
-        row, segment = (ticket // segments).to(tl.int64), ticket % segments
-        first, length = middle_of(row * n_cols, n_cols, VEC)
-        dots = tl.zeros((1, SLOTS), results_ptr.dtype.element_ty)
-        for step in range(segment * steps, (segment + 1) * steps):
-            begin, cols, mask = tile_of_step(step, length, DEPTH, SLOTS, VEC)
-            y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
-            dots += tl.sum(y * g, 0, keep_dims=True)
-        dot = tl.sum(dots)
-        if PEEL:
-            edges, edge_mask = edges_of(row * n_cols, n_cols, VEC)
-            edge_mask &= segment == 0
-            y_edge, g_edge = _load_both(y_ptr, g_ptr, row * n_cols, edges, edge_mask)
-            dot += tl.sum(y_edge * g_edge)
-        tl.store(results_ptr + ticket, dot)
-        publish(counters_ptr, row)
-    if ticket >= lag:
-        row, segment = ((ticket - lag) // segments).to(tl.int64), (ticket - lag) % segments
-        first, length = middle_of(row * n_cols, n_cols, VEC)
-        wait_for_row(counters_ptr, row, segments)
-        each = tl.arange(0, SEGMENTS)
-        dot = tl.sum(tl.load(results_ptr + row * segments + each, each < segments, 0))
-        for step in range(segment * steps, (segment + 1) * steps):
-            begin, cols, mask = tile_of_step(step, length, DEPTH, SLOTS, VEC)
-            y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask, "evict_first")
-            targets = out_ptr + (first + begin) + cols
-            tl.store(targets, y * (g - dot), mask, eviction_policy="evict_first")
-        if PEEL:
-            edges, edge_mask = edges_of(row * n_cols, n_cols, VEC)
-            edge_mask &= segment == 0
-            y_edge, g_edge = _load_both(y_ptr, g_ptr, row * n_cols, edges, edge_mask)
-            tl.store(out_ptr + row * n_cols + edges, y_edge * (g_edge - dot), edge_mask)
+    """Its segments are as in the forward kernel. Each publishes its dot product."""
+    row, segment = take_ticket(board_ptr, segments)
+    start = row * n_cols
+    first, length = middle_of(start, n_cols, VEC)
+    first_step, last_step = segment * steps, (segment + 1) * steps - 1
+    if PEEL:
+        edges, edge_mask = edges_of(start, n_cols, VEC)
+        edge_mask &= segment == 0
+        y_edge, g_edge = _load_both(y_ptr, g_ptr, start, edges, edge_mask)
+
+    wide: tl.constexpr = tl.float64 if y_ptr.dtype.element_ty == tl.float64 else tl.float32
+    y, g, dot = tl.zeros((COLS,), wide), tl.zeros((COLS,), wide), tl.zeros((), wide)
+    for step in range(first_step, last_step + 1):
+        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+        y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
+        dot += tl.sum(y * g)
+    if PEEL:
+        dot += tl.sum(y_edge * g_edge)
+
+    publish(board_ptr, row * segments + segment, dot)
+    each = tl.arange(0, SEGMENTS)
+    dot = tl.sum(wait_for(board_ptr, row * segments + each, each < segments))
+
+    begin, cols, mask = tile_of_step(last_step, length, COLS, VEC)
+    tl.store(out_ptr + (first + begin) + cols, y * (g - dot), mask)
+    for step in range(first_step, last_step):
+        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+        y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
+        tl.store(out_ptr + (first + begin) + cols, y * (g - dot), mask)
+    if PEEL:
+        tl.store(out_ptr + start + edges, y_edge * (g_edge - dot), edge_mask)

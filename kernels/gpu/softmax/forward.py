@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .rows import edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
-from .tickets import publish, take_ticket, wait_for_row
+from .tickets import publish, take_ticket, wait_for
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(float("-inf"))
@@ -65,161 +65,68 @@ def softmax_in_registers(
         tl.store(out_ptr + out_start + edges, edge * scale, edge_mask)
 
 
-@triton.jit
-def _reduce_segment(
-    x_ptr: tl.tensor,
-    start: tl.tensor,
-    n_cols: tl.tensor,
-    segment: tl.tensor,
-    steps: tl.tensor,
-    DEPTH: tl.constexpr,
-    SLOTS: tl.constexpr,
-    VEC: tl.constexpr,
-    PEEL: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Its maximum, and its sum of exp(x - maximum). A row's edges belong to its first segment."""
-    first, length = middle_of(start, n_cols, VEC)
-    wide: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
-    maxima, totals = tl.full((1, SLOTS), MASKED, wide), tl.zeros((1, SLOTS), wide)
-    for step in range(segment * steps, (segment + 1) * steps):
-        begin, cols, mask = tile_of_step(step, length, DEPTH, SLOTS, VEC)
-        x = load_wide(x_ptr + (first + begin) + cols, mask, MASKED)
-        raised = tl.maximum(maxima, tl.max(x, 0, keep_dims=True))
-        totals *= _exp_below(maxima, raised)
-        totals += tl.sum(_exp_below(x, raised), 0, keep_dims=True)
-        maxima = raised
-    maximum = tl.max(maxima)
-    if PEEL:
-        edges, edge_mask = edges_of(start, n_cols, VEC)
-        edge = load_wide(x_ptr + start + edges, edge_mask & (segment == 0), MASKED)
-        maximum = tl.maximum(maximum, tl.max(edge))
-    total = tl.sum(totals * _exp_below(maxima, maximum))
-    if PEEL:
-        total += tl.sum(_exp_below(edge, maximum))
-    return maximum, total
-
-
-@triton.jit
-def _write_segment(
+@triton.jit(do_not_specialize=[*_PLACES[:4], "n_cols", "steps", "segments"])
+def softmax_split(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    x_start: tl.tensor,
-    out_start: tl.tensor,
+    board_ptr: tl.tensor,
+    x_lead: tl.tensor,
+    x_stride: tl.tensor,
+    out_lead: tl.tensor,
+    out_stride: tl.tensor,
     n_cols: tl.tensor,
-    segment: tl.tensor,
     steps: tl.tensor,
-    maximum: tl.tensor,
-    scale: tl.tensor,
-    DEPTH: tl.constexpr,
-    SLOTS: tl.constexpr,
+    segments: tl.tensor,
+    SEGMENTS: tl.constexpr,
+    COLS: tl.constexpr,
     VEC: tl.constexpr,
     PEEL: tl.constexpr,
+    ZERO_MASKED_ROWS: tl.constexpr,
 ) -> None:
-    """Backwards, to meet first what L2 saw last. Nothing is needed again, so it leaves first."""
+    """A segment is `steps` tiles, usually one. The last stays in registers; others are read again.
+
+    It publishes its maximum and its sum of exp(x - maximum). A row's edges belong to the first.
+    """
+    row, segment = take_ticket(board_ptr, segments)
+    x_start, out_start = x_lead + row * x_stride, out_lead + row * out_stride
     x_first, length = middle_of(x_start, n_cols, VEC)
     out_first, _ = middle_of(out_start, n_cols, VEC)
-    for done in range(steps):
-        step = (segment + 1) * steps - 1 - done
-        begin, cols, mask = tile_of_step(step, length, DEPTH, SLOTS, VEC)
-        x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED, "evict_first")
-        result = _exp_below(x, maximum) * scale
-        tl.store(out_ptr + (out_first + begin) + cols, result, mask, eviction_policy="evict_first")
+    first_step, last_step = segment * steps, (segment + 1) * steps - 1
     if PEEL:
         edges, edge_mask = edges_of(x_start, n_cols, VEC)
         edge_mask &= segment == 0
         edge = load_wide(x_ptr + x_start + edges, edge_mask, MASKED)
+
+    wide: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
+    peak, total = tl.full((), MASKED, wide), tl.zeros((), wide)
+    numerators = tl.zeros((COLS,), wide)
+    for step in range(first_step, last_step + 1):
+        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+        x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
+        raised = tl.maximum(peak, tl.max(x))
+        if PEEL:
+            raised = tl.maximum(raised, tl.max(edge))
+        numerators = _exp_below(x, raised)
+        total = total * _exp_below(peak, raised) + tl.sum(numerators)
+        peak = raised
+    if PEEL:
+        total += tl.sum(_exp_below(edge, peak))
+
+    publish(board_ptr, 2 * (row * segments + segment), peak)
+    publish(board_ptr, 2 * (row * segments + segment) + 1, total)
+    each = tl.arange(0, 2 * SEGMENTS)
+    results = wait_for(board_ptr, 2 * row * segments + each, each < 2 * segments)
+    peaks, totals = results.reshape(SEGMENTS, 2).split()
+    peaks = tl.where(tl.arange(0, SEGMENTS) < segments, peaks, MASKED)
+    maximum = tl.max(peaks)
+    scale = _reciprocal(tl.sum(totals * _exp_below(peaks, maximum)), ZERO_MASKED_ROWS)
+
+    begin, cols, mask = tile_of_step(last_step, length, COLS, VEC)
+    result = numerators * (_exp_below(peak, maximum) * scale)
+    tl.store(out_ptr + (out_first + begin) + cols, result, mask)
+    for step in range(first_step, last_step):
+        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+        x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
+        tl.store(out_ptr + (out_first + begin) + cols, _exp_below(x, maximum) * scale, mask)
+    if PEEL:
         tl.store(out_ptr + out_start + edges, _exp_below(edge, maximum) * scale, edge_mask)
-
-
-@triton.jit(do_not_specialize=[*_PLACES[:4], "n_cols", "steps"])
-def softmax_streaming(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    x_lead: tl.tensor,
-    x_stride: tl.tensor,
-    out_lead: tl.tensor,
-    out_stride: tl.tensor,
-    n_cols: tl.tensor,
-    steps: tl.tensor,
-    DEPTH: tl.constexpr,
-    SLOTS: tl.constexpr,
-    VEC: tl.constexpr,
-    PEEL: tl.constexpr,
-    ZERO_MASKED_ROWS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    x_start, out_start = x_lead + row * x_stride, out_lead + row * out_stride
-    maximum, total = _reduce_segment(x_ptr, x_start, n_cols, 0, steps, DEPTH, SLOTS, VEC, PEEL)
-    scale = _reciprocal(total, ZERO_MASKED_ROWS)
-    _write_segment(
-        x_ptr,
-        out_ptr,
-        x_start,
-        out_start,
-        n_cols,
-        0,
-        steps,
-        maximum,
-        scale,
-        DEPTH,
-        SLOTS,
-        VEC,
-        PEEL,
-    )
-
-
-@triton.jit(do_not_specialize=[*_PLACES, "steps", "segments", "lag"])
-def softmax_split(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    counters_ptr: tl.tensor,
-    results_ptr: tl.tensor,
-    x_lead: tl.tensor,
-    x_stride: tl.tensor,
-    out_lead: tl.tensor,
-    out_stride: tl.tensor,
-    n_rows: tl.tensor,
-    n_cols: tl.tensor,
-    steps: tl.tensor,
-    segments: tl.tensor,
-    lag: tl.tensor,
-    SEGMENTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SLOTS: tl.constexpr,
-    VEC: tl.constexpr,
-    PEEL: tl.constexpr,
-    ZERO_MASKED_ROWS: tl.constexpr,
-) -> None:
-    """`results` takes each segment's maximum and sum."""
-    ticket = take_ticket(counters_ptr)
-    if ticket < n_rows * segments:
-        row, segment = (ticket // segments).to(tl.int64), ticket % segments
-        maximum, total = _reduce_segment(
-            x_ptr, x_lead + row * x_stride, n_cols, segment, steps, DEPTH, SLOTS, VEC, PEEL
-        )
-        tl.store(results_ptr + 2 * ticket.to(tl.int64), maximum)
-        tl.store(results_ptr + 2 * ticket.to(tl.int64) + 1, total)
-        publish(counters_ptr, row)
-    if ticket >= lag:
-        row, segment = ((ticket - lag) // segments).to(tl.int64), (ticket - lag) % segments
-        wait_for_row(counters_ptr, row, segments)
-        each = tl.arange(0, SEGMENTS)
-        pairs = results_ptr + 2 * row * segments + 2 * each
-        maxima = tl.load(pairs, each < segments, MASKED)
-        maximum = tl.max(maxima)
-        total = tl.sum(tl.load(pairs + 1, each < segments, 0) * _exp_below(maxima, maximum))
-        _write_segment(
-            x_ptr,
-            out_ptr,
-            x_lead + row * x_stride,
-            out_lead + row * out_stride,
-            n_cols,
-            segment,
-            steps,
-            maximum,
-            _reciprocal(total, ZERO_MASKED_ROWS),
-            DEPTH,
-            SLOTS,
-            VEC,
-            PEEL,
-        )

@@ -10,8 +10,6 @@ Triton only notices multiples of 16, so rounding to VEC here is what proves to i
 import triton
 import triton.language as tl
 
-USUAL_EVICTION = tl.constexpr("")  # Triton 3.6 takes no plain string as a default.
-
 
 @triton.jit
 def whole(elements: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
@@ -48,25 +46,15 @@ def tile_of_rows(
 
 @triton.jit
 def tile_of_step(
-    step: tl.tensor, length: tl.tensor, DEPTH: tl.constexpr, SLOTS: tl.constexpr, VEC: tl.constexpr
+    step: tl.tensor, length: tl.tensor, COLS: tl.constexpr, VEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A step's start in the middle, its offsets from there, and its mask.
-
-    A column of the tile, a *slot*, lives in one thread. So a loop that keeps its sums by slot has
-    no barrier, and a warp's loads never wait for another warp.
-    """
-    begin = step.to(tl.int64) * (DEPTH * SLOTS)
-    slots = tl.max_contiguous(tl.arange(0, SLOTS), VEC)
-    cols = tl.arange(0, DEPTH)[:, None] * SLOTS + slots[None, :]
-    return begin, cols, cols < tl.minimum(length - begin, DEPTH * SLOTS).to(tl.int32)
+    """A step's start in the middle, its offsets from there, and its mask."""
+    begin = step.to(tl.int64) * COLS
+    cols = tl.max_contiguous(tl.arange(0, COLS), VEC)
+    return begin, cols, cols < tl.minimum(length - begin, COLS).to(tl.int32)
 
 
 @triton.jit
-def load_wide(
-    pointers: tl.tensor,
-    mask: tl.tensor,
-    OTHER: tl.constexpr,
-    EVICTION: tl.constexpr = USUAL_EVICTION,
-) -> tl.tensor:
-    x = tl.load(pointers, mask, other=OTHER, eviction_policy=EVICTION)
+def load_wide(pointers: tl.tensor, mask: tl.tensor, OTHER: tl.constexpr) -> tl.tensor:
+    x = tl.load(pointers, mask, other=OTHER)
     return x.to(tl.float64 if x.dtype == tl.float64 else tl.float32)

@@ -50,7 +50,7 @@ def test_each_kernel_is_accurate(shape, dtype):
 @pytest.mark.parametrize("cols", [32776, 32777])
 @pytest.mark.slow
 def test_many_wide_rows(cols):
-    """Streamed forward. Backward, most programs both reduce one segment and write another."""
+    """There are more programs than a card runs at once, so some rows start before others end."""
     x, g = randn(2, 160, cols, dtype=torch.bfloat16)
     y, gradient = gradient_of(x, g, backend="triton")
     assert_softmax(y, x)
@@ -100,6 +100,14 @@ def test_the_sum_of_a_very_wide_row_keeps_its_accuracy():
     x[0, 0] = 0
     x[1] = torch.linspace(0, 30, 1048577)  # The maximum rises at every step.
     assert_softmax(softmax(x), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.float32, torch.int32), (torch.double, torch.long)]
+)
+def test_a_nan_of_all_ones_is_published_like_any_result(dtype, bits):
+    x = torch.full((1, 40000), -1, dtype=bits, device=DEVICE).view(dtype)
+    assert all(each.isnan().all() for each in gradient_of(x, x, backend="triton"))
 
 
 def test_f16_subnormals_are_kept():

@@ -39,25 +39,19 @@ def test_each_width_gives_loads_of_just_that_width(dtype, bits, target):
         assert ("ld.global.v4" if nvidia else "buffer_load_dwordx4") in code.assembly
 
 
-@pytest.mark.parametrize(
-    ("cols", "kernel", "target"),
-    [(8, "in_registers", "sm_90"), (8, "in_registers", "gfx950"), (32776, "streaming", "sm_90")],
-)
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 @pytest.mark.parametrize("bits", [16, 32, 64])
-def test_widths_hold_for_tiny_and_wide_rows_at_their_least_alignment(bits, cols, kernel, target):
-    code = compiled(target, torch.bfloat16, cols, skip=bits // 16, rows=512, vector_bits=bits)
-    assert code.name == f"softmax_{kernel}"
+def test_widths_hold_for_tiny_rows_at_their_least_alignment(bits, target):
+    code = compiled(target, torch.bfloat16, 8, skip=bits // 16, rows=512, vector_bits=bits)
     assert set(code.loads) == set(code.stores) == {bits}
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 @pytest.mark.parametrize("bits", [16, 32, 64])
 def test_widths_hold_in_a_split_row(bits, target):
-    """Its programs also exchange their maxima and sums, which are f32."""
     code = compiled(target, torch.bfloat16, 65536, skip=bits // 16, vector_bits=bits)
-    assert {bits, 32} == set(code.loads)
-    assert code.load_bits == bits
-    assert {bits} <= set(code.stores) <= {bits, 32, 64}
+    assert code.name == "softmax_split"
+    assert set(code.loads) == set(code.stores) == {bits}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -87,26 +81,12 @@ def test_scalar_loads_do_not_spill(cols, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("rows", [4, 4096])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_vocabulary_of_50257_is_loaded_128_bits_at_a_time(dtype, rows, target):
-    code = compiled(target, dtype, 50257, rows=rows)
-    assert set(code.loads) <= {128, 32, 8 * dtype.itemsize}  # The edges, and exchanged results.
+def test_a_vocabulary_of_50257_is_loaded_128_bits_at_a_time(dtype, target):
+    code = compiled(target, dtype, 50257)
+    assert set(code.loads) == {128, 8 * dtype.itemsize}  # The middle, and the edges.
     assert code.load_bits == max(code.stores) == 128
     assert (code.spill_bytes, code.warnings) == (0, ())
-
-
-@pytest.mark.parametrize(
-    ("rows", "cols", "kernel"),
-    [
-        (1, 32768, "in_registers"),
-        (4096, 50257, "streaming"),
-        (8, 50257, "split"),
-        (4096, 128256, "split"),
-    ],
-)
-def test_rows_are_split_when_few_or_past_l2(rows, cols, kernel):
-    assert compiled("sm_90", torch.bfloat16, cols, rows=rows).name == f"softmax_{kernel}"
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -121,8 +101,8 @@ def test_the_backward_is_one_kernel_of_wide_loads(cols, dtype, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("cols", "reads"), [(4097, 1), (50257, 2)])
-def test_emulated_checks_and_counts(cols, reads, target):
+@pytest.mark.parametrize("cols", [4097, 50257])
+def test_emulated_checks_and_counts(cols, target):
     with wb.emulate(target) as gpu:
         x, g = (torch.randn(9, cols, device="cuda").bfloat16() for _ in range(2))
         y, gradient = gradient_of(x, g)
@@ -133,17 +113,18 @@ def test_emulated_checks_and_counts(cols, reads, target):
     assert_softmax(in_place, x)
     assert_gradient(gradient, y, g)
     forward, backward, scalar, _ = gpu.launches.itertuples()
-    assert forward.bytes_read == pytest.approx(reads * x.nbytes, rel=0.01)
-    assert backward.bytes_read == pytest.approx(2 * reads * x.nbytes, rel=0.01)
+    assert forward.bytes_read == pytest.approx(x.nbytes, rel=0.01)
+    assert backward.bytes_read == pytest.approx(2 * x.nbytes, rel=0.01)
     for each in (forward, backward):
         assert each.bytes_written == pytest.approx(x.nbytes, rel=0.01)
     assert forward.load_instructions < scalar.load_instructions / 3
 
 
-def test_a_split_row_finishes_with_one_resident_program(monkeypatch):
-    """A program that waited for a later one would wait for ever, which the emulator reports."""
+@pytest.mark.parametrize("resident", [1, 3])
+def test_a_split_row_finishes_on_a_small_card(monkeypatch, resident):
+    """A row with more segments than can be resident would hang, which the emulator reports."""
     card = replace(
-        targets.TARGETS["sm_90"], multiprocessors=1, programs_per_multiprocessor=1, l2_mib=0
+        targets.TARGETS["sm_90"], multiprocessors=resident, programs_per_multiprocessor=1
     )
     monkeypatch.setitem(targets.TARGETS, "sm_90", card)
     with wb.emulate("sm_90") as gpu:

@@ -31,7 +31,7 @@ class Plan:
         (70, 33, "f64"),  # several rows a program
         (64, 32768, "bf16"),  # the widest row in registers
         (64, 50257, "f16"),  # split, with edges
-        (512, 50257, "bf16"),  # streamed
+        (512, 50257, "bf16"),  # more programs than run at once
         (4, 1048577, "f32"),
     )
     special_widths: tuple[int, ...] = (1000, 70001)
