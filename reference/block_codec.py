@@ -8,13 +8,21 @@ from workbench.formats.scales import NAN_SCALE, SCALE_BIAS, Recipe, ScaleRule
 
 
 def decode(
-    codes: np.ndarray, scales: np.ndarray | None, format: BlockFormat, block: int
+    codes: np.ndarray, scales: np.ndarray | None, format: BlockFormat, block: int | tuple[int, int]
 ) -> np.ndarray:
-    """Codes [..., K] and scale bytes [..., K / block], as float64, which holds them exactly."""
+    """Codes [..., K] as float64, which holds them exactly.
+
+    `scales` is bytes [..., K / block], or a float for each `block` of rows by columns.
+    """
     values: np.ndarray = np.array(format.element.values)[codes & (1 << format.element.bits) - 1]
-    if scales is not None:
-        with np.errstate(invalid="ignore"):
+    if scales is None:
+        return values
+    with np.errstate(invalid="ignore"):
+        if isinstance(block, int):
             values *= np.array(format.scale.values)[scales].repeat(block, -1)
+        else:
+            rows, cols = np.indices(codes.shape[-2:], sparse=True)
+            values *= scales[..., rows // block[0], cols // block[1]]
     return values
 
 

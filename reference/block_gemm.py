@@ -9,11 +9,13 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
-_DIGITS = 11
-"""Significant bits of any value. float16 has the most."""
-_REACH = 160
+_DIGITS = 31
+"""Significant bits of any value. int8 under a float32 scale has the most."""
+_LOW_BITS = 31
+"""A product is added in two parts, so that 2^24 of them fit int64."""
+_REACH = 200
 """Every value's last digit is worth between 2^-_REACH and 2^_REACH."""
-_PLACES = 4 * _REACH + 64
+_PLACES = 4 * _REACH + 96
 _UNIT = -2 * _REACH
 """Place 0 is worth 2^_UNIT."""
 
@@ -34,7 +36,7 @@ def exact_gemm(a: np.ndarray, b: np.ndarray, *, to_odd: bool, threads: int) -> n
 def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each finite value as an integer, and the place of its last digit."""
     fractions, exponents = np.frexp(np.nan_to_num(values, posinf=0, neginf=0))
-    return (fractions * 2**_DIGITS).astype(np.int32), exponents + (_REACH - _DIGITS)
+    return (fractions * 2**_DIGITS).astype(np.int64), exponents + (_REACH - _DIGITS)
 
 
 @cache
@@ -64,8 +66,10 @@ def _loop(
             for at in range(a.shape[1]):
                 rough += a[row, at] * b[col, at]  # It cannot overflow, so its inf or NaN is right.
                 place = a_places[row, at] + b_places[col, at]
-                places[place] += a_integers[row, at] * b_integers[col, at]
-                lowest, highest = min(lowest, place), max(highest, place)
+                product = a_integers[row, at] * b_integers[col, at]
+                places[place] += product & (1 << _LOW_BITS) - 1
+                places[place + _LOW_BITS] += product >> _LOW_BITS
+                lowest, highest = min(lowest, place), max(highest, place + _LOW_BITS)
             value = _rounded(places, lowest, highest, to_odd)
             out[row, col] = value if math.isfinite(rough) else rough
 

@@ -24,7 +24,13 @@ PLAIN = [
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
 ]
 KINDS = [*BLOCK_FORMATS, *PLAIN]
-_UNIT = 160  # Every value is a multiple of 2^-160.
+FLOAT_SCALED = {
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "int8": torch.int8,
+}
+_UNIT = 170  # Every value is a multiple of 2^-170.
 
 
 _TABLES = {}
@@ -46,6 +52,12 @@ def values_of(operand):
     """float64, without the tensor scale."""
     if isinstance(operand, torch.Tensor):
         return operand.double()
+    if dtype := FLOAT_SCALED.get(operand.format.name):
+        rows, cols = (
+            torch.arange(size) // (size if side == -1 else side)
+            for size, side in zip(operand.shape[-2:], operand.block, strict=True)
+        )
+        return operand.data.view(dtype).double() * operand.scales[..., rows[:, None], cols]
     element, scale, _ = BLOCK_FORMATS[operand.format.name]
     codes = operand.data.long()
     if element.k == 4:
@@ -64,6 +76,13 @@ def any_finite(kind, shape, spread=254, block=None):
         usable = values.isfinite().nonzero().flatten()
         return usable[torch.randint(len(usable), shape)]
 
+    if dtype := FLOAT_SCALED.get(kind):
+        codes = draw(torch.arange(256).byte().view(dtype).double(), shape).byte()
+        sides = zip(shape[-2:], block or (1, 128), strict=True)
+        size = (*shape[:-2], *(1 if side == -1 else math.ceil(n / side) for n, side in sides))
+        exponents = (torch.rand(size) - 0.5) * spread - 14 * (spread > 250) * torch.rand(size)
+        scales = exponents.double().exp2() * (torch.rand(size) - 0.2).sign()
+        return wb.mx.MXTensor(codes, scales.float(), block or (1, 128), format=kind)
     if kind in PLAIN:
         every = torch.arange(256**kind.itemsize)
         every = every.to(torch.uint8 if kind.itemsize == 1 else torch.int16)

@@ -1,4 +1,4 @@
-"""The one table of floats narrower than f32. `ml_dtypes` defines their bits."""
+"""The one table of floats narrower than f32, and int8. `ml_dtypes` defines the floats' bits."""
 
 import math
 from dataclasses import dataclass
@@ -61,6 +61,15 @@ class ElementFormat:
         return tuple(codes.view(self.dtype).astype(np.float32).tolist())
 
 
+class IntegerFormat(ElementFormat):
+    """Two's complement. Its values are spaced as those of a float whose only binade is the last."""
+
+    bits = 8
+    mantissa_bits = 6
+    min_exponent = 6
+    largest = 127.0
+
+
 E2M1 = ElementFormat("E2M1", "float4_e2m1fn", "float4_e2m1fn_x2")
 E2M3 = ElementFormat("E2M3", "float6_e2m3fn")
 E3M2 = ElementFormat("E3M2", "float6_e3m2fn")
@@ -70,5 +79,6 @@ E4M3FNUZ = ElementFormat("E4M3FNUZ", "float8_e4m3fnuz", "float8_e4m3fnuz", "f8E4
 E5M2FNUZ = ElementFormat("E5M2FNUZ", "float8_e5m2fnuz", "float8_e5m2fnuz", "f8E5M2FNUZ")
 F16 = ElementFormat("F16", "float16", "float16", "f16")
 BF16 = ElementFormat("BF16", "bfloat16", "bfloat16", "bf16")
+INT8 = IntegerFormat("INT8", "int8", "int8")
 
 SMALL_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, F16, BF16)

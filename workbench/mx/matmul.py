@@ -168,9 +168,7 @@ def gemm_with(
         for rows, group in _runs(groups):
             sum_slow(a[rows], b[group], epilogue.part(rows), out[rows])
     else:
-        left, right = Stored.of(a), Stored.of(b)
-        for rows, group in _runs(groups):
-            sum_fast(left.part(rows), right.part(group), k, epilogue.part(rows), out[rows], config)
+        sum_fast(Stored.of(a), Stored.of(b), k, epilogue, out, config, _runs(groups))
     return out.to(device)
 
 

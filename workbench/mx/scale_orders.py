@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from workbench.arguments import require_choice
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import MICROSCALED
 from workbench.formats.orders import SCALE_ORDERS, ScaleOrder
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.parts import Bytes, as_bytes, checked_sizes
 
-_SCALE_DTYPES = [each.scale.dtype_name for each in FORMATS.values()]
+_SCALE_DTYPES = [each.scale.dtype_name for each in MICROSCALED.values()]
 
 
 @fork_safe

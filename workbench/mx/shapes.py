@@ -32,9 +32,9 @@ def output_shape(a: Operand, b: Operand, *, is_grouped: bool = False) -> tuple[i
     require_summable(a.shape[-1])
     if isinstance(a, MXTensor) and isinstance(b, MXTensor) and _is_unscaled(a) != _is_unscaled(b):
         name, unscaled = ("b", a) if _is_unscaled(a) else ("a", b)
+        one = "1.0" if unscaled.format.has_float_scales else f"byte {unscaled.format.scale.one}"
         raise ValueError(
-            f"only {name} has scales; give both sides scales "
-            f"(byte {unscaled.format.scale.one} is 1), or neither."
+            f"only {name} has scales; give both sides scales ({one} is 1), or neither."
         )
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} and b on {b.device}; move one with .to(device).")

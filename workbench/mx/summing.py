@@ -1,5 +1,6 @@
 """Hand checked CPU operands to the kernel that suits them, or to the reference."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,17 @@ from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP
 from workbench.kernels.cpu.gemm_shared.batches import batch_pairs
 from workbench.kernels.cpu.runtime import thread_count
 from workbench.mx.epilogue import Epilogue, round_once
+from workbench.mx.float_scales import by_row
 from workbench.mx.operands import Operand
 from workbench.mx.parts import unpack_nibbles
 from workbench.mx.tensor import MXTensor
 from workbench.reference import block_codec, block_gemm
 
 _ELEMENTS = {each.element.dtype_name: each.element for each in FORMATS.values()}
+_NO_LATE_SCALES = torch.ones(1, dtype=torch.float32, device="cpu")
+
+Runs = Sequence[tuple[slice, int]]
+"""Rows of `a`, each with the matrix of `b` that multiplies them."""
 
 
 class Stored(NamedTuple):
@@ -33,12 +39,21 @@ class Stored(NamedTuple):
     block: int
     element: ElementFormat | str
     scale: ScaleFormat
+    late: torch.Tensor | None = None
+    """Float scales, with a row for each of the operand's. The bytes of `scales` are then 1."""
+    late_block: int = MAX_BLOCK
 
     @classmethod
     def of(cls, operand: Operand) -> "Stored":
         """An unscaled row becomes one long block with a scale of 1."""
         k, element = operand.shape[-1], _element_of(operand)
-        if isinstance(operand, MXTensor):
+        late, late_block = None, MAX_BLOCK
+        if isinstance(operand, MXTensor) and operand.format.has_float_scales:
+            data, scales, scale = operand.data.contiguous(), None, E8M0_SCALE
+            if operand.scales is not None:
+                late = by_row(operand.scales, operand.block, operand.shape).contiguous()
+                late_block = operand.tile[1]
+        elif isinstance(operand, MXTensor):
             data, scales, block = operand.data.contiguous(), operand.scales, operand.block
             scale = operand.format.scale
         else:
@@ -55,7 +70,7 @@ class Stored(NamedTuple):
                 data[..., k // 2] &= 15
             repeats = scales[..., -1:].expand(*scales.shape[:-1], spare // block)
             scales = torch.cat([scales, repeats], -1)
-        return cls(data, scales.contiguous(), block, element, scale)
+        return cls(data, scales.contiguous(), block, element, scale, late, late_block)
 
     @property
     def is_mxfp4(self) -> bool:
@@ -63,28 +78,44 @@ class Stored(NamedTuple):
 
     def side(self) -> decoded.Side:
         *batch, rows, row_bytes = self.data.shape
-        return decoded.Side(tuple(batch), rows, row_bytes, self.scales.shape[-1], *self[2:])
+        late = 0 if self.late is None else self.late.shape[-1], self.late_block
+        return decoded.Side(tuple(batch), rows, row_bytes, self.scales.shape[-1], *self[2:5], *late)
 
     def part(self, index: int | slice) -> "Stored":
-        return self._replace(data=self.data[index], scales=self.scales[index])
+        late = None if self.late is None else self.late[index]
+        return self._replace(data=self.data[index], scales=self.scales[index], late=late)
 
 
 def sum_fast(
-    a: Stored, b: Stored, k: int, epilogue: Epilogue, out: torch.Tensor, config: GemmConfig | None
+    a: Stored,
+    b: Stored,
+    k: int,
+    epilogue: Epilogue,
+    out: torch.Tensor,
+    config: GemmConfig | None,
+    runs: Runs | None = None,
 ) -> None:
+    if runs is not None and a.is_mxfp4 and b.is_mxfp4:
+        for rows, group in runs:
+            sum_fast(a.part(rows), b.part(group), k, epilogue.part(rows), out[rows], config)
+        return
     terms = epilogue.terms()  # It owns the memory that the table points at.
     table = None if epilogue.is_empty else terms.table()
     address = 0 if table is None else table.ctypes.data
     if a.is_mxfp4 and b.is_mxfp4:
         plan_mxfp4(a, b, out.dtype, config or defaults.GEMM_MXFP4)(*a[:2], *b[:2], out, address)
         return
-    whole_k, threads = k + -k % GROUP, thread_count()
-    launch = decoded.plan(a.side(), b.side(), whole_k, out.dtype, threads, defaults.GEMM_DECODED)
+    groups = None if runs is None else tuple((x.start, x.stop - x.start, at) for x, at in runs)
+    launch = decoded.plan(
+        a.side(), b.side(), k, out.dtype, thread_count(), defaults.GEMM_DECODED, groups
+    )
     launch(
         a_data=a.data,
         a_scales=a.scales,
+        a_late=_NO_LATE_SCALES if a.late is None else a.late,
         b_data=b.data,
         b_scales=b.scales,
+        b_late=_NO_LATE_SCALES if b.late is None else b.late,
         out=out,
         epilogue=address,
     )
@@ -116,7 +147,8 @@ def _decoded_matrix(operand: Operand, position: int) -> np.ndarray:
     format, k = matrix.format, matrix.shape[-1]
     codes = unpack_nibbles(matrix.data)[:, :k] if format.element.per_byte == 2 else matrix.data
     scales = None if matrix.scales is None else matrix.scales.numpy()
-    return np.ascontiguousarray(block_codec.decode(codes.numpy(), scales, format, matrix.block))
+    block = matrix.tile if format.has_float_scales else matrix.block
+    return np.ascontiguousarray(block_codec.decode(codes.numpy(), scales, format, block))
 
 
 def _element_of(operand: Operand) -> ElementFormat | str:

@@ -1,4 +1,4 @@
-"""`MXTensor`: small floats, and a scale byte for each block of them."""
+"""`MXTensor`: small numbers, and a scale for each block of them."""
 
 import math
 from collections.abc import Sequence
@@ -11,15 +11,19 @@ import torch
 from workbench.formats.blocks import (
     FORMATS,
     MXFP4,
+    Block,
     BlockFormat,
+    block_for,
     check_whole_blocks,
     checked_block,
     checked_format,
+    tile_of,
 )
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.codec.plan import plan_dequantize
 from workbench.kernels.cpu.runtime import fork_safe, thread_count
 from workbench.mx.epilogue import round_once
+from workbench.mx.float_scales import by_element, by_row, checked_table
 from workbench.mx.parts import (
     Bytes,
     as_bytes,
@@ -37,7 +41,7 @@ _SCALE_PADDING_ELEMENTS = 128
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class MXTensor:
-    """Values of logical shape [..., rows, K] in a block format, with blocks along K.
+    """Values of logical shape [..., rows, K] in a block format.
 
     `data` is [..., rows, K/2] for FP4, with element 2i in the low nibble of byte i, and
     [..., rows, K] for FP6 and FP8. `scales` is [..., rows, K/block], or None for unscaled
@@ -45,11 +49,14 @@ class MXTensor:
     them, and are kept as uint8, without a copy.
 
     NVFP4's `tensor_scale` multiplies. It is one number, or one for each matrix.
+
+    Under float scales `block` is (rows, columns), where -1 is a whole axis. `scales` is then
+    float32 [..., ceil(rows / block[0]), ceil(K / block[1])], and multiplies.
     """
 
     data: torch.Tensor
     scales: torch.Tensor | None
-    block: int
+    block: Block
     shape: torch.Size
     format: BlockFormat = MXFP4
     tensor_scale: torch.Tensor | None = None
@@ -57,8 +64,8 @@ class MXTensor:
     def __init__(
         self,
         data: Bytes,
-        scales: Bytes | None,
-        block: int | None = None,
+        scales: Bytes | float | None,
+        block: Block | None = None,
         *,
         shape: Sequence[int] | None = None,
         format: str | BlockFormat = "mxfp4",
@@ -77,9 +84,13 @@ class MXTensor:
                 f"the last axis holds {'two elements' if per_byte == 2 else 'one element'} a "
                 "byte, and the others must be equal."
             )
-        block = format.block if block is None else checked_block(block)
-        if scales is not None:
+        if scales is None:
+            block = block_for(format, block)
+        elif format.has_float_scales:
+            scales, block = checked_table(scales, block, format, packed)
+        else:
             scales = as_bytes("scales", scales, format.scale.dtype_name)
+            block = block_for(format, block)
             check_whole_blocks(size[-1], block)
             if scales.shape != (wanted := (*leading, size[-1] // block)):
                 raise ValueError(
@@ -87,10 +98,10 @@ class MXTensor:
                     f"blocks of {block} need {wanted}; check format and block, and cut off any "
                     "padding."
                 )
-            if scales.device != packed.device:
-                raise ValueError(
-                    f"scales is on {scales.device} and data on {packed.device}; use one device."
-                )
+        if scales is not None and scales.device != packed.device:
+            raise ValueError(
+                f"scales is on {scales.device} and data on {packed.device}; use one device."
+            )
         vars(self).update(data=packed, scales=scales, block=block, shape=size, format=format)
         vars(self).update(tensor_scale=as_tensor_scale(tensor_scale, format, packed))
 
@@ -142,6 +153,11 @@ class MXTensor:
         return self.data.device
 
     @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns that a whole block covers."""
+        return tile_of(self.block, self.shape)
+
+    @property
     def nbytes(self) -> int:
         parts = self.data, self.scales, self.tensor_scale
         return sum(part.nbytes for part in parts if part is not None)
@@ -163,8 +179,15 @@ class MXTensor:
         if self.data.is_meta:
             return self.data.new_empty(self.shape, dtype=dtype)
         source, gain = self.to("cpu"), self.tensor_scale
-        if gain is not None and dtype.itemsize == 2:  # The way through float32 would round twice.
+        if dtype.itemsize == 2 and (gain is not None or self.format.has_float_scales):
+            # The way through float32 would round twice.
             return round_once(source.dequantize(torch.float64), dtype).to(self.device)
+        if self.format.has_float_scales:
+            element = getattr(torch, self.format.element.dtype_name)
+            out = source.data.view(element).to(dtype, memory_format=torch.contiguous_format)
+            if source.scales is not None:
+                out *= by_element(source.scales, self.block, self.shape)
+            return out.to(self.device)
         data = source.data.contiguous()
         out = empty((*data.shape[:-1], self.format.element.per_byte * data.shape[-1]), dtype)
         if source.scales is None:
@@ -181,7 +204,10 @@ class MXTensor:
 
     @fork_safe
     def __getitem__(self, index: Any) -> "MXTensor":
-        """Index the leading axes. K stays whole, since its elements share bytes and scales."""
+        """Index the leading axes. K stays whole, since its elements share bytes and scales.
+
+        Where that cuts across blocks of several rows, each row gets a block of its own.
+        """
         parts = index if isinstance(index, tuple) else (index,)
         has_ellipsis = any(part is Ellipsis for part in parts)
         whole_k = isinstance(parts[-1], slice) and parts[-1] == slice(None) if parts else False
@@ -192,6 +218,8 @@ class MXTensor:
                 f"index {index!r} reaches the packed last axis of shape {tuple(self.shape)}; "
                 "index the leading axes only, or dequantize first."
             )
+        if self.scales is not None and self.format.has_float_scales and self.block[0] != 1:
+            return self._tiles_at(self.scales, index)
         scales = None if self.scales is None else self.scales[index]
         return self._with(self.data[index], scales, self._tensor_scale_at(index))
 
@@ -219,14 +247,25 @@ class MXTensor:
             data, scales, self.block, shape=shape, format=self.format, tensor_scale=tensor_scale
         )
 
+    def _tiles_at(self, table: torch.Tensor, index: Any) -> "MXTensor":
+        data, scales = self.data[index], by_row(table, self.block, self.shape)[index]
+        numbers = torch.arange(math.prod(table.shape[:-1]), device="cpu")
+        numbers = by_row(numbers.reshape(*table.shape[:-1], 1), self.block, self.shape)
+        sources = numbers.to(table.device)[index]  # For each new row, its row of the table.
+        if data.ndim > 1 and not data.is_meta:
+            firsts = ..., slice(None, None, tile_of(self.block, data.shape)[0]), slice(None)
+            if torch.equal(by_row(sources[firsts], self.block, data.shape), sources):
+                return self._with(data, scales[firsts].contiguous(), None)
+        return MXTensor(data, scales, (1, self.block[1]), format=self.format)
+
     def _tensor_scale_at(self, index: Any) -> torch.Tensor | None:
         if self.tensor_scale is None or self.tensor_scale.ndim == 0:
             return self.tensor_scale
-        by_row = self.tensor_scale.expand(*self.shape[:-1], 1)[index]
-        if by_row.ndim == 1 or not by_row.numel():
-            return by_row if by_row.numel() else by_row.new_ones(())
-        first = by_row[..., :1, :]
-        if by_row.stride(-2) and not by_row.is_meta and (by_row != first).any():
+        gains = self.tensor_scale.expand(*self.shape[:-1], 1)[index]
+        if gains.ndim == 1 or not gains.numel():
+            return gains if gains.numel() else gains.new_ones(())
+        first = gains[..., :1, :]
+        if gains.stride(-2) and not gains.is_meta and (gains != first).any():
             raise IndexError(
                 f"index {index!r} puts rows with different tensor scales in one matrix; "
                 "take whole matrices, or rows of one."

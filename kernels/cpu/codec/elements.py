@@ -9,7 +9,7 @@ too. Only the bias differs, and a *gain* makes up for that:
 
 from typing import NamedTuple
 
-from workbench.formats.elements import E4M3, ElementFormat
+from workbench.formats.elements import E4M3, E4M3FNUZ, ElementFormat
 
 from ..simd import Access, InstructionSet, Pointer, Scalar, Vector, load, where, widen
 
@@ -22,14 +22,15 @@ class Fields(NamedTuple):
     shift: Scalar
     sign_shift: Scalar
     magnitude_mask: Scalar
+    nan_mask: Scalar
     nan: Scalar
-    """A magnitude that is NaN though float16 takes it for a number, or else one that none has."""
+    """Under its mask, a code that is NaN though float16 takes it for a number, or else none."""
 
     @classmethod
     def of(cls, element: ElementFormat) -> "Fields":
         mask = element.magnitude_mask
-        nan = mask if element == E4M3 else mask + 1
-        return cls(10 - element.mantissa_bits, 16 - element.bits, mask, nan)
+        nan = {E4M3: (mask, mask), E4M3FNUZ: (0xFF, 0x80)}.get(element, (mask, mask + 1))
+        return cls(10 - element.mantissa_bits, 16 - element.bits, mask, *nan)
 
 
 def gain_of(element: ElementFormat) -> float:
@@ -48,5 +49,5 @@ def decode(codes: Vector, fields: Fields, isa: InstructionSet) -> Vector:
     """float32 values, short of their gain."""
     magnitude = codes & fields.magnitude_mask
     bits = magnitude << fields.shift | codes << fields.sign_shift & 0x8000
-    bits = where(magnitude == fields.nan, _HALF_NAN, bits)
+    bits = where(codes & fields.nan_mask == fields.nan, _HALF_NAN, bits)
     return widen(bits, Access("float16", codes.lanes, isa=isa))

@@ -10,5 +10,8 @@ uses the cheapest of three accumulators that provably loses nothing:
   where the product of two reaches is below 2^53, no addition has rounded.
 - `wide`: the other outputs are summed again, without rounding, into limbs.
 
+A float32 scale has too many bits to go into its values, so it is a *late scale*, which `late`
+applies to the sum of each segment of K.
+
 The format is read at run time, so one compiled kernel serves every pair.
 """

@@ -23,7 +23,18 @@ from ..simd import (
     where,
     write,
 )
-from .forms import BYTES, DIGITS, FACTORS, FIELDS, FLOAT16, NIBBLES, STEP, STORAGE, Operand
+from .forms import (
+    BYTES,
+    DIGITS,
+    FACTORS,
+    FIELDS,
+    FLOAT16,
+    INTEGERS,
+    NIBBLES,
+    STEP,
+    STORAGE,
+    Operand,
+)
 from .tiles import Tile
 
 EXACT_REACH = 2.0**53 * (1 - 2.0**-20)
@@ -53,6 +64,11 @@ def _halves(data: Pointer, at: Scalar, dtype: str, tile: Tile) -> Vector:
 
 
 @inline
+def _integers(data: Pointer, at: Scalar) -> Vector:
+    return load(data.cast("int8", STEP), at).astype("float32")
+
+
+@inline
 def _store_step(out: Pointer, at: Scalar, values: Vector, factor: Scalar) -> None:
     store(out.cast("float64", STEP), at, values.astype("float64") * factor)
 
@@ -68,6 +84,8 @@ def decode_floats(out: Pointer, row: Operand, first: int, count: int, tile: Tile
             values = _small(data, at, 2, fields, tile)
         elif storage == BYTES:
             values = _small(data, at, 1, fields, tile)
+        elif storage == INTEGERS:
+            values = _integers(data, at)
         elif storage == FLOAT16:
             values = _halves(data, at, "float16", tile)
         else:
@@ -100,10 +118,10 @@ def exponent_of(value: Scalar) -> Scalar:
 
 
 @compiled
-def reach_of(survey: Pointer, operand: Operand, tile: Tile) -> float:
+def norm_and_reach(survey: Pointer, operand: Operand, tile: Tile) -> tuple[float, float]:
     """0 for a row with inf or NaN: no sum can overflow, so float64 has its outputs right."""
     total = reduce_sum(load(by_steps(survey, tile), 0))
     if not 0 < total < math.inf:
-        return 0.0
-    least = exponent_of(reduce_min(load(by_steps(survey, tile), STEP))) >> 1
-    return float(math.sqrt(total) * power_of_two(read(operand.form, DIGITS) - 1 - least))
+        return 0.0, 0.0
+    least, norm = exponent_of(reduce_min(load(by_steps(survey, tile), STEP))) >> 1, math.sqrt(total)
+    return norm, norm * power_of_two(read(operand.form, DIGITS) - 1 - least)

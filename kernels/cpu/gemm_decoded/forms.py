@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.formats.elements import E2M1, ElementFormat
+from workbench.formats.elements import E2M1, INT8, ElementFormat
 from workbench.formats.scales import RECIPES, ScaleFormat
 
 from ..codec.elements import Fields, gain_of
@@ -18,7 +18,7 @@ TWICE_E2M1 = tuple(int(2 * value) for value in E2M1.values)
 LARGEST_INTEGER = max(TWICE_E2M1)
 NO_FIT = -1
 
-NIBBLES, BYTES, FLOAT16, BFLOAT16 = range(4)
+NIBBLES, BYTES, FLOAT16, BFLOAT16, INTEGERS = range(5)
 STORAGE, DIGITS, ZERO_BYTE, FIELDS = range(4)
 """The header. `DIGITS` counts a value's significant bits, and `ZERO_BYTE` is `scale_range`'s."""
 FACTORS = FIELDS + len(Fields._fields)
@@ -35,11 +35,16 @@ class Operand(NamedTuple):
     rows: Rows
     form: Pointer
     log2_block: int
+    late: Pointer
+    """float32 scales, with `late_blocks` for each row. Without any, that is 0 and this holds 1."""
+    late_blocks: int
+    late_block: int
 
 
 @inline
 def row_of(operand: Operand, row: Scalar) -> Operand:
-    return operand._replace(rows=from_row(operand.rows, row))
+    late = operand.late + row * operand.late_blocks
+    return operand._replace(rows=from_row(operand.rows, row), late=late)
 
 
 @cache
@@ -48,7 +53,9 @@ def form_of(element: ElementFormat | str, scale: ScaleFormat) -> np.ndarray:
     scales = np.array(scale.values)
     if isinstance(element, str):
         storage, digits = {"float16": (FLOAT16, 11), "bfloat16": (BFLOAT16, 8)}[element]
-        fields, gain = Fields(0, 0, 0, 0), 1.0
+        fields, gain = Fields(0, 0, 0, 0, 0), 1.0
+    elif element == INT8:
+        storage, digits, fields, gain = INTEGERS, 7, Fields(0, 0, 0, 0, 0), 1.0
     else:
         storage, digits = NIBBLES if element == E2M1 else BYTES, element.mantissa_bits + 1
         fields, gain = Fields.of(element), gain_of(element)

@@ -17,9 +17,11 @@ from ..simd import (
     inline,
     load,
     multiply_add,
+    opaque,
     stack,
     step_of,
     store,
+    where,
 )
 
 INT32_LANES = 4
@@ -61,16 +63,23 @@ def as_pairs(memory: Pointer, tile: Tile) -> Pointer:
 
 
 @inline
-def _zeros(a: Pointer, tile: Tile) -> Vector:
+def zero_sums(a: Pointer, tile: Tile) -> Vector:
     return stack([full(a, 0)] * (tile.rows * tile.columns))
 
 
 @inline
-def _add_products(sums: Vector, a: Pointer, b: Pointer, at: Scalar, tile: Tile) -> Vector:
+def add_products(
+    sums: Vector, a: Pointer, b: Pointer, at: Scalar, mask: Vector | None, tile: Tile
+) -> Vector:
+    """One register of each row, or the lanes of it that `mask` has."""
+
+    def lanes(row: Pointer) -> Vector:
+        return load(row, at) if mask is None else where(mask, load(row, at), 0)
+
     pitch, registers = tile.pitch // a.access.itemsize, sums.split()
-    rows = [load(a + row * pitch, at) for row in range(tile.rows)]
+    rows = [lanes(a + row * pitch) for row in range(tile.rows)]
     for col in range(tile.columns):
-        column = load(b + col * pitch, at)
+        column = lanes(b + col * pitch)
         for index, row in zip(range(col, len(registers), tile.columns), rows, strict=True):
             if sums.kind == "f":
                 registers[index] = multiply_add(row, column, registers[index])
@@ -88,27 +97,53 @@ def _add_neighbours(registers: list[Vector]) -> list[Vector]:
     ]
 
 
+def _add_across(first: Vector, second: Vector, distance: int) -> Vector:
+    """Each lane plus the one `distance` away, of each register in turn: a blend and a shuffle."""
+    sources = [lane + first.lanes * bool(lane & distance) for lane in range(first.lanes)]
+    partners = [source ^ distance for source in sources]
+    # Seeing both, LLVM would choose x86's horizontal addition, which is slower.
+    return opaque(first.shuffle(sources, second), pinned=False) + first.shuffle(partners, second)
+
+
 @inline
-def _add_to_outputs(outputs: Pointer, pitch: Scalar, sums: Vector, tile: Tile) -> None:
+def totals_of(sums: Vector, tile: Tile) -> Vector:
+    """Float64 registers with a lane for each output, by rows."""
     registers, lanes = sums.split(), sums.lanes
-    if sums.kind != "f":
-        while lanes > INT32_LANES:
-            registers, lanes = _add_neighbours(registers), lanes // 2
-        halves = range(tile.float_lanes), range(tile.float_lanes, sums.lanes)
-        registers = [each.shuffle(half).astype("float64") for each in registers for half in halves]
+    if sums.kind == "f":
+        for distance in (1 << power for power in range(lanes.bit_length() - 1)):
+            pairs = zip(registers[::2], registers[1::2], strict=True)
+            registers = [_add_across(*pair, distance) for pair in pairs]
+        return stack(registers)
+    while lanes > INT32_LANES:
+        registers, lanes = _add_neighbours(registers), lanes // 2
+    halves = range(tile.float_lanes), range(tile.float_lanes, sums.lanes)
+    registers = [each.shuffle(half).astype("float64") for each in registers for half in halves]
     while lanes > 1:
         registers, lanes = _add_neighbours(registers), lanes // 2
-    totals = stack((2 * registers)[: 1 << (len(registers) - 1).bit_length()]).joined()
-    for row in range(tile.rows):
+    return stack(registers)
+
+
+def joined(registers: list[Vector]) -> Vector:
+    """Their lanes in one register, and then some again."""
+    return stack((2 * registers)[: 1 << (len(registers) - 1).bit_length()]).joined()
+
+
+def rows_of(totals: Vector, tile: Tile) -> list[Vector]:
+    whole, starts = joined(totals.split()), range(0, tile.rows * tile.columns, tile.columns)
+    return [whole.shuffle(range(start, start + tile.columns)) for start in starts]
+
+
+@inline
+def _add_to_outputs(outputs: Pointer, pitch: Scalar, sums: Vector, tile: Tile) -> None:
+    for row, mine in enumerate(rows_of(totals_of(sums, tile), tile)):
         target = (outputs + row * pitch).cast("float64", tile.columns)
-        mine = totals.shuffle(range(row * tile.columns, (row + 1) * tile.columns))
         store(target, 0, load(target, 0) + mine)
 
 
 @compiled
 def add_tile(outputs: Pointer, pitch: int, a: Pointer, b: Pointer, count: int, tile: Tile) -> None:
     """`a` and `b` are `as_floats` or `as_pairs`, with `count` of those in each row."""
-    sums = _zeros(a, tile)
+    sums = zero_sums(a, tile)
     for at in range(0, count, step_of(a)):
-        sums = _add_products(sums, a, b, at, tile)
+        sums = add_products(sums, a, b, at, None, tile)
     _add_to_outputs(outputs, pitch, sums, tile)

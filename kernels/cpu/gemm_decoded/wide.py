@@ -5,12 +5,15 @@ parts are multiples of one quantum, so float64 adds them exactly. The rest is sp
 bits lower each time, until nothing is left (Rump, Ogita and Oishi's error-free extraction).
 """
 
+import math
+
 from ..gemm_shared.wide import wide_to_float
 from ..simd import (
     Pointer,
     Scalar,
     compiled,
     full,
+    fused_multiply_add,
     inline,
     load,
     maximum,
@@ -28,9 +31,9 @@ from .config import MAX_CHUNK_BYTES
 from .floats import by_steps, exponent_of
 from .tiles import Tile
 
-LIMBS = 22
-_LOWEST = -352
-"""The first limb's exponent. Products lie from 2^-286 to 2^286, and a float64 has 53 bits."""
+LIMBS = 24
+_LOWEST = -384
+"""The first limb's exponent. Products lie from 2^-330 to 2^288, and a float64 has 53 bits."""
 _HEADROOM = (MAX_CHUNK_BYTES // 8).bit_length()
 """Bits by which the sum of a chunk can exceed its largest product."""
 _DIGIT = 0xFFFFFFFF
@@ -48,14 +51,33 @@ def _add_to_limbs(limbs: Pointer, value: Scalar) -> None:
 
 
 @subroutine
-def add_exactly(limbs: Pointer, a: Pointer, b: Pointer, count: int, tile: Tile) -> None:
-    """Of finite float64 rows. It overwrites `a`."""
-    terms = by_steps(a, tile)
+def add_exactly(
+    limbs: Pointer, a: Pointer, b: Pointer, spare: Pointer, count: int, rounds: bool, tile: Tile
+) -> float:
+    """Of float64 rows. It overwrites `a`, and `spare` if a product `rounds`.
+
+    Returns the rough sum. If that is inf or NaN it is right, and nothing has been added.
+    """
+    products, errors = by_steps(a, tile), by_steps(spare, tile)
+    total = full(products, 0)
+    for at in range(0, count, step_of(products)):
+        left, right = load(products, at), load(by_steps(b, tile), at)
+        if rounds:
+            store(errors, at, fused_multiply_add(left, right, -(left * right)))
+        store(products, at, left * right)
+        total += left * right
+    rough = float(reduce_sum(total))
+    if math.isfinite(rough):
+        _add_terms(limbs, products, count)
+        _add_terms(limbs, errors, count if rounds else 0)
+    return rough
+
+
+@subroutine
+def _add_terms(limbs: Pointer, terms: Pointer, count: int) -> None:
     sizes = full(terms, 0)
     for at in range(0, count, step_of(terms)):
-        products = load(terms, at) * load(by_steps(b, tile), at)
-        store(terms, at, products)
-        sizes = maximum(abs(products), sizes)
+        sizes = maximum(abs(load(terms, at)), sizes)
     while reduce_max(sizes) > 0:
         magic = 1.5 * power_of_two(exponent_of(reduce_max(sizes)) + _HEADROOM)
         total = sizes = full(terms, 0)

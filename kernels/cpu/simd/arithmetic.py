@@ -49,6 +49,13 @@ def multiply_add(first: Any, second: Any, addend: Any) -> Vector:
 
 
 @inline
+def fused_multiply_add(first: Any, second: Any, addend: Any) -> Vector:
+    """`first * second + addend`, rounded once. A CPU without the instruction calls libm."""
+    left, *others = broadcast(first, second, addend)
+    return left.intrinsic(f"llvm.fma.{left.suffix}", *others)
+
+
+@inline
 def sum_registers(vector: Vector) -> Vector:
     """One register: the lane-wise sum of all."""
     return vector.fold(operator.add)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.block_oracle import KINDS, any_finite, exact_sums, quantized, rounded_table
+from tests.block_oracle import FLOAT_SCALED, KINDS, any_finite, exact_sums, quantized, rounded_table
 from tests.mx_oracle import FORMATS, assert_same_bits
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS
@@ -141,3 +141,70 @@ def test_many_tasks_and_every_accumulator_give_the_slow_loops_bits(kind):
     for accumulator in ("int32", "float64", "wide"):
         gemm = gemm_under(replace(small, narrowest_accumulator=accumulator))
         assert_same_bits(gemm(a, b, **options), expected)
+
+
+@pytest.mark.parametrize("spread", [2, 254])
+def test_float_scales_beside_every_format(gemm, spread):
+    for left, right in itertools.product(FLOAT_SCALED, [*FLOAT_SCALED, *KINDS]):
+        a, b = any_finite(left, (3, 64), spread, (2, 24)), any_finite(right, (2, 64), spread)
+        assert_exact(gemm, a, b)
+        assert_exact(gemm, b, a, [torch.float32])
+
+
+@pytest.mark.parametrize("spread", [2, 40, 120])
+@pytest.mark.parametrize(
+    "blocks",
+    [((1, 128), (128, 128)), ((1, -1), (-1, -1)), ((3, 37), (4, 100)), ((-1, 1), (2, 700))],
+    ids=str,
+)
+def test_any_block_with_partial_ones_at_the_edges(gemm, blocks, spread):
+    a = any_finite("fp8_e4m3", (5, 1101), spread, blocks[0])
+    assert_exact(gemm, a, any_finite("int8", (9, 1101), spread, blocks[1]), FORMATS)
+
+
+def by_element(*scales, codes=None):
+    """A row of int8, with a scale for each element."""
+    codes = torch.tensor([codes or [1] * len(scales)], dtype=torch.int8)
+    return wb.mx.MXTensor(codes, torch.tensor([scales]), (1, 1), format="int8")
+
+
+@pytest.mark.parametrize("digits", [8, 24, 53])
+@pytest.mark.parametrize("nudge", [2.0**-60, 2.0**-100, 2.0**-140])
+def test_float_scales_next_to_a_tie(gemm, digits, nudge):
+    """What decides lies within the low float, at its edge, or far below it."""
+    for last, sign in itertools.product((0, 2.0 ** (1 - digits)), (-1, 0, 1)):
+        for terms in itertools.permutations((1, 2.0**-digits, sign * nudge)):
+            a = by_element(*terms, last)
+            assert_exact(gemm, a, by_element(1.0, 1.0, 1.0, 1.0), FORMATS)
+
+
+def test_float_scales_that_cancel(gemm):
+    odd = 2 - 2.0**-23
+    for gap in range(0, 140, 3):
+        a = by_element(odd * 2.0**20, odd * 2.0 ** (20 - gap), odd * 2.0**20, codes=[127] * 3)
+        assert_exact(gemm, a, by_element(odd, odd, odd, codes=[127, 125, -127]))
+
+
+def test_float_scales_that_are_zero_inf_or_nan(gemm):
+    a, b = any_finite("fp8_e5m2", (8, 40), 2, (1, 16)), any_finite("fp8_e4m3fnuz", (6, 40), 2)
+    a.scales[0, 0], a.scales[1, 1], a.scales[2:4, 2], a.scales[4] = 0, math.nan, math.inf, 0
+    a.data[2, 32:], b.data[:3, 32:] = 0x3C, 0x40  # Only where all have one sign is the sum inf.
+    a.data[4:6, 3], b.data[5, 7] = 0x7C, 0x80
+    expected = rounded_table(exact_sums(a, b), torch.float32)
+    assert expected[2, :3].isinf().all()
+    assert expected[3:5].isnan().all()
+    assert_exact(gemm, a, b, FORMATS)
+
+
+@pytest.mark.parametrize("kinds", [("fp8_e4m3", "fp8_e4m3"), (torch.bfloat16, "nvfp4")], ids=str)
+def test_groups_and_batches_in_many_tasks(kinds):
+    a = any_finite(kinds[0], (45, 160), 4, (7, 128) if kinds[0] in FLOAT_SCALED else None)
+    b = any_finite(kinds[1], (4, 53, 160), 4, (16, 128) if kinds[1] in FLOAT_SCALED else None)
+    small = replace(defaults.gemm_decoded(BEST_ISA), rows_per_task=8, max_columns_per_task=24)
+    batched = wb.mx.gemm(a, b, method="slow", bias=(bias := torch.randn(4, 1, 53)))
+    groups = torch.tensor([0] * 1 + [2] * 27 + [3] * 17)
+    for accumulator in ("float64", "wide"):
+        gemm = gemm_under(replace(small, narrowest_accumulator=accumulator))
+        assert_same_bits(gemm(a, b, bias=bias), batched)
+        routed = gemm(a, b, bias=bias, offsets=[1, 1, 28, 45])
+        assert_same_bits(routed, batched[groups, torch.arange(45)])
