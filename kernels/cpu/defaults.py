@@ -55,13 +55,13 @@ GEMM_MXFP4 = gemm_mxfp4(BEST_ISA)
 
 def gemm_decoded(isa: InstructionSet) -> DecodedConfig:
     # A tile's sums, its rows of A and one of B fill the registers.
-    rows, chunk_bytes = (4, 3072) if isa.vector_bits == 512 else (2, 4096)
+    rows = 4 if isa.vector_bits == 512 else 2
     return DecodedConfig(
         isa=isa,
         narrowest_accumulator="int32",
         tile_rows=rows,
         tile_columns=6,
-        chunk_bytes=chunk_bytes,  # a tile's rows and columns about fill L1
+        chunk_bytes=3072,  # a tile's rows and columns about fill L1
         rows_per_task=96,  # their chunks stay in L2
         max_columns_per_task=384,
         tasks_per_thread=4,

@@ -1,4 +1,4 @@
-"""Two GEMMs of the kind that models are served with, as plain examples for `wb.mx.check`.
+"""Kernels of the kind that models are served with, as plain examples for `wb.mx.check`.
 
 Operands are contiguous, with K last. The sums are in f32.
 """
@@ -10,6 +10,8 @@ import triton.language as tl
 _TILE = 128  # With fewer rows, sm_100 silently falls back to f16.
 _GROUP_TILE = 32
 _DEPTH = 128
+_FP8_TILE = 64  # With fewer rows, sm_90 widens fp8 to f16.
+_FP8_BLOCK = 128
 
 
 @triton.jit
@@ -86,6 +88,57 @@ def block_scaled(
     tl.store(out_ptr + rows[:, None].to(tl.int64) * n + cols[None, :], total * alpha, inside)
 
 
+@triton.jit
+def quantize_rows(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    least_amax: tl.tensor,
+    largest: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """To fp8, with a float scale for each BLOCK of a row."""
+    rows, block = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    x = _load_tile(x_ptr, rows, m, k, block * BLOCK, BLOCK).to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(x), 1), least_amax) / largest
+    tl.store(scale_ptr + rows * tl.num_programs(1) + block, scales, rows < m)
+    cols = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (rows[:, None] < m) & (cols < k)
+    tl.store(out_ptr + rows[:, None].to(tl.int64) * k + cols, x / scales[:, None], inside)
+
+
+@triton.jit
+def tile_scaled(
+    a_ptr: tl.tensor,
+    a_scale_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    b_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A's blocks are 1 by BLOCK, and B's BLOCK by BLOCK. DEPTH must divide BLOCK."""
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    cols = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total, blocks = tl.zeros((TILE, TILE), tl.float32), tl.cdiv(k, BLOCK)
+    for at in range(0, k, DEPTH):
+        a = _load_tile(a_ptr, rows, m, k, at, DEPTH)
+        b = _load_tile(b_ptr, cols, n, k, at, DEPTH)
+        a_scales = tl.load(a_scale_ptr + rows * blocks + at // BLOCK, rows < m, 0.0)
+        b_scales = tl.load(b_scale_ptr + cols // BLOCK * blocks + at // BLOCK, cols < n, 0.0)
+        # Each dot starts from zero, so the short accumulator holds only DEPTH terms.
+        total += tl.dot(a, b.trans()) * (a_scales[:, None] * b_scales[None, :])
+    inside = (rows[:, None] < m) & (cols[None, :] < n)
+    tl.store(out_ptr + rows[:, None].to(tl.int64) * n + cols[None, :], total, inside)
+
+
 def launch_grouped(
     a: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor, ends: torch.Tensor
 ) -> torch.Tensor:
@@ -108,4 +161,26 @@ def launch_block_scaled(
     block_scaled[triton.cdiv(m, _TILE), triton.cdiv(n, _TILE)](
         *operands, out, alpha, m, n, row_bytes, a_scales.shape[1], element, _TILE, *step
     )
+    return out
+
+
+def launch_quantize_rows(
+    x: torch.Tensor, least_amax: float = 1e-10, largest: float = 448.0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """[M, K] as E4M3, and float32 scales for blocks of 1 by 128."""
+    (m, k), blocks = x.shape, triton.cdiv(x.shape[1], _FP8_BLOCK)
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((m, blocks), dtype=torch.float32)
+    quantize_rows[triton.cdiv(m, _GROUP_TILE), blocks](
+        x, out, scales, m, k, least_amax, largest, _GROUP_TILE, _FP8_BLOCK
+    )
+    return out, scales
+
+
+def launch_tile_scaled(operands: list[torch.Tensor], depth: int = _FP8_BLOCK) -> torch.Tensor:
+    """`operands` are A's fp8 data and its float32 scales, then B's."""
+    (m, k), n = operands[0].shape, len(operands[2])
+    out = operands[0].new_empty((m, n), dtype=torch.float32)
+    grid = triton.cdiv(m, _FP8_TILE), triton.cdiv(n, _FP8_TILE)
+    tile_scaled[grid](*operands, out, m, n, k, _FP8_TILE, _FP8_BLOCK, depth)
     return out

@@ -65,9 +65,11 @@ def as_bytes(name: str, value: Bytes, *dtype_names: str) -> torch.Tensor:
         advice = "To encode real numbers, call wb.mx.quantize."
         if not tensor.is_floating_point():
             advice = "If it holds the packed bytes, use .view(torch.uint8)."
+        if fitting:
+            belongs = f"That dtype belongs to {' or '.join(fitting)}."
+            advice = belongs if tensor.is_floating_point() else f"{belongs} {advice}"
         raise TypeError(
-            f"{name} has dtype {tensor.dtype}; pass torch.{' or torch.'.join(allowed)}. "
-            + (f"That dtype belongs to {' or '.join(fitting)}." if fitting else advice)
+            f"{name} has dtype {tensor.dtype}; pass torch.{' or torch.'.join(allowed)}. {advice}"
         )
     return tensor.detach().view(torch.uint8)
 

@@ -10,7 +10,7 @@ import workbench as wb
 from workbench import mx
 from workbench.arguments import require_choice
 from workbench.charts import style
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import FORMATS, MICROSCALED
 from workbench.formats.elements import E2M1
 from workbench.formats.scales import RECIPES, SCALE_BIAS, SCALE_RULES
 from workbench.mx.files.checkpoints import unknown_name
@@ -81,7 +81,7 @@ def format_losses(weights: torch.Tensor) -> pd.DataFrame:
             "bits": format.element.bits + 8 / format.block,
             "relative_error": _relative_error(mx.quantize(padded, None, rule, format=name), padded),
         }
-        for name, format in FORMATS.items()
+        for name, format in MICROSCALED.items()
         for rule in (RECIPES if format.has_tensor_scale else SCALE_RULES)
     )
 
@@ -90,7 +90,7 @@ def plot_formats(frame: pd.DataFrame, description: str) -> Figure:
     """A marker for each format's best rule, and a line up to its worst."""
     figure = style.new_figure()
     ax = style.axes(figure.add_subplot())
-    for name, (colour, marker) in style.looks(FORMATS).items():
+    for name, (colour, marker) in style.looks(MICROSCALED).items():
         rows = frame[frame["format"] == name].set_index("rule")
         bits, errors = rows["bits"].iloc[0], 100 * rows["relative_error"]
         ax.plot([bits, bits], [errors.min(), errors.max()], color=colour)

@@ -18,7 +18,7 @@ from workbench.benchmarks.scorecard import (
     speedups,
 )
 from workbench.experiment import Results
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import MICROSCALED
 from workbench.kernels.cpu.simd import BEST_ISA
 from workbench.machine import measured_ceilings
 from workbench.studies import mx_gemm as study
@@ -109,7 +109,7 @@ def _other_formats(card: Scorecard) -> None:
 def _codec(card: Scorecard) -> None:
     size = 256 if card.quick else 4096
     packing = card.run(codec.quantizing(size), "ours", 8.0)
-    for format in FORMATS:
+    for format in MICROSCALED:
         ratio = mean_speedup(packing.where(format=format), "ours", "torchao")
         card.at_least(f"quantize over torchao: {format}", ratio, 15 if format == "mxfp4" else 10)
     unpacking = card.run(codec.dequantizing(size), "ours", 12.0)

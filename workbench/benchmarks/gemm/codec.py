@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from workbench.experiment import Experiment, Variant
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import MICROSCALED
 from workbench.mx import MXTensor, quantize
 from workbench.mx.operands import TORCHAO_ELEMENTS
 from workbench.studies.mx_gemm import torchao_decode, torchao_module, without_torchao
@@ -34,7 +34,7 @@ def quantizing(size: int) -> Experiment:
 
     return Experiment(
         "quantize",
-        cases=[{"size": size, "format": format} for format in FORMATS],
+        cases=[{"size": size, "format": format} for format in MICROSCALED],
         inputs=lambda size, format: (torch.randn(size, size), format),
         variants={"torchao": Variant(torchao, skip=without_torchao()), "ours": ours},
         check=same_bytes,

@@ -11,16 +11,20 @@ import torch
 from workbench.arguments import as_integer
 from workbench.formats.blocks import MXFP4
 from workbench.mx.checking.least_bits import least_bit_of_each_row, magnitudes, unscaled_values
+from workbench.mx.checking.short_sums import ShortSums
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm_with, with_tensor_scales
 from workbench.mx.operands import Operand
 from workbench.mx.shapes import output_shape
+from workbench.mx.tensor import MXTensor
 from workbench.tensors import FLOAT_NAMES, empty
+from workbench.triton_support.targets import find_target
 
 _SLAB_ELEMENTS = 1 << 17  # judged at a time, so that the temporaries stay in cache
 _TERM_ROUNDINGS = 10
 """A term may be rounded twice in each operand and once as a product, and Σ|t| is at most 2 H."""
 _DEVIATIONS = 4
+_F32_BITS = 24
 _SLICES = 64  # of K, at whose ends the running sum is taken
 _FLOAT64_EXPONENT = 0x7FF << 52
 
@@ -35,9 +39,36 @@ class Accumulator:
     """This gives the accumulator's range, and the precision of the epilogue."""
     order_share: float = 1.0
     """The share that is allowed of what roundings of random sign make in the worst order."""
+    short_sums: ShortSums | None = None
+    """The fp8 adder whose sums are promoted into this accumulator."""
 
     @classmethod
-    def of(cls, accumulator: torch.dtype | int) -> "Accumulator":
+    def of(
+        cls,
+        accumulator: torch.dtype | int,
+        target: str | None = None,
+        promote_every: int | None = None,
+    ) -> "Accumulator":
+        if promote_every is not None:
+            promote_every = as_integer("promote_every", promote_every, "pass one such as 128")
+            if promote_every < 1:
+                raise ValueError(f"promote_every = {promote_every} is below 1; 128 is usual.")
+            if target is None:
+                raise ValueError(
+                    f'promote_every = {promote_every} needs a card; pass target="sm_90" too.'
+                )
+        if target is None:
+            return cls._stated(accumulator)
+        adder = find_target(target).adders.get("fp8")
+        is_short = adder is not None and adder.result_bits < _F32_BITS - 1
+        # A matrix unit's f32 sums are cut toward zero.
+        stated = cls._stated(_F32_BITS if accumulator is torch.float32 else accumulator)
+        return replace(
+            stated, short_sums=ShortSums(adder, promote_every) if adder and is_short else None
+        )
+
+    @classmethod
+    def _stated(cls, accumulator: torch.dtype | int) -> "Accumulator":
         if isinstance(accumulator, torch.dtype) and accumulator in FLOAT_NAMES:
             roundoff = torch.finfo(accumulator).eps / 2
             return cls(round(-math.log2(roundoff)), roundoff, accumulator)
@@ -62,6 +93,8 @@ class Problem:
     accumulator: Accumulator
     groups: torch.Tensor | None
     """For a grouped GEMM, this holds the index of the matrix of `b` that each row uses."""
+
+    _replays_the_adder = False
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -152,8 +185,15 @@ class Problem:
         flushed = (least_bits < smallest).double() * (k * smallest) if self._may_underflow else None
         may_round = least_bits.mul_(2.0**accumulator.bits).le_(partial_sum)
         sum_error = may_round.mul_(partial_sum).mul_(growth)
-        if flushed is not None:
-            sum_error += flushed
+        if self._float_scaled:  # Such a scale may be applied in any way, even as a ratio of two.
+            least_growth = _TERM_ROUNDINGS * torch.finfo(accumulator.dtype).eps / 2
+            sum_error = sum_error.maximum(partial_sum * least_growth)
+        if flushed is not None:  # Two scales may be multiplied before their elements come in.
+            sum_error += flushed * math.prod(
+                side.format.element.largest for side in self._float_scaled
+            )
+        if self._short_loss is not None:
+            sum_error += self._short_loss[part]
 
         # Each operand of the epilogue is converted and then used, in any order.
         epilogue = self.epilogue
@@ -211,6 +251,18 @@ class Problem:
         return gemm_with(a, b, Epilogue(), torch.float64, "fast", groups=self.groups)
 
     @cached_property
+    def _float_scaled(self) -> list[MXTensor]:
+        sides = (side for side in (self.a, self.b) if isinstance(side, MXTensor))
+        return [side for side in sides if side.format.has_float_scales and side.scales is not None]
+
+    @cached_property
+    def _short_loss(self) -> torch.Tensor | None:
+        short = self.accumulator.short_sums
+        if short is None or not short.length(self.a, self.b):
+            return None
+        return short.loss(self.a, self.b, self.groups, self._replays_the_adder)
+
+    @cached_property
     def _unsigned(self) -> tuple[Operand, ...]:
         return magnitudes(self.a), magnitudes(self.b)
 
@@ -236,6 +288,8 @@ class Problem:
 
 
 class _WithRunningSums(Problem):
+    _replays_the_adder = True
+
     def _largest_run(self, part: Any) -> torch.Tensor:
         return self._ranges[part].clone()
 

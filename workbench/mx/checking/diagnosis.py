@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from workbench.mx.checking import misreadings
+from workbench.mx.checking import misquantized, misreadings
 from workbench.mx.checking.bound import Problem
 from workbench.mx.checking.least_bits import unscaled_values
 from workbench.mx.checking.misreadings import Misreading
 from workbench.mx.matmul import TermsFor
 from workbench.mx.operands import Operand
+from workbench.mx.tensor import MXTensor
 
 _SAMPLE_SIDE, _SCREEN_SIDE = 32, 16
 _DECODED_ELEMENTS = 1 << 22  # of one operand of a sample
 _FITTED_OUTPUTS = 16
 _EVIDENCE_BITS = 24  # a few thousand candidates are tried, so chance stays out of reach
+_NEAR, _FEWEST_NEAR_OUTPUTS = 0.5, 64  # an unrelated suspect is that near at a sixth of them
 _MAX_REPLAY_STEPS = 1 << 13
 _REPLAYED_ADDITIONS = 1 << 27
 _STEP_SUMS = 1 << 19
@@ -127,7 +129,57 @@ def diagnose(
     is_wide = problem.accumulator.dtype.itemsize > 2  # A stated 16-bit one is no mistake.
     if not diagnoses and is_wide and (rounding := _narrow_accumulator(problem, output, errors)):
         diagnoses["low_precision_accumulator"] = rounding
+    if not diagnoses and (nearest := _misquantized(problem, output, errors, sample)):
+        return [nearest]
     return [Diagnosis(*each) for each in diagnoses.items()]
+
+
+def quantizer_hint(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> str:
+    """A sentence, if an output that no cause reproduces may come from other quantized operands."""
+    sides = [side for side in (problem.a, problem.b) if isinstance(side, MXTensor)]
+    if not sides or not problem.a.shape[-1]:
+        return ""
+    advice = "Pass the kernel's own operands, and try them with wb.mx.check_quantizer."
+    if not output.any() and any(side.tensor_scale is not None for side in sides):
+        return f" A quantizer that is given its tensor scale's reciprocal can give zeros. {advice}"
+    sample = Sample.of(problem, torch.zeros_like(errors))
+    exact = sample.of_problem(problem).exact()
+    share = (sample.of_output(output) - exact).abs().median() / exact.abs().median()
+    noise = max(2.0**-side.format.element.mantissa_bits for side in sides) / 4
+    if noise / 4 < share < min(4 * noise, 0.4):
+        return f" Errors of this size come from quantizing anew, as along another axis. {advice}"
+    return ""
+
+
+def _misquantized(
+    problem: Problem, output: torch.Tensor, errors: torch.Tensor, sample: Sample
+) -> Diagnosis | None:
+    """The quantizer saw the original values, which are not at hand, so a near match counts too."""
+    small, found = sample.of_problem(problem), sample.of_output(output)
+    telling = (sample.of_output(errors) > 1) & found.isfinite()
+    near = []
+    for cause, detail, suspect in misquantized.suspects(problem):
+        part = sample.of_problem(suspect)
+        is_likely = (
+            _passes(part, found) and _evidence(small, part, found, telling) >= _EVIDENCE_BITS
+        )
+        if is_likely and _passes(suspect, output):
+            return Diagnosis(cause, detail)
+        if cause == "operand_transposed":  # With other roundings, that is `wrong_axis`.
+            continue
+        if (misfit := _misfit(small, part, found)) < _NEAR and _misfit(
+            problem, suspect, output
+        ) < _NEAR:
+            near.append((misfit, Diagnosis(cause, f"up to the noise of quantizing, {detail}")))
+    return min(near)[1] if near else None
+
+
+def _misfit(right: Problem, suspect: Problem, found: torch.Tensor) -> float:
+    """The median distance from the suspect, as a share of that from the right result or from 0."""
+    blank = right.epilogue.apply(torch.zeros(found.shape, dtype=torch.float64))
+    plain = torch.minimum((found - right.exact()).abs(), (found - blank).abs())
+    shares = ((found - suspect.exact()).abs() / plain).nan_to_num(math.inf)[found != blank]
+    return float(shares.median()) if len(shares) >= _FEWEST_NEAR_OUTPUTS else math.inf
 
 
 def _passes(problem: Problem, output: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
-from workbench.mx.checking.diagnosis import Diagnosis, Sample, diagnose
+from workbench.mx.checking.diagnosis import Diagnosis, Sample, diagnose, quantizer_hint
 from workbench.mx.checking.report import Report, counted, percent
 from workbench.mx.epilogue import Values
 from workbench.mx.matmul import TermsFor, checked_product
@@ -22,7 +22,7 @@ from workbench.verdict import Flag, FlagKind
 _UNKNOWN = Diagnosis("unknown", "none of the usual mistakes reproduces the output")
 _WAY_OUT = "Test at a smaller K, or on wb.mx.revealing_operands for this accumulator."
 _BLIND_SHARE_WORTH_A_DOUBT = 0.25
-_SHORT_FP8_BITS = 14
+_HOPPER = Accumulator.of(torch.float32, "sm_90")
 
 
 @counted
@@ -41,6 +41,8 @@ def check(
     col_scale: Values | None = None,
     activation: str | None = None,
     accumulator: torch.dtype | int = torch.float32,
+    target: str | None = None,
+    promote_every: int | None = None,
 ) -> Report:
     """Judge a kernel's `output` against the exact `gemm(a, b, ...)`, and say why it is wrong.
 
@@ -48,6 +50,9 @@ def check(
     to `output`'s dtype is allowed. Elsewhere the errors must be of the size that such an
     accumulator makes, no known mistake may explain them, and zeros must not pass. `accumulator`
     is a dtype that rounds to nearest, or the number of significant bits of one that truncates.
+
+    `target`, such as "sm_90", allows what that card's tensor cores lose. A short fp8 sum is taken
+    to be promoted to `accumulator` wherever a scale changes, and after `promote_every` elements.
     """
     found = as_tensor("output", output)
     require_values("output", found)
@@ -66,7 +71,8 @@ def check(
         activation=activation,
     )
     left, right = on_cpu("a", left), on_cpu("b", right)
-    problem = Problem(left, right, terms_for(groups), Accumulator.of(accumulator), groups)
+    adder = Accumulator.of(accumulator, target, promote_every)
+    problem = Problem(left, right, terms_for(groups), adder, groups)
     shape = problem.shape
     is_transposed = found.shape != shape
     if is_transposed and found.shape != (*shape[:-2], shape[-1], shape[-2]):
@@ -159,9 +165,11 @@ def _failed(
         )
     if not diagnoses and _fits_short_fp8_sums(problem, output, errors):
         message += (
-            f" The fp8 tensor cores of sm_89 and sm_90 can lose this much. If it ran there, pass "
-            f"accumulator={_SHORT_FP8_BITS}, here and to wb.mx.revealing_operands."
+            " The fp8 tensor cores of sm_89 and sm_90 can lose this much. If it ran there, pass "
+            'target="sm_90" (or the looser accumulator=14), here and to wb.mx.revealing_operands.'
         )
+    elif not diagnoses:
+        message += quantizer_hint(problem, output, errors)
     error = float(errors.max())
     return Report(False, first.cause, message, error, bad / count, worst, errors)
 
@@ -192,11 +200,10 @@ def _passes_on_a_sample(
 
 
 def _fits_short_fp8_sums(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> bool:
-    sides = problem.a, problem.b
-    if not all(isinstance(side, torch.Tensor) and side.itemsize == 1 for side in sides):
+    assert _HOPPER.short_sums is not None
+    if problem.accumulator.short_sums or not _HOPPER.short_sums.length(problem.a, problem.b):
         return False
-    short = replace(problem, accumulator=Accumulator.of(_SHORT_FP8_BITS))
-    return _passes_on_a_sample(short, output, errors)
+    return _passes_on_a_sample(replace(problem, accumulator=_HOPPER), output, errors)
 
 
 def _misshapen(problem: Problem, output: torch.Tensor) -> Report:

@@ -1,7 +1,7 @@
 """The usual ways to misread operands, each as the problem that the kernel then solves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from workbench.mx.tensor import MXTensor
 _GGUF_BLOCK = 32
 _K_TILES = (32, 64, 128, 256)
 _MOST_SLICES = 8
+_MOST_BLOCKS_A_TILE = 16
 
 Readings = Iterator[tuple[tuple[str, str, object], Operand]]
 """Each under a key of its cause, its description, and whatever tells its forms apart."""
@@ -30,8 +31,21 @@ class Misreading(NamedTuple):
 
 
 def fixed_misreadings(problem: Problem) -> Iterator[Misreading]:
-    """Those that have no parameter to fit: on both operands, and on each alone."""
-    a_readings, b_readings = dict(_readings(problem.a)), dict(_readings(problem.b))
+    """Those that have no parameter to fit."""
+    yield from on_either_side(problem, _readings)
+    a, b = problem.a, problem.b
+    if isinstance(a, MXTensor) and isinstance(b, MXTensor) and a.format.scale == b.format.scale:
+        tables = [side.scales for side in (a, b) if side.scales is not None]
+        if len(tables) == 2 and tables[0].shape == tables[1].shape:
+            swapped = replace(problem, a=replace(a, scales=b.scales), b=replace(b, scales=a.scales))
+            yield Misreading("scale_layout", "a and b have each other's scales", swapped)
+
+
+def on_either_side(
+    problem: Problem, readings: Callable[[Operand], Readings]
+) -> Iterator[Misreading]:
+    """On both operands, and on each alone."""
+    a_readings, b_readings = dict(readings(problem.a)), dict(readings(problem.b))
     for key in {**a_readings, **b_readings}:
         cause, detail, _ = key
         left, right = a_readings.get(key), b_readings.get(key)
@@ -94,14 +108,19 @@ def _readings(side: Operand) -> Readings:
         return
     element = side.format.element
     for other in FORMATS.values():
-        if other.element != element and other.element.bits == element.bits:
+        is_alike = other.element.bits == element.bits and other.scale == side.format.scale
+        if is_alike and other.element != element:
             yield _kind_key(element.name, other.element.name), replace(side, format=other)
     if element.per_byte == 2:
         yield from _nibble_readings(side)
     if side.scales is not None:
         yield from _scale_readings(side, side.scales)
+        yield from _k_tile_readings(side, side.scales)
+        yield from _split_k_readings(side, side.scales)
     if side.tensor_scale is not None:
         yield from _tensor_scale_readings(side, side.tensor_scale)
+    if side.tensor_scale is not None or (side.format.has_float_scales and side.scales is not None):
+        yield from _rounded_readings(side)
 
 
 def _kind_key(given: str, taken: str) -> tuple[str, str, int]:
@@ -120,13 +139,53 @@ def _nibble_readings(side: MXTensor) -> Readings:
 def _scale_readings(side: MXTensor, scales: torch.Tensor) -> Readings:
     ones = torch.full_like(scales, side.format.scale.one)
     yield ("scales_ignored", "the scales of {} are not applied", 0), replace(side, scales=ones)
-    for form, detail, table in _scale_tables(scales, side.format.scale):
+    if side.format.has_float_scales:
+        detail = "the scales of {} divide; they should multiply, even if named weight_scale_inv"
+        yield ("scales_inverted", detail, 0), replace(side, scales=1 / scales)
+    tables = list(scale_tables(scales, side.format.scale))
+    (rows, cols), whole = scales.shape[-2:], side.shape[-1] // side.tile[1]
+    if side.format.has_float_scales:
+        tables.append(
+            (0, "all rows of {} use the first one's scales", scales[..., :1, :].expand_as(scales))
+        )
+    if 0 < whole < cols:
+        detail = (
+            f"the scales of {{}} are read with {whole} to a row, but a partial block makes {cols}"
+        )
+        offsets = whole * torch.arange(rows)[:, None] + torch.arange(cols)
+        tables.append((0, detail, scales.flatten(-2)[..., offsets]))
+    for form, detail, table in tables:
         if not torch.equal(table, scales):
             yield ("scale_layout", detail, form), replace(side, scales=table)
-    blocks = torch.arange(scales.shape[-1])
+
+
+def _k_tile_readings(side: MXTensor, scales: torch.Tensor) -> Readings:
+    """A kernel's step along K may cover several blocks, and its last one may be partial."""
+    k, width, blocks = side.shape[-1], side.tile[1], torch.arange(scales.shape[-1])
+    tails = {len(blocks) - 1}
+    for count in (1 << power for power in range(1, _MOST_BLOCKS_A_TILE.bit_length())):
+        if k % (count * width):
+            tails.add(k // (count * width) * count)
+        if count < len(blocks) or count == len(blocks) == 2:
+            detail = (
+                f"each {count * width} elements of K use one scale of {{}}, the first, though a "
+                "K tile of that length spans several blocks"
+            )
+            yield (
+                ("k_tile_scale", detail, 0),
+                replace(side, scales=scales[..., blocks // count * count]),
+            )
+    for first in sorted(tails - {0}):
+        detail = f"the last {k - first * width} of K = {k} elements get no scale of {{}}"
+        table = scales.masked_fill(blocks >= first, side.format.scale.one)
+        yield ("k_tail_unscaled", detail, 0), replace(side, scales=table)
+
+
+def _split_k_readings(side: MXTensor, scales: torch.Tensor) -> Readings:
+    blocks, width = torch.arange(scales.shape[-1]), side.tile[1]
     for starts in _slicings(side.shape[-1]):
-        if not any(start % side.block for start in starts):
-            firsts = torch.tensor(starts) // side.block
+        if not any(start % width for start in starts):
+            firsts = torch.tensor(starts) // width
             within = blocks - firsts[torch.searchsorted(firsts, blocks, right=True) - 1]
             detail = (
                 f"all {len(starts)} slices of K use the scales of {{}} from the first slice, "
@@ -154,16 +213,19 @@ def _tensor_scale_readings(side: MXTensor, gain: torch.Tensor) -> Readings:
     yield ("tensor_scale_inverted", detail, 0), replace(side, tensor_scale=1 / gain)
     detail = "the tensor scale of {} is not applied"
     yield ("tensor_scale_ignored", detail, 0), replace(side, tensor_scale=None)
-    values = side.dequantize()
+
+
+def _rounded_readings(side: MXTensor) -> Readings:
+    values, scale = side.dequantize(), "scale" if side.tensor_scale is None else "tensor scale"
     for dtype in (torch.bfloat16, torch.float16):
         detail = (
             f"the values of {{}} are rounded to {str(dtype).removeprefix('torch.')} with the "
-            "tensor scale in them; apply that scale after the sum, or pass the rounded values"
+            f"{scale} in them; apply that scale after the sum, or pass the rounded values"
         )
         yield ("operands_rounded", detail, 0), values.to(dtype)
 
 
-def _scale_tables(
+def scale_tables(
     scales: torch.Tensor, scale: ScaleFormat
 ) -> Iterator[tuple[int, str, torch.Tensor]]:
     *batch, rows, cols = scales.shape
@@ -176,7 +238,7 @@ def _scale_tables(
     yield 0, "the scales of {} are read transposed", flat.reshape(*batch, cols, rows).mT
 
     pad = torch.nn.functional.pad
-    for name, order in SCALE_ORDERS.items():
+    for name, order in () if scale.is_float32 else SCALE_ORDERS.items():
         height, width = order.padded(rows, cols)
         sources, offsets = order.sources(rows, cols), order.offsets(rows, cols)
         stored = f"the scales of {{}} are stored in the {name} order, and read plainly"

@@ -33,7 +33,7 @@ from workbench.tensors import as_tensor
 if TYPE_CHECKING:
     import pandas as pd
 
-LAYOUTS = ("gpt-oss", "compressed-tensors", "quark", "torch")
+LAYOUTS = ("gpt-oss", "compressed-tensors", "deepseek", "quark", "torch")
 """Those that `save` writes."""
 
 
@@ -109,8 +109,9 @@ def save(
 ) -> None:
     """Write a safetensors file. If that fails, a file already at `path` stays as it was.
 
-    `layout` is "gpt-oss", "compressed-tensors", "quark" or "torch". By default MXFP4 is in
-    gpt-oss's, and the other formats in Quark's, which is ModelOpt's too. Plain tensors are stored
+    `layout` is "gpt-oss", "compressed-tensors", "deepseek", "quark" or "torch". By default MXFP4
+    is in gpt-oss's, float scales in DeepSeek's for tiles of 128 × 128 and else in
+    compressed-tensors', and the rest in Quark's, which is ModelOpt's too. Plain tensors are stored
     as they are.
     """
     target = as_path(path)
@@ -156,6 +157,8 @@ def unknown_name(container: Container, name: str) -> str:
 
 
 def _count_nans(scales: torch.Tensor, format: BlockFormat) -> int:
+    if format.has_float_scales:
+        return int(scales.isnan().sum())
     nans = np.flatnonzero(np.isnan(format.scale.values))
     return sum(int(np.count_nonzero(scales.numpy() == byte)) for byte in nans.tolist())
 

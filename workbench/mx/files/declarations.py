@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,7 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from workbench.formats.blocks import FORMATS, MXFP4, checked_block
+from workbench.formats.blocks import (
+    FORMATS,
+    MICROSCALED,
+    MXFP4,
+    WHOLE,
+    Block,
+    BlockFormat,
+    block_for,
+    checked_block,
+)
+from workbench.formats.elements import INT8
 from workbench.mx.files.containers import read_json
 from workbench.mx.files.layouts import MLX, QUARK, TORCHAO, Layout, logical_name
 from workbench.mx.tensor import MXTensor
@@ -19,17 +29,24 @@ _OWN_KEY = "{}:block_format"
 # torchao names an element by torch's dtype for it, where there is one.
 _TORCHAO_FORMATS = {
     each.name.removeprefix("mx") if each.element.bits == 6 else each.element.dtype_name: each.name
-    for each in FORMATS.values()
+    for each in MICROSCALED.values()
     if not each.has_tensor_scale
 }
 # Quark's names for an element are fp4, fp6_e2m3 and so on.
-_QUARK_FORMATS = {(name[2:], each.scale.name): name for name, each in FORMATS.items()}
+_QUARK_FORMATS = {(name[2:], each.scale.name): name for name, each in MICROSCALED.items()}
 # The `format` names of compressed-tensors that store a block format plainly, or none at all.
 _COMPRESSED_TENSORS_FORMATS = (
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized"),
     *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
     *("dense", "mixed-precision", None),
 )
+# The block of each of its strategies.
+_STRATEGIES: dict[str, Callable[[Any], Block]] = {
+    "tensor": lambda _: (WHOLE, WHOLE),
+    "channel": lambda _: (1, WHOLE),
+    "group": lambda weights: (1, weights["group_size"]),
+    "block": lambda weights: weights["block_structure"],
+}
 
 
 class UnreadableError(ValueError):
@@ -41,7 +58,7 @@ class Declaration:
     source: str
     formats: tuple[str, ...] = ()
     """The tensor is one of these. A format that is not ours is described in words."""
-    block: int | None = None
+    block: Block | None = None
     is_swizzled: bool = False
     has_tensor_scale: bool | None = None
     writer: str | None = None
@@ -62,7 +79,10 @@ def from_metadata(metadata: Mapping[str, str], data: str) -> Declaration | None:
     with _understood(f"{source} for {data!r}", "write the file again"):
         if text := metadata.get(_OWN_KEY.format(data)):
             facts = json.loads(text)
-            formats, block = (str(facts["format"]),), checked_block(facts["block"])
+            formats = (str(facts["format"]),)
+            block = (
+                block_for(FORMATS[formats[0]], facts["block"]) if formats[0] in FORMATS else None
+            )
             has_scale, writer = bool(facts["has_tensor_scale"]), str(facts["layout"])
             return Declaration(source, formats, block, has_tensor_scale=has_scale, writer=writer)
         if not data.endswith(TORCHAO.data) or not (text := metadata.get(logical_name(data))):
@@ -112,11 +132,30 @@ class Config:
                 unknown = [repr(name) for name in names if name not in _COMPRESSED_TENSORS_FORMATS]
                 # Its only FP6 is E2M3. Shapes tell which of its groups a tensor is in.
                 has_fp6 = "mxfp6-pack-quantized" in names
-                formats = tuple(each for each in FORMATS if has_fp6 and each != "mxfp6_e3m2")
+                formats = tuple(each for each in MICROSCALED if has_fp6 and each != "mxfp6_e3m2")
                 packing = unknown[0] if unknown else None
                 return Declaration(source, formats, writer=method, unknown_packing=packing)
             writer = method if method == "modelopt" else None
             return Declaration(source, writer=writer) if config else None
+
+    def float_blocks(self, format: BlockFormat) -> list[Block]:
+        """The blocks that it gives to any weights in this format, which has float scales."""
+        if not self._path.is_file() or isinstance(self._content, ValueError):
+            return []
+        with _understood(str(self._path), "fix it, or move the file away from it"):
+            config, is_integer = self._quantization, format.element == INT8
+            if tile := config.get("weight_block_size"):
+                is_meant = ("int8" in str(config.get("quant_method"))) == is_integer
+                return [block_for(format, tile)] if is_meant else []
+            groups = (config.get("config_groups") or {}).values()
+            weights = [each.get("weights") or {} for each in groups if isinstance(each, dict)]
+            return [
+                block_for(format, _STRATEGIES[each["strategy"]](each))
+                for each in weights
+                if (each.get("num_bits"), each.get("type")) == (8, "int" if is_integer else "float")
+                and each.get("strategy") in _STRATEGIES
+                and each.get("symmetric", True)
+            ]
 
     @cached_property
     def _content(self) -> Any:

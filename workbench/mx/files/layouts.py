@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import MICROSCALED
 from workbench.mx.files.containers import Container
 
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -34,7 +34,7 @@ class Layout:
     scales: str
     dtypes: tuple[str, ...]
     """Of the elements, as the file names them."""
-    formats: tuple[str, ...] = tuple(FORMATS)
+    formats: tuple[str, ...] = tuple(MICROSCALED)
     tensor_scales: Mapping[str, Convention] = field(default_factory=_TENSOR_SCALES.copy)
     needs_tensor_scale: bool = True
     """Whether the writer gives every NVFP4 tensor one, so that a missing one has been lost."""
@@ -52,7 +52,13 @@ _MLX_FORMATS = ("mxfp4", "nvfp4", "mxfp8_e4m3")
 
 QUARK = Layout("quark", "", "_scale", ("U8", *FP8), packs_fp6=True)
 TORCHAO = Layout(
-    "torchao", "_qdata", "_scale", ("U8", "F4", *FP8), tuple(FORMATS), _TORCHAO_TENSOR_SCALES, False
+    "torchao",
+    "_qdata",
+    "_scale",
+    ("U8", "F4", *FP8),
+    tuple(MICROSCALED),
+    _TORCHAO_TENSOR_SCALES,
+    False,
 )
 MLX = Layout("mlx", ".weight", ".scales", ("U32",), _MLX_FORMATS, _MLX_TENSOR_SCALES, False)
 MODELOPT_EXPERTS = Layout(

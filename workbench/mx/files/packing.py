@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from workbench.formats.blocks import FORMATS, MXFP4, BlockFormat
+from workbench.formats.blocks import FORMATS, MXFP4, WHOLE, BlockFormat, table_shape
 from workbench.formats.orders import SCALE_ORDERS
 from workbench.mx.files.containers import Container
 from workbench.mx.files.declarations import UnreadableError
@@ -16,6 +16,7 @@ from workbench.mx.tensor import MXTensor
 
 _GGUF_BLOCKS_TOGETHER = {"mxfp4": 1, "nvfp4": 4}
 _FP6_CODES = 64
+_DEEPSEEK_TILE = (128, 128)
 
 
 def read(container: Container, packed: Packed, expert: int | None) -> MXTensor:
@@ -50,9 +51,8 @@ def stored_parts(name: str, tensor: MXTensor, layout: str) -> dict[str, torch.Te
     """By stored name, the elements first. A name with None must stay free."""
     data, scales, format = tensor.data.contiguous(), tensor.scales, tensor.format
     if scales is None:
-        raise ValueError(
-            f"{name!r} has no scales, which files need; give it bytes of {format.scale.one}."
-        )
+        ones = "scales of 1.0" if format.has_float_scales else f"bytes of {format.scale.one}"
+        raise ValueError(f"{name!r} has no scales, which files need; give it {ones}.")
     _require_room(name, tensor, layout)
     if layout == "gpt-oss":
         blocks = data.reshape(*scales.shape, tensor.block // 2)
@@ -69,7 +69,11 @@ def stored_parts(name: str, tensor: MXTensor, layout: str) -> dict[str, torch.Te
     stem = name if layout == "torch" or is_weight(name) else f"{name}.weight"
     is_suffixed = layout == "compressed-tensors" and format.element.bits < 8
     parts: dict[str, torch.Tensor | None] = {stem + "_packed" * is_suffixed: data}
-    parts[f"{stem}_scale"] = scales
+    if layout == "compressed-tensors" and tensor.block == (WHOLE, WHOLE) and scales.shape == (1, 1):
+        scales = scales[0]
+    parts[f"{stem}_scale" + "_inv" * (layout == "deepseek")] = scales
+    if layout == "deepseek":
+        parts[f"{stem}_scale"] = None  # `load` would take it first.
     if format.has_tensor_scale:
         gain = tensor.tensor_scale
         parts[f"{stem}_scale_2"] = gain[..., 0, 0] if gain is not None and gain.ndim else gain
@@ -80,6 +84,8 @@ def stored_parts(name: str, tensor: MXTensor, layout: str) -> dict[str, torch.Te
 def default_layout(tensor: MXTensor) -> str:
     if tensor.format == MXFP4:
         return "gpt-oss"
+    if tensor.format.has_float_scales:
+        return "deepseek" if tensor.block == _DEEPSEEK_TILE else "compressed-tensors"
     return "quark" if tensor.block == tensor.format.block else "torch"
 
 
@@ -89,6 +95,10 @@ def _require_room(name: str, tensor: MXTensor, layout: str) -> None:
         problem = "is in a format of your own, which no file names; save its data and scales"
     elif layout == "gpt-oss" and format != MXFP4:
         problem = f"is {format}, and the gpt-oss layout holds only mxfp4; leave layout out"
+    elif format.has_float_scales:
+        return
+    elif layout == "deepseek":
+        problem = f"is {format}, and the deepseek layout is for float scales; leave layout out"
     elif layout == "compressed-tensors" and format.has_tensor_scale:
         problem = (
             f"is {format}, and compressed-tensors stores the reciprocal of its tensor scale, "
@@ -107,6 +117,11 @@ def _require_room(name: str, tensor: MXTensor, layout: str) -> None:
 
 
 def _scales(container: Container, packed: Packed, name: str, expert: int | None) -> torch.Tensor:
+    if packed.reading.format.has_float_scales:
+        table, shape = container[name].read(None), table_shape(*packed.reading[1:3])
+        table = (table.view(torch.float8_e8m0fnu) if table.dtype == torch.uint8 else table).float()
+        table = table.reshape(()).expand(shape) if table.numel() == 1 else table.reshape(shape)
+        return (table if expert is None else table[expert]).contiguous()
     if not packed.is_swizzled:
         return container[name].read(expert)
     # torchao tiles the rows of all matrices as one table, so experts may share a tile.

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from workbench.formats.blocks import FORMATS, MAX_BLOCK, MXFP4, BlockFormat
+from workbench.formats.blocks import FORMATS, MAX_BLOCK, MXFP4, Block, BlockFormat
 from workbench.formats.orders import SCALE_ORDERS
 from workbench.mx.files.containers import Stored
 from workbench.mx.files.declarations import Declaration, UnreadableError
-from workbench.mx.files.layouts import FP8, MODELOPT_EXPERTS, TORCHAO, Layout
+from workbench.mx.files.layouts import MODELOPT_EXPERTS, TORCHAO, Layout
 
 _ITEM_BITS = {"F4": 4, "U32": 32}
 _TYPED_ELEMENTS = {"F4": "E2M1", "I8": "E2M1", "F8_E4M3": "E4M3", "F8_E5M2": "E5M2"}
@@ -15,7 +15,7 @@ _TYPED_ELEMENTS = {"F4": "E2M1", "I8": "E2M1", "F8_E4M3": "E4M3", "F8_E5M2": "E5
 
 class Reading(NamedTuple):
     format: BlockFormat
-    block: int
+    block: Block
     shape: tuple[int, ...]
     bits: int
     """That a code takes in the file: FP6 has 6, or a byte of its own."""
@@ -53,7 +53,7 @@ def readings_of(
 def _code_bits(format: BlockFormat, layout: Layout, data: Stored, scales: Stored) -> list[int]:
     """What a code of this format may take in the file; nothing, if a dtype rules it out."""
     element = format.element
-    if _TYPED_ELEMENTS.get(data.dtype, element.name) != element.name:
+    if format.has_float_scales or _TYPED_ELEMENTS.get(data.dtype, element.name) != element.name:
         return []
     if scales.dtype not in ("U8", f"F8_{format.scale.name}"):
         return []
@@ -87,14 +87,6 @@ def misfit(name: str, data: Stored, scales_name: str, scales: Stored) -> Unreada
     shapes = (
         f"{name!r} is {data.dtype} {data.shape} and {scales_name!r} {scales.dtype} {scales.shape}"
     )
-    if data.dtype in FP8 and len(data.shape) == len(scales.shape) > 1:
-        tiles = [tuple(math.ceil(size / tile) for size in data.shape[-2:]) for tile in (128, 32)]
-        if scales.shape[-2:] in tiles:
-            tile = 128 if scales.shape[-2:] == tiles[0] else 32
-            return UnreadableError(
-                f"{shapes}: one scale for each {tile} × {tile} tile, which is not MXFP8; decode it "
-                "with the library that wrote it."
-            )
     return UnreadableError(
         f"{shapes}, which is not a scale for each block of any format; for scales in a device's "
         "order, use wb.mx.unswizzle_scales and wb.mx.MXTensor."

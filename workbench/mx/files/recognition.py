@@ -1,11 +1,12 @@
 """Tell from a checkpoint's headers what a packed tensor is, or why it cannot be told."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from workbench.formats.blocks import FORMATS, MXFP4, BlockFormat
 from workbench.formats.orders import SCALE_ORDERS
-from workbench.mx.files import layouts
+from workbench.mx.files import layouts, tiled
 from workbench.mx.files.containers import Container, Stored
 from workbench.mx.files.declarations import Config, Declaration, UnreadableError, from_metadata
 from workbench.mx.files.layouts import GGUF, MLX, QUARK, Convention, Layout
@@ -38,13 +39,16 @@ def recognize(
         packed = Packed(name, None, GGUF.name, reading)
         return packed if own is MXFP4 else _with_tensor_scale(container, packed, GGUF, None)
 
+    if found := tiled.float_layout(container, name):
+        return _float_scaled(container, config, name, *found, format)
+
     layout = _layout(container, name)
     scales_name = layout.stem(name) + layout.scales
     scales = container[scales_name]
     if scales.dtype not in _SCALE_DTYPES:
         raise UnreadableError(
-            f"{scales_name!r} is {scales.dtype}, so {name!r} is in no block format, whose scales "
-            "are E8M0 or E4M3 bytes; decode it with the library that wrote it."
+            f"{scales_name!r} is {scales.dtype}, so {name!r} is in no block format: float scales "
+            "go with fp8 and int8; decode it with the library that wrote it."
         )
     declared = from_metadata(data.metadata, name) or from_metadata(scales.metadata, name)
     if declared and (foreign := set(declared.formats) - FORMATS.keys()):
@@ -60,11 +64,7 @@ def recognize(
     except UnreadableError:
         if needs_config and not format:
             raise
-    if declared and declared.unknown_packing and not format:
-        raise UnreadableError(
-            f"{declared.source} names the format {declared.unknown_packing}, which is none that we "
-            f"know; decode {name!r} with the library that wrote it, or pass format= if it is plain."
-        )
+    _refuse_unknown_packing(name, declared, format)
     if needs_config and declared and declared.formats:
         readings = _declared(name, readings, declared, format)
     reading = _chosen(name, readings, format)
@@ -90,6 +90,41 @@ def recognize(
             'model\'s config.json beside it, or pass format="mxfp4" if you know that it is MXFP4.'
         )
     return packed
+
+
+def _float_scaled(
+    container: Container,
+    config: Config,
+    name: str,
+    layout: Layout,
+    own: BlockFormat,
+    format: BlockFormat | None,
+) -> Packed:
+    data, scales = container[name], layout.stem(name) + layout.scales
+    declared = from_metadata(data.metadata, name)
+    if declared and declared.formats != (own.name,):
+        raise _contradiction(name, declared)
+    block = tiled.block_of((name, scales), container, own, declared, config, format is not None)
+    reading = _chosen(name, [Reading(own, block, data.shape, 8)], format)
+    with suppress(UnreadableError):  # The shapes have told all but the writer's name.
+        declared = declared or config.declaration(name, layout)
+    _refuse_unknown_packing(name, declared, format)
+    _refuse_g_idx(container, name)
+    writer = "compressed-tensors" if layout is QUARK else layout.name
+    packed = Packed(
+        name, scales, declared.writer if declared and declared.writer else writer, reading
+    )
+    return _with_tensor_scale(container, packed, layout, None)
+
+
+def _refuse_unknown_packing(
+    name: str, declared: Declaration | None, format: BlockFormat | None
+) -> None:
+    if declared and declared.unknown_packing and not format:
+        raise UnreadableError(
+            f"{declared.source} names the format {declared.unknown_packing}, which is none that we "
+            f"know; decode {name!r} with the library that wrote it, or pass format= if it is plain."
+        )
 
 
 def _layout(container: Container, name: str) -> Layout:

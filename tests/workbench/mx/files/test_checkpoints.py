@@ -233,7 +233,7 @@ def test_wrong_names_and_experts(path):
         mx.load(path, "layers.0.down", expert=0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS if each != "deepseek"])
 def test_save_writes_what_the_library_reads(path, layout):
     strided = mx.MXTensor(DATA.mT.contiguous().mT, SCALES)
     mx.save(path, {"mlp.up": strided, "bias": np.arange(3.0)}, layout=layout)
@@ -276,7 +276,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert holds(mx.load(path, "w"))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS if each != "deepseek"])
 def test_names_that_end_like_a_layouts_suffix_keep_their_own_scales(path, layout):
     names = ["w", "w_packed", "net.blocks"]
     tensors = {name: mx.MXTensor(DATA, SCALES + index) for index, name in enumerate(names)}

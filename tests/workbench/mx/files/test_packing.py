@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from workbench import mx
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import FORMATS, MICROSCALED
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def assert_same(loaded, saved):
 
 
 @pytest.mark.parametrize("layout", [None, "quark", "torch"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MICROSCALED)
 @pytest.mark.filterwarnings("ignore:.*are NaN")
 def test_every_format_comes_back_bit_for_bit(path, format, layout):
     experts = drawn(format)

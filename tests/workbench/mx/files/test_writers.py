@@ -1,5 +1,7 @@
 """Files from the writers' own libraries, held against those libraries' own decoding."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
@@ -203,3 +205,62 @@ def test_compressed_tensors(tmp_path, format):
         mx.save(tmp_path / "ours.safetensors", {"up": ours}, layout="compressed-tensors")
         stored = load_file(tmp_path / "ours.safetensors")
         torch.testing.assert_close(stored, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("preset", "format", "block"),
+    [
+        ("FP8_BLOCK", "fp8_e4m3", (128, 128)),
+        ("FP8_DYNAMIC", "fp8_e4m3", (1, -1)),
+        ("FP8", "fp8_e4m3", (-1, -1)),
+        ("W8A8", "int8", (1, -1)),
+    ],
+)
+def test_compressed_tensors_float_scales(tmp_path, preset, format, block, dtype):
+    pytest.importorskip("compressed_tensors", "0.21")
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = torch.nn.ModuleDict({"up": torch.nn.Linear(320, 200, bias=False, dtype=dtype)})
+    x = model.up.weight.data = weights(200, 320).to(dtype)
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    arguments = scheme.weights
+    config = quantization.QuantizationConfig(config_groups={"all": scheme})
+    quantization.apply_quantization_config(model, config)
+    tile = [size if side == -1 else side for size, side in zip(x.shape, block, strict=True)]
+    amax = torch.nn.functional.max_pool2d(x.abs()[None], tile, ceil_mode=True)[0]
+    amax = amax.reshape(model.up.weight_scale.shape)
+    model.up.weight_scale.data = calculate_qparams(-amax, amax, arguments)[0]
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    theirs = {name: part for name, part in model.state_dict().items() if "weight" in name}
+    write_model(tmp_path, theirs, {})
+    compressor.update_config(str(tmp_path))
+
+    listed = mx.contents(tmp_path).to_numpy().tolist()
+    assert listed == [["up.weight", format.upper(), (200, 320), "compressed-tensors", ""]]
+    ours = mx.load(tmp_path, "up")
+    assert ours.block == block
+    expected = dequantize(theirs["up.weight"], theirs["up.weight_scale"].float(), args=arguments)
+    assert torch.equal(ours.dequantize(), expected)
+    if dtype == torch.float32:
+        again = mx.quantize(x, block, "compressed-tensors", format=format)
+        mx.save(tmp_path / "ours.safetensors", {"up": again}, layout="compressed-tensors")
+        torch.testing.assert_close(load_file(tmp_path / "ours.safetensors"), theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scale_format", ["float", "ue8m0"])
+def test_deepseeks_layout_as_transformers_writes_it(tmp_path, scale_format):
+    transformers = pytest.importorskip("transformers", "5.27")
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config, x = transformers.FineGrainedFP8Config(scale_fmt=scale_format), weights(2, 256, 384)
+    theirs = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"up.weight": x})
+    ours = mx.load(write_model(tmp_path, theirs, config.to_dict()), "up")
+    listed = mx.contents(tmp_path).to_numpy().tolist()
+    assert listed == [["up.weight", "FP8_E4M3", (2, 256, 384), "deepseek", ""]]
+    scales = torch.kron(theirs["up.weight_scale_inv"].float(), torch.ones(1, 128, 128))
+    assert torch.equal(ours.dequantize(), theirs["up.weight"].float() * scales)
+    torch.testing.assert_close(ours.dequantize(), x, rtol=2**-4, atol=2**-14)
