@@ -29,7 +29,8 @@ LIGER, BF16, F16, F32 = (
     torch.float,
 )
 RUNS = (
-    r"^['\"]|print|\.run\(|test_|torch\.\w*(rand|empty)|\([xa]\b|output|y_t|Bench|tabulate|proton"
+    r"^['\"]|print|\.run\(|test_|torch\.\w*(rand|empty)|\([xa]\b|output|y_t|group_"
+    r"|Bench|tabulate|proton"
 )
 
 
@@ -40,7 +41,7 @@ def normal(*shape, dtype=BF16):
 def with_backward(function, make_inputs):
     inputs = make_inputs()
     outputs = function(*inputs)
-    output = outputs[0] if isinstance(outputs, tuple) else outputs
+    output = outputs[0] if isinstance(outputs, tuple | list) else outputs
     if output.requires_grad:
         output.backward(torch.ones_like(output))
 
@@ -64,6 +65,8 @@ def liger(rows, width):
     yield "cross_entropy", lambda: [row(), labels()]
     yield "kl_div", lambda: [logs(), logs().detach().exp()]
     yield "dyt", lambda: [row(), normal(1), normal(width), normal(width)]
+    yield "tvd", lambda: [logs().detach().exp().requires_grad_(), logs().detach().exp()]
+    yield "sparsemax", lambda: [row().float()]
     yield "rope", lambda: [normal(1, 8, rows, 64), normal(1, 2, rows, 64), angles(), angles()]
 
 
@@ -105,6 +108,7 @@ def tutorials(rows, width):
     if width % 128 == 0:
         heads = partial(normal, 1, max(rows // 128, 1), width, 64, dtype=F16)
         yield "06:attention", lambda: [heads(), heads(), heads(), True, 0.5, False]
+        yield "08:group_gemm_fn", lambda: [[plain(width, width)] * 2, [plain(width, width)] * 2]
         yield "09:matmul_tma", lambda: [plain(rows, width), plain(width, width), False]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.arguments import as_integer, require_choice
 from workbench.codegen import TARGETS
-from workbench.emulator import current_target
+from workbench.emulator import current_options, current_target
 from workbench.profiling.result import Profile
 from workbench.triton_support import require_triton
 from workbench.triton_support.targets import DEFAULT_TARGET, find_target
@@ -48,6 +48,8 @@ def profile(
         if programs is not None:
             raise ValueError(f"programs = {programs} is for a GPU target; leave it out for 'cpu'.")
         return _on_cpu(call)
+    if programs is None and (enclosing := current_options()):
+        programs = enclosing.programs
     return _on_gpu(call, target, programs)
 
 

@@ -101,13 +101,13 @@ def wrapped(text: str, first: str, later: str | None = None) -> str:
 
 
 def _functions(file: str) -> list[tuple[str, range]]:
-    """Each function's name and lines, its decorators among them."""
+    """Each function's name and lines."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
     return [
-        (node.name, range(min(x.lineno for x in (node, *node.decorator_list)), node.end_lineno + 1))
+        (node.name, range(node.lineno, node.end_lineno + 1))
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef) and node.end_lineno
     ]

@@ -40,6 +40,8 @@ class Placement(NamedTuple):
     axis: int = 0
     run: int = 1
     """A thread holds so many elements side by side, along `axis`."""
+    per_warp: int = 1
+    """Each warp has so many of the instructions, one after another."""
     is_bulk: bool = False
     """Whether TMA moves the tile, by one instruction."""
 
@@ -118,7 +120,7 @@ class Compiled:
         rows = rows.reshape(-1, *rows.shape[2:])
         if site.writes:  # Every warp loads its copy of a small tile, and one of them writes it.
             rows = rows[np.sort(np.unique(rows[:, 0, 0], return_index=True)[1])]
-        return Placement(rows, axis, run)
+        return Placement(rows, axis, run, owners.shape[2] // vector)
 
     def _owners(self, source: Specialization, site: Site, sites: list[Site]) -> Array:
         key = site.writes, site.op.inlined_at

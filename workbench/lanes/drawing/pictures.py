@@ -115,7 +115,12 @@ def draw_loads(
 
 
 def draw_sectors(
-    ax: Axes | None, first_bytes: Indices, lane_bytes: int, title: str, subtitle: str
+    ax: Axes | None,
+    first_bytes: Indices,
+    lane_bytes: int,
+    labels: list[str],
+    title: str,
+    subtitle: str,
 ) -> Axes:
     """A line for each [instruction, lane] row, with the sectors that it touches side by side.
 
@@ -126,22 +131,22 @@ def draw_sectors(
     for number, starts in enumerate(first_bytes, start=1):
         lane = np.flatnonzero(starts != PADDING)
         sectors, places = np.unique(starts[lane] // SECTOR_BYTES, return_inverse=True)
-        band, boxes = (number - 0.3, 0.72), [(place, 1) for place in range(len(sectors))]
-        lefts = places + starts[lane] % SECTOR_BYTES / SECTOR_BYTES
-        used = [(left, lane_bytes / SECTOR_BYTES) for left in lefts]
-        ax.broken_barh(boxes, band, facecolor=style.GRID, linewidth=0)
-        ax.broken_barh(used, band, facecolors=_colours(lane, lanes, strength=1))
-        ax.broken_barh(boxes, band, facecolor="none", edgecolor=style.INK, linewidth=0.6)
+        box, band = 1 - min(len(sectors) / 100, 0.2), (number - 0.3, 0.72)
+        lefts = places + box * (starts[lane] % SECTOR_BYTES) / SECTOR_BYTES
+        used = [(left, box * lane_bytes / SECTOR_BYTES) for left in lefts]
+        ax.broken_barh([(x, box) for x in range(len(sectors))], band, color=style.GRID, linewidth=0)
+        ax.broken_barh(used, band, color=_colours(lane, lanes, strength=1), linewidth=0.8)
         gaps = np.flatnonzero(np.diff(sectors) > 1) + 1
-        ax.plot(gaps, [number - 0.42] * len(gaps), "v", color=style.ALERT, markersize=3)
+        ax.plot(
+            gaps - (1 - box) / 2, [number - 0.42] * len(gaps), "v", color=style.ALERT, markersize=3
+        )
     ax.grid(False)
     ax.margins(x=0.002)
     ax.set_ylim(len(first_bytes) + 0.6, 0.3)
-    ax.set_yticks(range(1, len(first_bytes) + 1))
+    ax.set_yticks(range(1, len(first_bytes) + 1), labels)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8]))
     key = f"{SECTOR_BYTES}-byte sectors touched. Grey bytes are not used, and ▼ marks a jump."
     ax.set_xlabel(key, fontsize=style.FONT_POINTS)
-    ax.set_ylabel("instruction", fontsize=style.FONT_POINTS)
     if lanes > 1:
         scale = ScalarMappable(Normalize(0, lanes - 1), colormaps[style.SEQUENTIAL])
         bar = ax.figure.colorbar(scale, ax=ax, ticks=[0, lanes - 1], pad=0.015)

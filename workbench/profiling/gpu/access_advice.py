@@ -8,7 +8,7 @@ import numpy as np
 from workbench.emulator.counts.placement import emitted_widths
 from workbench.emulator.memory.traffic import INACTIVE
 from workbench.profiling.advice import Advice, Kind
-from workbench.profiling.gpu.accesses import Access
+from workbench.profiling.gpu.accesses import FEW_ELEMENTS, Access
 from workbench.profiling.gpu.causes import Cause, cause_of
 from workbench.profiling.gpu.costs import Costs
 
@@ -24,6 +24,8 @@ def on_accesses(costs: Costs, stalls: Mapping[Access, float]) -> Iterator[Advice
     for access in costs.accesses:
         if access.site.tile and access.wasted_cycles > 0.01 * total and (kind := _kind(access)):
             cause = cause_of(access, costs) or Cause("")
+            if kind == "uncoalesced" and access.limited_by == FEW_ELEMENTS:
+                cause = Cause(cause.text)  # Wider accesses would be as scattered.
             if kind == "uncoalesced" or cause.remedy:
                 groups[kind, cause.text].append((access, cause))
     for (kind, _), members in groups.items():
@@ -61,24 +63,21 @@ def _scattered(access: Access, cause: Cause) -> tuple[str, str]:
     )
     step, width = _lane_step(access), access.site.width
     apart = "scattered" if step is None else f"{abs(step):,} bytes apart"
-    if access.truth.contiguity > access.placement.vector and cause.changes:
+    if cause.change:
         return fact, f"Neighbouring lanes are {apart}, because {cause.text}. {cause.remedy}"
-    if step is None or abs(step) <= width * access.placement.vector:
-        runs = "Its rows are shorter than a sector, or lie apart."
-        if "loaded" in cause.text:
-            return fact, (
-                f"Its addresses are scattered, because {cause.text}. Sort the indices, or move "
-                "32 bytes or more for each."
-            )
-        return fact, f"{runs} Give the tile 32 adjacent bytes or more along the contiguous axis."
-    because = f", because {cause.text}" * (access.limited_by == "contiguity")
-    if abs(step) <= 4 * width:
+    if "are loaded" in cause.text:
+        remedy = "Sort the indices, or move 32 adjacent bytes or more for each."
+    elif step is None or abs(step) <= width * access.placement.vector:
+        remedy = "Give the tile 32 adjacent bytes or more along the tensor's contiguous axis."
+        return fact, f"Its runs of adjacent elements are shorter than a sector. {remedy}"
+    elif abs(step) <= 4 * width:
         remedy = "Move the adjacent elements together, and use tl.split or tl.join."
     else:
         remedy = (
-            "Let the tile's indices run along the tensor's contiguous axis. To transpose, use a "
-            "two-dimensional tile, which the compiler turns in shared memory."
+            "Give the tile an axis that runs along the tensor's contiguous one, as a second axis "
+            "if the first must stay."
         )
+    because = f", because {cause.text}" * (access.limited_by == "contiguity")
     return fact, f"Neighbouring lanes are {apart}{because}. {remedy}"
 
 
@@ -91,10 +90,9 @@ def _lane_step(access: Access) -> int | None:
 
 
 def _tried(access: Access, cause: Cause, costs: Costs) -> str:
-    for change in cause.changes:
-        if kernel := costs.changed(change):
-            widths = emitted_widths(kernel).get((access.site.writes, access.op.inlined_at), {0})
-            if (bits := 8 * max(widths)) > (access.bits or 0):
-                return f"{cause.trial}, it moves {bits} bits."
-            return f"{cause.trial}, it is no wider, so something else holds it too."
-    return ""
+    if not (kernel := cause.change and costs.changed(cause.change)):
+        return ""
+    widths = emitted_widths(kernel).get((access.site.writes, access.op.inlined_at), {0})
+    if (bits := 8 * max(widths)) > (access.bits or 0):
+        return f"{cause.trial}, it moves {bits} bits."
+    return f"{cause.trial}, it is no wider, so something else holds it too."

@@ -80,12 +80,12 @@ class Access:
 
     @cached_property
     def is_scattered(self) -> bool:
-        """True if it would touch twice the sectors it needs, even at the width of its layout.
+        """True if it touches twice the sectors it needs, even with each thread's run as one.
 
-        An instruction that starts inside a sector touches one more, which is no scattering.
+        A run's later instructions find their sectors in L1. And an instruction that starts inside
+        a sector touches one more, which is no scattering.
         """
-        rows, vector = self.placement.elements, self.placement.vector
-        joined = max(min(self.placement.run, self.widest) // vector, 1)
+        rows, joined = self.placement.elements, max(self.placement.run // self.placement.vector, 1)
         rows = rows.reshape(-1, joined if len(rows) % joined == 0 else 1, *rows.shape[1:])
         sectors, executed = play(self.patterns, rows, self.elements)
         return sectors >= 2 * self.ideal_sectors and sectors - self.ideal_sectors > executed
@@ -121,7 +121,8 @@ class Access:
             return FULL
         if self.op.flag("assembly"):
             return "inline assembly"
-        if vector >= self.room:
+        is_strided = self.site.size > 1 and self.truth.contiguity == 1 and self.is_scattered
+        if vector >= self.room and not is_strided:
             return FEW_ELEMENTS
         limits = self.compiled.limits(self.site, self.axis)
         if limits.contiguity <= vector:  # Only a run has an alignment.
@@ -154,8 +155,12 @@ class Access:
 
     @cached_property
     def typical(self) -> Array:
-        """The pattern that carries the most elements."""
-        return max(self.patterns, key=lambda x: x[1] * np.count_nonzero(x[0] != INACTIVE))[0]
+        """The pattern that carries the most elements. Of equals, one that starts inside a sector."""
+
+        def weight(met: tuple[Array, int]) -> tuple[int, bool]:
+            return met[1] * int(np.count_nonzero(met[0] != INACTIVE)), bool(met[0][0] > 0)
+
+        return max(self.patterns, key=weight)[0]
 
     def _truth(self, axis: int) -> Limits:
         tile, width = self.site.tile, self.site.width

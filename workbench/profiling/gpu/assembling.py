@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from workbench.codegen import NoLaunchError
+from workbench.emulator import EmulationError
 from workbench.emulator.ir import Location
 from workbench.lanes.shapes import counted
 from workbench.profiling.advice import Advice
@@ -28,6 +29,8 @@ def profile_launches(call: partial[object], target: Target, programs: int | None
             f"function = {name} launched no Triton kernel; for a Numba function, pass target='cpu'."
         )
     notes = [each for each in found if isinstance(each, str)]
+    if len(notes) == len(found):
+        raise EmulationError("\n".join(dict.fromkeys(notes)))
     alike: dict[object, list[int]] = {}
     for number, each in enumerate(found):
         if isinstance(each, Counted):
@@ -96,7 +99,8 @@ def _summary(costs: Costs, times: int) -> Iterator[str]:
     spills = f" and {spilled:,} bytes of spills" * bool(spilled)
     yield (
         f"{launches}{programs} of {counted(warps, 'warp')} on {costs.target.multiprocessors} "
-        f"multiprocessors; {registers} registers{spills}; occupancy {occupancy.share:.0%}."
+        f"multiprocessors; {registers} registers{spills}; a multiprocessor has room for "
+        f"{counted(occupancy.programs, 'program')}."
     )
     resource = _RESOURCES.get(bound.limited_by, bound.limited_by)
     least = f"{max(bound):,.0f}" if max(bound) >= 100 else f"{max(bound):.3g}"

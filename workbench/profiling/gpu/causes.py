@@ -4,6 +4,7 @@ The proof of its width is run again, as if the numbers that go into its addresse
 16. Each supposition that is not needed is dropped, and those that remain are the culprits.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,8 +39,8 @@ class Cause(NamedTuple):
     text: str
     """It goes on from "because"."""
     remedy: str = ""
-    changes: tuple[Change, ...] = ()
-    """Ways to try the remedy, the likeliest first."""
+    change: Change | None = None
+    """It tries the remedy."""
     trial: str = "Compiled so"
 
 
@@ -61,18 +62,37 @@ def cause_of(access: Access, costs: Costs) -> Cause | None:
     if access.bits in (None, 128):
         return None
     culprits, true = _culprits(access, costs), min(*access.truth, access.room)
-    text = ", and ".join(x.text for x in culprits) or _broken_by(access, costs)
+    text = _spelled(culprits) or _broken_by(access, costs)
     if true > access.placement.vector:
         return _unproved(access, costs, culprits, text, true)
     if access.truth.contiguity <= access.placement.vector:
         return Cause(_broken_by(access, costs))
+    if not culprits and access.limited_by == "mask":
+        plainer = "apply the rest with tl.where" if access.name == "load" else "store whole vectors"
+        return Cause(text, f"Mask only what would leave the tensor, and {plainer}.")
     return _unaligned(access, culprits, text)
+
+
+def _spelled(culprits: list[_Suspect]) -> str:
+    """Those that fail to be multiples of one number share a clause."""
+    subjects = defaultdict(list)
+    for text in dict.fromkeys(x.text for x in culprits):
+        subject, verb, factor = text.partition(" is not a multiple of ")
+        subjects[factor if verb else text].append(subject if verb else None)
+    return ", and ".join(
+        f"{_listed(names)} {'are not multiples' if names[1:] else 'is not a multiple'} of {key}"
+        if names[0]
+        else key
+        for key, names in subjects.items()
+    )
 
 
 def _few_elements(access: Access, costs: Costs) -> Cause:
     size, threads, warps = access.site.size, costs.launch.threads, costs.kernel.options.num_warps
     if not access.site.tile:
         return Cause("it is of one element")
+    if 2 * size < costs.largest_tile:  # Its size follows from another tile's.
+        return Cause(f"its tile has {size:,} elements for {threads} threads")
     if access.site.tile[access.axis] == access.room < size // threads:
         return Cause(f"its tile is only {access.room} wide", "Use a wider tile.")
     fewer = max(size // access.widest // costs.target.warp_size, 1)
@@ -81,7 +101,7 @@ def _few_elements(access: Access, costs: Costs) -> Cause:
     if fewer >= warps:
         return Cause(text, f"{remedy}.")
     change = Change(options=(("num_warps", fewer),))
-    return Cause(text, f"{remedy}, or fewer warps.", (change,), f"Compiled with num_warps={fewer}")
+    return Cause(text, f"{remedy}, or fewer warps.", change, f"Compiled with num_warps={fewer}")
 
 
 def _unproved(
@@ -90,21 +110,22 @@ def _unproved(
     """The real addresses allow more than was proved."""
     holds = "Its addresses allow" if access.is_certain else "The addresses that were seen allow"
     opening = f"{holds} {8 * true * access.site.width} bits, which the compiler cannot prove."
+    if costs.counted.unknown and not all(x.name for x in culprits):
+        opening = "The values that its addresses depend on were not given."
     known = {x.value: partial(_as_constant, x.number) for x in culprits if x.name and x.number}
     if known and min(access.compiled.limits(access.site, access.axis, known)) >= true:
         constants = tuple((x.name, x.number) for x in culprits if x.name and x.number)
-        remedy = f"{opening} Declare {_listed([name for name, _ in constants])} tl.constexpr"
-        if access.limited_by == "mask":
-            remedy += ", or mask only the last block"
-        name = constants[0][0]
-        rounded = (
-            f"If {name} is always a multiple of {true}, {name} // {true} * {true} says so too."
-        )
-        trial = f"Compiled with {'it' if len(constants) == 1 else 'them'} constant"
-        return Cause(text, f"{remedy}. {rounded}", (Change(constants=constants),), trial)
+        names = _listed([name for name, _ in constants])
+        remedies = [f"Declare {names} tl.constexpr"]
+        if all(number % true == 0 for _, number in constants):
+            name = constants[0][0]
+            remedies.append(f"write {name} // {true} * {true}, if that never changes it")
+        remedies += ["mask only the last block"] * (access.limited_by == "mask")
+        remedy = f"{opening} {'; or '.join(remedies)}."
+        return Cause(text, remedy, Change(constants=constants), f"Compiled with {names} constant")
 
     remedy, hints = _on_culprit(access, costs, culprits, true) or _on_operands(access, costs, true)
-    return Cause(text, f"{opening} {remedy}", (Change(hints=tuple(hints)),))
+    return Cause(text, f"{opening} {remedy}", Change(hints=tuple(hints)))
 
 
 def _on_culprit(
@@ -167,7 +188,7 @@ def _unaligned(access: Access, culprits: list[_Suspect], text: str) -> Cause:
     if not names:
         return Cause(text, remedy)
     were = "were a multiple" if len(names) == 1 else "were multiples"
-    return Cause(text, remedy, (Change(names),), f"Compiled as if {_listed(names)} {were} of 16")
+    return Cause(text, remedy, Change(names), f"Compiled as if {_listed(names)} {were} of 16")
 
 
 def _culprits(access: Access, costs: Costs) -> list[_Suspect]:
@@ -228,14 +249,14 @@ def _broken_by(access: Access, costs: Costs) -> str:
         return f"{_described(tests[-1]) if tests else 'its mask'} may change at any element"
     arguments = _arguments(costs)
     values = [x for x in graph.behind([pointers], _is_opaque) if x in graph.makers]
-    tile, axis = access.site.tile, access.axis
+    tile, axis, goal = access.site.tile, access.axis, max(access.room, 2)
     sized = [x for x in values if tile[axis] in graph.types[x].shape and _varies(facts[x])]
-    for op in (graph.makers[x] for x in reversed(sized) if _longest_run(facts[x]) < access.room):
+    for op in (graph.makers[x] for x in reversed(sized) if _longest_run(facts[x]) < goal):
         if op.name == "tt.load":
             return f"its indices are loaded, at line {op.location.line}"
         if op.name == "tt.addptr" or op.name.partition(".")[2] in ("expand_dims", "broadcast"):
             continue
-        if any(_longest_run(facts[x]) >= access.room for x in op.operands if x in facts):
+        if any(_longest_run(facts[x]) >= goal for x in op.operands if x in facts):
             for x in op.operands if op.name == "arith.muli" else ():
                 names = [arguments[y] for y in graph.behind([x]) if y in arguments]
                 if not _varies(facts[x]) and (facts[x].value or len(names) == 1):
@@ -296,5 +317,5 @@ def _as_multiple(facts: Facts) -> Facts:
 
 
 def _listed(words: Any) -> str:
-    *others, last = list(words) or [""]
+    *others, last = list(dict.fromkeys(words)) or [""]
     return f"{', '.join(others)} and {last}" if others else str(last)

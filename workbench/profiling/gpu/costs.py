@@ -71,6 +71,10 @@ class Costs:
     def access_cycles(self) -> float:
         return sum(access.cycles for access in self.accesses)
 
+    @cached_property
+    def largest_tile(self) -> int:
+        return max((x.size for op in self.visits for x in op.operand_types), default=1)
+
     @property
     def busy(self) -> int:
         """The multiprocessors that get a program."""

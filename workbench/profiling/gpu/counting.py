@@ -55,7 +55,12 @@ def count_launches(call: partial[object], target: Target, programs: int | None) 
     """Return a `Counted` for each launch, or a sentence that says why there is none."""
     found: list[Counted | str] = []
     given = (*call.args, *call.keywords.values())
-    trace_launches(call, given, target, partial(_Counting, found, programs))
+    try:
+        trace_launches(call, given, target, partial(_Counting, found, programs))
+    except RuntimeError as error:
+        if "meta tensor" in str(error):
+            error.add_note("The launcher reads values. Pass those tensors real, and the rest meta.")
+        raise
     return found
 
 

@@ -33,7 +33,8 @@ def on_filling(costs: Costs) -> Iterator[Advice]:
         message = f"{opening}, so {1 - fill:.0%} of them are idle. Use smaller tiles"
         loops = [x for x in costs.graph.module.named("scf.for", "scf.while") if costs.iterations(x)]
         if loop := max(loops, key=costs.iterations, default=None):
-            message += f", or split the loop at line {loop.location.line} among programs"
+            line = loop.location.line
+            message += f", or split the loop at line {line} among programs, if it only adds up"
     elif costs.bound.limited_by == "waves":
         message = (
             f"{opening}, so its last wave has {programs % count}. Choose tiles that give at most "
@@ -42,11 +43,14 @@ def on_filling(costs: Costs) -> Iterator[Advice]:
     else:
         return
     module = costs.graph.module
-    location = (*module.named("tt.get_program_id"), module.entry)[0].location
+    first = (*module.named("tt.get_program_id"), module.entry)[0]
+    location = (first.location, *first.callers)[-1]
     yield costs.advice("underfilled", location, f"{message}.", cycles * (1 - fill))
 
 
 def on_masks(costs: Costs) -> Iterator[Advice]:
+    if costs.counted.unknown:  # Lengths that were taken as 0 would mask everything.
+        return
     tiles = [x for x in costs.accesses if x.site.size > costs.target.warp_size]
     dots = [op for op in costs.flops if op.name in DOTS]
     suspects: list[tuple[float, Access, bool]] = []
@@ -113,8 +117,7 @@ def on_spills(costs: Costs) -> Iterator[Advice]:
     op = max((x for x in costs.graph.module.operations if costs.visits[x]), key=held)
     threads, warps = costs.launch.threads, costs.kernel.options.num_warps
     message = f"Each thread spills {spilled:,} bytes that do not fit in its {registers} registers."
-    if held(op)[0]:
-        share = held(op)[0] // threads // 4
+    if 2 * (share := held(op)[0] // threads // 4) >= registers:
         message += f" This line's {tile_of(op.result_types[0].shape)} alone needs {share:,}."
     message += " Use a smaller tile, in a loop if need be"
     for more in (warps * x for x in (2, 4, 8) if threads * x <= costs.target.max_threads):

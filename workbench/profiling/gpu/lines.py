@@ -12,7 +12,7 @@ from workbench.profiling.gpu.accesses import FULL, Access
 from workbench.profiling.gpu.causes import cause_of
 from workbench.profiling.gpu.costs import DOTS, Costs
 from workbench.profiling.gpu.loop_advice import Loop
-from workbench.profiling.gpu.shared import CONVERSION, Crossing
+from workbench.profiling.gpu.shared import Crossing
 from workbench.profiling.source_view import Remark, source_of
 
 _ARITHMETIC = {**dict.fromkeys(DOTS, "dot"), "tt.reduce": "reduce", "tt.scan": "scan"}
@@ -126,7 +126,7 @@ def remarks(
         totals = {x: times * sum(line.counts[x] for line in inner) for x in ("sectors", "flops")}
         facts = "; ".join(f"{brief(total)} {name}" for name, total in totals.items() if total)
         is_slow = any(line.location in slow for line in inner)
-        yield Remark(*caller, f"inlined: {facts or CONVERSION}", is_slow)
+        yield Remark(*caller, f"inlined: {facts or inner[0].op}", is_slow)
     for loop in loops:
         state = "pipelined" if not loop.waiting else "not pipelined"
         state = "partly pipelined" if 0 < len(loop.waiting) < len(loop.loads) else state

@@ -10,7 +10,7 @@ from workbench.arguments import require_choice
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.traffic import INACTIVE
 from workbench.lanes.shapes import PADDING, SECTOR_BYTES
-from workbench.profiling.gpu.accesses import Access
+from workbench.profiling.gpu.accesses import FULL, Access
 from workbench.profiling.gpu.costs import Costs
 from workbench.profiling.source_view import source_of
 
@@ -29,6 +29,7 @@ class _Picture(NamedTuple):
     sectors: int
     first_bytes: Array
     lane_bytes: int
+    labels: list[str]
     subtitle: str
 
 
@@ -54,25 +55,33 @@ class Pictures:
             raise ValueError(f"line = {line} has no {op or 'load or store'}; choose from {lines}.")
         shown = max(own, key=lambda x: (x.lines[0] == line, x.sectors))
         title = f"The {shown.op} at line {shown.lines[0]} of {shown.kernel}"
-        return draw_sectors(ax, shown.first_bytes, shown.lane_bytes, title, shown.subtitle)
+        return draw_sectors(
+            ax, shown.first_bytes, shown.lane_bytes, shown.labels, title, shown.subtitle
+        )
 
 
 def _picture(kernel: str, access: Access) -> _Picture:
-    pattern, width = access.typical, access.site.width
-    if access.placement.is_bulk:
+    pattern, placement = access.typical, access.placement
+    if placement.is_bulk:
         starts = np.unique(pattern[pattern != INACTIVE] // SECTOR_BYTES) * SECTOR_BYTES
-        firsts, lane_bytes = starts[None, :_BULK_SECTORS_DRAWN], SECTOR_BYTES
-        how = "TMA moves the whole tile, and its first sectors are shown"
+        firsts, lane_bytes, labels = starts[None, :_BULK_SECTORS_DRAWN], SECTOR_BYTES, ["TMA"]
+        how = "moves its whole tile by TMA, of which these are the first sectors"
     else:
-        firsts = pattern[access.placement.elements[..., 0]]
-        firsts, lane_bytes = firsts[(firsts != INACTIVE).any(1)], width * access.placement.vector
-        how = f"{access.bits} bits a lane" + f", limited by {access.limited_by}" * (lane_bytes < 16)
-    firsts = firsts[:_INSTRUCTIONS_DRAWN]
+        firsts, lane_bytes = (
+            pattern[placement.elements[..., 0]],
+            access.site.width * placement.vector,
+        )
+        rows = np.flatnonzero((firsts != INACTIVE).any(1))[:_INSTRUCTIONS_DRAWN].tolist()
+        places = (divmod(row, placement.per_warp) for row in rows)
+        firsts, labels = firsts[rows], [f"warp {x}, {access.name} {i + 1}" for x, i in places]
+        how = f"moves {access.bits} bits a lane"
+        how += f", limited by {access.limited_by}" * (access.limited_by != FULL)
     origin = firsts.min(initial=1 << 62, where=firsts != INACTIVE) // SECTOR_BYTES * SECTOR_BYTES
     subtitle = (
-        f"{source_of(*access.op.location)}\n{how}. The launch touches {access.sectors:,} sectors "
-        f"here, and needs {access.ideal_sectors:,}."
+        f"“{source_of(*access.op.location)}” {how}. In the launch it touches "
+        f"{access.sectors:,} sectors, and needs {access.ideal_sectors:,}."
     )
     lines = tuple(x.line for x in (access.op.location, *access.op.callers))
     first_bytes = np.where(firsts == INACTIVE, PADDING, firsts - origin)
-    return _Picture(kernel, access.name, lines, access.sectors, first_bytes, lane_bytes, subtitle)
+    drawn = first_bytes, lane_bytes, labels, subtitle
+    return _Picture(kernel, access.name, lines, access.sectors, *drawn)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from workbench.profiling.advice import Advice
-from workbench.profiling.gpu.costs import DOTS, Costs
+from workbench.profiling.gpu.costs import Costs
 from workbench.profiling.gpu.lines import tile_of
 from workbench.profiling.gpu.shared import CONVERSION, Crossing, crossings
 from workbench.triton_support.recompiling import Change
@@ -52,15 +52,17 @@ def on_bank_conflicts(costs: Costs) -> Iterator[Advice]:
 
 
 def _remedy(costs: Costs, worst: Crossing) -> str:
-    dots = [op for op in costs.flops if op.name in DOTS]
-    if worst.name == CONVERSION or not dots:
+    if worst.name == CONVERSION:
         return "Try another shape of tile, or convert it in a dtype of 32 bits."
-    if any("f32" in costs.flops[op] for op in dots):
+    layouts = [str(x.tile.layout) for x in costs.crossings if x.op.location == worst.op.location]
+    if any("dot_op" in x and "parent = #ttg.blocked" in x for x in layouts):
         return (
             "A dot that does not use the matrix units gets no swizzle. Use them, as with "
             'input_precision="tf32x3", or make its second operand contiguous along N.'
         )
-    return "The matrix units want both operands contiguous along K. Store this one so."
+    if worst.name == "shared_load" and "dot_op" not in str(worst.tile.layout):
+        return "The pipeline stages it with no swizzle. Load it in the orientation that is used."
+    return "The matrix units want both operands contiguous along K. Lay this one out so."
 
 
 def _other_warps(costs: Costs, measure: Callable[[list[Crossing]], float], what: str) -> str:
