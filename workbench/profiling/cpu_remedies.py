@@ -89,7 +89,7 @@ BY_HAND: dict[Cause, str] = {
     ),
     "indexing": (
         "If an index comes from the data, work the values out in one loop, and gather or scatter "
-        "them in another."
+        "them in another. If an array is an attribute or a global, put it in a variable first."
     ),
     "dependence": (
         "Write to another array than the one that it reads, or keep a running value in a variable."

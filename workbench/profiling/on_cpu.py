@@ -9,7 +9,13 @@ from typing import Any
 from workbench.codegen import NoLaunchError
 from workbench.codegen.cpu_code import numba_calls_through, read_our_kernel, run_numba, signature_of
 from workbench.codegen.numba_loops.counting import Counted, Counts
-from workbench.codegen.numba_loops.llvm_text import Frame, numbas_function, users_frame, working
+from workbench.codegen.numba_loops.llvm_text import (
+    Frame,
+    is_within,
+    numbas_function,
+    users_frame,
+    working,
+)
 from workbench.codegen.numba_loops.reasons import Cause, Reason, allocates, reason_for, scalar_math
 from workbench.codegen.numba_loops.source_loops import SourceLoop, source_loops
 from workbench.codegen.numba_loops.twins import why_not_rewritable
@@ -189,7 +195,7 @@ class _Function:
         if main.lanes == 1:
             callee = next((x.callee for x in main.runs if x.callee.startswith("llvm.mem")), None)
             return f"became a call of {callee.split('.')[1]}" if callee else "is no longer a loop"
-        verdict = f"runs at {main.bits} bits, {main.lanes} iterations at a time"
+        verdict = f"runs at {main.bits} bits, {main.lanes} elements at a time"
         if reason:
             return f"{verdict}, but {reason.text}"
         is_mixed = 0 < loop.vector_share < 0.9
@@ -226,7 +232,8 @@ class _Function:
     def _attempts_on(self, loop: SourceLoop) -> list[Attempt]:
         """The run that collects LLVM's remarks may inline a call that Numba's did not."""
         same = [each for each in self._attempts if each.path[-1] == loop.path[-1]]
-        return [each for each in same if each.path == loop.path] or same
+        around = [each for each in self._attempts if is_within(loop.path, each.path)]
+        return [each for each in same if each.path == loop.path] or same or around
 
     @cached_property
     def _attempts(self) -> list[Attempt]:

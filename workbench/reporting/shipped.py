@@ -7,10 +7,10 @@ from workbench.arguments import UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 DEFAULT_REPORT = (
-    *("softmax", "mxfp4_gemm", "lanes", "compiled_code"),
+    *("softmax", "mxfp4_gemm", "lanes", "vectorization"),
     *("debug_mxfp4", "gpu_bugs", "finding", "own_kernel", "tuning"),
 )
-_NEED_TRITON = ("compiled_code", "gpu_bugs", "finding", "own_kernel", "tuning")
+_NEED_TRITON = ("vectorization", "gpu_bugs", "finding", "own_kernel", "tuning")
 
 
 def default_report() -> list[str]:

@@ -11,6 +11,7 @@ from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.codegen import inspect
 from workbench.ops.softmax import softmax
+from workbench.studies.vectorization import rows_of
 
 if TYPE_CHECKING:
     from pandas.io.formats.style import Styler
@@ -35,11 +36,6 @@ _PLANS = {
 def plan(size: str) -> Plan:
     require_choice("size", size, _PLANS)
     return _PLANS[size]
-
-
-def rows_of(cols: int) -> torch.Tensor:
-    """bf16 rows that take no memory: compiling needs only their shape, strides and alignment."""
-    return torch.empty(4096, cols, dtype=torch.bfloat16, device="meta")
 
 
 def width_table(plan: Plan, cols: int = 2048) -> pd.DataFrame:

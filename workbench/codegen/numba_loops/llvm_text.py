@@ -87,6 +87,10 @@ class Operation:
         return self.opcode in ("load", "store")
 
     @property
+    def has_floats(self) -> bool:
+        return bool(re.search(r"(?<![%@.])\b(half|bfloat|float|double)\b", self.operands))
+
+    @property
     def flops(self) -> int:
         is_fused = self.callee.startswith(("llvm.fma.", "llvm.fmuladd."))
         return self.shape[0] * (2 * is_fused + (self.opcode in _FLOAT_ARITHMETIC))
@@ -247,8 +251,12 @@ class Module:
 def data_operations(operations: Iterable[Operation]) -> list[Operation]:
     """Those that move or compute the loop's data, and not its counters and addresses."""
     operations = [x for x in operations if x.opcode not in ("getelementptr", "br", "switch")]
-    is_float = re.compile(r"\b(half|bfloat|float|double)\b").search
-    found = {x for x in operations if x.is_access or is_float(x.operands)}
+    return made_from([x for x in operations if x.is_access or x.has_floats], operations)
+
+
+def made_from(sources: Iterable[Operation], operations: list[Operation]) -> list[Operation]:
+    """The sources, and the operations that depend on them."""
+    found = set(sources)
     while True:
         results = {each.result for each in found}
         if not (more := {x for x in operations if results.intersection(x.inputs)} - found):
@@ -268,8 +276,9 @@ def only_calls_scalar_math(operations: list[Operation]) -> bool:
 
 
 def lanes_of(operations: Iterable[Operation]) -> int:
-    """How many iterations the code does at once. Interleaved loads are wider, but few."""
-    counts = Counter(each.shape[0] for each in operations if each.shape[0] > 1)
+    """How many elements the code works on at once. Interleaved loads are wider, but few."""
+    widths = (each.shape[0] for each in operations if each.opcode != "shufflevector")
+    counts = Counter(lanes for lanes in widths if lanes > 1)
     return max(counts, key=lambda lanes: (counts[lanes], -lanes), default=1)
 
 

@@ -52,7 +52,7 @@ class Version:
 
     @cached_property
     def lanes(self) -> int:
-        """The iterations that it does at once."""
+        """The elements that it works on at once."""
         return 1 if only_calls_scalar_math(self.data) else lanes_of(self.data)
 
     @property

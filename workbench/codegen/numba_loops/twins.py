@@ -87,7 +87,7 @@ class Twins:
     def _twin(self, function: Any) -> Any:
         if isinstance(function, Rewritten) and self._edit:
             return self._twin(function.original)
-        if type(function) is not CPUDispatcher:
+        if isinstance(function, _Twin | Rewritten) or not isinstance(function, CPUDispatcher):
             return function
         is_numbas = str(function.py_func.__module__).startswith("numba.")
         known = _twins_of_numbas_own if is_numbas else self._twins

@@ -69,7 +69,7 @@ class Vectorized(Rewritten):
 
     def rewrite(self, compiled: Any) -> str:
         text, attempts = vectorize(compiled, self.bits)
-        attempts = [each for each in attempts if _does_the_users_work(each)]
+        attempts = [each for each in attempts if _does_the_users_work(each, self.bits)]
         if not attempts:
             raise ValueError(
                 f"bits = {self.bits} has no loop to apply to: {self.__name__} has none, or LLVM "
@@ -107,14 +107,13 @@ class Vectorized(Rewritten):
         return f"{loop} cannot take it, because {reason.text}; {way_out}."
 
 
-def _does_the_users_work(attempt: Attempt) -> bool:
-    """Numba's own loops over shapes and threads do not. They are scalar, and hold only int64."""
-    if users_frame(attempt.path) is None:
-        return False
-    is_about_shapes = not any(
-        each.is_access and not re.match(r"i64|ptr", each.operands) for each in attempt.operations
+def _does_the_users_work(attempt: Attempt, bits: int) -> bool:
+    """Numba's own loops over shapes and strings do not, and need not take the width."""
+    return users_frame(attempt.path) is not None and (
+        attempt.path[-1].is_users
+        or attempt.lanes * attempt.element_bits == bits
+        or any(each.has_floats for each in attempt.operations)
     )
-    return attempt.path[-1].is_users or attempt.lanes > 1 or not is_about_shapes
 
 
 _remembered = lru_cache(maxsize=256)(Vectorized)

@@ -28,6 +28,7 @@ from workbench.codegen.numba_loops.llvm_text import (
     data_operations,
     is_within,
     loop_of,
+    made_from,
 )
 from workbench.codegen.numba_loops.twins import unoptimized_module
 
@@ -65,10 +66,9 @@ class Attempt:
     @property
     def is_strided(self) -> bool:
         """Whether an address has the counter times a number that is known only at run time."""
-        data = data_operations(self.operations)
-        return any(
-            x.opcode == "mul" and len(x.inputs) == 2 and x not in data for x in self.operations
-        )
+        products = [x for x in self.operations if x.opcode == "mul" and len(x.inputs) == 2]
+        arithmetic = [x for x in self.operations if not x.is_access]
+        return any(x.opcode == "getelementptr" for x in made_from(products, arithmetic))
 
     @property
     def element_bits(self) -> int:
