@@ -1,9 +1,9 @@
-"""`wb.mx.check` returns a `Report`."""
+"""What `wb.mx.check` and `wb.mx.check_quantizer` return."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MAP_CELLS = 256
 _Arguments = ParamSpec("_Arguments")
+_Report = TypeVar("_Report", bound="Report")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,11 +65,23 @@ class Report(Pictured):
         return ax
 
 
-def counted(judge: Callable[_Arguments, Report]) -> Callable[_Arguments, Report]:
+@dataclass(frozen=True, repr=False, eq=False)
+class QuantizerReport(Report):
+    """The verdict on one quantized tensor. In its error map, a right element has 0."""
+
+    recipes: tuple[str, ...] = ()
+    """Each `scale_rule` of `quantize` that gives its scales, the commonest first."""
+
+    @property
+    def recipe(self) -> str | None:
+        return self.recipes[0] if self.recipes else None
+
+
+def counted(judge: Callable[_Arguments, _Report]) -> Callable[_Arguments, _Report]:
     """Make each verdict of `judge` count in `workbench report`, under the name of its cause."""
 
     @functools.wraps(judge)
-    def judge_and_tell(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Report:
+    def judge_and_tell(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Report:
         with one_check():
             report = judge(*args, **kwargs)
         cause = report.cause or ""
