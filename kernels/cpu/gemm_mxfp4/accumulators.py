@@ -72,28 +72,35 @@ def dots(chunk: Chunk, subgroup: Scalar, tile: Tile) -> Vector:
 
 @inline
 def _with_start(totals: Vector, chunk: Chunk, tile: Tile) -> Vector:
-    return totals + stack([load(chunk.b.start, 0)] * tile.rows) if tile.b_fold else totals
+    return totals + stack([load(chunk.b.start, 0)] * tile.rows)
 
 
 @inline
-def _add_folded_dots(totals: Vector, chunk: Chunk, subgroup: Scalar, tile: Tile) -> Vector:
+def _add_folded_dots(
+    totals: Vector, chunk: Chunk, subgroup: Scalar, tile: Tile, from_starts: bool
+) -> Vector:
     prefetch(chunk.a.cast("int32", tile.a_words), (subgroup + _PREFETCH_GROUPS) * tile.a_words)
     if tile.b_fold:
         registers, starts = totals.split(), range(0, len(totals.registers), tile.registers)
         rows = [stack(registers[start : start + tile.registers]) for start in starts]
         return stack(_add_quads(rows, chunk, subgroup, tile))
-    sums = _unfinished_dots(chunk, subgroup, tile.rows, tile)
+    start = _b_row(chunk, subgroup, START_ROW, tile)
+    sums = _add_quads([start if from_starts else start.like(0)] * tile.rows, chunk, subgroup, tile)
     multiplier = _b_row(chunk, subgroup, MULTIPLIER_ROW, tile)
     return totals + stack([tile.dot.finish(each, multiplier) for each in sums])
 
 
 @compiled
-def accumulate_folded(totals: Vector, chunk: Chunk, tile: Tile) -> Vector:
+def accumulate_folded(totals: Vector, chunk: Chunk, needs_starts: bool, tile: Tile) -> Vector:
     """For a folded tile of A, and a folded panel of B where the CPU has them. All is in int32,
     which may wrap on the way to a sum that fits."""
-    totals = _with_start(totals, chunk, tile)
-    for subgroup in range(chunk.subgroups):
-        totals = _add_folded_dots(totals, chunk, subgroup, tile)
+    if needs_starts:
+        for subgroup in range(chunk.subgroups):
+            totals = _add_folded_dots(totals, chunk, subgroup, tile, True)
+    else:
+        totals = _with_start(totals, chunk, tile)
+        for subgroup in range(chunk.subgroups):
+            totals = _add_folded_dots(totals, chunk, subgroup, tile, False)
     return totals
 
 

@@ -1,4 +1,4 @@
-"""The GEMM's main kernel. A task is a run of tiles down M, by a run of panels along N.
+"""The GEMM's main kernel. A task is a strip of tiles down M, by a run of panels along N.
 
 For each chunk of each panel it packs B, and adds the products to every tile, in the cheapest
 accumulator that provably holds that tile's sums. After the last chunk it stores the tile.
@@ -34,8 +34,17 @@ from .accumulators import (
     dots,
 )
 from .layout import GROUP_BYTES, MAX_B_SHIFT, Tile, by_rows, by_tiles, chunk_start
-from .output import Place, corner_of, store_tile, unit_of
+from .output import (
+    Place,
+    are_plain_rows,
+    corner_of,
+    is_plain_panel,
+    store_plain_tile,
+    store_tile,
+    unit_of,
+)
 from .packing import PackedB, Panel, find_bases, pack_b
+from .strips import read_strip
 
 
 class Scratch(NamedTuple):
@@ -76,7 +85,7 @@ def multiply(
     a_spreads: Pointer,
     b_data: Pointer,
     b_scales: Pointer,
-    batch_pairs: Pointer,
+    strips: Pointer,
     masks: Pointer,
     out: Pointer,
     tile: Tile,
@@ -110,36 +119,37 @@ def multiply(
     column_units = by_rows(parts.column_units, "float64", tile)
     all_sums, all_limbs = by_rows(parts.sums, "float64", tile), cast(parts.limbs, "int64")
 
-    tiles = (m + tile.rows - 1) // tile.rows
-    row_task, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
-    batch, row_task = divmod(row_task, (tiles + tiles_per_task - 1) // tiles_per_task)
-    a_batch, b_batch = read(batch_pairs, 2 * batch), read(batch_pairs, 2 * batch + 1)
-    first_tile, first_col = row_task * tiles_per_task, column_task * columns_per_task
+    which, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
+    strip, first_col = read_strip(strips, which), column_task * columns_per_task
+    tiles, batch = (strip.rows + tile.rows - 1) // tile.rows, strip.batch
     b = Rows(b_data, b_scales, (subgroups >> log2_per_group) * GROUP_BYTES, blocks, block_bytes)
     output = Output(
         out + batch * m * n * itemsize, n * itemsize, out_kind, itemsize, batch, epilogue
     )
 
     for col in range(first_col, min(first_col + columns_per_task, n), width):
-        b_rows, columns = from_row(b, b_batch * n + col), min(width, n - col)
+        b_rows, columns = from_row(b, strip.b_matrix * n + col), min(width, n - col)
         panel_spread = find_bases(b_bases, b_rows, columns, tile)
         panel = Panel(b_rows, log2_per_block, columns, b_bases, panel_spread <= max_b_fold)
         store(column_units, 0, unit_of(load(b_bases, 0)))
+        is_plain = is_plain_panel(output, columns, b_bases, tile)
 
         for first in range(0, subgroups, tile.chunk_subgroups):
             count = min(tile.chunk_subgroups, subgroups - first)
             is_last = first + count == subgroups
-            pack_b(packed_b, panel, masks, first, count, log2_per_group, tile)
+            needs_starts = pack_b(packed_b, panel, masks, first, count, log2_per_group, tile)
 
-            for index in range(first_tile, min(first_tile + tiles_per_task, tiles)):
+            for index in range(tiles):
+                above = index * tile.rows
                 place = Place(
-                    index * tile.rows, min(tile.rows, m - index * tile.rows), col, columns
+                    strip.out_row + above, min(tile.rows, strip.rows - above), col, columns
                 )
+                bases = a_bases + (strip.a_row + above)
                 if is_last:
                     for row in range(tile.rows):
                         for at in range(0, width * itemsize + 1, CACHE_LINE_BYTES):
                             prefetch(corner_of(output, place), row * n * itemsize + at)
-                start = a_batch * tiles * subgroups
+                start = strip.a_tile * subgroups
                 start += chunk_start(first, index, tiles, subgroups, tile)
                 chunk = Chunk(
                     a=packed_a + (start >> log2_per_group) * tile.a_words,
@@ -148,8 +158,8 @@ def multiply(
                     subgroups=count,
                     log2_per_group=log2_per_group,
                 )
-                tile_spread = read(a_spreads, a_batch * tiles + index)
-                spread, slot = tile_spread + panel_spread, (index - first_tile) * area
+                tile_spread = read(a_spreads, strip.a_tile + index)
+                spread, slot = tile_spread + panel_spread, index * area
                 period = int32_subgroups >> min(spread, 31) if panel_spread <= MAX_B_SHIFT else 0
                 is_folded = tile_spread <= max_a_fold and (panel.is_folded or not tile.b_fold)
 
@@ -158,8 +168,12 @@ def multiply(
                 if is_folded and period >= subgroups:
                     kept = by_tiles(parts.folded_sums, "int32", tile) + slot
                     totals = accumulate_folded(
-                        load(kept, 0) if first else full(kept, 0), chunk, tile
+                        load(kept, 0) if first else full(kept, 0), chunk, needs_starts, tile
                     )
+                    is_whole = is_last and is_plain and place.rows == tile.rows
+                    if is_whole and are_plain_rows(bases, tile):
+                        store_plain_tile(output, place, totals, bases, b_bases, tile)
+                        continue
                     if is_last:
                         sums = by_rows(parts.spare, "float64", tile)  # It is in L1.
                         store(by_tiles(sums, "float64", tile), 0, astype(totals, "float64"))
@@ -188,6 +202,5 @@ def multiply(
                             write(sums, at, wide_to_float(limbs + at * LIMBS, LIMBS, to_odd))
 
                 if is_last:
-                    bases = a_bases + (a_batch * m + place.row)
                     # A row of the sums is read before its place in `spare` is written.
                     store_tile(output, place, sums, bases, column_units, parts.spare, tile)

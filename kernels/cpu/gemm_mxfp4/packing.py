@@ -1,12 +1,13 @@
 """Pack A and B as `layout` shows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..gemm_shared.ranges import Rows, from_row, scale_range, shift_of
 from ..simd import (
     Pointer,
     Scalar,
     Vector,
+    any_lane,
     compiled,
     full,
     gather,
@@ -21,6 +22,7 @@ from ..simd import (
 )
 from .layout import (
     EACH_BYTE,
+    GROUP,
     GROUP_BYTES,
     MAX_B_SHIFT,
     MULTIPLIER_ROW,
@@ -29,6 +31,7 @@ from .layout import (
     Tile,
     chunk_start,
 )
+from .strips import read_strip
 
 
 def quads_of(words: Vector, mask: Scalar, tile: Tile, offset: int = 0) -> list[Vector]:
@@ -55,10 +58,10 @@ def pack_a(
     spreads: Pointer,
     packed: Pointer,
     shifts: Pointer,
+    strips: Pointer,
     tile: Tile,
-    all_tiles: int,
+    tasks_per_strip: int,
     tiles_per_task: int,
-    rows: int,
     subgroups: int,
     log2_per_group: int,
     blocks: int,
@@ -68,19 +71,20 @@ def pack_a(
 ) -> None:
     """The logarithms count subgroups. `bases` are the rows', and `spreads` the tiles' largest.
 
-    A matrix's last tile is filled up with its last row.
+    A strip's last tile is filled up with its last row.
     """
-    tiles = (rows + tile.rows - 1) // tile.rows
+    which, part = divmod(task, tasks_per_strip)
+    strip = read_strip(strips, which)
+    tiles = (strip.rows + tile.rows - 1) // tile.rows
     a = Rows(data, scales, (subgroups >> log2_per_group) * GROUP_BYTES, blocks, block_bytes)
-    for position in range(task * tiles_per_task, min((task + 1) * tiles_per_task, all_tiles)):
-        batch, index = divmod(position, tiles)
-        first_row = batch * rows + index * tile.rows
-        last_row, spread = min(first_row + tile.rows, (batch + 1) * rows) - 1, 0
+    for index in range(part * tiles_per_task, min((part + 1) * tiles_per_task, tiles)):
+        first_row = strip.a_row + index * tile.rows
+        last_row, spread = min(first_row + tile.rows, strip.a_row + strip.rows) - 1, 0
         for row in range(first_row, last_row + 1):
             base, row_spread = scale_range(from_row(a, row), 0)
             write(bases, row, base)
             spread = max(spread, row_spread)
-        write(spreads, position, spread)
+        write(spreads, strip.a_tile + index, spread)
         folded = -1 if spread <= max_fold else 0
 
         for slot in range(tile.rows):
@@ -88,7 +92,7 @@ def pack_a(
             source, base = from_row(a, row), read(bases, row)
             for chunk in range(0, subgroups, tile.chunk_subgroups):
                 start = chunk_start(chunk, index, tiles, subgroups, tile)
-                start = batch * tiles * subgroups + start - chunk
+                start = strip.a_tile * subgroups + start - chunk
                 for subgroup in range(chunk, min(chunk + tile.chunk_subgroups, subgroups)):
                     byte = read(source.scales, min(subgroup >> log2_per_block, blocks - 1))
                     shift = shift_of(byte, base)
@@ -138,7 +142,7 @@ class PackedB(NamedTuple):
     subgroups: Pointer
     shifts: Pointer
     start: Pointer
-    """The sum of its subgroups' starts, where nothing is shifted after the product."""
+    """The sum of its subgroups' starts, as plain int32 with B's shifts."""
 
 
 @inline
@@ -162,6 +166,21 @@ def pack_b_subgroup(
 @inline
 def _multiplier(shifts: Vector, tile: Tile) -> Vector:
     return tile.dot.multiplier(minimum(shifts, MAX_B_SHIFT))
+
+
+@inline
+def _finished_start(subgroup: Pointer, tile: Tile) -> Vector:
+    start, multiplier = (load(subgroup, row * tile.columns) for row in (START_ROW, MULTIPLIER_ROW))
+    return tile.dot.finish(start, multiplier)
+
+
+@inline
+def _is_large_start(subgroup: Pointer, tile: Tile) -> Any:
+    """It takes 16 elements of one sign with a mean size of over 4.6, where the largest is 6."""
+    if tile.dot.method != "maddubs":
+        return False
+    room = 0x7FFF - GROUP // 2 * tile.a_offset * tile.largest
+    return any_lane(abs(load(subgroup, START_ROW * tile.columns).view("int16")) > room)
 
 
 @inline
@@ -192,9 +211,12 @@ def pack_b(
     count: int,
     log2_per_group: int,
     tile: Tile,
-) -> None:
-    """`count` subgroups from `first`. `masks` has a group's bytes for each of its subgroups."""
-    rows = panel.rows
+) -> bool:
+    """`count` subgroups from `first`. `masks` has a group's bytes for each of its subgroups.
+
+    Returns whether a sum that does not begin at its start could overflow its int16.
+    """
+    rows, needs_starts = panel.rows, False
     store(packed.start, 0, full(packed.start, 0))
     for index in range(count):
         block = min((first + index) >> panel.log2_per_block, rows.blocks - 1)
@@ -207,5 +229,7 @@ def pack_b(
         group = (first + index) >> log2_per_group
         mask = masks + 4 * (first + index - (group << log2_per_group))
         pack_b_subgroup(target, panel, group, mask, fold, tile)
-        store(packed.start, 0, load(packed.start, 0) + load(target, START_ROW * tile.columns))
+        store(packed.start, 0, load(packed.start, 0) + _finished_start(target, tile))
+        needs_starts |= _is_large_start(target, tile)
         prefetch_panel(rows.data + tile.columns * rows.row_bytes, group, tile)
+    return needs_starts

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..gemm_shared.batches import batch_pairs
 from ..gemm_shared.output import OUTPUTS
 from ..runtime import Launch, Workspace, kernel
 from ..simd import Access, ByteDot
@@ -17,6 +16,7 @@ from .config import GemmConfig
 from .layout import GROUP, GROUP_BYTES, Tile
 from .multiply import multiply, scratch_sizes
 from .packing import pack_a
+from .strips import Groups, Strip, cut, tiles_of, whole_products
 
 _U8, _I32, _I64 = Access("uint8"), Access("int32"), Access("int64")
 _MAX_INT32 = 2**31 - 1
@@ -46,12 +46,25 @@ def plan(
     table: tuple[int, ...],
     threads: int,
     config: GemmConfig,
+    groups: Groups | None = None,
 ) -> Gemm:
-    """`a @ b.T`, where a code is worth `table[code] / 2`."""
+    """`a @ b.T`, where a code is worth `table[code] / 2`. No group may be empty."""
     planner = _Planner(a, b, k, dtype, table, threads, config)
-    is_thin = a.rows < config.min_rows_to_pack and a.block == b.block == GROUP
-    fills_a_register = config.isa.vector_bits // 4 <= k <= _MAX_THIN_K
-    return planner.thin() if is_thin and fills_a_register else planner.tiled()
+    products = whole_products(a.batch, b.batch, a.rows, groups)
+    may_be_thin = a.block == b.block == GROUP and config.isa.vector_bits // 4 <= k <= _MAX_THIN_K
+    is_thin = (Strip(*products.T).rows < config.min_rows_to_pack) & may_be_thin
+    if is_thin.all():
+        return planner.thin(products)
+    tiled = planner.tiled(products[~is_thin])
+    if not is_thin.any():
+        return tiled
+    thin_ones = planner.thin(products[is_thin])
+
+    def both(*arguments: Any) -> None:
+        tiled(*arguments)
+        thin_ones(*arguments)
+
+    return both
 
 
 class _Planner:
@@ -66,8 +79,8 @@ class _Planner:
         config: GemmConfig,
     ) -> None:
         self._a, self._b, self._k, self._config = a, b, k, config
-        self._subgroup, self._pairs = min(a.block, b.block, GROUP), batch_pairs(a.batch, b.batch)
-        self._tile = tile = Tile(
+        self._subgroup, self._most_threads = min(a.block, b.block, GROUP), threads
+        self._tile = Tile(
             dot=ByteDot(config.isa),
             table=table,
             rows=config.tile_rows,
@@ -75,27 +88,30 @@ class _Planner:
             shifted_rows=config.shifted_rows,
             chunk_subgroups=config.chunk_subgroups,
         )
-        products = len(self._pairs) * max(a.rows, tile.rows) * b.rows * k
-        self._threads = max(1, min(threads, products // config.products_per_thread))
         self._shared: dict[str, Any] = {
-            "threads": self._threads,
-            "batch_pairs": self._pairs,
             "m": a.rows,
             "n": b.rows,
             "out_kind": OUTPUTS.index(str(dtype).removeprefix("torch.")),
             "itemsize": dtype.itemsize,
         }
 
-    def thin(self) -> Gemm:
+    def _threads(self, strips: np.ndarray) -> int:
+        rows = int(tiles_of(strips, self._tile.rows).sum()) * self._tile.rows
+        wanted = rows * self._b.rows * self._k // self._config.products_per_thread
+        return max(1, min(self._most_threads, wanted))
+
+    def thin(self, strips: np.ndarray) -> Gemm:
         tile, config = self._tile, self._config
         steps = math.ceil(self._k / (8 * tile.dot.lanes))
         largest_sum = steps * 8 * tile.largest**2
         in_int32 = config.narrowest_accumulator in ("folded", "int32")
         columns_per_task = tile.columns * config.max_panels_per_task
         bytes_in = dict.fromkeys(("a_data", "a_scales", "b_data", "b_scales", "out"), _U8)
-        launch = kernel(thin.multiply_thin, **bytes_in, batch_pairs=_I64, tile=tile).bind(
-            tasks=len(self._pairs) * math.ceil(self._b.rows / columns_per_task),
-            scratch_bytes=sum(thin.scratch_sizes(self._a.rows, steps, tile)),
+        launch = kernel(thin.multiply_thin, **bytes_in, strips=_I64, tile=tile).bind(
+            tasks=len(strips) * math.ceil(self._b.rows / columns_per_task),
+            threads=self._threads(strips),
+            strips=strips,
+            scratch_bytes=sum(thin.scratch_sizes(int(Strip(*strips.T).rows.max()), steps, tile)),
             blocks=self._k // GROUP,
             columns_per_task=columns_per_task,
             int32_spread=(_MAX_INT32 // largest_sum).bit_length() - 1 if in_int32 else -1,
@@ -110,16 +126,18 @@ class _Planner:
             epilogue=epilogue,
         )
 
-    def tiled(self) -> Gemm:
+    def tiled(self, products: np.ndarray) -> Gemm:
         a, tile = self._a, self._tile
-        all_tiles = math.prod(a.batch) * math.ceil(a.rows / tile.rows)
+        strips, to_pack = cut(products, tile.rows, self._tiles_per_task())
+        all_tiles, threads = int(tiles_of(to_pack, tile.rows).sum()), self._threads(strips)
         workspace = Workspace(
             packed_a=all_tiles * (self._k // GROUP) * tile.a_words * 4,
             a_shifts=all_tiles * (self._k // self._subgroup) * tile.rows * 4,
             a_bases=math.prod(a.batch) * a.rows,
             a_spreads=all_tiles,
         )
-        packing, multiplying = self._packing(workspace, all_tiles), self._multiplying(workspace)
+        packing = self._packing(workspace, to_pack, threads)
+        multiplying = self._multiplying(workspace, strips, threads)
 
         def run(
             a_data: Any, a_scales: Any, b_data: Any, b_scales: Any, out: Any, epilogue: int
@@ -133,32 +151,35 @@ class _Planner:
 
         return run
 
-    def _packing(self, workspace: Workspace, all_tiles: int) -> Launch:
+    def _tiles_per_task(self) -> int:
+        config = self._config
+        fitting = config.packed_a_bytes_per_task // (self._tile.rows * self._k)
+        return min(max(fitting, config.min_tiles_per_task), config.max_tiles_per_task)
+
+    def _packing(self, workspace: Workspace, strips: np.ndarray, threads: int) -> Launch:
         tile = self._tile
         per_task = math.ceil(self._config.packing_elements_per_task / (tile.rows * self._k))
+        tasks_per_strip = math.ceil(tiles_of(strips, tile.rows).max() / per_task)
         bytes_in = dict.fromkeys(("data", "scales", "bases", "spreads"), _U8)
-        return kernel(pack_a, **bytes_in, packed=_I32, shifts=_I32, tile=tile).bind(
-            tasks=math.ceil(all_tiles / per_task),
-            threads=self._threads,
+        return kernel(pack_a, **bytes_in, packed=_I32, shifts=_I32, strips=_I64, tile=tile).bind(
+            tasks=len(strips) * tasks_per_strip,
+            threads=threads,
             bases=workspace["a_bases"],
             spreads=workspace["a_spreads"],
             packed=workspace["packed_a"],
             shifts=workspace["a_shifts"],
-            all_tiles=all_tiles,
+            strips=strips,
+            tasks_per_strip=tasks_per_strip,
             tiles_per_task=per_task,
-            rows=self._a.rows,
             max_fold=self._max_fold(tile.a_fold),
             **self._along_k(self._a),
         )
 
-    def _multiplying(self, workspace: Workspace) -> Launch:
+    def _multiplying(self, workspace: Workspace, strips: np.ndarray, threads: int) -> Launch:
         tile, config = self._tile, self._config
-        tiles, panels = math.ceil(self._a.rows / tile.rows), math.ceil(self._b.rows / tile.columns)
-        fitting = config.packed_a_bytes_per_task // (tile.rows * self._k)
-        most_tiles = min(max(fitting, config.min_tiles_per_task), config.max_tiles_per_task)
-        tiles_per_task = math.ceil(tiles / math.ceil(tiles / most_tiles))
-        row_tasks = len(self._pairs) * math.ceil(tiles / tiles_per_task)
-        spare_panels = row_tasks * panels // (config.tasks_per_thread * self._threads)
+        tiles_per_task = int(tiles_of(strips, tile.rows).max())
+        panels = math.ceil(self._b.rows / tile.columns)
+        spare_panels = len(strips) * panels // (config.tasks_per_thread * threads)
         columns_per_task = tile.columns * min(max(spare_panels, 1), config.max_panels_per_task)
 
         # For each subgroup of a group, the bytes that belong to it.
@@ -167,14 +188,16 @@ class _Planner:
             multiply,
             **dict.fromkeys(("a_bases", "a_spreads", "b_data", "b_scales", "out"), _U8),
             **dict.fromkeys(("packed_a", "a_shifts", "masks"), _I32),
-            batch_pairs=_I64,
+            strips=_I64,
             tile=tile,
         )
         parts: dict[str, Any] = {
             name: workspace[name] for name in ("packed_a", "a_shifts", "a_bases", "a_spreads")
         }
         return chosen.bind(
-            tasks=row_tasks * math.ceil(self._b.rows / columns_per_task),
+            tasks=len(strips) * math.ceil(self._b.rows / columns_per_task),
+            threads=threads,
+            strips=strips,
             scratch_bytes=sum(scratch_sizes(tiles_per_task, tile)),
             **parts,
             masks=masks,

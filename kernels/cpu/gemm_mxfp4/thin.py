@@ -37,6 +37,7 @@ from .accumulators import LIMBS
 from .layout import EACH_BYTE, GROUP_BYTES, Tile, by_rows
 from .output import Place, store_tile, unit_of
 from .packing import quads_of
+from .strips import read_strip
 
 _LOW, _HIGH, _START, _SHIFTS, _PARTS = range(5)
 _LANES_PER_BLOCK = GROUP_BYTES // 4
@@ -149,7 +150,7 @@ def multiply_thin(
     a_scales: Pointer,
     b_data: Pointer,
     b_scales: Pointer,
-    batch_pairs: Pointer,
+    strips: Pointer,
     out: Pointer,
     tile: Tile,
     m: int,
@@ -165,19 +166,21 @@ def multiply_thin(
     of `int32_spread`."""
     lanes, words = step_of(_by_registers(scratch, tile)), blocks * _LANES_PER_BLOCK
     steps = (words + lanes - 1) // lanes
-    parts = partition(scratch, scratch_sizes(m, steps, tile))
+    which, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
+    strip = read_strip(strips, which)
+    rows, batch = strip.rows, strip.batch
+    parts = partition(scratch, scratch_sizes(rows, steps, tile))
     packed_a, limbs = _by_registers(parts.packed_a, tile), cast(parts.limbs, "int64")
     sums = by_rows(parts.sums, "float64", tile)
     column_units = by_rows(parts.column_units, "float64", tile)
-    batch, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
     a = Rows(a_data, a_scales, blocks * GROUP_BYTES, blocks, GROUP_BYTES)
     b = Rows(b_data, b_scales, blocks * GROUP_BYTES, blocks, GROUP_BYTES)
     output = Output(
         out + batch * m * n * itemsize, n * itemsize, out_kind, itemsize, batch, epilogue
     )
 
-    for row in range(m):
-        source = from_row(a, read(batch_pairs, 2 * batch) * m + row)
+    for row in range(rows):
+        source = from_row(a, strip.a_row + row)
         base, spread = scale_range(source, 0)
         write(parts.a_bases, row, base)
         write(parts.a_spreads, row, spread)
@@ -187,13 +190,13 @@ def multiply_thin(
 
     first_col = column_task * columns_per_task
     for col in range(first_col, min(first_col + columns_per_task, n), tile.columns):
-        place = Place(0, m, col, min(tile.columns, n - col))
+        place = Place(strip.out_row, rows, col, min(tile.columns, n - col))
         for index in range(place.columns):
-            column = from_row(b, read(batch_pairs, 2 * batch + 1) * n + col + index)
+            column = from_row(b, strip.b_matrix * n + col + index)
             prefetch(column.scales, 2 * blocks)
             base, spread = scale_range(column, 0)
             write(column_units, index, unit_of(base))
-            for row in range(m):
+            for row in range(rows):
                 packed = packed_a + row * steps * lanes * _PARTS
                 if spread + read(parts.a_spreads, row) <= int32_spread:
                     total = _sum_in_int32(packed, column, base, tile)
