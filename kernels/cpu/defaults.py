@@ -39,7 +39,7 @@ def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
         tile_registers=registers,
         shifted_rows=shifted_rows,
         chunk_subgroups=64 // registers,  # packed B stays in L1
-        min_tiles_per_task=32,  # enough to repay packing B
+        min_tiles_per_task=128,
         max_tiles_per_task=min(128, (24 << 10) // outputs),  # sums fit L2, and scratch 4 MiB
         packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
         max_panels_per_task=8,

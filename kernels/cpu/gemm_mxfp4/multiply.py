@@ -96,6 +96,8 @@ def multiply(
     blocks: int,
     block_bytes: int,
     log2_per_block: int,
+    all_tasks: int,
+    shares: int,
     tiles_per_task: int,
     columns_per_task: int,
     max_a_fold: int,
@@ -119,6 +121,9 @@ def multiply(
     column_units = by_rows(parts.column_units, "float64", tile)
     all_sums, all_limbs = by_rows(parts.sums, "float64", tile), cast(parts.limbs, "int64")
 
+    # Tasks that run at once lie far apart, or they would fight for cache lines of the output.
+    turn, share = divmod(task, shares)
+    task = share * (all_tasks // shares) + min(share, all_tasks % shares) + turn
     which, column_task = divmod(task, (n + columns_per_task - 1) // columns_per_task)
     strip, first_col = read_strip(strips, which), column_task * columns_per_task
     tiles, batch = (strip.rows + tile.rows - 1) // tile.rows, strip.batch

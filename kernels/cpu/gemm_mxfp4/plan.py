@@ -181,6 +181,7 @@ class _Planner:
         panels = math.ceil(self._b.rows / tile.columns)
         spare_panels = len(strips) * panels // (config.tasks_per_thread * threads)
         columns_per_task = tile.columns * min(max(spare_panels, 1), config.max_panels_per_task)
+        tasks = len(strips) * math.ceil(self._b.rows / columns_per_task)
 
         # For each subgroup of a group, the bytes that belong to it.
         masks = np.eye(GROUP // self._subgroup, dtype=np.uint8).repeat(self._subgroup // 2, 1) * 255
@@ -195,8 +196,10 @@ class _Planner:
             name: workspace[name] for name in ("packed_a", "a_shifts", "a_bases", "a_spreads")
         }
         return chosen.bind(
-            tasks=len(strips) * math.ceil(self._b.rows / columns_per_task),
+            tasks=tasks,
             threads=threads,
+            all_tasks=tasks,
+            shares=threads,
             strips=strips,
             scratch_bytes=sum(scratch_sizes(tiles_per_task, tile)),
             **parts,
