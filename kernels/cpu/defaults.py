@@ -39,11 +39,10 @@ def gemm_mxfp4(isa: InstructionSet) -> GemmConfig:
         tile_registers=registers,
         shifted_rows=shifted_rows,
         chunk_subgroups=64 // registers,  # packed B stays in L1
-        min_tiles_per_task=128,
+        min_tiles_per_task=32,  # enough to repay packing B
         max_tiles_per_task=min(128, (24 << 10) // outputs),  # sums fit L2, and scratch 4 MiB
-        packed_a_bytes_per_task=256 << 10,  # stays in L2 from one panel to the next
         max_panels_per_task=8,
-        tasks_per_thread=32,
+        tasks_per_thread=16,
         packing_elements_per_task=1 << 17,
         products_per_thread=1 << 19,
         min_rows_to_pack=4,

@@ -13,5 +13,5 @@ where unit(base) = 2^(base - 128). The sum is an integer. It is kept exactly, an
 *folded* into the packed bytes, and what is left is a plain int8 product.
 
 `plan` launches `packing.pack_a` and `multiply.multiply`, or for a few rows `thin.multiply_thin`
-alone. `layout` has a picture of what they pack.
+alone, on a table of `strips`. `layout` has a picture of what they pack.
 """

@@ -93,7 +93,8 @@ def _add_folded_dots(
 @compiled
 def accumulate_folded(totals: Vector, chunk: Chunk, needs_starts: bool, tile: Tile) -> Vector:
     """For a folded tile of A, and a folded panel of B where the CPU has them. All is in int32,
-    which may wrap on the way to a sum that fits."""
+    which may wrap on the way to a sum that fits. Unless an int16 would overflow without its start,
+    the starts of the whole chunk are added at once."""
     if needs_starts:
         for subgroup in range(chunk.subgroups):
             totals = _add_folded_dots(totals, chunk, subgroup, tile, True)

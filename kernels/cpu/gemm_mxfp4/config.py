@@ -25,8 +25,7 @@ class GemmConfig:
     """How much of a panel of B is packed at a time."""
     min_tiles_per_task: int
     max_tiles_per_task: int
-    packed_a_bytes_per_task: int
-    """Sets the tiles of a task, between those two limits."""
+    """B is packed once for so many, so strips are as tall as leaves each thread its tasks."""
     max_panels_per_task: int
     tasks_per_thread: int
     """A task takes several panels only if each thread is left this many tasks."""

@@ -22,7 +22,7 @@ Each quad of A is broadcast and multiplied into the same quad of every column. x
 unsigned bytes by signed ones, hence A's offset, which the start of the sum cancels. In a folded
 tile of A, or a folded panel of B, each 2 * value is shifted already, and the stated shifts are 0.
 
-All of A is packed beforehand, in the order in which it is read: by batch, chunk, tile and group.
+All of A is packed beforehand, in the order in which it is read: by strip, chunk, tile and group.
 B is packed into a thread's scratch, one chunk of one panel at a time.
 """
 
@@ -105,5 +105,5 @@ def by_shifted_rows(memory: Pointer, tile: Tile) -> Pointer:
 
 @compiled
 def chunk_start(chunk: int, index: int, tiles: int, subgroups: int, tile: Tile) -> int:
-    """Where one matrix of packed A holds tile `index` from subgroup `chunk` on, in subgroups."""
+    """Where one strip of packed A holds tile `index` from subgroup `chunk` on, in subgroups."""
     return chunk * tiles + index * min(tile.chunk_subgroups, subgroups - chunk)

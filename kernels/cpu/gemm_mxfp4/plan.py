@@ -127,9 +127,9 @@ class _Planner:
         )
 
     def tiled(self, products: np.ndarray) -> Gemm:
-        a, tile = self._a, self._tile
-        strips, to_pack = cut(products, tile.rows, self._tiles_per_task())
-        all_tiles, threads = int(tiles_of(to_pack, tile.rows).sum()), self._threads(strips)
+        a, tile, threads = self._a, self._tile, self._threads(products)
+        strips, to_pack = cut(products, tile.rows, self._tiles_per_task(products, threads))
+        all_tiles = int(tiles_of(to_pack, tile.rows).sum())
         workspace = Workspace(
             packed_a=all_tiles * (self._k // GROUP) * tile.a_words * 4,
             a_shifts=all_tiles * (self._k // self._subgroup) * tile.rows * 4,
@@ -151,9 +151,10 @@ class _Planner:
 
         return run
 
-    def _tiles_per_task(self) -> int:
-        config = self._config
-        fitting = config.packed_a_bytes_per_task // (self._tile.rows * self._k)
+    def _tiles_per_task(self, products: np.ndarray, threads: int) -> int:
+        tile, config = self._tile, self._config
+        tiles = int(tiles_of(products, tile.rows).sum()) * math.ceil(self._b.rows / tile.columns)
+        fitting = tiles // (config.tasks_per_thread * threads)
         return min(max(fitting, config.min_tiles_per_task), config.max_tiles_per_task)
 
     def _packing(self, workspace: Workspace, strips: np.ndarray, threads: int) -> Launch:

@@ -134,7 +134,7 @@ def _print_shares(card: Scorecard, square: Results, narrow: Results) -> None:
     fair = share * ceilings.gflops["int8"] / ceilings.gflops["f32"]
     print(f"Over a BLAS that ran at the f32 ceiling, ours would be {fair:.2f}×.", end="\n\n")
     if BEST_ISA.name == "avx2":
-        card.at_least("share of the int8 ceiling: geometric mean", 100 * share, 65, "%")
+        card.at_least("share of the int8 ceiling: worst case", 100 * min(integers["fast"]), 70, "%")
 
 
 def _over_best_blas(results: Results, libraries: Sequence[str] = study.BLAS) -> list[float]:

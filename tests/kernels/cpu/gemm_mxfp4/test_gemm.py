@@ -73,6 +73,45 @@ def test_the_largest_folded_sums_at_the_longest_k(gemm, k):
         assert gemm(a, b, out_dtype=torch.float64).item() == sign * 36 * (32 + 64 * (k - 32))
 
 
+def test_columns_on_both_sides_of_needing_their_starts(gemm):
+    """Against sixes at the largest fold, 16 elements that sum past 74.5 overflow an int16."""
+    a = wb.mx.MXTensor(torch.full((4, 32), 0x77).byte(), torch.tensor([[127, 130]] * 4).byte())
+    for sixes in range(17):
+        for sign in (0, 8):
+            codes = torch.tensor([7] * 2 * sixes + [6] * (32 - 2 * sixes)).repeat(3, 2) | sign
+            data = (codes[:, ::2] | codes[:, 1::2] << 4).byte()
+            assert_exact(gemm, a, wb.mx.MXTensor(data, a.scales[:3]), [torch.float64])
+
+
+@pytest.mark.parametrize("low", [30, 63, 64, 65, 127, 176, 177, 183])
+def test_whole_float32_tiles_round_once_at_any_scale(gemm, low):
+    """The sums pass 2^24 units, and the outer scales make them subnormal or infinite."""
+    a, b = (random_operand((rows, 1 << 13), low, low + 3) for rows in (12, 64))
+    a.data.bitwise_and_(0x77).bitwise_or_(0x40)
+    b.data[:32].bitwise_and_(0x77).bitwise_or_(0x40)
+    a.data[1, 1:], a.scales[1, 0], b.scales[:, 0] = 0, low, low
+    exact = a.dequantize(torch.float64) @ b.dequantize(torch.float64).T
+    assert_same_bits(gemm(a, b), exact.float() + 0)
+
+
+@pytest.mark.parametrize("most_tiles", [2, 128])
+def test_ragged_groups_take_one_launch_of_each_kernel(configured, most_tiles):
+    counts = torch.tensor([5, 0, 1, 41, 3, 0, 12, 2, 4])
+    a, b = random_operand((68, 96), 124, 129), random_operand((len(counts), 70, 96), 125, 128)
+    terms = {"offsets": counts.cumsum(0), "bias": torch.randn(len(counts), 1, 70)}
+    for options in ({"offsets": terms["offsets"]}, {**terms, "row_scale": torch.randn(68)}):
+        with configured("GEMM_MXFP4", max_tiles_per_task=most_tiles), record_launches() as launches:
+            found = wb.mx.gemm(a, b, **options)
+        assert [each.name for each in launches] == ["pack_a", "multiply", "multiply_thin"]
+        assert_same_bits(found, wb.mx.gemm(a, b, method="slow", **options))
+
+
+def test_strips_of_a_broadcast_operand(configured):
+    a, b = random_operand((2, 1, 27, 64), 125, 129), random_operand((3, 20, 64), 125, 129)
+    with configured("GEMM_MXFP4", max_tiles_per_task=2):
+        assert_same_bits(wb.mx.gemm(a, b), wb.mx.gemm(a, b, method="slow"))
+
+
 def test_folded_tiles_and_panels_beside_others(gemm):
     a, b = random_operand((20, 224), 125, 128), random_operand((150, 224), 125, 128)
     a.scales[7, 2], a.scales[19, 0], b.scales[70, 6], b.scales[149, 1] = 121, 0, 133, 145
