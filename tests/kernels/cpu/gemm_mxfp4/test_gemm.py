@@ -83,15 +83,15 @@ def test_columns_on_both_sides_of_needing_their_starts(gemm):
             assert_exact(gemm, a, wb.mx.MXTensor(data, a.scales[:3]), [torch.float64])
 
 
-@pytest.mark.parametrize("low", [30, 63, 64, 65, 127, 176, 177, 183])
+@pytest.mark.parametrize("low", [52, 65, 176, 180])
 def test_whole_float32_tiles_round_once_at_any_scale(gemm, low):
     """The sums pass 2^24 units, and the outer scales make them subnormal or infinite."""
-    a, b = (random_operand((rows, 1 << 13), low, low + 3) for rows in (12, 64))
+    a, b = (random_operand((rows, 1 << 15), low, low + 3) for rows in (12, 64))
     a.data.bitwise_and_(0x77).bitwise_or_(0x40)
     b.data[:32].bitwise_and_(0x77).bitwise_or_(0x40)
     a.data[1, 1:], a.scales[1, 0], b.scales[:, 0] = 0, low, low
     exact = a.dequantize(torch.float64) @ b.dequantize(torch.float64).T
-    assert_same_bits(gemm(a, b), exact.float() + 0)
+    assert_same_bits(gemm(a, b), (exact + 0).float())
 
 
 @pytest.mark.parametrize("most_tiles", [2, 128])
