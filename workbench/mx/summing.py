@@ -15,6 +15,7 @@ from workbench.kernels.cpu.gemm_decoded.forms import TWICE_E2M1
 from workbench.kernels.cpu.gemm_mxfp4 import plan as mxfp4
 from workbench.kernels.cpu.gemm_mxfp4.config import GemmConfig
 from workbench.kernels.cpu.gemm_mxfp4.layout import GROUP
+from workbench.kernels.cpu.gemm_mxfp4.strips import Groups
 from workbench.kernels.cpu.gemm_shared.batches import batch_pairs
 from workbench.kernels.cpu.runtime import thread_count
 from workbench.mx.epilogue import Epilogue, round_once
@@ -95,17 +96,14 @@ def sum_fast(
     config: GemmConfig | None,
     runs: Runs | None = None,
 ) -> None:
-    if runs is not None and a.is_mxfp4 and b.is_mxfp4:
-        for rows, group in runs:
-            sum_fast(a.part(rows), b.part(group), k, epilogue.part(rows), out[rows], config)
-        return
     terms = epilogue.terms()  # It owns the memory that the table points at.
     table = None if epilogue.is_empty else terms.table()
     address = 0 if table is None else table.ctypes.data
-    if a.is_mxfp4 and b.is_mxfp4:
-        plan_mxfp4(a, b, out.dtype, config or defaults.GEMM_MXFP4)(*a[:2], *b[:2], out, address)
-        return
     groups = None if runs is None else tuple((x.start, x.stop - x.start, at) for x, at in runs)
+    if a.is_mxfp4 and b.is_mxfp4:
+        run = plan_mxfp4(a, b, out.dtype, config or defaults.GEMM_MXFP4, groups)
+        run(*a[:2], *b[:2], out, address)
+        return
     launch = decoded.plan(
         a.side(), b.side(), k, out.dtype, thread_count(), defaults.GEMM_DECODED, groups
     )
@@ -121,13 +119,15 @@ def sum_fast(
     )
 
 
-def plan_mxfp4(a: Stored, b: Stored, dtype: torch.dtype, config: GemmConfig) -> mxfp4.Gemm:
+def plan_mxfp4(
+    a: Stored, b: Stored, dtype: torch.dtype, config: GemmConfig, groups: Groups | None = None
+) -> mxfp4.Gemm:
     def side(operand: Stored) -> mxfp4.Side:
         *batch, rows, blocks = operand.scales.shape
         return mxfp4.Side(tuple(batch), rows, blocks, operand.block)
 
     k = 2 * a.data.shape[-1]
-    return mxfp4.plan(side(a), side(b), k, dtype, TWICE_E2M1, thread_count(), config)
+    return mxfp4.plan(side(a), side(b), k, dtype, TWICE_E2M1, thread_count(), config, groups)
 
 
 def sum_slow(a: Operand, b: Operand, epilogue: Epilogue, out: torch.Tensor) -> None:

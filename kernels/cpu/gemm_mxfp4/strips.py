@@ -3,7 +3,6 @@
 Batches, ragged groups and the tasks of one tall matrix all become strips, so each is one launch.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from ..gemm_shared.batches import batch_pairs
 from ..simd import Pointer, Scalar, inline, read
 
-Groups = Sequence[tuple[int, int, int]]
+Groups = tuple[tuple[int, int, int], ...]
 """For each run of A's rows: its first row, its number of rows, and its matrix of B."""
 
 

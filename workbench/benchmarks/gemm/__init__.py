@@ -99,11 +99,15 @@ def _other_formats(card: Scorecard) -> None:
     card.at_most("wider and mixed: working memory an operand element", memory, 12, " B")
 
     groups = card.run(formats.grouped(formats.GROUPED, _TINY if card.quick else _RAGGED), "grouped")
-    for single in (formats.ALL_WEIGHTS, formats.ONE_MATRIX):
-        cost = 1 / least(speedups(groups, "grouped", single))
-        card.at_most(
-            f"{formats.GROUPS} groups: worst cost over one product with {single}", cost, 1.3
+    for name, results, limit in (
+        ("MXFP4", groups.where(a="mxfp4", b="mxfp4"), 1.15),
+        ("any pair", groups, 1.3),
+    ):
+        cost = 1 / least(speedups(results, "grouped", formats.ALL_WEIGHTS))
+        figure = (
+            f"{formats.GROUPS} groups, {name}: worst cost over one product with all the weights"
         )
+        card.at_most(figure, cost, limit)
 
 
 def _codec(card: Scorecard) -> None:
