@@ -154,7 +154,7 @@ def test_honest_ways_to_work_out_float_scales():
 @pytest.mark.parametrize(
     ("cause", "options"),
     [
-        ("scale_maximum", {"scale": lambda amax: amax.clamp(min=1e-30) / 240}),
+        ("scale_maximum", {"scale": lambda amax: amax.clamp(min=1e-4) / 240}),
         ("scale_exponent", {"scale": lambda amax: amax.clamp(min=1e-10) / 224}),
         (
             "scale_rounded_down",

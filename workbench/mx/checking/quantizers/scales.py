@@ -77,7 +77,7 @@ def judge_scales(subject: Subject, wanted: str | None) -> Finding:
     if fitting:
         detail = f'the scales follow "{fitting[0].name}"{fitting[0].remark}, not "{wanted}"'
         return Finding([rules[nearest]], misses[nearest], Diagnosis("other_recipe", detail))
-    found = (each for each, is_so in _mistakes(subject, rules, amax, judged) if is_so())
+    found = (each for each, is_so in _mistakes(subject, rules, amax) if is_so())
     return Finding([rules[nearest]], misses[nearest], next(found, None))
 
 
@@ -177,16 +177,16 @@ def _guarded(rule: Rule, floor: float, addend: float, amax: torch.Tensor) -> tor
 
 
 def _mistakes(
-    subject: Subject, rules: list[Rule], amax: torch.Tensor, judged: torch.Tensor
+    subject: Subject, rules: list[Rule], amax: torch.Tensor
 ) -> Iterator[tuple[Diagnosis, Callable[[], bool]]]:
     """Each with the test of whether it gives every scale."""
     format, scales, gain = subject.format, subject.scales, subject.gain
-    top = format.element.largest
+    top, judged = format.element.largest, _unguarded(subject, amax)
 
     def fits(
         table: torch.Tensor = scales, sizes: torch.Tensor = amax, among: list[Rule] = rules
     ) -> bool:
-        counts = subject.is_judged(sizes)
+        counts = _unguarded(subject, sizes)
         table, sizes = table[counts], sizes[counts]
         return bool(len(table)) and any(rule.allows(table, sizes).all() for rule in among)
 
@@ -241,6 +241,13 @@ def _mistakes(
             Diagnosis("scale_maximum", detail),
             lambda: _are_close(scales[judged] * taken, amax[judged]),
         )
+
+
+def _unguarded(subject: Subject, amax: torch.Tensor) -> torch.Tensor:
+    """The blocks that no guard against zero has changed, or else all that are judged."""
+    judged = subject.is_judged(amax)
+    large = judged & (amax > _LARGEST_GUARD)
+    return large if large.any() else judged
 
 
 def _are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
