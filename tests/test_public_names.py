@@ -61,13 +61,18 @@ KEYWORDS = {
     "mx.MXTensor.dequantize": "dtype",
     "mx.MXTensor.from_column_major": "data scales shape block k_fastest",
     "mx.MXTensor.to": "device",
-    "mx.check": ("output a b offsets alpha beta c bias row_scale col_scale activation accumulator"),
+    "mx.check": (
+        "output a b offsets alpha beta c bias row_scale col_scale activation accumulator "
+        "target promote_every"
+    ),
+    "mx.check_quantizer": "quantized x scale_rule format block",
     "mx.contents": "path",
     "mx.gemm": "a b offsets alpha beta c bias row_scale col_scale activation out_dtype method",
     "mx.gpu_gemm": "a b out_dtype",
     "mx.load": "path name expert format",
     "mx.quantize": "x block scale_rule format tensor_scale",
-    "mx.revealing_operands": "m n k block seed format groups accumulator",
+    "mx.revealing_operands": "m n k block seed format groups accumulator target promote_every",
+    "mx.revealing_values": "rows k format block dtype seed",
     "mx.save": "path tensors layout",
     "mx.swizzle_scales": "scales order",
     "mx.unswizzle_scales": "order shape",

@@ -1,9 +1,10 @@
-"""Triton's mixed, grouped and block-scaled GEMMs under the emulator, right and with mistakes."""
+"""Triton's GEMMs and a quantizer under the emulator, right and with mistakes."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -60,6 +61,29 @@ def block_scaled(a: MXTensor, b: MXTensor, target: str = "sm_100") -> torch.Tens
     return output
 
 
+def quantized_rows(x: torch.Tensor, target: str = "sm_90", **constants: float) -> MXTensor:
+    """FP8 with a float scale for each 128 of a row, as DeepSeek's activations are."""
+    from workbench.kernels.gpu.served_gemm import launch_quantize_rows
+
+    with wb.emulate(target) as gpu:
+        data, scales = (each.cpu() for each in launch_quantize_rows(x.cuda(), **constants))
+    gpu.assert_ok()
+    return MXTensor(data, scales, (1, 128), format="fp8_e4m3")
+
+
+def tile_scaled(a: MXTensor, b: MXTensor, target: str = "sm_90", depth: int = 128) -> torch.Tensor:
+    """Those activations by FP8 weights with a scale for each tile, `depth` of K at a time."""
+    from workbench.kernels.gpu.served_gemm import launch_tile_scaled
+
+    assert a.scales is not None
+    assert b.scales is not None
+    parts = a.data.view(torch.float8_e4m3fn), a.scales, b.data.view(torch.float8_e4m3fn), b.scales
+    with wb.emulate(target) as gpu:
+        output = launch_tile_scaled([each.contiguous().cuda() for each in parts], depth).cpu()
+    gpu.assert_ok()
+    return output
+
+
 def with_inverted_tensor_scale(a: MXTensor, b: MXTensor) -> torch.Tensor:
     """compressed-tensors stores the scale that divides."""
     assert b.tensor_scale is not None
@@ -84,6 +108,27 @@ def read_as_e5m2(a: MXTensor, b: MXTensor) -> torch.Tensor:
     return block_scaled(a, b)
 
 
+def _with_weight_scales(
+    change: Callable[[torch.Tensor], torch.Tensor], a: MXTensor, b: MXTensor
+) -> torch.Tensor:
+    assert b.scales is not None
+    return tile_scaled(a, replace(b, scales=change(b.scales)))
+
+
+def _without_the_last_column(scales: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(scales[:, :-1], (0, 1), value=1)
+
+
+FP8_PLANTED: dict[str, Callable[[MXTensor, MXTensor], torch.Tensor]] = {
+    "k_tile_scale": partial(tile_scaled, depth=256),
+    "k_tail_unscaled": partial(_with_weight_scales, _without_the_last_column),
+    "scale_layout": partial(_with_weight_scales, lambda table: table.T.reshape(table.shape)),
+    "scales_inverted": partial(_with_weight_scales, torch.reciprocal),
+}
+QUANTIZER_PLANTED: dict[str, dict[str, Any]] = {
+    "zero_block": {"least_amax": 0.0},
+    "scale_maximum": {"largest": 240.0},
+}
 PLANTED: dict[str, dict[str, Callable[[MXTensor, MXTensor], torch.Tensor]]] = {
     "nvfp4": {
         "tensor_scale_inverted": with_inverted_tensor_scale,
@@ -107,7 +152,22 @@ def trials(m: int, n: int, k: int) -> list[Trial]:
         a, b = mx.revealing_operands(m, n, k, format=format)
         found.append(Trial(format, None, mx.check(block_scaled(a, b), a, b)))
         found += [Trial(format, key, mx.check(run(a, b), a, b)) for key, run in planted.items()]
-    return found
+    return found + _fp8_trials(m, n, k)
+
+
+def _fp8_trials(m: int, n: int, k: int) -> list[Trial]:
+    """The table of scales needs two rows, and K a partial block, for all to show."""
+    n, k = max(n, 256), max(k, 512) + 64
+    a, b = mx.revealing_operands(m, n, k, format="fp8_e4m3", target="sm_90")
+    found = [
+        Trial("fp8 by tile", mistake, mx.check(run(a, b), a, b, target="sm_90"))
+        for mistake, run in {None: tile_scaled, **FP8_PLANTED}.items()
+    ]
+    x = mx.revealing_values(m, k, format="fp8_e4m3")
+    return found + [
+        Trial("fp8 quantizer", mistake, mx.check_quantizer(quantized_rows(x, **constants), x))
+        for mistake, constants in {None: {}, **QUANTIZER_PLANTED}.items()
+    ]
 
 
 def table(found: Sequence[Trial]) -> pd.DataFrame:
@@ -132,6 +192,17 @@ def finding(found: Sequence[Trial]) -> str:
     right = [trial.report.ok for trial in found if trial.mistake is None]
     named = [trial.report.cause == trial.mistake for trial in found if trial.mistake]
     return (
-        f"`check` passes **{sum(right)} of {len(right)}** right kernels, and names **{sum(named)} "
-        f"of {len(named)}** planted mistakes."
+        f"With no GPU, `check` and `check_quantizer` pass **{sum(right)} of {len(right)}** right "
+        f"kernels, and name **{sum(named)} of {len(named)}** planted mistakes."
+    )
+
+
+def short_accumulator(output: torch.Tensor, a: MXTensor, b: MXTensor, report: mx.Report) -> str:
+    exact = mx.gemm(a, b, out_dtype=torch.float64)
+    rounded = float((exact.float() - exact).norm())
+    loss = float((output - exact).norm())
+    return (
+        f"The H100's fp8 adder loses **{loss / float(exact.norm()):.1e}** of this product, "
+        f"{loss / rounded:,.0f} times what rounding to f32 does. Its worst element uses "
+        f'**{report.error:.0%}** of the tolerance that `target="sm_90"` allows.'
     )

@@ -25,6 +25,18 @@ def test_block_scaled(format):
     assert wb.mx.check(study.block_scaled(a, b), a, b)
 
 
+def test_fp8_by_tile_needs_its_cards_tolerance():
+    x, b = (
+        torch.randn(70, 320),
+        wb.mx.quantize(torch.randn(130, 320), (128, 128), format="fp8_e4m3"),
+    )
+    a = study.quantized_rows(x)
+    assert wb.mx.check_quantizer(a, x, scale_rule="vllm")
+    output = study.tile_scaled(a, b)
+    assert wb.mx.check(output, a, b, target="sm_90")
+    assert 'target="sm_90"' in wb.mx.check(output, a, b).message
+
+
 def test_each_planted_mistake_is_named():
     trials = study.trials(*study.shape_of("small"))
     assert [trial.report.cause for trial in trials] == [trial.mistake for trial in trials]

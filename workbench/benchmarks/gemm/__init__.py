@@ -95,6 +95,9 @@ def _other_formats(card: Scorecard) -> None:
                 card.at_most(
                     f"wider and mixed: worst cost over f64 BLAS, {m}×{n}×{k}", 1 / ratio, 2
                 )
+    scaled = formats.against_blas("float scales", formats.FLOAT_SCALED, shapes[:1], torch.float64)
+    cost = 1 / least(_over_best_blas(card.run(scaled, "fast", 10.0), formats.BLAS))
+    card.at_most("float scales: worst cost over f64 BLAS, {}×{}×{}".format(*shapes[0]), cost, 1.3)
     memory = formats.working_bytes(formats.WIDER, shapes)
     card.at_most("wider and mixed: working memory an operand element", memory, 12, " B")
 

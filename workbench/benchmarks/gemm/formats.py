@@ -12,6 +12,7 @@ import torch
 
 from workbench.benchmarks.peak_memory import peak_bytes, restart_peak, unmap_when_freed
 from workbench.experiment import Experiment, Variant
+from workbench.formats.blocks import FORMATS
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.mx.operands import Operand
 from workbench.studies.mx_gemm import Shape, shape_cases
@@ -24,7 +25,11 @@ WIDER = [
     *((name, name) for name in ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2")),
     *(("bfloat16", "mxfp4"), ("bfloat16", "nvfp4"), ("float16", "mxfp4"), ("mxfp8_e4m3", "mxfp4")),
 ]
-GROUPED = [("bfloat16", "mxfp4"), ("mxfp4", "mxfp4"), *NVFP4]
+FLOAT_SCALED = [
+    *((name, name) for name in ("fp8_e4m3", "fp8_e5m2", "int8")),
+    ("bfloat16", "fp8_e4m3"),
+]
+GROUPED = [("bfloat16", "mxfp4"), ("mxfp4", "mxfp4"), *NVFP4, FLOAT_SCALED[0]]
 GROUPS = 32
 BLAS = ("torch", "NumPy")
 ONE_MATRIX, ALL_WEIGHTS = "one matrix", "all the weights"
@@ -123,7 +128,9 @@ def _cases(pairs: Iterable[Pair], shapes: Sequence[Shape]) -> list[dict[str, Any
 
 
 def _operands(a: str, b: str, m: int, n: int, k: int) -> tuple[Operand, Operand]:
-    return _operand(a, torch.randn(m, k)), _operand(b, torch.randn(n, k))
+    """Under float scales, the weights have DeepSeek's tiles."""
+    tile = (128, 128) if FORMATS[b].has_float_scales else None
+    return _operand(a, torch.randn(m, k)), quantize(torch.randn(n, k), tile, format=b)
 
 
 def _operand(kind: str, x: torch.Tensor) -> Operand:

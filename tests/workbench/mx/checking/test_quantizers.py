@@ -128,6 +128,14 @@ def test_no_saturation():
     assert 'scale_rule="given"' in mx.check_quantizer(clamped, x).message
 
 
+def test_ties_that_go_wrong_only_among_the_subnormals():
+    x = revealing("mxfp8_e4m3")
+    right, away = (microscaled(x, "mxfp8_e4m3", ties=each) for each in ("even", "away"))
+    assert_named(
+        "ties_away", replace(right, data=away.data.where(right.data & 127 < 8, right.data)), x
+    )
+
+
 def test_two_mistakes_are_both_named():
     x = revealing("mxfp4")
     report = mx.check_quantizer(microscaled(x, exponent=lambda a: a.log2().floor(), ties="away"), x)

@@ -102,6 +102,8 @@ def _diagnosed(
     for mistake, suspect in _suspects(subject, casts, screen, judged):
         if suspect.part(screen).are_right().all():
             still_wrong = ~suspect.are_right()
+            if mistake.cause.startswith("ties"):  # It may hold in only some binades.
+                still_wrong &= wrong
             if not (still_wrong & ~suspect.overflow()).any():
                 return [mistake, unsaturated] if still_wrong.any() else [mistake]
     some = casts.part(~overflow)

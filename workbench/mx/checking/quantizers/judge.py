@@ -22,8 +22,8 @@ from workbench.verdict import Flag, FlagKind
 
 _GIVEN = "given"
 _CHOSEN_WRONGLY = ("scale_exponent", "scale_rounded_down", "scale_maximum", "other_recipe")
-_WRONG_SCALE = 2.0
-"""The error of each element of a block whose scale is wrong."""
+_WRONG_BLOCK = 2.0
+"""The error of each element of a block whose scale is wrong, or that is tiny and spoiled."""
 _BLOCKS_WITH_ROOM_FOR_ZEROS = 16
 
 
@@ -114,10 +114,11 @@ def _judged(subject: Subject, scale_rule: str | None) -> QuantizerReport:
     spoiled = subject.spread(small) & ~(
         (subject.values - subject.x).abs() <= subject.spread(subject.amax)
     )
-    errors = elements.errors.maximum(subject.spread(wrong_scales * _WRONG_SCALE).float())
-    errors.masked_fill_(spoiled, math.inf)
+    errors = elements.errors.maximum(subject.spread(wrong_scales * _WRONG_BLOCK).float())
+    errors = errors.maximum(spoiled * _WRONG_BLOCK)
+    errors.masked_fill_(spoiled & ~subject.values.isfinite(), math.inf)
     if out_of_range := tensor_scale_mistake(subject):
-        errors = errors.maximum((subject.x != 0).float() * _WRONG_SCALE)
+        errors = errors.maximum((subject.x != 0).float() * _WRONG_BLOCK)
     if not errors.any():
         return _passed(subject, rules, errors, elements.has_ties)
 
