@@ -9,6 +9,7 @@ from typing import Any
 import ipywidgets
 import matplotlib.pyplot as plt
 import torch
+from matplotlib.figure import Figure
 
 from workbench.profiling import profile
 from workbench.studies.vectorization import first_load, rows_of
@@ -62,8 +63,8 @@ class ProfileExplorer:
             self.source_view.value = f"<p>{escape(call)}: {escape(str(refusal))}</p>"
             self.picture.layout.display = "none"
             return
-        figure = found.plot_access(first_load(found), op="load").get_figure(root=True)
-        assert figure is not None
+        figure = found.plot_access(first_load(found), op="load").figure
+        assert isinstance(figure, Figure)
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
         plt.close(figure)

@@ -10,6 +10,8 @@ import torch
 
 import workbench as wb
 from workbench.codegen import NoLaunchError
+from workbench.codegen.cpu_code import CpuCode
+from workbench.codegen.numba_loops.twins import Twins
 
 X = np.random.default_rng(0).random(4096, np.float32) + 1
 
@@ -136,6 +138,14 @@ def test_the_call_runs_once_and_is_counted():
     assert not function.signatures
     assert list(found.lines.vector_bits) == [wb.inspect(function, X, y, target="cpu")[0].load_bits]
     assert "3 calls" in repr(found)
+
+
+@pytest.mark.parametrize("source", [shift, largest_of_64])
+def test_the_code_that_is_counted_is_the_originals(source):
+    function = numba.njit(source)
+    (original,) = wb.inspect(function, X, X.copy(), target="cpu")
+    twin = Twins().compile(function, function.signatures[0])
+    assert CpuCode("twin", twin.library.get_asm_str()).code_hash == original.code_hash
 
 
 def test_vector_code_that_does_not_run_is_not_reported_as_running():
