@@ -15,11 +15,15 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
+from triton._C.libtriton.gluon_ir import GluonOpBuilder
 
 import workbench as wb
+from workbench.emulator.ir import Type
+from workbench.emulator.ir.stages import read
 from workbench.profiling.gpu.causes import cause_of
 from workbench.profiling.gpu.costs import Costs
 from workbench.profiling.gpu.counting import count_launches
+from workbench.triton_support.specialization import parsed
 from workbench.triton_support.targets import TARGETS
 
 LIGER, BF16, F16, F32 = (
@@ -28,6 +32,10 @@ LIGER, BF16, F16, F32 = (
     torch.half,
     torch.float,
 )
+SHARED_OPERANDS = {
+    **dict.fromkeys(("ttg.local_store", "ttg.async_copy_global_to_local"), (0, 1)),
+    **{"ttg.local_alloc": (0, -1), "ttg.local_load": (-1, 0)},
+}
 RUNS = (
     r"^['\"]|print|\.run\(|test_|torch\.\w*(rand|empty)|\([xa]\b|output|y_t|group_"
     r"|Bench|tabulate|proton"
@@ -160,11 +168,52 @@ def check_widths(costs, tally):
             print(f"  {site.op.location}: {limits}, a run of {placement.run}, emitted {emitted}")
         if access.bits < 128:
             text = cause_of(access, costs).text
-            is_vague = access.limited_by == "layout" or "not known" in text or "its mask" in text
+            is_vague = "another tile" in text or "not known" in text or "its mask" in text
+            if is_vague:
+                print(f"  {site.op.location}: {text}")
             tally["narrow"] += 1
             tally["narrow, with a named cause"] += not is_vague
     tally["uses of shared memory"] += sum(x.cost.bytes > 0 for x in costs.crossings)
     tally["whose addresses are not known"] += sum(not x.cost.is_known for x in costs.crossings)
+
+
+def tritons_conflicts(kernel):
+    """By Gluon's counter, the most lanes on one bank for each use of a shared layout, in order."""
+    module, context = parsed(kernel.compiled.asm["ttgir"], kernel.target)
+    builder, found = GluonOpBuilder(context), []
+    ours = iter(read(kernel, "ttgir").named(*SHARED_OPERANDS))
+
+    def visit(op):
+        if (positions := SHARED_OPERANDS.get(op.get_name())) and (own := next(ours)).operands:
+            values = [*map(op.get_operand, range(op.get_num_operands()))]
+            values += map(op.get_result, range(op.get_num_results()))
+            tile, memory = (values[x] for x in positions)
+            kind = (*own.operand_types, *own.result_types)[positions[0]]
+            bits = 8 * Type((), kind.pointee if "copy" in own.name else kind.element).bytes
+            if kind.size * bits < 1024:  # The counter aborts on less than a row of the banks.
+                return
+            layouts = (
+                builder.get_gluon_layout_from_tensor(tile)._to_ir(builder),
+                builder.get_gluon_layout_from_memdesc(memory)._to_ir(builder),
+            )
+            found.append((own, 1 + builder.get_shared_bank_conflicts(*layouts, kind.shape, bits)))
+
+    module.walk(visit)
+    return dict(found)
+
+
+def check_banks(costs, tally):
+    theirs = tritons_conflicts(costs.kernel)
+    for each in (x for x in costs.crossings if x.op in theirs and x.cost.is_known):
+        # The instructions of one place and direction cannot be told apart.
+        alike = [x for x in costs.crossings if x.op.inlined_at == each.op.inlined_at]
+        if len({theirs.get(x.op) for x in alike if x.name in (each.name, "convert_layout")}) == 1:
+            tally["uses of a shared layout"] += 1
+            tally["with the conflicts that Triton counts"] += each.cost.ways == theirs[each.op]
+            if each.cost.ways != theirs[each.op]:
+                print(
+                    f"  {each.op.location}: {each.name} {each.tile}: {each.cost}, {theirs[each.op]}"
+                )
 
 
 def check_sums(costs, launch, tally):
@@ -194,6 +243,8 @@ def main(target, folder=None):
         for counted, launch in zip(found, gpu.launches.itertuples(), strict=True):
             check_sums(costs := Costs(counted), launch, tally)
             check_widths(costs, tally)
+            if costs.target.is_nvidia:  # The counter takes every warp for one of 32 lanes.
+                check_banks(costs, tally)
             kernels.add(launch.kernel)
     print(f"{len(kernels)} kernels", *(f"{n:,} {name}" for name, n in tally.items()), sep="\n")
     assert tally["whose width is an emitted one"] >= 0.99 * tally["accesses"]

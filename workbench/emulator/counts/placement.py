@@ -42,6 +42,7 @@ class Placement(NamedTuple):
     """A thread holds so many elements side by side, along `axis`."""
     per_warp: int = 1
     """Each warp has so many of the instructions, one after another."""
+    layout: str = ""
     is_bulk: bool = False
     """Whether TMA moves the tile, by one instruction."""
 
@@ -106,7 +107,7 @@ class Compiled:
             return Placement(np.zeros((1 if site.writes else warps, 1, 1), np.int64))
         if site.by_tma:
             return Placement(np.arange(site.size).reshape(1, 1, -1), is_bulk=True)
-        owners = self._owners(source, site, sites)
+        owners = owners_of(tile := self._tile(source, site, sites), source)
         axis, run = _run(owners[0], site.tile)
         emitted = self.widths.get((site.writes, site.op.inlined_at), ())
         possible = {x // site.width for x in emitted if site.width <= x <= run * site.width}
@@ -120,17 +121,17 @@ class Compiled:
         rows = rows.reshape(-1, *rows.shape[2:])
         if site.writes:  # Every warp loads its copy of a small tile, and one of them writes it.
             rows = rows[np.sort(np.unique(rows[:, 0, 0], return_index=True)[1])]
-        return Placement(rows, axis, run, owners.shape[2] // vector)
+        return Placement(rows, axis, run, owners.shape[2] // vector, str(tile.layout))
 
-    def _owners(self, source: Specialization, site: Site, sites: list[Site]) -> Array:
+    def _tile(self, source: Specialization, site: Site, sites: list[Site]) -> Type:
         key = site.writes, site.op.inlined_at
         twins = [x for x in sites if (x.writes, x.op.inlined_at, x.tile) == (*key, site.tile)]
         tiles = [x for op in self.copies.get(key, ()) for x in _tiles(op, site.tile)]
         if not tiles:  # A later pass has removed it, or has lost its place.
             coalesced = [op for op in read(source, "coalesced").operations if any(role_of(op))]
             plain = [x for x in sites if not x.op.flag("assembly")]
-            return owners_of(coalesced[plain.index(site)].operand_types[0], source)
-        return owners_of(tiles[twins.index(site) % len(tiles)], source)
+            return coalesced[plain.index(site)].operand_types[0]
+        return tiles[twins.index(site) % len(tiles)]
 
 
 def steering_operands(op: Operation) -> list[int]:

@@ -155,7 +155,7 @@ class Access:
 
     @cached_property
     def typical(self) -> Array:
-        """The pattern that carries the most elements. Of equals, one that starts inside a sector."""
+        """The pattern with the most elements. Of equals, one that starts inside a sector."""
 
         def weight(met: tuple[Array, int]) -> tuple[int, bool]:
             return met[1] * int(np.count_nonzero(met[0] != INACTIVE)), bool(met[0][0] > 0)

@@ -4,6 +4,7 @@ The proof of its width is run again, as if the numbers that go into its addresse
 16. Each supposition that is not needed is dropped, and those that remain are the culprits.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +14,7 @@ from workbench.emulator.counts.placement import steering_operands
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.axes import Facts
 from workbench.emulator.ir.graph import Graph
+from workbench.lanes.shapes import counted
 from workbench.profiling.gpu.accesses import FEW_ELEMENTS, Access
 from workbench.profiling.gpu.costs import Costs
 from workbench.tensors import tensor_behind
@@ -30,7 +32,6 @@ _PASS_ALIGNMENT_ON = (
 )
 _OTHERS = {
     "atomic": "the target has no wider atomic of this kind",
-    "layout": "it takes the layout of the operation that makes or uses its tile",
     "inline assembly": "its inline assembly says so",
 }
 
@@ -57,6 +58,8 @@ def cause_of(access: Access, costs: Costs) -> Cause | None:
     """Return None for an access at full width."""
     if access.limited_by in _OTHERS:
         return Cause(_OTHERS[access.limited_by])
+    if access.limited_by == "layout":
+        return Cause(_borrowed_layout(access))
     if access.limited_by == FEW_ELEMENTS:
         return _few_elements(access, costs)
     if access.bits in (None, 128):
@@ -84,6 +87,25 @@ def _spelled(culprits: list[_Suspect]) -> str:
         if names[0]
         else key
         for key, names in subjects.items()
+    )
+
+
+def _borrowed_layout(access: Access) -> str:
+    """The compiler has saved a conversion, at the price of a narrower access."""
+    run, layout = access.placement.run, access.placement.layout
+    if access.placement.vector < run:
+        copies = access.compiled.copies.get((False, access.op.inlined_at), [])
+        if any("to_local" in op.name for op in copies):
+            return "it is copied straight into shared memory, whose layout has shorter runs"
+        return "the compiler has split it, for a reason that is not known"
+    owner = "a dot's operand" if "dot_op" in layout else "another tile"
+    owner = (
+        "a dot's result"
+        if owner == "another tile" and re.search("mma|mfma|linear", layout)
+        else owner
+    )
+    return (
+        f"it takes the layout of {owner}, which gives a thread {counted(run, 'adjacent element')}"
     )
 
 
