@@ -1,6 +1,7 @@
-"""Write a number as a reader wants it: three significant digits, and no exponent."""
+"""Write as a reader wants it: numbers with three digits and no exponent, and lists of remarks."""
 
 import math
+from collections.abc import Iterable
 from decimal import Decimal
 
 
@@ -12,3 +13,15 @@ def figure(value: float, digits: int = 3) -> str:
 
 def times(ratio: float) -> str:
     return f"{figure(ratio)}×"
+
+
+def span(ratios: Iterable[float]) -> str:
+    """The least and the greatest ratio, as a chart labels them."""
+    ordered = sorted(ratios)
+    return " to ".join(dict.fromkeys(map(times, (ordered[0], ordered[-1]))))
+
+
+def clauses(texts: Iterable[str]) -> str:
+    """Join remarks with semicolons. Only the last keeps its full stop."""
+    kept = [text for text in texts if text]
+    return "; ".join([*(text.removesuffix(".") for text in kept[:-1]), *kept[-1:]])

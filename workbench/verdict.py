@@ -13,6 +13,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from workbench.emulator.findings import Finding, Findings
+from workbench.figures import clauses
 
 if TYPE_CHECKING:
     import torch
@@ -125,7 +126,7 @@ class Verdict:
 
     @property
     def message(self) -> str:
-        return "; ".join(filter(None, (self.explanation, *(flag.text for flag in self.doubts))))
+        return clauses((self.explanation, *(flag.text for flag in self.doubts)))
 
     def flagged(self, kind: FlagKind, text: str) -> Verdict:
         return replace(self, flags=tuple(dict.fromkeys((*self.flags, Flag(kind, text)))))

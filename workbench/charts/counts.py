@@ -35,7 +35,7 @@ def plot_counts(
     groups = list(dict.fromkeys(case_of))
     heights = [index + 0.7 * groups.index(case) for index, case in enumerate(case_of)]
 
-    size = (7.0 if len(counts) == 1 else 3.3, max(2.4, 1.2 + 0.22 * (heights[-1] + 1)))
+    size = (7.0 if len(counts) == 1 else 3.1, max(2.4, 1.2 + 0.22 * (heights[-1] + 1)))
     all_axes, drawn_on = panel_axes(len(counts), ax, size, across=3, choose="name one count")
     looks = style.looks(labels.variants)
     for index, (panel, count) in enumerate(zip(all_axes, counts, strict=True)):
@@ -47,8 +47,8 @@ def plot_counts(
         else:
             middles = pd.Series(heights).groupby(pd.Series(case_of)).mean()
             ticks = {middles[group]: group for group in groups}
-        names = [style.literal(name, 36) if index % 3 == 0 else "" for name in ticks.values()]
-        panel.set_yticks(list(ticks), names)
+        panel.set_yticks(list(ticks), [style.literal(name, 36) for name in ticks.values()])
+        panel.tick_params(labelleft=index % 3 == 0)
         panel.set(ylim=(heights[-1] + 0.7, -0.7), xlabel=style.literal(count, 40))
         panel.margins(x=0.06 + 0.035 * max(map(len, texts)))
         panel.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))

@@ -55,7 +55,7 @@ def plot_error_maps(
     from workbench.charts.labels import panel_axes
 
     shown, advice = dict(islice(maps.items(), _MOST_MAPS)), "pick a row with where()"
-    all_axes, drawn_on = panel_axes(len(shown), ax, (5.0, 3.6), across=2, choose=advice)
+    all_axes, drawn_on = panel_axes(len(shown), ax, (4.7, 3.6), across=2, choose=advice)
     for panel, (title, (cells, shape)) in zip(all_axes, shown.items(), strict=True):
         style.set_title(panel, title, f"shape {shape}; grey is within the tolerance")
         draw_error_map(panel, torch.tensor(cells, dtype=torch.float32), shape)

@@ -25,7 +25,11 @@ _MOST_LABELLED = (12, 14)  # Columns and rows.
 _HATCH = "////"
 _WHOLE = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
 _STRIP = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, -0.3), (-0.5, -0.3)])
-_MARKS = {"winner": ("*", 15), "tied with it": ("o", 6)}
+_MARKS = {  # By verdict.
+    "best": ("winner", "*", 15),
+    "same": ("tied with it", "o", 6),
+    "unresolved": ("unresolved", "D", 5),
+}
 
 
 class Panel(NamedTuple):
@@ -44,7 +48,7 @@ def plot_heat_maps(
     ax: Axes | None,
 ) -> Axes | Figure:
     """`axes` has the values of one or two keys, in order. A cell is the best over the `others`."""
-    size = (6.4, 4.8 if len(axes) == 2 else 2.8)
+    size = (6.4 if len(panels) == 1 else 4.8, 4.8 if len(axes) == 2 else 2.8)
     all_axes, drawn_on = panel_axes(len(panels), ax, size, across=2, choose="name one case")
     for panel_ax, panel in zip(all_axes, panels, strict=True):
         image = _draw_cells(panel_ax, panel, axes)
@@ -64,10 +68,14 @@ def _draw_cells(ax: Axes, panel: Panel, axes: Mapping[str, Sequence[str]]) -> Ax
     is_roomy = len(columns) <= _MOST_LABELLED[0] and len(rows) <= _MOST_LABELLED[1]
 
     grid, legend = np.full((len(rows), len(columns)), math.nan), dict[str, Artist]()
-    for cell, group in points.groupby("cell", sort=False):
+    # A cell's number and its mark are those of one row: the winner's, or else its best.
+    ranked = points.assign(loses=points["verdict"] != "best")
+    ranked = ranked.sort_values(["loses", "value"], ascending=[True, panel.is_timed], kind="stable")
+    marked = ranked.drop_duplicates("cell")["verdict"]
+    for cell, group in ranked.groupby("cell", sort=False):
         texts = (*cell, "")  # type: ignore[misc]
         column, row = columns.index(texts[0]), rows.index(texts[1])
-        grid[row, column] = value = group["value"].min() if panel.is_timed else group["value"].max()
+        grid[row, column] = value = group["value"].iloc[0]
         ink = style.INK
         if not math.isnan(value):
             ink = "black" if sum(to_rgb(colours(norm(value)))) > 1.3 else "white"
@@ -87,8 +95,10 @@ def _draw_cells(ax: Axes, panel: Panel, axes: Mapping[str, Sequence[str]]) -> Ax
             legend["failed" if outline is _WHOLE else "a strip: some failed"] = Patch(
                 linewidth=0, **look
             )
-        if mark := _mark(set(group["verdict"])):
-            marker, size = _MARKS[mark]
+        if (verdict := group["verdict"].iloc[0]) in _MARKS:
+            mark, marker, size = _MARKS[verdict]
+            shown, total = ((x == verdict).sum() for x in (marked, points["verdict"]))
+            mark += f" ({shown} of {total} shown)" * bool(shown < total)
             dot: dict[str, Any] = {
                 "marker": marker,
                 "markersize": size,
@@ -122,7 +132,9 @@ def _add_colour_bar(ax: Axes, image: AxesImage, is_timed: bool, others: Sequence
 
 def _add_legend(ax: Axes, entries: dict[str, Artist]) -> None:
     """Below the ticks and the label, since the colour bar is at the side."""
-    if names := sorted(entries, key=lambda name: (name != "winner", name not in _MARKS, name)):
+    if names := sorted(
+        entries, key=lambda name: (name != "winner", isinstance(entries[name], Patch), name)
+    ):
         ax.legend(
             [entries[name] for name in names],
             names,
@@ -143,12 +155,6 @@ def _ticks(values: Sequence[str], tried: Sequence[str]) -> list[str]:
     seen = set(tried)
     kept = [value for value in values if len(values) <= _MOST_VALUES or value in seen]
     return list(dict.fromkeys([*kept, *tried])) or list(values[:1])
-
-
-def _mark(verdicts: set[str]) -> str | None:
-    if "best" in verdicts:
-        return "winner"
-    return "tied with it" if verdicts & {"same", "unresolved"} else None
 
 
 def _label_axes(ax: Axes, keys: list[str], columns: list[str], rows: list[str]) -> None:

@@ -4,71 +4,118 @@ import base64
 import copy
 import io
 import textwrap
+from typing import Any
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.text import Text
 
 from workbench.notebook_host import NARROW_CHART, in_report, shell
 
-HEADING = "heading"
-"""The `gid` of a subtitle, and of a figure that has our kind of title."""
+OURS, SUBTITLE = "ours", "subtitle"
+"""The `gid` of a figure that we have made, and that of the line under a title."""
 _INCHES, _DOTS_PER_INCH = 3.7, 200
-_CHARACTERS = 48
+_CHARACTERS, _LINE_INCHES = 50, 0.155
 
 
 def offer_to_report() -> None:
     if in_report():
-        shell().display_formatter.mimebundle_formatter.for_type(Figure, _bundle)
+        shell().display_formatter.mimebundle_formatter.for_type(Figure, narrow_bundle)
 
 
-def _bundle(figure: Figure) -> dict[str, str]:
-    """Pictures of lanes and rows of panels need their width, and scroll instead."""
-    if len(figure.axes) != 1 or not figure.axes[0].get_xlabel() or figure.get_gid() != HEADING:
+def narrow_bundle(figure: Figure) -> dict[str, str]:
+    """A picture without axes, such as a tile of lanes, has its words in cells of a fixed size."""
+    if figure.get_gid() != OURS or not all(ax.axison for ax in figure.axes) or not _panels(figure):
         return {}
     picture = io.BytesIO()
-    narrowed(figure).savefig(picture, format="png", dpi=_DOTS_PER_INCH, bbox_inches="tight")
+    narrowed(figure).savefig(picture, format="png", dpi=_DOTS_PER_INCH)
     return {NARROW_CHART: base64.b64encode(picture.getvalue()).decode()}
 
 
 def narrowed(original: Figure) -> Figure:
-    """A copy, with its words wrapped, its title across the top and its legend below."""
+    """A copy, with its panels one below another, its words wrapped and its legend at the foot."""
     figure = copy.deepcopy(original)
     plt.close(figure)  # Or the notebook would show it too.
-    (ax,) = figure.axes
-    height = 0.9 * figure.get_figheight()
-    title = textwrap.wrap(ax.get_title("left"), _CHARACTERS - 6)
-    ax.set_title("", loc="left", pad=0)
-    for subtitle in [text for text in ax.texts if text.get_gid() == HEADING]:
-        title += textwrap.wrap(subtitle.get_text(), _CHARACTERS)
-        subtitle.set_visible(False)
-    figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=9.5)
-    ax.set_xlabel(textwrap.fill(ax.get_xlabel(), 30), fontsize=9)
-    if not ax.get_ylabel():  # Its ticks are names.
-        names = [_wrapped(label) for label in ax.get_yticklabels()]
-        ax.set_yticks(ax.get_yticks(), names, fontsize=8)
-        height = max(
-            height, 1.6 + 0.15 * len(names) * max([x.count("\n") + 1 for x in names] or [1])
-        )
-    if legend := ax.get_legend():
-        names = [text.get_text() for text in legend.get_texts()]
-        columns = 2 if max(map(len, names)) < 22 else 1
-        below = figure.legend(  # type: ignore[call-overload]
-            legend.legend_handles,
-            ["-"] * len(names),
-            loc="outside lower left",
-            ncols=columns,
-            frameon=False,
-            fontsize=9,
-        )
-        for text, name in zip(below.get_texts(), names, strict=True):
-            text.set_text(name)
-        legend.set_visible(False)
-        height += 0.2 * -(-len(names) // columns)
-    figure.set_size_inches(_INCHES, height + 0.15 * len(title))
-    ax.tick_params(axis="x", labelrotation=45, labelsize=8)
+    panels = _panels(figure)
+    heights = [_narrow_panel(ax) for ax in panels]
+    grid = figure.add_gridspec(len(panels), 1, height_ratios=heights)
+    for row, ax in enumerate(panels):
+        ax.set_subplotspec(grid[row])
+    lines = sum(map(_lift_title, panels)) + _gather_legends(figure)
+    if title := textwrap.wrap(figure.get_suptitle(), _CHARACTERS - 10):
+        figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=10)
+    figure.set_size_inches(
+        _INCHES, sum(heights) + 0.7 * len(panels) + _LINE_INCHES * (lines + len(title))
+    )
     return figure
 
 
-def _wrapped(label: Text) -> str:
-    return "\n".join(textwrap.fill(line, 22) for line in label.get_text().split("\n"))
+def _panels(figure: Figure) -> list[Axes]:
+    """A colour bar has no place in the grid, and follows its panel."""
+    return [ax for ax in figure.axes if ax.get_subplotspec()]
+
+
+def _narrow_panel(ax: Axes) -> float:
+    """Wrap the words along its axes, and return the inches of height that it needs."""
+    inches = min(ax.get_position().height * ax.figure.bbox_inches.height, 3.2)  # type: ignore[union-attr]
+    ax.set_xlabel(textwrap.fill(ax.get_xlabel(), 28), fontsize=9)
+    ax.yaxis.label.set_fontsize(9)
+    ax.tick_params(labelleft=True, labelsize=8)
+    if not ax.get_ylabel():  # Its ticks are names.
+        before = ax.get_position().height * ax.figure.bbox_inches.height  # type: ignore[union-attr]
+        names = [_wrapped(label.get_text()) for label in ax.get_yticklabels()]
+        ax.set_yticks(ax.get_yticks(), names)
+        tallest = max([name.count("\n") + 1 for name in names] or [1])
+        inches = max(before, 0.14 * len(names) * tallest)
+    if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 24:
+        ax.tick_params(axis="x", labelrotation=45)
+    return float(inches)
+
+
+def _lift_title(ax: Axes) -> int:
+    """Start the title at the figure's edge, not at the axes'. Return the number of its lines."""
+    title = textwrap.wrap(ax.get_title("left"), _CHARACTERS - 10)
+    lines = []
+    for subtitle in [text for text in ax.texts if text.get_gid() == SUBTITLE]:
+        lines += textwrap.wrap(subtitle.get_text(), _CHARACTERS + 6)
+        subtitle.set_visible(False)
+    colour = ax.yaxis.label.get_color()
+    count = len(title) + len(lines)
+    ax.set_title("\n".join("|" * count), loc="left", pad=6, fontsize=9.5, alpha=0)  # It holds room.
+    for words, above, look in (
+        (lines, 5, {"fontsize": 8}),
+        (title, 6 + 10 * len(lines), {"fontsize": 10, "weight": "bold"}),
+    ):
+        place: dict[str, Any] = {"xytext": (0, above), "textcoords": "offset points", **look}
+        text = ax.annotate(
+            "\n".join(words), (0.01, 1), xycoords=("figure fraction", "axes fraction"), **place
+        )
+        text.set(va="bottom", color=colour, in_layout=False)
+    return count
+
+
+def _gather_legends(figure: Figure) -> int:
+    """Replace all legends with one at the foot, and return the number of its lines."""
+    entries = {}
+    for legend in filter(None, [*figure.legends, *(ax.get_legend() for ax in figure.axes)]):
+        names = [textwrap.fill(text.get_text(), _CHARACTERS - 6) for text in legend.get_texts()]
+        entries |= dict(zip(names, legend.legend_handles, strict=True))
+        legend.remove()
+    if not entries:
+        return 0
+    columns = 2 if max(map(len, entries)) < 22 else 1
+    below = figure.legend(  # type: ignore[call-overload]
+        list(entries.values()),
+        ["-"] * len(entries),
+        loc="outside lower left",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+    )
+    for text, name in zip(below.get_texts(), entries, strict=True):
+        text.set_text(name)
+    return round(1.3 * -(-len(entries) // columns))
+
+
+def _wrapped(name: str) -> str:
+    return "\n".join(textwrap.fill(line, 22) for line in name.split("\n"))

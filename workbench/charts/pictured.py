@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from workbench.notebook_host import in_report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _DOTS_PER_INCH = 100
+_Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 
 class Pictured(ABC):
@@ -17,14 +20,25 @@ class Pictured(ABC):
     def plot(self, ax: Axes | None = None) -> Axes: ...
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        data, metadata = self._pictures(for_a_phone_too=False)
+        return data["image/png"], metadata["image/png"]
+
+    def _repr_mimebundle_(self, **_options: object) -> _Bundle | None:
+        return self._pictures(for_a_phone_too=True) if in_report() else None
+
+    def _pictures(self, *, for_a_phone_too: bool) -> _Bundle:
         """A picture at twice the size at which it is shown, to stay sharp on a dense screen."""
         import matplotlib.pyplot as plt
+
+        from workbench.charts.narrow import narrow_bundle
 
         self.plot()
         figure = plt.gcf()
         picture = io.BytesIO()
         try:
             figure.savefig(picture, format="png", dpi=2 * _DOTS_PER_INCH)
+            narrow = narrow_bundle(figure) if for_a_phone_too else {}
         finally:
             plt.close(figure)
-        return picture.getvalue(), {"width": round(figure.get_figwidth() * _DOTS_PER_INCH)}
+        size = {"width": round(figure.get_figwidth() * _DOTS_PER_INCH)}
+        return {"image/png": picture.getvalue(), **narrow}, {"image/png": size}

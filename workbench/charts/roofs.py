@@ -23,9 +23,11 @@ from workbench.charts.labels import (
     say_nothing_to_draw,
     variant_entries,
 )
+from workbench.charts.placing import PointNames
 
 _CROWD = 150
 _NAMED_CASES = 12
+_TOUCHING = 0.012  # Of the axes' width or height.
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -56,7 +58,7 @@ def _plot_panels(
     ax: Axes | None,
 ) -> Axes | Figure:
     advice = "pick a machine with where(machine=)"
-    all_axes, drawn_on = panel_axes(len(panels), ax, style.SIZE_INCHES, across=2, choose=advice)
+    all_axes, drawn_on = panel_axes(len(panels), ax, style.SIZE_INCHES, across=1, choose=advice)
     for panel_ax, (machine, panel) in zip(all_axes, panels.items(), strict=False):
         subtitle = labels.subtitle if len(panels) == 1 and not panel.is_bound else machine
         style.set_title(panel_ax, labels.title, subtitle)
@@ -89,7 +91,7 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     for rate in panel.gflops.values():
         ax.plot([rate / max(rates), right], [rate, rate], color=style.INK, linewidth=1)
     start, line_height = left * (right / left) ** 0.02, (ax.get_ylim()[1] / bottom) ** 0.05
-    for rate, names in _shared_labels(panel.gb_per_s, line_height).items():
+    for rate, names in _shared_labels(panel.gb_per_s, line_height**1.5).items():
         _label_roof(ax, f"{names} GB/s", start, rate * start, slope=rate)
     for rate, names in _shared_labels(panel.gflops, line_height).items():
         _label_roof(ax, f"{names} GFLOP/s", right, rate, align="right")
@@ -115,33 +117,11 @@ def _ranked_entries(points: pd.DataFrame, rate: str, labels: Labels) -> dict[str
 
 
 def _label_cases(ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", labels: Labels) -> None:
-    """Each at its fastest point. The names stand in a column, clear of the points and the roofs."""
+    """Name each case at its fastest point."""
     cases = case_names(points, labels.keys)
-    if not 1 < cases.nunique() <= _NAMED_CASES:
-        return
-    best = points["gflops"].groupby(cases).idxmax()
-    to_axes = ax.transData + ax.transAxes.inverted()
-    places = {case: to_axes.transform((x[i], points["gflops"][i])) for case, i in best.items()}
-    rightmost, leftmost = (pick(place[0] for place in places.values()) for pick in (max, min))
-    on_right = rightmost < 0.68 or leftmost < 0.35
-    order = sorted(places, key=lambda case: -places[case][1])
-    height = max(places[order[0]][1] - 0.04, 0.05 * len(order))
-    for case in order:
-        height = max(min(height, places[case][1] - 0.04), 0.05 * (len(order) - order.index(case)))
-        column = min(rightmost + 0.06, 0.72) if on_right else leftmost - 0.06
-        ax.annotate(
-            style.literal(case, 32),
-            tuple(places[case]),
-            (column, height),
-            xycoords="axes fraction",
-            ha="left" if on_right else "right",
-            va="center",
-            fontsize=8,
-            color=style.MUTED,
-            arrowprops={"arrowstyle": "-", "color": style.GRID, "relpos": (not on_right, 0.5)},
-            zorder=2,
-        )
-        height -= 0.05
+    if 1 < cases.nunique() <= _NAMED_CASES:
+        best = points["gflops"].groupby(cases).idxmax().items()
+        PointNames(ax, {style.literal(name, 32): (x[i], points["gflops"][i]) for name, i in best})
 
 
 def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:
@@ -202,17 +182,27 @@ def _draw_points(
     hollow: bool = False,
 ) -> None:
     crowded = len(points) > _CROWD
+    growth = np.ones(len(points)) if crowded else _growth(ax, points, x, y, labels)
     for variant, (colour, marker) in style.looks(labels.variants).items():
         if not (own := points["variant"] == variant).any():
             continue
         if hollow:
-            ax.scatter(x[own], y[own], 40, style.PAPER, marker=marker, lw=1.5, ec=colour, zorder=3)
+            ax.scatter(
+                x[own],
+                y[own],
+                40 * growth[own],
+                style.PAPER,
+                marker=marker,
+                lw=1.5,
+                ec=colour,
+                zorder=3,
+            )
             continue
         size, alpha, edge = (9, 0.4, 0.0) if crowded else (34, 1.0, 0.5)
         ax.scatter(
             x[own],
             y[own],
-            size,
+            size * growth[own],
             colour,
             marker=marker,
             alpha=alpha,
@@ -224,6 +214,16 @@ def _draw_points(
             work = (y * points["seconds"])[own]
             low, high = work / points["seconds_high"][own], work / points["seconds_low"][own]
             ax.vlines(x[own], low, high, color=colour, linewidth=1, zorder=2)
+
+
+def _growth(
+    ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", y: "pd.Series[float]", labels: Labels
+) -> np.ndarray:
+    """A point that other variants' would cover is made larger, so that it shows around them."""
+    places = (ax.transData + ax.transAxes.inverted()).transform(np.column_stack([x, y]))
+    order = points["variant"].map(list(labels.variants).index).to_numpy()
+    covers = (abs(places[:, None] - places).max(axis=2) < _TOUCHING) & (order[:, None] < order)
+    return np.array([1 + 2.5 * min(len(set(order[row])), 3) for row in covers])
 
 
 def _shared_labels(rates: Mapping[str, float], line_height: float) -> dict[float, str]:

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from workbench.charts.narrow import HEADING, offer_to_report
+from workbench.charts.narrow import OURS, SUBTITLE, offer_to_report
 
 # Okabe and Ito's colour-blind-safe set and two of Paul Tol's, then more for crowded charts.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7755CC", "#AA3366")
@@ -50,7 +50,9 @@ def _themed(name: str) -> str:
 
 def new_figure(size_inches: tuple[float, float] = SIZE_INCHES) -> Figure:
     offer_to_report()
-    return plt.figure(figsize=size_inches, layout="constrained", facecolor=_themed("PAPER"))
+    figure = plt.figure(figsize=size_inches, layout="constrained", facecolor=_themed("PAPER"))
+    figure.set_gid(OURS)
+    return figure
 
 
 def axes(ax: Axes | None = None, size_inches: tuple[float, float] = SIZE_INCHES) -> Axes:
@@ -80,7 +82,6 @@ def literal(text: object, width: int = 80) -> str:
 
 def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
     """A title on the left, with a quieter line (the machine, say) under it. Both stay text."""
-    ax.figure.set_gid(HEADING)
     characters = max(30, int(ax.bbox.width / ax.figure.dpi * 16))
     lines = [literal(line, characters) for line in textwrap.wrap(subtitle, characters)]
     ax.set_title(
@@ -99,7 +100,7 @@ def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
             xytext=(0, 5),
             textcoords="offset points",
             va="bottom",
-            gid=HEADING,
+            gid=SUBTITLE,
             color=_themed("MUTED"),
             fontsize=FONT_POINTS,
         )

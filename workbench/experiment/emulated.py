@@ -65,5 +65,11 @@ def record(row: Row, launches: list[Any], keys: Collection[str]) -> None:
         row.limited_by = min(tables, key=lambda table: table["occupancy"])["limited_by"]
 
 
+def is_its_count(name: str) -> bool:
+    """Whether `record` makes a count of this name."""
+    flops = (f"flops_{unit}" for unit in UNITS)
+    return name in (*BOUNDS, *_SUMMED, *_WORST, *flops, "configs_run", "configs")
+
+
 def flops_by_unit(row: Row) -> dict[str, float]:
     return {unit: row.counts[f"flops_{unit}"] for unit in UNITS if f"flops_{unit}" in row.counts}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -136,7 +137,7 @@ class Fuzzing:
         for dimension, name in self._names.items():
             alike = [{tie.axis for tie in x.ties} for x in self._names if self._names[x] == name]
             own = [str(x.axis) for x in dimension.ties if x.axis not in set.intersection(*alike)]
-            ending = f"\nwith {', '.join(own)}" if own else "\nalone"
+            ending = "\n" + textwrap.fill(f"with {', '.join(own)}" if own else "alone", 42)
             names[dimension] = name + ending * (len(alike) > 1)
         return names
 

@@ -22,7 +22,7 @@ from workbench.reporting.tables import fitted
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PROGRESS_BAR = re.compile(r"\r.*\[\d+(:\d\d)+(<[\d:?]+)?, +\S+(/s|s/\w+)")
-_PLOT_REPR = re.compile(r"(array\()?\[*<(Axes|Figure|matplotlib\.)")
+_PLOT_REPR = re.compile(r"(array)?[(\[]*<(Axes|Figure|matplotlib\.)")
 
 
 class Piece(NamedTuple):

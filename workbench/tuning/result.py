@@ -13,6 +13,7 @@ from workbench.experiment.analysis import tables
 from workbench.experiment.analysis.results import Results
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.records import Header, Row
+from workbench.figures import clauses
 from workbench.triton_support import require_triton
 from workbench.tuning import summary
 from workbench.tuning.bounds import bound_by, in_order, untimed
@@ -25,15 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _TIMED = ("slowdown", "verdict", "seconds", "gb_per_s", "gflops", "roof_fraction", "roof")
-_EMULATED = (
-    *("least_us", "bound_by"),
-    "occupancy",
-    "limited_by",
-    "registers",
-    "spill_bytes",
-    "bytes_read",
-    "bytes_written",
-)
+_EMULATED = ("least_us", "bound_by", "occupancy", "limited_by", "registers", "spill_bytes")
 _CASES_SHOWN, _FASTEST_SHOWN, _UNTIMED_SHOWN, _FAILURES_SHOWN = 10, 5, 30, 2
 _MOST_PANELS = 6
 
@@ -257,7 +250,7 @@ class Tuning:
 def _message(row: Row, shown: str) -> str:
     """The heading already says that the rows were emulated, so those show only their doubts."""
     is_emulated = row.verdict.cause is Cause.EMULATED
-    return "; ".join(flag.text for flag in row.flags) if is_emulated else shown
+    return clauses(flag.text for flag in row.flags) if is_emulated else shown
 
 
 def _text(value: object) -> str:
@@ -270,7 +263,8 @@ def _front_runners(search: CaseSearch) -> list[Point]:
 
 def _worth_showing(search: CaseSearch) -> list[Point]:
     ranking, seen = search.ranking, Counter[str]()
-    points = list(dict.fromkeys([*ranking.finalists, *ranking.timed()]))[:_FASTEST_SHOWN]
+    points = list(dict.fromkeys([*ranking.finalists, *ranking.timed()]))
+    points = list(dict.fromkeys([*points[:_FASTEST_SHOWN], *ranking.ties()]))
     points[1:] = sorted(points[1:], key=ranking.slowdown)
     points += untimed(search)[:_UNTIMED_SHOWN]
     for point, row in sorted(ranking.rows.items()):

@@ -114,6 +114,8 @@ def outcome(search: CaseSearch) -> str:
     lead = "the other finalists are slower" if ranking.finalists[1:] else "no other is timed"
     if ties:
         lead = f"{len(ties):,} other finalist{'s' * (len(ties) > 1)} cannot be told from it"
+        tied = sum(ranking.verdict(point) == "same" for point in ties)
+        lead += f" ({tied:,} tied, {len(ties) - tied:,} unresolved)"
     return "; ".join([f"{opening}{space.name(winner)} wins at {seconds}", lead, *doubts(search)])
 
 

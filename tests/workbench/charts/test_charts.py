@@ -3,13 +3,17 @@ import itertools
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 
 import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
 from workbench.charts import style
+from workbench.charts.heat_map import Panel, plot_heat_maps
+from workbench.charts.narrow import narrowed
 from workbench.verdict import Status, Verdict
 
 CEILINGS = wb.Ceilings({"L2": 200, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6}, name="Model $9$")
@@ -130,3 +134,56 @@ def test_a_dark_style_gives_light_text_on_dark_paper():
         ax = sweep().plot_speedup("base")
     inks = [text.get_color() for text in (ax.xaxis.label, *ax.get_yticklabels(), *ax.texts)]
     assert min(sum(to_rgb(ink)) for ink in inks) > 1.5 > sum(to_rgb(ax.figure.get_facecolor()))
+
+
+@pytest.mark.parametrize("layout", [lambda figure: figure, narrowed])
+def test_the_names_of_cases_overprint_nothing(layout):
+    work = {"bytes": lambda n: 1e6, "flops": lambda n: 9e6 + 1e5 * n}
+    seconds = np.linspace(1e-4, 1.2e-4, 6)
+    results = made_up({"a": seconds, "b": 2 * seconds}, ceilings=CEILINGS, **work)
+    figure = layout(results.plot_roofline().figure)
+    FigureCanvasAgg(figure).draw()
+    (ax,) = figure.axes
+    names = [Text.get_window_extent(x) for x in ax.texts if x.get_text().startswith("n=")]
+    assert len(names) == 6
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(names, 2))
+    for box in names:
+        assert ax.bbox.count_contains(box.corners()) == 4
+        assert not box.count_contains(ax.transData.transform(ax.collections[0].get_offsets()))
+        for roof in ax.lines:
+            assert not ax.transData.transform_path(roof.get_path()).intersects_bbox(box, False)
+
+
+def test_a_point_under_another_shows_around_it():
+    seconds = {"under": [1e-3, 1e-2], "over": [1.01e-3, 1e-1]}
+    ax = made_up(seconds, noise=0, ceilings=CEILINGS, bytes=1e6, flops=1e6).plot_roofline()
+    under, over = (dots.get_sizes() for dots in ax.collections[::2])
+    assert under[0] > 3 * over[0]
+    assert under[1] == over[1]
+
+
+def test_on_a_phone_panels_stand_one_below_another_and_all_their_words_are_in_the_picture():
+    def counting(x):
+        wb.count(loads=len(x), shuffles=5, barriers=1)
+        return x + x
+
+    variants = {"a variant with quite a long name": counting, "b": counting}
+    figure = narrowed(doubling(variants).run(**QUICK).plot_counts())
+    FigureCanvasAgg(figure).draw()
+    assert len({round(ax.get_position().y0, 2) for ax in figure.axes}) == 3
+    assert all(ax.get_yticklabels()[1].get_text() == "b" for ax in figure.axes)
+    assert figure.bbox_inches.count_contains(figure.get_tightbbox().corners()) == 4
+
+
+def test_a_heat_maps_cell_takes_its_number_and_its_mark_from_one_row():
+    rows = [
+        *((("a",), 1.0, "best"), (("a",), 0.9, ""), (("a",), 1.01, "same")),
+        *((("b",), 1.02, ""), (("b",), 1.1, "unresolved")),
+        *((("c",), 1.01, "same"), (("d",), 1.05, "unresolved")),
+    ]
+    points = pd.DataFrame(rows, columns=["cell", "value", "verdict"]).assign(failed=False)
+    ax = plot_heat_maps([Panel("t", "", points, True)], {"key": "abcd"}, ["other"], None)
+    assert ax.images[0].get_array().tolist() == [[1.0, 1.02, 1.01, 1.05]]
+    assert {round(x.get_xdata()[0]): x.get_marker() for x in ax.lines} == {0: "*", 2: "o", 3: "D"}
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert legend == ["winner", "tied with it (1 of 2 shown)", "unresolved (1 of 2 shown)"]

@@ -73,6 +73,10 @@ def test_axes_of_one_size_are_told_apart():
         "k.shape[0] = v.shape[0] = 13",
         "v.shape[1] = 13",
     } < tried
+    rows = [label.get_text() for label in found.plot().axes[0].get_yticklabels()]
+    assert len(rows) == len(found._names)
+    assert any(row.startswith("q.shape[0]\nwith ") and "k.shape[0]" in row for row in rows)
+    plt.close("all")
 
 
 def test_integer_arguments_and_offsets_follow_their_axes():

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.experiment.analysis import verdicts
 from workbench.experiment.cases import decode
 from workbench.experiment.records import FRAME_COLUMNS, Header, Row
-from workbench.figures import times
+from workbench.figures import clauses, times
 from workbench.machine import Ceilings
 from workbench.verdict import Flag, FlagKind
 
@@ -50,7 +50,7 @@ def _record(row: Row, ceilings: Ceilings | None) -> dict[str, Any]:
     return {
         **{name: value for name, value in vars(row).items() if name in FRAME_COLUMNS},
         "status": row.status.value,
-        "message": "; ".join(filter(None, (row.verdict.message, *(flag.text for flag in flags)))),
+        "message": clauses((row.verdict.message, *(flag.text for flag in flags))),
         "error": row.verdict.error,
         "abs_error": row.verdict.abs_error,
         "seconds": seconds.middle,
@@ -120,7 +120,7 @@ def speedup_record(header: Header, base: Row | None, row: Row, margin: float) ->
         notes += [f"baseline: {doubt}" for doubt in _doubts(base, theirs) if doubt not in notes]
         flags += [Flag(flag.kind, f"{base.variant}: {flag.text}") for flag in theirs]
     if base is None or not base.samples or not row.samples:
-        return {"verdict": "unresolved", "note": "; ".join(notes) or "baseline: missing"}
+        return {"verdict": "unresolved", "note": clauses(notes) or "baseline: missing"}
     ratio = verdicts.speedup(base.samples, row.samples, paired=header.paired)
     verdict = verdicts.verdict(ratio, margin)
     if verdict == "unresolved":
@@ -128,7 +128,7 @@ def speedup_record(header: Header, base: Row | None, row: Row, margin: float) ->
         notes.append(verdicts.what_would_settle(ratio, margin, rounds))
     bounds = {"speedup": ratio.middle, "low": ratio.low, "high": ratio.high}
     doubts = [flag for flag in flags if flag.casts_doubt_on_speed]
-    return bounds | {"verdict": verdict, "note": "; ".join(notes), "flags": doubts}
+    return bounds | {"verdict": verdict, "note": clauses(notes), "flags": doubts}
 
 
 def flags_of(header: Header, row: Row) -> list[Flag]:

@@ -14,11 +14,12 @@ import pandas as pd
 from workbench.arguments import as_amount, require_bool
 from workbench.experiment.analysis import frames, health, importing, tables
 from workbench.experiment.analysis.bounds import bound_panels
+from workbench.experiment.analysis.sections import Section, sections
 from workbench.experiment.analysis.statements import Speedups
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.definition import MARGIN, PerCase
 from workbench.experiment.emulated import BOUNDS
-from workbench.experiment.records import FAILURES, Header, Row
+from workbench.experiment.records import Header, Row
 from workbench.experiment.storage import store
 from workbench.machine import Ceilings, Machine
 
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
     from workbench.charts.labels import Labels
     from workbench.charts.roofs import Panel
-
-_SUMMARY = ("variant", "status", "error", "seconds", "gb_per_s", "gflops", "roof_fraction", "roof")
 
 
 class Results:
@@ -194,7 +193,9 @@ class Results:
         frame, marks = self._speedup(baseline, None)
         is_open = frame["speedup"].notna() & (frame["verdict"] == "unresolved")
         for variant, rows in is_open.groupby(frame["variant"], sort=False):
-            health.tell_unresolved(self._header, str(variant), baseline, int(rows.sum()), len(rows))
+            health.tell_unresolved(
+                self._header, str(variant), f'"{baseline}"', int(rows.sum()), len(rows)
+            )
         return plot_speedup(frame, self._labels(title), ax, marks=marks)
 
     def plot_roofline(self, *, ax: "Axes | None" = None) -> "Axes | Figure":
@@ -258,34 +259,23 @@ class Results:
 
     def to_markdown(self, baseline: str | None = None) -> str:
         """A table for a pull request: the results, or the speedups over `baseline`."""
-        table = self._summary() if baseline is None else self.speedup(baseline)
-        lines = [*self._headline(), *([f"Speedups are over {baseline}."] if baseline else [])]
-        return tables.as_markdown(tables.for_reading(table, self._header.keys), lines)
+        if baseline is None:
+            return "\n".join(tables.as_markdown(x.table, x.lines) for x in self._sections())
+        lines = [*self._headline(), f"Speedups are over {baseline}."]
+        table = tables.for_reading(self.speedup(baseline), self._header.keys)
+        return tables.as_markdown(table, lines)
 
     def __repr__(self) -> str:
-        table = tables.for_reading(self._summary(), self._header.keys)
-        return tables.as_text(table, self._headline())
+        return "\n\n".join(tables.as_text(x.table, x.lines) for x in self._sections())
 
     def _repr_html_(self) -> str:
-        table = tables.for_reading(self._summary(), self._header.keys)
-        return tables.as_html(table, self._headline(), self._frame["status"].isin(FAILURES))
+        return "".join(tables.as_html(x.table, x.lines, x.failed) for x in self._sections())
 
     def _tell_report(self) -> None:
         health.tell(self._header, self._rows, self._unfinished)
 
-    def _summary(self) -> pd.DataFrame:
-        counts = dict.fromkeys(x for row in self._rows for x in row.counts if x not in BOUNDS[1:])
-        several = ["machine"] if len(self._header.machines) > 1 else []
-        columns = [
-            *self._header.keys,
-            *_SUMMARY,
-            "timer",
-            "load_bits",
-            *counts,
-            *several,
-            "message",
-        ]
-        return self._frame[[name for name in dict.fromkeys(columns) if name in self._frame]]
+    def _sections(self) -> list[Section]:
+        return sections(self._header, self._rows, self._frame, self._headline())
 
     def _headline(self) -> list[str]:
         statuses = Counter(row.status for row in self._rows)

@@ -13,7 +13,6 @@ from workbench.figures import times
 from workbench.verdict import Flag
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crashed": "crashes", "timeout": "times out"}
-_QUOTED_CHARACTERS = 160
 
 
 class Statement(str):
@@ -42,7 +41,7 @@ class Speedups:
     def of(
         cls, header: Header, cases: Mapping[str, list[Row]], variant: str, baselines: Sequence[str]
     ) -> "Speedups":
-        *others, last = baselines
+        *others, last = map(_quoted, baselines)
         found = cls(variant, f"the faster of {', '.join(others)} and {last}" if others else last)
         for rows in cases.values():
             bases = [row for row in rows if row.variant in baselines]
@@ -66,12 +65,15 @@ class Speedups:
         if self.ratios:
             mean, detail = self._figures()
             sentences.append(
-                f"{self.variant} runs at {mean} the speed of {self.baseline} ({detail})"
+                f"Variant {_quoted(self.variant)} runs at {mean} the speed of "
+                f"{self.baseline} ({detail})"
             )
         elif not self.failed:
-            sentences.append(f"{self.variant} was not timed beside {self.baseline}")
+            sentences.append(
+                f"Variant {_quoted(self.variant)} was not timed beside {self.baseline}"
+            )
         if self.untimed:
-            reason = _short(self.untimed[0].outcome)
+            reason = _first_line(self.untimed[0].outcome)
             sentences.append(f"There is no time in {self._share(len(self.untimed))} ({reason})")
         sentences += [f"Flagged in {doubt}" for doubt in self._doubts()]
         if unfinished:
@@ -97,7 +99,8 @@ class Speedups:
         for row in self.failed:
             groups.setdefault((row.variant, row.status), []).append(row)
         return [
-            f"{variant} {_VERBS[status]} in {self._share(len(rows))}: {_short(rows[0].message)}"
+            f"Variant {_quoted(variant)} {_VERBS[status]} in {self._share(len(rows))}: "
+            f"{_first_line(rows[0].message)}"
             for (variant, status), rows in groups.items()
         ]
 
@@ -106,12 +109,18 @@ class Speedups:
         by_case = [{flag.kind: flag.text for flag in reversed(flags)} for flags in self.flags]
         texts = {kind: text for flags in reversed(by_case) for kind, text in flags.items()}
         counts = Counter(kind for flags in by_case for kind in flags)
-        return [f"{self._share(count)}: {_short(texts[kind])}" for kind, count in counts.items()]
+        return [
+            f"{self._share(count)}: {_first_line(texts[kind])}" for kind, count in counts.items()
+        ]
 
     def _share(self, count: int) -> str:
         return "its one case" if self.cases == 1 else f"{count:,} of {self.cases:,} cases"
 
 
-def _short(text: str) -> str:
-    line = text.partition("\n")[0]
-    return line if len(line) <= _QUOTED_CHARACTERS else f"{line[:_QUOTED_CHARACTERS]}…"
+def _quoted(name: str) -> str:
+    """A name such as "512 bits" or "slow" would read as part of the sentence."""
+    return f'"{name}"'
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]

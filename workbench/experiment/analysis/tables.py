@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.figures import figure, times
+from workbench.figures import clauses, figure, times
 
 _ROWS_SHOWN = 60
 _REMARKS = ("message", "note")
@@ -34,6 +34,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("seconds", "old_seconds", "new_seconds", "host_seconds"), duration),
     **dict.fromkeys(("speedup", "low", "high", "slowdown"), times),
     "roof_fraction": lambda share: f"{share:.{int(share < 0.1)}%}",
+    "occupancy": lambda share: f"{share:.0%}",
     "error": lambda error: figure(error, 2) if error else "0",
 }
 
@@ -44,7 +45,7 @@ def for_reading(frame: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
     def cell(column: str, value: Any) -> str:
         if column in keys:
             return str(value)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+        if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
             return ""
         if isinstance(value, float):
             return _FORMATS.get(column, _count)(value)
@@ -83,7 +84,7 @@ def as_html(
     head = "".join(f'<th style="text-align:left">{html.escape(str(name))}</th>' for name in columns)
     rows = []
     for label, row in shown.iterrows():
-        remark = "; ".join(row[name] for name in _REMARKS if row.get(name))
+        remark = clauses(row.get(name, "") for name in _REMARKS)
         start = f'<tr style="{_FAILED if marks[label] else "background:none"}">'
         look = "text-align:left;white-space:nowrap" + ";border-bottom:0" * bool(remark)
         look += ";font-weight:600" * bool(marks[label])

@@ -1,0 +1,72 @@
+"""Put the names of points where they hide nothing, whatever size the chart is drawn at."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.text import Text
+from matplotlib.transforms import Affine2D
+
+from workbench.charts import style
+
+_STEP_POINTS, _CLEARANCE_POINTS = 4, 3.5
+_LINE_SAMPLES = 200
+
+
+class PointNames(Artist):
+    """It is drawn first, and moves each name to the nearest place that is free."""
+
+    def __init__(self, ax: Axes, points: Mapping[str, tuple[float, float]]) -> None:
+        super().__init__()
+        self._ax, self._fixed = ax, list(ax.texts)
+        look: dict[str, Any] = {"fontsize": 8, "color": style.MUTED, "zorder": 2}
+        look |= {"ha": "center", "va": "center", "textcoords": "axes fraction", "in_layout": False}
+        leader = {"arrowstyle": "-", "color": style.MUTED, "lw": 0.5, "shrinkA": 0, "shrinkB": 4}
+        self.names = [
+            ax.annotate(name, place, (0.5, 0.5), arrowprops=leader, **look)
+            for name, place in points.items()
+        ]
+        self.set(zorder=0, in_layout=False)
+        ax.add_artist(self)
+
+    def draw(self, renderer: Any) -> None:
+        box, pixels = self._ax.bbox, renderer.points_to_pixels(1)
+        step, clearance = _STEP_POINTS * pixels, _CLEARANCE_POINTS * pixels
+        xs, ys = np.arange(box.x0, box.x1, step), np.arange(box.y0, box.y1, step)
+        taken = self._taken(renderer)
+        for name in self.names:
+            size = Text.get_window_extent(name, renderer).size
+            x, y = self._ax.transData.transform(name.xy)
+            across = abs(xs[:, None] - taken[:, 0]) < size[0] / 2 + clearance
+            down = abs(ys[:, None] - taken[:, 1]) < size[1] / 2 + clearance
+            hidden = across.astype(np.float32) @ down.T.astype(np.float32)
+            hidden[(xs - size[0] / 2 < box.x0) | (xs + size[0] / 2 > box.x1), :] += len(taken)
+            hidden[:, (ys - size[1] / 2 < box.y0) | (ys + size[1] / 2 > box.y1)] += len(taken)
+            gap = np.hypot(np.maximum(abs(xs - x) - size[0] / 2, 0)[:, None], ys - y)
+            column, row = np.unravel_index(np.argmin(hidden * box.width + gap), gap.shape)
+            middle = np.array([xs[column], ys[row]])
+            name.set_position(tuple(self._ax.transAxes.inverted().transform(middle)))
+            taken = np.concatenate([taken, middle - size / 2 + _filled(size)])
+
+    def _taken(self, renderer: Any) -> np.ndarray:
+        """The pixels of the points, and some along each line and within each other text."""
+        to_pixels = self._ax.transData.transform
+        found = [to_pixels(np.asarray(dots.get_offsets())) for dots in self._ax.collections]
+        for line in self._ax.lines:
+            found.append(np.linspace(*to_pixels(line.get_xydata())[[0, -1]], _LINE_SAMPLES))
+        for text in self._fixed:
+            width, height, _ = renderer.get_text_width_height_descent(
+                text.get_text(), text.get_fontproperties(), ismath=False
+            )
+            area = _filled(np.array([width, height])) - (width * (text.get_ha() == "right"), 0)  # type: ignore[attr-defined]
+            turned = Affine2D().rotate_deg(text.get_rotation()).transform(area)
+            found.append(turned + text.get_transform().transform(text.get_position()))
+        taken = np.concatenate(found)
+        return np.asarray(taken[np.isfinite(taken).all(axis=1)])
+
+
+def _filled(size: np.ndarray) -> np.ndarray:
+    """A lattice over a box of this size."""
+    return np.mgrid[0:1:30j, 0:1:3j].reshape(2, -1).T * size  # type: ignore[misc,no-any-return]
