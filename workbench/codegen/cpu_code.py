@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from numba.core.dispatcher import Dispatcher
 
+from workbench.codegen.bounds import run_checked
 from workbench.codegen.code import Code
 from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction, Role, by_width, main_width
@@ -81,7 +82,9 @@ def record_cpu_code(call: Callable[[], object]) -> list[Code]:
     launches: list[Any]
 
     def run_and_record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = run_numba(function, *args, **kwargs)
+        result = run_checked(function, args, kwargs)
+        if function._can_compile:  # Its copy with bounds checks may have run in its place.
+            function.compile(_argument_types(function, args, kwargs))
         launches.append((function, signature_of(function, args, kwargs)))
         return result
 
@@ -110,13 +113,18 @@ def numba_calls_through(
 
 def signature_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The argument types of the overload that a call used."""
-    keywords = {name: function.typeof_pyval(value) for name, value in kwargs.items()}
-    _, types = function.fold_argument_types([*map(function.typeof_pyval, args)], keywords)
-    if tuple(types) in function.overloads:
-        return tuple(types)
+    if (types := _argument_types(function, args, kwargs)) in function.overloads:
+        return types
     known = [overload.signature for overload in function.overloads.values()]
     chosen = function.typingctx.resolve_overload(function.py_func, known, types, {})
     return tuple((chosen or known[0]).args)
+
+
+def _argument_types(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    keywords = {name: function.typeof_pyval(value) for name, value in kwargs.items()}
+    return tuple(function.fold_argument_types([*map(function.typeof_pyval, args)], keywords)[1])
 
 
 def read_our_kernel(kernel: Kernel) -> Code:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 from workbench.arguments import require_choice
 from workbench.notebook_host import shell
@@ -54,6 +54,17 @@ class Finding:
     def with_source(self) -> str:
         source = textwrap.indent(statement_at(self.file, self.line), "    ")
         return f"{self!r}\n{source}".rstrip()
+
+
+class OverrunError(IndexError):
+    """A Numba function was about to read or write outside an array."""
+
+    @property
+    def finding(self) -> Finding:
+        return cast(Finding, self.args[0])
+
+    def __str__(self) -> str:
+        return self.finding.with_source()
 
 
 class Findings(list[Finding]):

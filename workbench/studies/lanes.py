@@ -75,7 +75,7 @@ def casts_finding(*casts: ShapeCast) -> str:
     wrong = sum(cast.verdict == "wrong elements" for cast in casts)
     missed = sum(cast.mlir is None and cast.exact is not None for cast in casts)
     return (
-        f"Of these {len(casts)} upstream tests, MLIR's rules keep the elements in {right}, give "
+        f"Of {len(casts)} reshapes in MLIR's tests, its rules keep the elements in {right}, give "
         f"lanes the wrong elements in {wrong}, and decline {missed} for which a shape exists."
     )
 
@@ -106,6 +106,19 @@ def softmax_finding(frame: pd.DataFrame) -> str:
         f"128-bit one, for {sectors[SCALAR] / sectors[VECTOR]:g}× the sectors. A row a lane takes "
         f"{by_layout['shuffles'][ROW_A_LANE]:,.0f} shuffles, but moves "
         f"{sectors[ROW_A_LANE] / sectors[VECTOR]:g}× the sectors."
+    )
+
+
+def answer(frame: pd.DataFrame, *casts: ShapeCast) -> str:
+    by_layout = frame.set_index("variant")
+    scalar, vector = by_layout.loc[SCALAR], by_layout.loc[VECTOR]
+    shuffles = by_layout["shuffles"]
+    return (
+        f"In a softmax, scalar loads take **{scalar['loads']:,.0f}** instructions to move "
+        f"{scalar['sectors']:,.0f} sectors, and 128-bit loads **{vector['loads']:,.0f}** to move "
+        f"{vector['sectors']:,.0f}. The layout alone takes its shuffles from "
+        f"**{shuffles.min():,.0f}** ({shuffles.idxmin()}) to **{shuffles.max():,.0f}** "
+        f"({shuffles.idxmax()}). " + casts_finding(*casts)
     )
 
 

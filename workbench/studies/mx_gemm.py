@@ -1,7 +1,7 @@
 """The exact MXFP4 GEMM against inexact peers: for that notebook and `bench gemm`."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from workbench.experiment import Experiment, Variant
+from workbench.experiment import Experiment, Results, Variant
 from workbench.kernels.cpu import defaults
 from workbench.mx import MXTensor, gemm, quantize
 from workbench.mx.epilogue import Epilogue
 from workbench.mx.matmul import gemm_with
+from workbench.notebook_host import Remark, tell_report
+from workbench.studies.answers import fastest, runs_at, what_failed
 from workbench.studies.sizes import by_size
 
 Shape = Sequence[int]
@@ -23,6 +25,8 @@ Shape = Sequence[int]
 BLAS = ("torch f32", "NumPy f32")
 TENSILELITE_GAINS = {(1500, 1500, 512): 2.53 / 0.12, (512, 512, 1024): 1.00 / 0.07}
 """Its fast reference over its slow one, as published in ROCm/rocm-libraries pull request 8106."""
+HELD_BACK = 0.6
+"""A tuned BLAS reaches over three quarters of the f32 ceiling, so one under this share is not."""
 _BLOCK = 32
 _SLOW_PRODUCTS = 1500 * 1500 * 512
 _UNFOLDED = replace(
@@ -51,11 +55,13 @@ def with_spread(operand: MXTensor, spread: int) -> MXTensor:
     return MXTensor(operand.data, scales)
 
 
-def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experiment:
+def against_blas(
+    shapes: Iterable[Shape], name: str = "MXFP4 GEMM", slow_products: int = _SLOW_PRODUCTS
+) -> Experiment:
     """Ours starts from packed operands; BLAS gets them decoded. All allocate their output."""
 
     def too_slow(m: int, n: int, k: int) -> str | None:
-        return "takes too long at this size" if m * n * k > _SLOW_PRODUCTS else None
+        return "takes too long at this size" if m * n * k > slow_products else None
 
     def decoded(a: MXTensor, b: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
         return a.dequantize(), b.dequantize().T
@@ -82,6 +88,35 @@ def against_blas(shapes: Iterable[Shape], name: str = "MXFP4 GEMM") -> Experimen
         reference=lambda a, b: a.dequantize(torch.float64) @ b.dequantize(torch.float64).T,
         flops=lambda m, n, k: 2 * m * n * k,
     )
+
+
+def faster_blas(results: Results) -> str:
+    return fastest(results, BLAS)
+
+
+def blas_finding(results: Results) -> str:
+    """The speedup over the faster BLAS, and the doubt if even that one is far from its ceiling."""
+    blas, frame = faster_blas(results), results.frame
+    finding = f"The exact GEMM {runs_at(results, 'fast', blas, blas)}, the faster BLAS here."
+    if results.ceilings is None:
+        return finding
+    share = frame.gflops[frame.variant == blas].max() / results.ceilings.gflops["f32"]
+    if not share < HELD_BACK:
+        return finding
+    doubt = f"reaches at best {share:.0%} of the f32 ceiling, so a tuned BLAS would be closer"
+    tell_report(results.name, doubts=[Remark(blas, f"held back: it {doubt}")])
+    return f"{finding} That flatters us: {blas} {doubt}."
+
+
+def f32_finding(shares: Mapping[int, float]) -> str:
+    return (
+        f"An f32 reference is itself wrong in **{shares[8]:.1%}** of its outputs where a row's "
+        f"scales spread over 8 powers of two, and in **{shares[12]:.1%}** at 12."
+    )
+
+
+def answer(results: Results, shares: Mapping[int, float], hard: Results) -> str:
+    return f"{what_failed(results, hard)}{blas_finding(results)} {f32_finding(shares)}"
 
 
 def hard_data(shapes: Iterable[Shape]) -> Experiment:

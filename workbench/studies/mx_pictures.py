@@ -1,6 +1,7 @@
 """The MXFP4 format, and the error of an f32 reference, in pictures."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -50,6 +51,10 @@ def plot_block(values: torch.Tensor, *, ax: Axes | None = None) -> Axes:
 def plot_f32_errors(shares: Mapping[int, float], k: int, *, ax: Axes | None = None) -> Axes:
     ax = style.axes(ax, (8, 3.8))
     ax.plot(list(shares), list(shares.values()), "o-", color=style.ALERT)
+    for spread, share in shares.items():
+        if share:
+            place: dict[str, Any] = {"textcoords": "offset points", "ha": "right", "fontsize": 8}
+            ax.annotate(f"{share:.1%}", (spread, share), (0, 6), **place)
     ax.set(xlabel="spread of the scales in a row (powers of two)", ylabel="outputs that are wrong")
     ax.set(xticks=list(shares), ylim=(-0.03, 1.03))
     ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -15,6 +15,7 @@ from workbench.formats.elements import E2M1
 from workbench.formats.scales import RECIPES, SCALE_BIAS, SCALE_RULES
 from workbench.mx.files.checkpoints import unknown_name
 from workbench.mx.files.containers import as_path, open_container
+from workbench.studies import answers
 
 MODEL, LAYER = "distilbert/distilgpt2", "transformer.h.0.mlp.c_fc.weight"
 BLOCKS = {"small": (32, 64), "default": (8, 16, 32, 64, 128), "full": (4, 8, 16, 32, 64, 128, 256)}
@@ -197,11 +198,23 @@ def speed(
     return results
 
 
+def faster_blas(results: wb.Results) -> str:
+    return answers.fastest(results, (TORCH, NUMPY))
+
+
 def speed_finding(results: wb.Results) -> str:
-    return "\n\n".join(
-        f"With {tokens:,} token{'s' * (tokens > 1)}, "
-        + results.where(tokens=tokens).describe(EXACT, [TORCH, NUMPY])
-        for tokens in results.frame["tokens"].unique().tolist()
+    blas = faster_blas(results)
+    speed = answers.runs_at(results, EXACT, blas, blas)
+    return f"{answers.what_failed(results)}The exact GEMM {speed}, the faster BLAS here."
+
+
+def answer(formats: pd.DataFrame, losses: pd.DataFrame, results: wb.Results) -> str:
+    errors = formats.groupby("format")["relative_error"].min()
+    rules = losses[losses["block"] == _STANDARD_BLOCK].set_index("rule")["relative_error"]
+    return (
+        f"The formats lose from **{errors.min():.1%}** of the weights' norm ({errors.idxmin()}) to "
+        f"**{errors.max():.1%}** ({errors.idxmax()}). For MXFP4 in blocks of {_STANDARD_BLOCK}, "
+        f"the {rules.idxmin()} rule loses least, {rules.min():.1%}. {speed_finding(results)}"
     )
 
 

@@ -8,17 +8,20 @@ import pandas as pd
 import torch
 
 from workbench.experiment import Experiment, Results, Variant
+from workbench.figures import span
 from workbench.machine import Ceilings
 from workbench.ops.numba_softmax import numba_softmax, widest_cpu_vector_bits
 from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies import softmax_peers as peers
+from workbench.studies.answers import runs_at, what_failed
 from workbench.studies.sizes import by_size
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
 
 Case = dict[str, Any]
 _FLOPS_PER_ELEMENT = 5  # maximum, subtraction, exponential, sum, division
 _INSTRUCTIONS_PER_REGISTER = 13  # the quick f32 loop of kernels/cpu/softmax/row_pass.py
+_FULL_SHAPES = [(256, 1024), (128, 2000), (4096, 2048)]
 
 # From the fix for FlyDSL's issue 627, by its author: scalar and vector microseconds.
 _PUBLISHED = ((52.8, 49.5), (108.9, 103.7), (51.2, 49.8), (100.2, 102.1))
@@ -35,7 +38,7 @@ def cases(shapes: Iterable[Sequence[int]], dtypes: Iterable[str]) -> list[Case]:
 def notebook_cases(
     size: str, shapes: Sequence[Sequence[int]] | None, dtypes: Sequence[str]
 ) -> list[Case]:
-    usual = by_size(size, [(16, 200)], [(256, 1024), (128, 2000), (4096, 2048)])
+    usual = by_size(size, [(16, 200)], [(256, 1024), (4096, 2000)], _FULL_SHAPES)
     chosen = cases(shapes or usual, dtypes[:1] if size == "small" else dtypes)
     big = [case for m, n, name in FLYDSL_TIMED for case in cases([(m, n)], [name])]
     return chosen + [case for case in big if size == "full" and case not in chosen]
@@ -173,10 +176,32 @@ def published() -> Results:
 def published_finding(results: Results) -> str:
     rates = results.frame.gb_per_s / 1000
     return (
-        f"On the MI350X, as published, {results.describe('vector', 'scalar')} One timing each "
-        f"gives no interval. Both paths already move {rates.min():.1f} to {rates.max():.1f} TB/s, "
-        f"of the datasheet's {_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
+        f"On the MI350X the vector path runs at **{_published_gain(results)}** the speed of the "
+        f"scalar one; one timing each gives no interval. Both already move {rates.min():.1f} to "
+        f"{rates.max():.1f} TB/s, of the datasheet's {_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
     )
+
+
+def widths_finding(widths: Results) -> str:
+    widest = widths.frame.variant.iloc[-1]
+    return f"With vectors of {widest}, softmax {runs_at(widths, widest, 'scalar', 'scalar code')}"
+
+
+def torch_finding(results: Results) -> str:
+    return f"Our kernel {runs_at(results, 'ours', 'torch', '`torch.softmax`')}."
+
+
+def answer(widths: Results, published: Results, against: Results, *others: Results) -> str:
+    return (
+        f"{what_failed(widths, against, *others)}{widths_finding(widths)} on this CPU, against "
+        f"**{_published_gain(published)}** in FlyDSL's published GPU timings. A CPU's scalar code "
+        "is bound by its instructions, which vectors divide, while a GPU's is bound by memory and "
+        f"already merges its lanes' loads. {torch_finding(against)}"
+    )
+
+
+def _published_gain(results: Results) -> str:
+    return span(results.speedup("scalar")["speedup"])
 
 
 def _flops(rows: int, cols: int) -> int:

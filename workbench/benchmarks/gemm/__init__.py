@@ -29,7 +29,6 @@ _SERVED = [(2048, 2048, 2048), (16, 4096, 4096)]
 _RAGGED = [(2048, 2048, 2048), (16 * formats.GROUPS, 4096, 4096)]
 _SMALL = (64, 64, 128)
 _TINY = [(32, 32, 256)]
-_HELD_BACK = 0.6  # A tuned BLAS reaches over three quarters of the ceiling.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -133,7 +132,7 @@ def _print_shares(card: Scorecard, square: Results, narrow: Results) -> None:
     print(pd.concat([integers, blas], axis=1).to_string(float_format="{:.0%}".format), end="\n\n")
     if not card.quick:
         for name, share in blas.max().items():
-            if share < _HELD_BACK:
+            if share < study.HELD_BACK:
                 print(f"{name} is HELD BACK here: at best {share:.0%} of the ceiling.")
     if "fast" not in integers:
         return

@@ -8,6 +8,7 @@ import torch
 
 from workbench import poison
 from workbench.emulator import Findings, count_configs
+from workbench.emulator.findings import OverrunError
 from workbench.experiment import operands
 from workbench.experiment.definition import Definition, Variant
 from workbench.experiment.errors import explain, require_device
@@ -17,6 +18,7 @@ from workbench.experiment.gate.comparison import ByOutput
 from workbench.experiment.gate.effects import Effects, effects_of, returned_inputs
 from workbench.experiment.gate.gate import Gate, Rules
 from workbench.experiment.gate.nonfinite import with_origin
+from workbench.experiment.gate.overruns import bounds_checked
 from workbench.experiment.gate.variant_state import RECYCLED_BYTES, Attempt, Sample, VariantState
 from workbench.experiment.operands import Arguments, Array, arrays, leaves, overlap
 from workbench.verdict import FlagKind, Verdict, wrong
@@ -72,7 +74,10 @@ class CaseChecker:
     def first_call(self, variant: Variant) -> tuple[VariantState, Attempt, Verdict]:
         gate = self.gate
         state = VariantState(self._backward.of(variant) if self._backward else variant, self._rules)
-        attempt = self._call_afresh(state)
+        try:
+            attempt = self._call_afresh(state)
+        except OverrunError as error:
+            return state, Attempt.cut_short(), Verdict().with_findings([error.finding])
         verdict, effects = self._judge(gate, state, attempt, controls=True)
         state.answer = outputs.fingerprint((attempt.output, effects.written))
         state.changed = effects.changed
@@ -107,7 +112,10 @@ class CaseChecker:
 
     def _call_afresh(self, state: VariantState) -> Attempt:
         """Call it in new buffers, and again if something has to be poisoned first."""
-        attempt, was_emulated = self._watched_call(state), state.is_emulated
+        with bounds_checked(state.variant) as replaced:
+            attempt, was_emulated = self._watched_call(state), state.is_emulated
+        if replaced:  # What is judged must come from the code that is timed.
+            attempt = self._watched_call(state)
         if self._rules.definition.target is None:
             state.is_emulated = bool(attempt.observation.launches)
         if self._poison_borrowed_buffers(state, attempt) or state.is_emulated > was_emulated:

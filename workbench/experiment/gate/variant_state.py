@@ -37,6 +37,10 @@ class Attempt:
     """A sample of the output's memory, taken as the call returned."""
     left_a_thread: bool
 
+    @classmethod
+    def cut_short(cls) -> "Attempt":
+        return cls(None, math.nan, "cpu", Observation(), Arithmetic(), [], left_a_thread=False)
+
     @property
     def has_changed(self) -> bool:
         return outputs.peek(self.output) != self.on_return
