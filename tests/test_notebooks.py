@@ -5,6 +5,7 @@ import re
 import nbformat
 import pytest
 
+from tests.page_layout import CHROMIUM, cut_off
 from workbench.cli.main import main
 from workbench.reporting import shipped
 
@@ -29,6 +30,7 @@ def test_conventions(name):
     defaults = {}
     exec(parameters.source, defaults)
     assert (defaults["size"], defaults["results_dir"]) == ("default", None)
+    assert any("answer" in cell.metadata.get("tags", []) for cell in notebook.cells)
 
 
 @pytest.mark.slow
@@ -39,3 +41,21 @@ def test_runs_at_the_small_size(name, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["reports"], "it wrote outside the report"
     assert "<script" not in (tmp_path / "reports" / f"{name}.html").read_text()
     assert "data:image/" in (tmp_path / "reports" / "index.html").read_text(), "it shows no chart"
+    page = tmp_path / "reports" / f"{name}.html"
+    top, _, body = page.read_text().partition("</header>")
+    assert 'class="answer"' in top
+    assert not re.search("no check found that fault|ran to its end, but", top)
+    assert not re.findall(r"&lt;(?:Axes|Figure|NA)\b|[a-z)]\.;", body)
+    if CHROMIUM:
+        assert faults_in_a_browser(page) == []
+
+
+def faults_in_a_browser(path):
+    faults = []
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM)
+        for width in (1280, 390):
+            page = browser.new_page(viewport={"width": width, "height": 800})
+            page.goto(path.as_uri())
+            faults += [f"at {width} px, {fault}" for fault in cut_off(page)]
+    return faults

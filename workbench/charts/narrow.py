@@ -9,7 +9,9 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from workbench.charts.placing import PointNames
 from workbench.notebook_host import NARROW_CHART, in_report, shell
 
 OURS, SUBTITLE = "ours", "subtitle"
@@ -28,7 +30,9 @@ def narrow_bundle(figure: Figure) -> dict[str, str]:
     if figure.get_gid() != OURS or not all(ax.axison for ax in figure.axes) or not _panels(figure):
         return {}
     picture = io.BytesIO()
-    narrowed(figure).savefig(picture, format="png", dpi=_DOTS_PER_INCH)
+    narrowed(figure).savefig(
+        picture, format="png", dpi=_DOTS_PER_INCH, bbox_inches="tight", pad_inches=0.03
+    )
     return {NARROW_CHART: base64.b64encode(picture.getvalue()).decode()}
 
 
@@ -47,6 +51,10 @@ def narrowed(original: Figure) -> Figure:
     figure.set_size_inches(
         _INCHES, sum(heights) + 0.7 * len(panels) + _LINE_INCHES * (lines + len(title))
     )
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine("none")
+    for text in (text for ax in panels for text in ax.texts):
+        text.set_in_layout(True)  # Now it can only widen the picture, which must not cut it.
     return figure
 
 
@@ -97,10 +105,13 @@ def _lift_title(ax: Axes) -> int:
 def _gather_legends(figure: Figure) -> int:
     """Replace all legends with one at the foot, and return the number of its lines."""
     entries = {}
+    for names in figure.findobj(PointNames):
+        entries |= names.numbered()
     for legend in filter(None, [*figure.legends, *(ax.get_legend() for ax in figure.axes)]):
-        names = [textwrap.fill(text.get_text(), _CHARACTERS - 6) for text in legend.get_texts()]
-        entries |= dict(zip(names, legend.legend_handles, strict=True))
-        legend.remove()
+        texts = [textwrap.fill(text.get_text(), _CHARACTERS - 6) for text in legend.get_texts()]
+        entries |= dict(zip(texts, legend.legend_handles, strict=True))
+        legend.set_visible(False)
+    figure.legends.clear()
     if not entries:
         return 0
     columns = 2 if max(map(len, entries)) < 22 else 1

@@ -6,30 +6,38 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.transforms import Affine2D
 
-from workbench.charts import style
-
-_STEP_POINTS, _CLEARANCE_POINTS = 4, 3.5
+_STEP_POINTS, _CLEARANCE_POINTS = 3, 4.5
 _LINE_SAMPLES = 200
 
 
 class PointNames(Artist):
     """It is drawn first, and moves each name to the nearest place that is free."""
 
-    def __init__(self, ax: Axes, points: Mapping[str, tuple[float, float]]) -> None:
+    def __init__(self, ax: Axes, points: Mapping[str, tuple[float, float]], colour: str) -> None:
         super().__init__()
         self._ax, self._fixed = ax, list(ax.texts)
-        look: dict[str, Any] = {"fontsize": 8, "color": style.MUTED, "zorder": 2}
+        look: dict[str, Any] = {"fontsize": 8, "color": colour, "zorder": 2}
         look |= {"ha": "center", "va": "center", "textcoords": "axes fraction", "in_layout": False}
-        leader = {"arrowstyle": "-", "color": style.MUTED, "lw": 0.5, "shrinkA": 0, "shrinkB": 4}
+        leader = {"arrowstyle": "-", "color": colour, "lw": 0.5, "shrinkA": 0, "shrinkB": 4}
         self.names = [
             ax.annotate(name, place, (0.5, 0.5), arrowprops=leader, **look)
             for name, place in points.items()
         ]
         self.set(zorder=0, in_layout=False)
         ax.add_artist(self)
+
+    def numbered(self) -> dict[str, Artist]:
+        """Put numbers in place of the names, and return the legend's entries that explain them."""
+        entries: dict[str, Artist] = {}
+        for number, name in enumerate(self.names, 1):
+            entries[f"{number}: {name.get_text()}"] = Line2D([], [], linestyle="")
+            name.set_text(str(number))
+        return entries
 
     def draw(self, renderer: Any) -> None:
         box, pixels = self._ax.bbox, renderer.points_to_pixels(1)
@@ -53,9 +61,15 @@ class PointNames(Artist):
     def _taken(self, renderer: Any) -> np.ndarray:
         """The pixels of the points, and some along each line and within each other text."""
         to_pixels = self._ax.transData.transform
-        found = [to_pixels(np.asarray(dots.get_offsets())) for dots in self._ax.collections]
-        for line in self._ax.lines:
-            found.append(np.linspace(*to_pixels(line.get_xydata())[[0, -1]], _LINE_SAMPLES))
+        found, lines = [], [np.asarray(line.get_xydata()) for line in self._ax.lines]
+        for each in self._ax.collections:
+            if isinstance(each, LineCollection):
+                lines += [segment for segment in each.get_segments() if len(segment)]
+            else:
+                found.append(to_pixels(np.asarray(each.get_offsets())))
+        for start, end in (to_pixels(line[[0, -1]]) for line in lines):
+            if np.isfinite(length := np.hypot(*(end - start))):
+                found.append(np.linspace(start, end, min(2 + int(length) // 4, _LINE_SAMPLES)))
         for text in self._fixed:
             width, height, _ = renderer.get_text_width_height_descent(
                 text.get_text(), text.get_fontproperties(), ismath=False

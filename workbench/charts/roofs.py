@@ -78,12 +78,12 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     intensity = points["flops"] / points["bytes"]
     rates, peak = panel.gb_per_s.values(), max(panel.gflops.values(), default=math.inf)
     ridges = [peak / rate for rate in rates if panel.gflops]
-    left = min([intensity.min() / (12 if panel.is_bound else 3), *(ridge / 5 for ridge in ridges)])
     right = max([intensity.max() * 3, *(ridge * 5 for ridge in ridges)])
+    room = max(5, (right / min(ridges, default=right)) ** 0.4)  # For the labels on the slopes.
+    left = min([intensity.min() / (12 if panel.is_bound else 3), *(x / room for x in ridges)])
     bottom = min([points["gflops"].min(), *(rate * left for rate in rates)]) / 1.5
-    ax.set(
-        xlim=(left, right), ylim=(bottom, 2 * max([points["gflops"].max(), *panel.gflops.values()]))
-    )
+    top = max([points["gflops"].max(), *panel.gflops.values()])
+    ax.set(xlim=(left, right), ylim=(bottom, top * max(2, (top / bottom) ** 0.15)))
 
     for rate in rates:
         end = min(right, peak / rate)
@@ -121,7 +121,8 @@ def _label_cases(ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", labels: 
     cases = case_names(points, labels.keys)
     if 1 < cases.nunique() <= _NAMED_CASES:
         best = points["gflops"].groupby(cases).idxmax().items()
-        PointNames(ax, {style.literal(name, 32): (x[i], points["gflops"][i]) for name, i in best})
+        places = {style.literal(name, 32): (x[i], points["gflops"][i]) for name, i in best}
+        PointNames(ax, places, style.MUTED)
 
 
 def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:

@@ -76,6 +76,8 @@ def plot_speedup(
     ax.set_xlim(low / room, high * room ** (4 if listed else 1))
     plain_log_ticks(ax.xaxis, "×")
     reading = "with 95% intervals" if listed else "a dot a case, with the median and quartiles"
+    if listed and not (points["low"] <= points["high"]).any():
+        reading = "too few timings for intervals"
     if drift_margin:
         ax.axvspan(1 / (1 + drift_margin), 1 + drift_margin, color=style.MUTED, alpha=0.15, lw=0)
         reading += "; shaded: within drift"

@@ -119,6 +119,10 @@ def looks(names: Iterable[str]) -> dict[str, tuple[str, str]]:
         order = [(first + step) % _CLEAREST for step in range(_CLEAREST)]
         order += range(_CLEAREST, len(colours))
         used, known = Counter(chosen.values()), set(_slots.values())
-        chosen[name] = min(order, key=lambda x: (used[x], x != _slots.get(name), x in known))
+        shapes = {slot % len(MARKERS) for slot in chosen.values()}
+        chosen[name] = min(
+            order,
+            key=lambda x: (used[x], x != _slots.get(name), x % len(MARKERS) in shapes, x in known),
+        )
         _slots.setdefault(name, chosen[name])
     return {name: (colours[chosen[name]], MARKERS[chosen[name] % len(MARKERS)]) for name in names}

@@ -14,6 +14,7 @@ from workbench.verdict import FlagKind
 
 CONSTANT_TAG = "constant-output"
 PLANTED_TAG = "planted"
+_OF_THE_MACHINE = (FlagKind.BUSY_MACHINE, FlagKind.BUSY_CEILINGS, FlagKind.OTHER_THREADS)
 
 
 class Line(NamedTuple):
@@ -66,17 +67,27 @@ class Ledger:
             for key in ("failures", "doubts"):
                 kept = []
                 for remark in (Remark(*each) for each in entry[key]):
-                    if meant := {PLANTED_TAG, f"{PLANTED_TAG}:{remark.subject}"} & {*tags}:
+                    if remark.kind in _OF_THE_MACHINE:
+                        self._add("doubts", [Line(number, remark.text)])
+                    elif meant := {PLANTED_TAG, f"{PLANTED_TAG}:{remark.subject}"} & {*tags}:
                         planted.add(remark.subject)
                         unfound = dict.fromkeys(tag for tag in unfound if tag not in meant)
                     elif not (remark.kind == FlagKind.WEAK_GATE and has_tag(cell, CONSTANT_TAG)):
                         kept.append(remark)
-                lines = getattr(self.summary, key)
-                lines += [x for x in _lines(number, entry["source"], kept) if x not in lines]
+                self._add(key, _lines(number, entry["source"], kept))
             self.summary.planted += len(planted)
-        for tag in unfound if has_finished else ():
-            text = f"the cell is tagged {tag}, but no check found that fault"
-            self.summary.doubts.append(Line(number, text))
+        if has_finished:
+            texts = [f"the cell is tagged {tag}, but no check found that fault" for tag in unfound]
+            errors = (output for output in cell.outputs if output.output_type == "error")
+            texts += [f"the cell ran to its end, but shows a {error.ename}" for error in errors]
+            self.summary.doubts += [Line(number, text) for text in texts]
+
+    def _add(self, key: str, new: list[Line]) -> None:
+        """A failure is listed at each cell that has it, and a doubt only at the first."""
+        lines: list[Line] = getattr(self.summary, key)
+        for line in new:
+            if line not in lines and (key == "failures" or all(x.text != line.text for x in lines)):
+                lines.append(line)
 
     def _new_entries(self) -> list[dict[str, Any]]:
         with self._path.open("rb") as file:

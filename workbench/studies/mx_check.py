@@ -86,13 +86,17 @@ def check_planted(a: MXTensor, b: MXTensor) -> dict[str, mx.Report]:
 
 
 def causes(reports: Mapping[str, mx.Report]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "kernel": PLANTED[name].__name__.replace("_", " "),
-            "cause": report.cause,
-            "wrong elements": f"{report.bad_share:.1%}",
-        }
-        for name, report in reports.items()
+    return (
+        pd.DataFrame(
+            {
+                "kernel": PLANTED[name].__name__.replace("_", " "),
+                "cause": report.cause,
+                "wrong elements": f"{report.bad_share:.1%}",
+            }
+            for name, report in reports.items()
+        )
+        .set_index("kernel")
+        .rename_axis(None)
     )
 
 
@@ -135,7 +139,7 @@ def tolerance_finding(frame: pd.DataFrame) -> str:
     return (
         f"On normal values with a deviation of {_WEIGHT_STD}, an absolute tolerance of "
         f"{TENSILELITE_ATOL} lets **{fixed} of {len(frame)}** wrong kernels through, and `check` "
-        f"**{derived}**."
+        f"lets **{derived}** through."
     )
 
 

@@ -25,7 +25,7 @@ def plot_codes(*, ax: Axes | None = None) -> Axes:
     for code, size in enumerate(sizes):
         ax.annotate(f"{code:04b}", (size, size), (-2, 6), textcoords="offset points", ha="right")
     ax.set(xlabel="value / scale", ylabel="stored value / scale", yticks=sizes, ylim=(-0.3, 7))
-    ax.set_xlim(-0.6, 7.6)
+    ax.set_xlim(-1, 7.6)
     style.set_title(ax, "E2M1 has eight magnitudes", "Each with its code; the top bit is the sign")
     return ax
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from workbench.experiment import Experiment, Results, Variant
-from workbench.figures import span
+from workbench.figures import figure, span
 from workbench.machine import Ceilings
 from workbench.ops.numba_softmax import numba_softmax, widest_cpu_vector_bits
 from workbench.ops.softmax import softmax
@@ -84,11 +84,12 @@ def correctness(size: str) -> Experiment:
 
 
 def correctness_table(results: Results) -> pd.DataFrame:
-    frame, keys = results.frame, ["source", "rows", "cols", "dtype"]
+    frame = results.frame
+    names = [f"{x.source}, {x.rows} × {x.cols}, {x.dtype}" for x in frame.itertuples()]
     errors = frame.abs_error.map(lambda error: "" if pd.isna(error) else f"{error:.1e}, ")
-    cells = frame.assign(cell=errors + frame.status.astype(str))
-    table = cells.pivot_table("cell", keys, "variant", aggfunc="first", sort=False)
-    return table.rename_axis(columns=None)
+    cells = frame.assign(case=names, cell=errors + frame.status.astype(str))
+    table = cells.pivot_table("cell", "case", "variant", aggfunc="first", sort=False)
+    return table.rename_axis(index=None, columns=None)
 
 
 def prediction(ceilings: Ceilings) -> str:
@@ -98,7 +99,7 @@ def prediction(ceilings: Ceilings) -> str:
     dram = ceilings.gb_per_s["DRAM"]
     return (
         f"This machine issues {instructions_per_ns:.0f} G multiply-adds a second, of any width. "
-        f"At that rate scalar f32 code moves **{scalar:.0f} GB/s**, and {lanes} lanes move "
+        f"At that rate scalar f32 code moves **{figure(scalar, 2)} GB/s**, and {lanes} lanes move "
         f"**{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So in f32, vectors can "
         f"give at most **{max(1, min(lanes, dram / scalar)):.1f}×** on data in DRAM."
     )

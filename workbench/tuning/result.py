@@ -11,6 +11,7 @@ import pandas as pd
 
 from workbench.experiment.analysis import tables
 from workbench.experiment.analysis.results import Results
+from workbench.experiment.analysis.sections import without_shared_message
 from workbench.experiment.cases import decode, describe, encode
 from workbench.experiment.records import Header, Row
 from workbench.figures import clauses
@@ -235,6 +236,7 @@ class Tuning:
         frame = frame[[name for name in columns if name in frame]]
         rows = self._rows(shown)
         frame = frame.assign(message=list(map(_message, rows, frame["message"])))
+        frame, shared = without_shared_message(frame)
         failed = [row.status.failed for row in rows]
 
         cases = f" in {len(self._searches):,} cases" if len(self._searches) > 1 else ""
@@ -243,7 +245,7 @@ class Tuning:
         tally = summary.tally(search.ranking.rows[point] for search, point in self._tried)
         counted = f"{self._header.name}: {len(self._tried):,} tried{cases}, {extent}"
         lines = ["; ".join(filter(None, (counted, tally))), self._conditions()]
-        lines += map(summary.outcome, searches)
+        lines += [*map(summary.outcome, searches), *shared]
         return tables.for_reading(frame, keys), failed, list(filter(None, lines))
 
 

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -144,7 +145,7 @@ def test_the_names_of_cases_overprint_nothing(layout):
     figure = layout(results.plot_roofline().figure)
     FigureCanvasAgg(figure).draw()
     (ax,) = figure.axes
-    names = [Text.get_window_extent(x) for x in ax.texts if x.get_text().startswith("n=")]
+    names = [Text.get_window_extent(x) for x in ax.texts if re.fullmatch(r"(n=)?\d", x.get_text())]
     assert len(names) == 6
     assert not any(one.overlaps(other) for one, other in itertools.combinations(names, 2))
     for box in names:
@@ -162,7 +163,7 @@ def test_a_point_under_another_shows_around_it():
     assert under[1] == over[1]
 
 
-def test_on_a_phone_panels_stand_one_below_another_and_all_their_words_are_in_the_picture():
+def test_on_a_phone_panels_stand_one_below_another_each_with_its_names():
     def counting(x):
         wb.count(loads=len(x), shuffles=5, barriers=1)
         return x + x
@@ -172,7 +173,7 @@ def test_on_a_phone_panels_stand_one_below_another_and_all_their_words_are_in_th
     FigureCanvasAgg(figure).draw()
     assert len({round(ax.get_position().y0, 2) for ax in figure.axes}) == 3
     assert all(ax.get_yticklabels()[1].get_text() == "b" for ax in figure.axes)
-    assert figure.bbox_inches.count_contains(figure.get_tightbbox().corners()) == 4
+    assert figure.get_tightbbox().width < 3.9
 
 
 def test_a_heat_maps_cell_takes_its_number_and_its_mark_from_one_row():

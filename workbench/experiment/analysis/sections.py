@@ -37,6 +37,16 @@ def sections(
     return found
 
 
+def without_shared_message(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """What several timed rows all say is said once, above the table."""
+    is_timed = frame["status"] == Status.OK
+    messages = frame["message"][is_timed]
+    if len(messages) < 3 or messages.nunique() > 1 or not messages.iloc[0]:
+        return frame, []
+    kept = frame["message"].mask(is_timed, "")
+    return frame.assign(message=kept), [f"Every timed row: {messages.iloc[0]}"]
+
+
 def _section(header: Header, rows: list[Row], frame: pd.DataFrame) -> Section:
     own = [x for row in rows for x in row.counts if not (row.target and emulated.is_its_count(x))]
     machine = ["machine"] * (len(header.machines) > 1)
@@ -50,5 +60,8 @@ def _section(header: Header, rows: list[Row], frame: pd.DataFrame) -> Section:
             for row, message in zip(rows, frame["message"], strict=True)
         ]
         frame = frame.assign(message=messages)
-    table = tables.for_reading(frame, header.keys)
+    if "spill_bytes" in frame and not frame["spill_bytes"].any():
+        frame = frame.drop(columns="spill_bytes")
+    frame, shared = without_shared_message(frame)
+    table, lines = tables.for_reading(frame, header.keys), lines + shared
     return Section(lines, table, [row.status.failed for row in rows])
