@@ -13,7 +13,8 @@ SOFTMAX = SoftmaxConfig(
     registers_per_step=4,  # enough independent exponentials to hide a multiply-add's latency
     elements_per_thread=16_384,  # less work than this is over before a second thread wakes
     tasks_per_thread=2,  # so that a core that is held up leaves its share to the others
-    short_row=512,
+    short_row=95,  # below this a row that needs the careful pass would cost too much more
+    max_lagging_row=512,
     max_scratch_row=1 << 20,
     panel_columns=1024,  # their statistics stay in L1
 )

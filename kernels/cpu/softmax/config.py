@@ -23,7 +23,9 @@ class SoftmaxConfig:
     """The least work for which one more thread is used."""
     tasks_per_thread: int
     short_row: int
-    """Rows of up to so many elements are over before their sum is ready, and are written later."""
+    """Contiguous rows of up to so many elements are taken several at once."""
+    max_lagging_row: int
+    """A row of up to so many is over before the last one's sum is ready, so it is written later."""
     max_scratch_row: int
     """Rows of more elements go to the online kernel, which needs no scratch row."""
     panel_columns: int

@@ -1,15 +1,16 @@
 """Choose a softmax kernel for a shape and its strides, and cut the work into tasks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..caches import cache_bytes
 from ..runtime import Launch, UnaryLaunch, Workspace, kernel
 from ..simd import CACHE_LINE_BYTES, Access, bits_of
+from . import short_rows
 from .backward import softmax_backward
 from .columns import scratch_sizes, softmax_columns
 from .common import PREFETCH_AHEAD
@@ -77,8 +78,11 @@ def plan(
     algorithm = _algorithm(problem, lanes)
     if algorithm == "columns":
         return _columns(access, problem)
+    is_widest = vector_bits == config.isa.vector_bits
+    if algorithm == "rows" and is_widest and along.is_contiguous and along.size <= config.short_row:
+        return _short_rows(access, problem)
     # A full register of 16-bit floats becomes two of float32.
-    registers_per_load = 2 if bits_of(dtype) == 16 and vector_bits == config.isa.vector_bits else 1
+    registers_per_load = 2 if bits_of(dtype) == 16 and is_widest else 1
     if _fills_a_register(along, lanes):
         access = replace(access, loads=max(1, config.registers_per_step // registers_per_load))
     else:
@@ -160,34 +164,61 @@ def _streaming_alignment(access: Access, problem: _Problem) -> int:
     return alignment if pays and whole_lines else 0
 
 
-def _rows(access: Access, problem: _Problem) -> UnaryLaunch:
-    along, rows, (table, outer) = problem.along, problem.across[0], _table(problem.across[1:])
+def _by_rows(problem: _Problem) -> dict[str, Any]:
+    """What both kernels that take whole rows are bound to."""
+    rows, (table, outer) = problem.across[0], _table(problem.across[1:])
     rows_per_task = math.ceil(rows.size / problem.pieces(outer))
-    slot = slot_elements(along.size, access)
-    lag = 2 if along.size <= problem.config.short_row else 1
+    return {
+        "tasks": outer * math.ceil(rows.size / rows_per_task),
+        "threads": problem.threads,
+        "outer_axes": table,
+        "width": problem.along.size,
+        "rows": rows.size,
+        "x_row_stride": rows.x_stride,
+        "out_row_stride": rows.out_stride,
+        "rows_per_task": rows_per_task,
+        "zero_masked": problem.zero_masked,
+    }
+
+
+def _short_rows(access: Access, problem: _Problem) -> UnaryLaunch:
+    """A row that fills no register takes narrower loads. Each width is one more kernel."""
+    width, one_register = problem.along.size, access.lanes // (2 if access.itemsize == 2 else 1)
+    lanes = max(lanes for lanes in (1, min(4, one_register), one_register) if lanes <= width)
+    access = replace(access, lanes=lanes, loads=problem.config.registers_per_step, any_order=False)
+    sizes = short_rows.scratch_sizes(short_rows.BLOCK_STEPS * access.loads, width + -width % lanes)
+
+    def storing(out: Access) -> UnaryLaunch:
+        chosen = kernel(short_rows.softmax_short_rows, x=access, out=out, outer_axes=_AXES)
+        return chosen.bind_unary(scratch_bytes=sum(sizes), **_by_rows(problem))
+
+    return _streaming_where_it_pays(storing, access, problem)
+
+
+def _rows(access: Access, problem: _Problem) -> UnaryLaunch:
+    along, slot = problem.along, slot_elements(problem.along.size, access)
+    lag = 2 if along.size <= problem.config.max_lagging_row else 1
     # The careful pass has read its row already, so it fetches a later one.
-    rows_ahead = math.ceil(PREFETCH_AHEAD / along.size) * rows.x_stride
+    rows_ahead = math.ceil(PREFETCH_AHEAD / along.size) * problem.across[0].x_stride
 
     def storing(out: Access) -> UnaryLaunch:
         return kernel(softmax_rows, x=access, out=out, outer_axes=_AXES).bind_unary(
-            tasks=outer * math.ceil(rows.size / rows_per_task),
-            threads=problem.threads,
             scratch_bytes=lag * slot * bits_of(access.compute_dtype) // 8,
-            outer_axes=table,
-            width=along.size,
             x_stride=along.x_stride,
             out_stride=along.out_stride,
-            rows=rows.size,
-            x_row_stride=rows.x_stride,
-            out_row_stride=rows.out_stride,
-            rows_per_task=rows_per_task,
             lag=lag,
             slot=slot,
             quick_ahead=PREFETCH_AHEAD if along.size > PREFETCH_AHEAD else rows_ahead,
             careful_ahead=rows_ahead,
-            zero_masked=problem.zero_masked,
+            **_by_rows(problem),
         )
 
+    return _streaming_where_it_pays(storing, access, problem)
+
+
+def _streaming_where_it_pays(
+    storing: Callable[[Access], UnaryLaunch], access: Access, problem: _Problem
+) -> UnaryLaunch:
     cached, alignment = storing(access), _streaming_alignment(access, problem)
     if not alignment:
         return cached

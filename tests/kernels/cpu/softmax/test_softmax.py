@@ -45,10 +45,9 @@ def online(x, masked_rows="nan", out=None):
 )
 def test_every_tail_at_every_vector_width(dtype, bits):
     lanes = bits // (8 * dtype.itemsize)
-    first = (
-        1 if bits == BEST_ISA.vector_bits else lanes
-    )  # narrower rows are another kernel to compile
-    for width in [*range(first, 9 * lanes + 2), 5000]:
+    is_widest = bits == BEST_ISA.vector_bits  # Narrower rows are other kernels to compile.
+    widths = range(1, 96 + 5 * lanes) if is_widest else range(lanes, 9 * lanes + 2)
+    for width in [*widths, 5000]:
         x, mode = hard_rows(7, width, dtype), ("nan", "zero")[width % 2]
         guarded = torch.full((9, width + 2), 7.0, dtype=dtype)
         out = wb.softmax(x, out=guarded[1:-1, 1:-1], vector_bits=bits, masked_rows=mode)
@@ -60,7 +59,7 @@ def test_every_tail_at_every_vector_width(dtype, bits):
 @pytest.mark.parametrize("algorithm", ["rows", "online", "columns"])
 @pytest.mark.parametrize("isa", HOST_ISAS, ids=lambda isa: isa.name)
 def test_every_algorithm_in_every_instruction_set(configured, isa, algorithm, dtype):
-    for width in (64, 77, 5001):
+    for width in (128, 141, 5001):
         x = hard_rows(70, width, dtype)
         x = x.T.contiguous().T if algorithm == "columns" else x
         out = torch.empty_like(x)
@@ -103,8 +102,25 @@ def test_the_backward_keeps_a_long_sum_accurate():
     assert_gradient(found, y, g)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_short_rows_in_any_number(streams, monkeypatch):
+    monkeypatch.setattr(plan, "cache_bytes", lambda threads: {3: 0 if streams else 1 << 40})
+    forget_plans()
+    for rows in (*range(6, 36), 1027):
+        x = hard_rows(rows, 64, torch.float32)
+        guarded = torch.full((rows + 2, 80), 7.0)
+        with record_launches() as launches:
+            assert_softmax(wb.softmax(x, out=guarded[1:-1, :64]), x)
+        assert (launches[0].name, launches[0].kinds["out"].stream) == (
+            "softmax_short_rows",
+            streams,
+        )
+        assert (guarded == 7).sum() == guarded.numel() - x.numel()
+    forget_plans()
+
+
 def test_gathered_rows_take_both_passes():
-    for x in (mixed_rows(3, torch.float32), mixed_rows(90, torch.float32)[:, ::2]):
+    for x in (mixed_rows(6, torch.float32)[:, ::2], mixed_rows(90, torch.float32)[:, ::2]):
         assert_softmax(wb.softmax(x), x)
 
 
@@ -175,8 +191,8 @@ def test_normal_f32_input_is_within_2e_6(shape):
 
 @each_dtype
 def test_the_whole_range_of_exp(dtype):
-    x = torch.zeros(8000, 33, dtype=torch.float64)
-    x[:, 1:] = -torch.rand(8000, 32) * (800 if dtype == torch.float64 else 110)
+    x = torch.zeros(2500, 101, dtype=torch.float64)
+    x[:, 1:] = -torch.rand(2500, 100) * (800 if dtype == torch.float64 else 110)
     assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
 
 
@@ -200,11 +216,12 @@ def test_streaming_stores_and_their_unaligned_fallback(dtype, monkeypatch):
     assert [each.kinds["out"].stream for each in launches] == [True, False, True, True]
 
 
-def test_offsets_past_32_bits():
+@pytest.mark.parametrize("width", [40, 100])
+def test_offsets_past_32_bits(width):
     rows, stride = 32769, 65536
     untouched = mmap.mmap(-1, 2 * rows * stride)  # 4 GiB of addresses, of which few get memory
-    x = torch.frombuffer(untouched, dtype=torch.bfloat16).view(rows, stride)[:, :40]
-    values = torch.randn(rows, 40).bfloat16()
+    x = torch.frombuffer(untouched, dtype=torch.bfloat16).view(rows, stride)[:, :width]
+    values = torch.randn(rows, width).bfloat16()
     x.copy_(values)
     assert_softmax(wb.softmax(x, out=x), values)
 
@@ -223,7 +240,7 @@ def mixed_rows(width, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("width", [45, 128, 700])
+@pytest.mark.parametrize("width", [45, 128, 141, 700])
 def test_a_row_has_the_same_bits_whatever_its_neighbours(dtype, width):
     x, order = mixed_rows(width, dtype), torch.randperm(60)
     result = wb.softmax(x)
@@ -239,7 +256,7 @@ def test_both_edges_of_the_window_around_any_centre(dtype):
     edge = math.log(2) * (512 if dtype == torch.float64 else 64)
     centres = torch.tensor([0, -100, 7.3, 3e3, -32767, 32767, 32769, 6e4], dtype=torch.float64)
     offsets = torch.cat([sign * (edge + torch.linspace(-2, 2, 101)) for sign in (1, -1)])
-    x = centres[:, None, None] - torch.rand(len(centres), len(offsets), 40)
+    x = centres[:, None, None] - torch.rand(len(centres), len(offsets), 140)
     x[..., 1:20] += offsets[:, None]
     assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
 
@@ -252,7 +269,7 @@ def test_no_outlier_wraps_around_into_the_window(dtype):
     near_zero = [lowest / parts * (1 - 1 / powers[:24] * 32) for parts in (1, 4)]
     multiples = 64 * math.log(2) * torch.arange(-64, 65)
     outliers = torch.cat([powers, -powers, *near_zero, multiples])
-    x = torch.randn(len(outliers), 2, 40, dtype=torch.float64)  # A quick row precedes each.
+    x = torch.randn(len(outliers), 2, 140, dtype=torch.float64)  # A quick row precedes each.
     x[:, 1, 9] = outliers
     assert_softmax(wb.softmax(x.to(dtype)), x.to(dtype))
 
