@@ -13,17 +13,17 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _C = torch._C
+_PROXY = _C._TorchDispatchModeKey.PROXY
 
 
 def is_recorded() -> bool:
     """Whether `torch.jit.trace`, `make_fx` or `torch.export` is recording this thread."""
     if _C._is_tracing():
         return True
-    proxy = _C._TorchDispatchModeKey.PROXY
-    if _C._len_torch_dispatch_stack() and _C._get_dispatch_mode(proxy) is not None:
+    if _C._len_torch_dispatch_stack() and _C._get_dispatch_mode(_PROXY) is not None:
         return True
     return _C._is_torch_function_mode_enabled() and bool(
-        torch._ops._get_dispatch_mode_pre_dispatch(proxy)
+        torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
     )
 
 

@@ -25,6 +25,8 @@ from ..simd import CACHE_LINE_BYTES, Access, Pointer
 from .disk_cache import load_or_compile
 from .entry import (
     ARGUMENTS,
+    NEXT_TASK,
+    NEXT_THREAD,
     SCRATCH,
     SCRATCH_BYTES,
     TASKS,
@@ -33,7 +35,7 @@ from .entry import (
     entry_for,
     takes_a_word,
 )
-from .scratch import Part, borrow
+from .scratch import Part, allocate, borrow
 from .threads import run_on_threads
 
 Launch = Callable[..., None]
@@ -43,6 +45,7 @@ UnaryLaunch = Callable[[int, int], None]
 
 _SCRATCH_GAP = 4096
 """Between threads: a prefetcher runs on past one scratch, and takes lines of the next."""
+_OWN_SCRATCH_BYTES = 16 << 10
 _NO_MEMORY = "A tensor has no memory (fake, or freed); pass a real one."
 _launches: ContextVar[list["Kernel"] | None] = ContextVar("launches", default=None)
 
@@ -114,7 +117,26 @@ class Kernel:
             block[x_slot], block[out_slot] = x_address, out_address
             start(block)
 
-        return launch
+        if template[THREADS] > 1 or template[SCRATCH_BYTES] > _OWN_SCRATCH_BYTES:
+            return launch
+        idle: list[tuple[array[int], int, object]] = []
+
+        def small_launch(x_address: int, out_address: int) -> None:
+            """Uses a block and its scratch again, one for each caller at a time."""
+            if not (x_address and out_address) or _launches.get() is not None:
+                return launch(x_address, out_address)
+            try:
+                block, address, _ = ready = idle.pop()
+            except IndexError:
+                block = template[:]
+                owner, block[SCRATCH] = allocate(template[SCRATCH_BYTES])
+                block, address, _ = ready = block, block.buffer_info()[0], owner
+            block[NEXT_THREAD] = block[NEXT_TASK] = 0
+            block[x_slot], block[out_slot] = x_address, out_address
+            self._function(address)
+            idle.append(ready)
+
+        return small_launch
 
     def _prepare(
         self, tasks: int, threads: int, scratch_bytes: int, fixed: dict[str, Any]

@@ -26,13 +26,17 @@ def partition(scratch: Pointer, sizes: Any) -> Any:
     return type(sizes)(*accumulate(sizes[:-1], initial=scratch))
 
 
+def allocate(nbytes: int) -> tuple[np.ndarray, int]:
+    """Aligned memory and its address."""
+    owner = np.empty(nbytes + CACHE_LINE_BYTES, np.uint8)  # torch's may be a mode's fake
+    return owner, owner.ctypes.data + -owner.ctypes.data % CACHE_LINE_BYTES
+
+
 def borrow(nbytes: int) -> tuple[np.ndarray, int]:
-    """Aligned memory and its address. A small piece is kept: allocating takes a microsecond."""
+    """As `allocate`, but a small piece is kept: allocating takes a microsecond."""
     size, owner, address = getattr(_kept, "scratch", (-1, None, 0))
     if owner is None or size < nbytes:
-        owner = np.empty(nbytes + CACHE_LINE_BYTES, np.uint8)  # torch's may be a mode's fake
-        address = owner.ctypes.data
-        address += -address % CACHE_LINE_BYTES
+        owner, address = allocate(nbytes)
         if nbytes <= _KEPT_BYTES:
             _kept.scratch = nbytes, owner, address
     return owner, address

@@ -1,5 +1,6 @@
 """The softmax beside its peers, and beside loops that only move the same bytes."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,11 @@ COPIES = {"copy": False, "streaming copy": True}
 _CHECKED_AT_ONCE = 1 << 17
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
+_PEER_ERROR = 1e-3
+"""Their float32 sums drift over a long row. Ours is held to its documented accuracy."""
+
 Output = torch.Tensor | dict[str, torch.Tensor]
-"""Only a copy loop returns a dict, so that no copy passes for a softmax."""
+"""A copy loop and a peer say what they are, so that neither's bound is ever applied to ours."""
 
 
 def forward(name: str, chosen: list[study.Case], *, with_copies: bool = False) -> Experiment:
@@ -29,23 +33,29 @@ def forward(name: str, chosen: list[study.Case], *, with_copies: bool = False) -
     def copy(x: torch.Tensor, dim: int, out: torch.Tensor, stream: bool) -> Any:
         return {"copy": run_copy_loop(out, x, stream=stream)}
 
+    def as_peer(function: Any) -> Any:
+        return lambda *arguments: {"peer": function(*arguments)}
+
     def is_right(output: Output, x: torch.Tensor, dim: int) -> bool:
+        rtol = max(torch.finfo(x.dtype).eps, 2e-5)
         if isinstance(output, dict):
-            return torch.equal(output["copy"], x)
+            if "copy" in output:
+                return torch.equal(output["copy"], x)
+            output, rtol = output["peer"], max(rtol, _PEER_ERROR)
         # A few rows at a time, since float64 copies of the largest cases would take gigabytes.
         rows = max(1, _CHECKED_AT_ONCE // x.shape[1])
-        rtol = max(torch.finfo(x.dtype).eps, 2e-5)
         atol = 2.0**-24 if x.dtype == torch.float16 else 2.0**-120
         return output.shape == x.shape and all(
             torch.allclose(found.double(), part.double().softmax(dim), rtol, atol)
             for found, part in zip(output.split(rows), x.split(rows), strict=True)
         )
 
-    kernels: dict[str, Any] = {"torch": peers.torch_softmax, "ours": peers.ours}
+    kernels: dict[str, Any] = {"torch": as_peer(peers.torch_softmax), "ours": peers.ours}
     if with_copies:
         kernels |= {label: partial(copy, stream=stream) for label, stream in COPIES.items()}
     variants = {label: peers.preallocated(kernel) for label, kernel in kernels.items()}
-    variants["onnx"] = peers.onnx_runtime()
+    onnx = peers.onnx_runtime()
+    variants["onnx"] = replace(onnx, function=as_peer(onnx.function))
     return study.experiment(name, chosen, variants, inputs=inputs, reference=None, check=is_right)
 
 

@@ -1,6 +1,7 @@
 """Arguments by name, and scratch."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,3 +95,28 @@ def test_each_thread_has_its_own_scratch_as_declared(threads):
     chosen = kernel(fill_scratch, out=Access("int64"))
     chosen.bind(tasks=200, threads=threads, scratch_bytes=nbytes, count=1000)(out=out)
     assert out.tolist() == [[-1, *[task] * 1000, -2] for task in range(200)]
+
+
+def through_scratch(task: int, scratch: Pointer, x: Pointer, out: Pointer, count: int):
+    kept = cast(scratch, "float64")
+    for index in range(count):
+        write(kept, index, read(x, index))
+    for index in range(count):
+        write(out, task * count + index, read(kept, index))
+
+
+def test_callers_of_one_small_unary_launch_share_nothing():
+    chosen = kernel(through_scratch, x=F64, out=F64)
+    launch = chosen.bind_unary(tasks=50, threads=1, scratch_bytes=8000, count=1000)
+
+    def is_right(value):
+        x, out = torch.full((1000,), value).double(), torch.empty(50_000, dtype=torch.float64)
+        launch(x.data_ptr(), out.data_ptr())
+        return bool((out.numpy() == value).all())
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, range(1, 200)))
+    with pytest.raises(ValueError, match="no memory"):
+        launch(0, 0)
+    with pytest.raises(TypeError, match="needs count"):
+        chosen.bind_unary(tasks=1, threads=1)
