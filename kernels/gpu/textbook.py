@@ -1,4 +1,4 @@
-"""Four kernels as most people write them, on contiguous tensors: the emulator's benchmark."""
+"""Kernels as most people write them, on contiguous tensors: the emulator's benchmark."""
 
 import torch
 import triton
@@ -107,4 +107,51 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
     """Causal, on [heads, tokens, width]. The tokens are a multiple of 64."""
     (heads, tokens, width), out = q.shape, torch.empty_like(q)
     _attention[tokens // 64, heads](q, k, v, out, tokens, width, 64)
+    return out
+
+
+@triton.jit
+def _sum_under_lock(
+    x_ptr: tl.tensor, lock_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    cols = tl.arange(0, WIDTH)
+    row = tl.load(x_ptr + tl.program_id(0) * WIDTH + cols)
+    while tl.atomic_cas(lock_ptr, 0, 1) == 1:
+        pass
+    tl.store(out_ptr + cols, tl.load(out_ptr + cols) + row)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock_ptr, 0)
+
+
+def sum_under_lock(x: torch.Tensor) -> torch.Tensor:
+    """The sum of the rows, each added by one program. The width is a power of two."""
+    out, lock = x.new_zeros(x.shape[1]), x.new_zeros(1, dtype=torch.int32)
+    _sum_under_lock[(len(x),)](x, lock, out, x.shape[1])
+    return out
+
+
+@triton.jit
+def _sum_by_tickets(
+    x_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    tickets_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    cols, width = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.num_programs(0) * TILE
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    tl.store(parts_ptr + split * width + cols, tl.load(x_ptr + split * width + cols))
+    tl.debug_barrier()
+    if tl.atomic_add(tickets_ptr + tl.program_id(0), 1) == splits - 1:
+        total = tl.zeros((TILE,), tl.float32)
+        for part in range(splits):
+            total += tl.load(parts_ptr + part * width + cols)
+        tl.store(out_ptr + cols, total)
+
+
+def sum_by_tickets(x: torch.Tensor) -> torch.Tensor:
+    """The sum of the rows as in split-K: the last program at a tile of 256 adds its parts."""
+    tiles = x.shape[1] // 256
+    out, tickets = x.new_empty(x.shape[1]), x.new_zeros(tiles, dtype=torch.int32)
+    _sum_by_tickets[tiles, len(x)](x, torch.empty_like(x), tickets, out, 256)
     return out

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from workbench.triton_support.targets import DEFAULT_TARGET
 
 _ROUNDS = 3
 _LARGER = 10
+_TINY_LAUNCHES = 500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,40 +45,39 @@ def run(arguments: argparse.Namespace) -> int:
         for name, workload in WORKLOADS.items():
             size = 1 if arguments.quick else workload.size
             first = ours.submit(time_call, name, size).result()
-            turns = [(theirs, size), (ours, size), (ours, _LARGER * size)]
+            turns = [(ours, size), (ours, _LARGER * size), *[(theirs, size)] * workload.is_compared]
             timings = [
                 [side.submit(time_call, name, n).result() for side, n in turns]
                 for _ in range(rounds)
             ]
             card.check(name, all(timing.is_right for each in timings for timing in each))
-            interpreted, emulated, larger = zip(*timings, strict=True)
+            seconds = np.array([[timing.seconds for timing in each] for each in timings]).T
+            interpreted = seconds[2] if workload.is_compared else np.full(rounds, np.nan)
             rows.append(
                 {
                     "kernel": name if arguments.quick else workload.label,
-                    "interpreter s": median(timing.seconds for timing in interpreted),
-                    "emulator s": median(timing.seconds for timing in emulated),
-                    "speedup": median(slow.seconds / fast.seconds for slow, fast, _ in timings),
+                    "interpreter s": np.median(interpreted),
+                    "emulator s": np.median(seconds[0]),
+                    "speedup": np.median(interpreted / seconds[0]),
                     "first launch s": first.seconds,
-                    "time at 10×": median(
-                        large.seconds / fast.seconds for _, fast, large in timings
-                    ),
-                    "MB at 10×": max(timing.working_bytes for timing in larger) / 1e6,
+                    "time at 10×": np.median(seconds[1] / seconds[0]),
+                    "MB at 10×": max(each[1].working_bytes for each in timings) / 1e6,
                 }
             )
+        tiny = median(ours.submit(time_tiny_launch).result() for _ in range(rounds))
     table = pd.DataFrame(rows)
-    print(
-        as_text(table.round(3).astype(str), [f"Medians of {rounds} rounds, in turn"], rows=None),
-        end="\n\n",
-    )
+    shown, speedups = table.round(3).fillna("").astype(str), table["speedup"].dropna()
+    print(as_text(shown, [f"Medians of {rounds} rounds, in turn"], rows=None), end="\n\n")
 
     products = tensor_cores(64 if arguments.quick else 1024).run(rounds=5 * rounds, ceilings=False)
     card.check(products.name, products.ok)
     print(products, end="\n\n")
 
-    card.at_least("over the interpreter: geometric mean", geometric_mean(table["speedup"]), 25)
-    card.at_least("over the interpreter: worst case", table["speedup"].min(), 8)
-    card.at_most("time at ten times the size", table["time at 10×"].max(), 12.5)
+    card.at_least("over the interpreter: geometric mean", geometric_mean(speedups), 100)
+    card.at_least("over the interpreter: worst case", speedups.min(), 30)
+    card.at_most("time at ten times the size", table["time at 10×"].max(), 11)
     card.at_most("working memory at ten times the size", table["MB at 10×"].max(), 256, " MB")
+    card.at_most("one tiny launch, warm", 1e3 * tiny, 0.3, " ms")
     cost = products.speedup("model").speedup.iloc[0]
     card.at_most("the tensor-core model, as a multiple of NumPy's f32 matmul", cost, 20)
     return card.finish(f"{this_machine().model}, Triton {version}")
@@ -92,6 +93,12 @@ class Workload(NamedTuple):
     reference: Callable[..., torch.Tensor]
     tolerance: float
     """Of the largest error, over the largest value."""
+    is_compared: bool = True
+    """The interpreter runs one program at a time, so it says nothing of those that wait."""
+
+
+def _sum_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.sum(0)
 
 
 WORKLOADS = {
@@ -121,6 +128,18 @@ WORKLOADS = {
         torch.float16,
         lambda q, k, v: scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0],
         1e-3,
+    ),
+    "sum_under_lock": Workload(
+        "a lock, 100 programs", 100, lambda n: [(n, 256)], torch.float32, _sum_rows, 1e-5, False
+    ),
+    "sum_by_tickets": Workload(
+        "tickets, 16 tiles × 32 splits",
+        32,
+        lambda n: [(n, 4096)],
+        torch.float32,
+        _sum_rows,
+        1e-5,
+        False,
     ),
 }
 
@@ -174,6 +193,20 @@ def time_call(name: str, size: int) -> Timing:
     return Timing(seconds, is_right(name, output, operands) and not gpu.findings, working)
 
 
+def time_tiny_launch() -> float:
+    """In a `worker`. One program adds 128 elements."""
+    from workbench.kernels.gpu import textbook
+
+    with emulate("sm_90"):
+        x, y, out = (torch.ones(128, device="cuda") for _ in range(3))
+        launch = partial(textbook._add[(1,)], x, y, out, 128, 128)
+        launch()
+        start = time.perf_counter()
+        for _ in range(_TINY_LAUNCHES):
+            launch()
+        return (time.perf_counter() - start) / _TINY_LAUNCHES
+
+
 def tensor_cores(size: int) -> Experiment:
     """A bf16 product as an H100 adds it, with its operands' decoding, beside NumPy's in f32."""
 
@@ -181,9 +214,9 @@ def tensor_cores(size: int) -> Experiment:
     from workbench.emulator.operations.tensor_cores import Factor, product
 
     def modelled(a: Array, b: Array) -> Array:
-        left, right = (Factor.of(x[None], "bf16") for x in (a, b))
-        total: Array = product(left, right, np.zeros((1, 1, 1)), DEFAULT_TARGET.adders["f16"])[0]
-        return total
+        left, right = Factor.of(a.reshape(-1, 64, size), "bf16"), Factor.of(b[None], "bf16")
+        total = product(left, right, np.zeros((1, 1, 1)), DEFAULT_TARGET.adders["f16"])
+        return total.reshape(size, size)
 
     return Experiment(
         "tensor cores",

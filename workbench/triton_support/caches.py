@@ -5,9 +5,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 import triton
 from triton.compiler import ASTSource
 from triton.language import constexpr
@@ -67,11 +69,22 @@ def _device_caches(kernel: Any) -> Any:
     key = id(kernel), device.target, triton.knobs.language.fp32_default
     known = _kernels.pop(key, None)
     if known is None or known[0] != code:
-        known = code, defaultdict(kernel.create_binder)
+        known = code, defaultdict(partial(_binder, kernel))
     _kernels[key] = known
     if len(_kernels) > _KEPT_KERNELS:
         _kernels.pop(next(iter(_kernels)), None)
     return known[1]
+
+
+def _binder(kernel: Any) -> tuple[Any, ...]:
+    """Triton's own. It asks each tensor for its address and dtype, which no torch mode changes."""
+    *caches, bind = kernel.create_binder()
+
+    def past_modes(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return bind(*args, **kwargs)
+
+    return *caches, past_modes
 
 
 def _dependencies(function: Any, found: dict[int, object]) -> dict[int, object]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,8 @@ from workbench.triton_support.errors import as_compile_error
 from workbench.triton_support.occupancy import why_it_cannot_launch
 from workbench.triton_support.specialization import Specialization
 from workbench.triton_support.targets import CompileError, Target
+
+Path = tuple[int, ...]
 
 
 @dataclass
@@ -104,12 +106,7 @@ class Launch:
     @cached_property
     def variables(self) -> dict[str, Any]:
         """The arguments whose values were not compiled in. A tuple's are named as `p[0]`."""
-        constants = self.kernel.constants
-        return {
-            name: value
-            for name, path, value in self._leaves()
-            if not any(path[:length] in constants for length in range(1, len(path) + 1))
-        }
+        return {name: value for name, _, value in self._leaves(self.kernel.constants)}
 
     @property
     def parameters(self) -> list[tuple[str, Any]]:
@@ -142,18 +139,23 @@ class Launch:
                 buffers[f"The {kind} scratch memory"] = allocator.get()(size, alignment, 0)
         return buffers
 
-    def _leaves(self) -> Iterator[tuple[str, tuple[int, ...], Any]]:
-        """Yield each argument's name, its path as Triton counts it, and its value."""
+    def _leaves(self, left_out: Collection[Path] = ()) -> list[tuple[str, Path, Any]]:
+        """Each argument's name, its path as Triton counts it, and its value."""
+        return _leaves_of(self.arguments.items(), (), left_out)
 
-        def walk(name: str, path: tuple[int, ...], value: Any) -> Iterator[Any]:
-            if not isinstance(value, tuple):
-                yield name, path, value
-                return
-            for index, member in enumerate(value):
-                yield from walk(f"{name}[{index}]", (*path, index), member)
 
-        for index, (name, value) in enumerate(self.arguments.items()):
-            yield from walk(name, (index,), value)
+def _leaves_of(
+    members: Iterable[tuple[str, Any]], path: Path, left_out: Collection[Path]
+) -> list[tuple[str, Path, Any]]:
+    leaves = []
+    for index, (name, value) in enumerate(members):
+        if (own := (*path, index)) in left_out:
+            continue
+        if isinstance(value, tuple):
+            leaves += _leaves_of(((f"{name}[{i}]", x) for i, x in enumerate(value)), own, left_out)
+        else:
+            leaves.append((name, own, value))
+    return leaves
 
 
 def checked_grid(sizes: Any) -> tuple[int, int, int]:
@@ -162,7 +164,7 @@ def checked_grid(sizes: Any) -> tuple[int, int, int]:
         x, y, z = map(operator.index, (sizes[0], *sizes[1:], 1, 1)[:3])
     except (TypeError, IndexError):
         raise TypeError(f"grid = {sizes!r} is no grid; pass one to three integers.") from None
-    if not all(0 <= size < 2**31 for size in (x, y, z)):
+    if min(x, y, z) < 0 or max(x, y, z) >= 2**31:
         raise ValueError(f"grid = {sizes!r} is out of range; pass sizes from 0 to 2**31 - 1.")
     return x, y, z
 

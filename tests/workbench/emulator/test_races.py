@@ -37,7 +37,7 @@ def share(x_ptr, out_ptr, HOW: tl.constexpr, BLOCK: tl.constexpr):
         tl.store(x_ptr + mine, tl.load(x_ptr + mine) + tl.load(out_ptr + lanes) + 1)
 
 
-@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])  # One batch, and several.
+@pytest.mark.parametrize(("programs", "block"), [(4, 8), (20, 2**16)])  # One batch, and several.
 @pytest.mark.parametrize(
     "how",
     ["add and store", "read a neighbour", "first and last", "clear and add", "wide and narrow"],
@@ -47,7 +47,7 @@ def test_races(how, programs, block):
     assert {finding.kind for finding in findings} == {"race"}
 
 
-@pytest.mark.parametrize(("programs", "block"), [(4, 8), (6, 2**16)])
+@pytest.mark.parametrize(("programs", "block"), [(4, 8), (20, 2**16)])
 @pytest.mark.parametrize("how", ["atomics", "same bytes", "in place"])
 def test_what_is_no_race(how, programs, block):
     assert not found(lambda: share[(programs,)](zeros(programs, block), zeros(block), how, block))

@@ -34,7 +34,7 @@ class Trials:
         run: Run,
     ) -> None:
         self._launch, self._configs, self._run = launch, configs, run
-        self._options = replace(options, counts=False)
+        self._options = options
         self._kernel, self._last = prepared(launch.kernel), launch
         self._tries_order = options.alternative is None and self._kernel.order_matters
         self._before_hooks, self._before, self._after = before_hooks, Snapshot(), Snapshot()
@@ -50,6 +50,7 @@ class Trials:
         found = Findings()
         if not self._is_needed:
             return found
+        self._options = replace(self._options, counts=False)
         self._after, after_hooks = self._before.renewed(), self._before_hooks.renewed()
         with torch._C.DisableTorchFunction():
             outputs = list(outputs_of(self._launch, self.memory))

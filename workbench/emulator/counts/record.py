@@ -50,15 +50,15 @@ class Record:
 
     @classmethod
     def of(cls, launch: Launch, state: LaunchState) -> "Record":
-        flops: Counter[str] = Counter()
+        flops: dict[str, int] = {}
         known = prepared(launch.kernel).memo.setdefault("flops", {})
         for block, programs in state.visits.items():
             if block not in known:
                 ops = (step.op for step in block.steps if step.op)
-                known[block] = [x for op in ops for x in flops_of(op, launch.kernel).items()]
+                known[block] = [x for op in ops for x in (+flops_of(op, launch.kernel)).items()]
             for unit, amount in known[block]:
-                flops[unit] += programs * amount
-        counts = state.programs_run, dict(+flops), state.traffic
+                flops[unit] = flops.get(unit, 0) + programs * amount
+        counts = state.programs_run, flops, state.traffic
         return cls(
             launch.kernel,
             launch.grid,

@@ -23,7 +23,8 @@ from workbench.emulator.operations.taint_rules import moved
 from workbench.triton_support.specialization import Specialization
 
 _CASTS = ("tt.bitcast", "arith.extf", "arith.truncf")
-_BATCH_ELEMENTS = 1 << 17  # Of a batch's largest tile: enough to hide Python, and near the L2.
+_BATCH_ELEMENTS = 1 << 19  # Of a batch's largest tile: enough to hide Python, and within the L3.
+_WITH_ATOMICS = 1 << 17  # These decide the order of a kernel's atomics, and so its sums' last bits.
 _BATCH_BYTES = 64 << 20  # Of all the values that a batch holds at once.
 _ACQUIRE, _RELEASE, _BOTH = "2", "3", "4"
 
@@ -59,7 +60,7 @@ _kernels: weakref.WeakKeyDictionary[Specialization, Kernel] = weakref.WeakKeyDic
 
 
 def prepared(source: Specialization) -> Kernel:
-    if source not in _kernels:
+    if (kernel := _kernels.get(source)) is None:
         location = Location(*source.defined_at)
         if reason := source.why_it_cannot_run:
             raise EmulationError(f"{location}: {source.name} {reason}.")
@@ -69,8 +70,9 @@ def prepared(source: Specialization) -> Kernel:
         sites = _find_sites(module, function)
         if source.target.has_tma and source.uses_descriptors:
             _mark_descriptors(sites, read(source, "ttir"))
-        _kernels[source] = Kernel(module, function, sites, _batch_size(module, function), location)
-    return _kernels[source]
+        kernel = Kernel(module, function, sites, _batch_size(module, function), location)
+        _kernels[source] = kernel
+    return kernel
 
 
 def _find_sites(module: Module, function: Function) -> dict[Operation, Site]:
@@ -151,4 +153,7 @@ def _batch_size(module: Module, function: Function) -> int:
             peak = max(peak, held)
             held -= sum(sizes.get(value, 0) for value in step.last_uses)
     largest = max((kind.size for kind in types.values()), default=1)
-    return max(min(_BATCH_ELEMENTS // largest, _BATCH_BYTES // peak), 1)
+    has_atomics = any(role_of(op).is_atomic for op in module.operations)
+    return max(
+        min((_WITH_ATOMICS if has_atomics else _BATCH_ELEMENTS) // largest, _BATCH_BYTES // peak), 1
+    )

@@ -12,6 +12,8 @@ import numpy as np
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.state import derangement
 
+_NONE = np.zeros(0, np.int64)
+
 
 class Order:
     """`count` of the `total` programs run, evenly spaced from the first to the last."""
@@ -22,7 +24,7 @@ class Order:
         self._total, self._count, self._batch, self._window = total, count, batch, window
         self._random = random
         self._started = 0
-        self._shuffled = np.zeros(0, np.int64)
+        self._shuffled = _NONE
 
     @property
     def has_more(self) -> bool:

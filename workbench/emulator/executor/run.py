@@ -25,6 +25,8 @@ from workbench.emulator.options import Options
 from workbench.tensors import storage_of, tensor_behind
 from workbench.triton_support.launch import Launch
 
+_CPU = torch.device("cpu")
+
 
 def run(
     launch: Launch,
@@ -123,6 +125,6 @@ def _pointer(name: str, value: Any, position: int, memory: Memory) -> int:
     if not tensor.is_cpu:
         raise ValueError(f"{name} is on a real GPU ({tensor.device}); make it while emulating.")
     storage = tensor.untyped_storage()
-    if storage.device.type != "cpu" or (storage.nbytes() and not storage.data_ptr()):
+    if storage.device != _CPU or (storage.nbytes() and not storage.data_ptr()):
         raise ValueError(f"{name} is a {type(tensor).__name__} without memory; pass a real tensor.")
     return memory.add(name, value.data_ptr() or storage.data_ptr(), tensor, position)

@@ -83,6 +83,8 @@ class Scheduler:
         return polls and self._rounds > _ROUNDS_BEFORE_MORE_PROGRAMS
 
     def _hindmost(self) -> Group:
+        if len(self._ready) == 1:
+            return self._ready.pop()
         block = min((group.block for group in self._ready), key=lambda block: block.order)
         groups = [group for group in self._ready if group.block is block]
         self._ready = [group for group in self._ready if group.block is not block]
@@ -137,9 +139,9 @@ class Scheduler:
 
 
 def run_steps(block: BasicBlock, group: Group) -> None:
-    values, taints = group.values, group.taints
+    values, taints, value_of = group.values, group.taints, group.values.__getitem__
     for step in block.steps:
-        operands = [values[operand] for operand in step.operands]
+        operands = [*map(value_of, step.operands)]
         if not step.takes_separable and Separable in map(type, operands):
             operands = list(map(dense, operands))
         if taints or step.makes_taint:

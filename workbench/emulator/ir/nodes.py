@@ -84,7 +84,7 @@ class Block:
 class Module:
     functions: dict[str, Operation]
 
-    @property
+    @cached_property
     def entry(self) -> Operation:
         """The kernel itself. The other functions are those that were not inlined."""
         functions = self.functions.values()

@@ -38,8 +38,8 @@ class Footprint:
         if mask is not None and (mask.size > 1 or not mask.item()):
             masks = self._by_rows(mask, columns)
         tails = self._by_rows(tails, columns)
-        self.parts = heads, tails, shape[0]
-        """The pointers as the compiled loops take them, and the number of programs."""
+        self.heads, self.tails = heads, tails
+        """The pointers, as the compiled loops take them."""
         operands = heads, tails, row_mask, masks, shape[0], rows, width, regions
         for room in (2 * shape[0] * rows + _SPARE_RUNS, self.size):
             runs = np.empty((room, FIELDS), np.int64)
@@ -68,8 +68,8 @@ class Footprint:
     @property
     def row_starts(self) -> Array:
         """The first pointer of each row, as [programs, rows]."""
-        heads, tails, programs = self.parts
-        return spread(heads[..., 0] + tails[..., 0], (programs, math.prod(self.shape[1:-1])))
+        starts = self.heads[..., 0] + self.tails[..., 0]
+        return spread(starts, (self.shape[0], math.prod(self.shape[1:-1])))
 
     def program(self, row: int) -> tuple[Array, Array]:
         """One program's `pointers` and `mask`."""

@@ -11,6 +11,7 @@ through the program's later atomics, and acquires what its earlier ones have rea
 
 import heapq
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Atomics(NamedTuple):
 
 class _Atomic(NamedTuple):
     batch: Atomics
+    owner: int
     before: int
     during: int
     detail: int
@@ -70,10 +72,10 @@ class Ordering:
         self._log: list[Atomics] = []
         self._firsts: list[int] = []  # The first epoch of each batch that has been read.
         self._closers: dict[int, int] = {}  # The epoch of the atomic that ends an epoch.
-        self._seen: dict[int, list[int]] = {}  # The releases that each atomic has read.
+        self._openers: dict[int, _Atomic] = {}  # Those that have been asked for.
         self._fenced: dict[int, list[int]] = {}  # The releases that each fence acquires.
         self._released: dict[int, int] = {}  # The atomic or the fence that each release publishes.
-        self._releases: dict[int, int] = {}  # The last on each address.
+        self._releases: dict[int, list[int]] = defaultdict(list)  # On each address, in turn.
         self._last_fences: dict[int, int] = {}  # Of each program, as is the next.
         self._unacquired: dict[int, set[int]] = {}
         self._searches: dict[tuple[int, bool], _Search] = {}
@@ -89,7 +91,13 @@ class Ordering:
         self.has_volatile |= atomics.site.is_volatile
 
     def owner(self, epoch: int) -> int:
-        self._read_log()
+        if len(self._firsts) < len(self._log):
+            self._read_log()
+        return self._owner(epoch)
+
+    def _owner(self, epoch: int) -> int:
+        if atomic := self._openers.get(epoch):
+            return atomic.owner
         batch, row, _ = self._place(epoch)
         return epoch - 1 if batch is None else int(batch.programs[row]) % (1 << 30)
 
@@ -132,10 +140,20 @@ class Ordering:
         return self._log[index - 1], *divmod(epoch - self._firsts[index - 1], 3)
 
     def _opened_by(self, epoch: int) -> _Atomic | None:
-        batch, row, phase = self._place(epoch)
-        if batch is None or phase != _FOLLOWING:
-            return None
-        return _Atomic(batch, int(batch.before[row]), epoch - _FOLLOWING, int(batch.details[row]))
+        if epoch not in self._openers:
+            batch, row, phase = self._place(epoch)
+            if batch is None or phase != _FOLLOWING:
+                return None
+            before, during, detail = int(batch.before[row]), epoch - phase, int(batch.details[row])
+            self._openers[epoch] = _Atomic(batch, self._owner(epoch), before, during, detail)
+        return self._openers[epoch]
+
+    def _seen(self, during: int) -> list[int]:
+        """The releases that an atomic has read: on each of its addresses, the last before it."""
+        batch, row, _ = self._place(during)
+        assert batch is not None
+        known = filter(None, map(self._releases.get, batch.addresses[row].tolist()))
+        return [each[bisect_right(each, during) - 1] for each in known if each[0] < during]
 
     def _closed_by(self, epoch: int) -> _Atomic | None:
         return (
@@ -148,7 +166,7 @@ class Ordering:
             return []
         if phase == _FOLLOWING:
             return [epoch - _FOLLOWING]
-        seen = self._seen.get(epoch - phase, [])
+        seen = self._seen(epoch - phase)
         if phase == _RELEASE:  # It passes on those that the cell already holds.
             return [self._released[epoch], *seen]
         acquires = batch.site.acquires and (trusts_volatile or not batch.site.is_volatile)
@@ -161,24 +179,24 @@ class Ordering:
         return epoch + _RELEASE if self._place(epoch)[2] == _ATOMIC else np.inf
 
     def _read_log(self) -> None:
-        """Most atomics are failed tries at a lock, so each gets as little work as can be."""
-        releases = self._releases
+        """Most atomics are failed tries at a lock, which change nothing and need no more work."""
         for batch in self._log[len(self._firsts) :]:
             site, epochs = batch.site, batch.during.tolist()
             self._firsts.append(epochs[0])
             self._closers.update(zip(batch.before.tolist(), epochs, strict=True))
-            rows = zip(epochs, batch.addresses.tolist(), batch.changed.tolist(), strict=True)
-            for during, addresses, changed in rows:
-                self._seen[during] = seen = [releases[x] for x in addresses if x in releases]
-                fence = self._through_fences(batch, during, seen) if site.has_fences else None
-                if any(changed) and (released := during if site.releases else fence):
+            rows = np.flatnonzero(batch.changed.any(1)).tolist()
+            for row in range(len(epochs)) if site.has_fences else rows:
+                during = epochs[row]
+                fence = self._through_fences(site, during) if site.has_fences else None
+                if released := during if site.releases else fence:
                     self._released[during + _RELEASE] = released
-                    releases.update(dict.fromkeys(filter(None, changed), during + _RELEASE))
+                    for address in set(batch.changed[row].tolist()) - {0}:
+                        self._releases[address].append(during + _RELEASE)
 
-    def _through_fences(self, batch: Atomics, during: int, seen: list[int]) -> int | None:
+    def _through_fences(self, site: Site, during: int) -> int | None:
         """Note a fence or an atomic. Returns the epoch of the fence that a write releases."""
-        site, program = batch.site, int(batch.programs[self._place(during)[1]])
-        self._unacquired.setdefault(program, set()).update(seen if site.reads else ())
+        program = self._owner(during)
+        self._unacquired.setdefault(program, set()).update(self._seen(during) if site.reads else ())
         if site.is_fence and site.acquires:
             self._fenced[during] = list(self._unacquired.pop(program))
         if site.is_fence and site.releases:

@@ -25,7 +25,7 @@ from workbench.emulator.memory.sites import Site
 from workbench.emulator.memory.snapshots import CHUNK_BYTES, WHOLE_BYTES, Snapshot
 from workbench.emulator.memory.unwritten import Marks, marks_of, set_marks
 from workbench.emulator.native.checks import mark_chunks
-from workbench.emulator.native.regions import REGION_BITS, addresses
+from workbench.emulator.native.regions import REGION_BITS, to_addresses
 
 _MOST_REGIONS = 1 << (63 - REGION_BITS)
 _NO_PLANS = Plans(())
@@ -186,8 +186,8 @@ class Memory:
         return regions, pointers - (regions << REGION_BITS)
 
     def addresses(self, pointers: Array) -> Array:
-        flat = pointers.flatten()
-        return addresses(flat, self.table).reshape(pointers.shape)  # type: ignore[no-any-return]
+        to_addresses(flat := pointers.flatten(), self.table)
+        return flat.reshape(pointers.shape)
 
     def offsets(self, pointers: Array) -> Array:
         """Return each pointer's bytes from the start of its allocation, which a card aligns."""

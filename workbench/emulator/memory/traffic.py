@@ -42,7 +42,9 @@ class Traffic:
             self.unique_bytes += checks.touch(runs, regions, site.width, True)
 
         size, counts = site.size, self.patterns[site]
-        hashes = checks.fingerprints(runs, *footprint.parts, regions, _salts(size)).tolist()
+        found = np.empty(footprint.shape[0], np.int64)
+        checks.fingerprints(runs, footprint.heads, footprint.tails, regions, _salts(size), found)
+        hashes = found.tolist()
         are_alike = hashes.count(hashes[0]) == len(hashes)
         seen = {hashes[0]: len(hashes)} if are_alike else Counter(hashes)
         for fingerprint, count in seen.items():

@@ -192,16 +192,15 @@ def outside_view(runs: Array, width: int, views: Array) -> tuple[int, int]:
 
 @compiled
 def fingerprints(
-    runs: Array, heads: Array, tails: Array, programs: int, regions: Array, salts: Array
-) -> Array:
-    """A hash of each program's elements, equal where their addresses differ by whole sectors.
+    runs: Array, heads: Array, tails: Array, regions: Array, salts: Array, hashes: Array
+) -> None:
+    """Make a hash of each program's elements, equal where their addresses differ by whole sectors.
 
     The hash sums each offset times its element's salt. For a run, that takes only the running sums
     of the salts, and of each salt times its index.
     """
     size, run = salts.shape[1] - 1, 0
-    hashes = np.empty(programs, np.int64)
-    for program in range(programs):
+    for program in range(len(hashes)):
         first = (
             heads[min(program, len(heads) - 1), 0, 0] + tails[min(program, len(tails) - 1), 0, 0]
         )
@@ -216,4 +215,3 @@ def fingerprints(
             total += stride * (salts[1, end] - salts[1, start])
             run += 1
         hashes[program] = total
-    return hashes

@@ -37,6 +37,7 @@ def chain(
     b: Pointer,
     c: Pointer,
     out: Pointer,
+    first_task: int,
     a_count: int,
     b_count: int,
     c_count: int,
@@ -45,6 +46,7 @@ def chain(
     depth: int,
 ) -> None:
     """Start from c, and add each product in turn, with one rounding."""
+    task += first_task
     left, right = a + task % a_count * rows * depth, b + task % b_count * depth * columns
     start, result = c + task % c_count * rows * columns, out + task * rows * columns
     for column in range(0, columns, step_of(b)):
@@ -86,6 +88,7 @@ def cut_sums(
     b: Pointer,
     c: Pointer,
     out: Pointer,
+    first_task: int,
     a_count: int,
     b_count: int,
     c_count: int,
@@ -105,6 +108,7 @@ def cut_sums(
     group's largest exponent is within ±100 none overflows, and one that underflows is cut to 0
     anyway. The cut terms are integers, and the caller has seen to it that their sum fits int32.
     """
+    task += first_task
     left, right = a + task % a_count * rows * depth, b + task % b_count * depth * columns
     start, result = c + task % c_count * rows * columns, out + task * rows * columns
     of_left, of_right = _exponent_tables(scratch, rows * depth)

@@ -66,13 +66,11 @@ def address(array: Array) -> int:
 
 
 @compiled
-def addresses(pointers: Array, regions: Array) -> Array:
-    """A pointer into no region is its own address."""
-    out = np.empty(len(pointers), np.int64)
+def to_addresses(pointers: Array, regions: Array) -> None:
+    """Convert them in place. A pointer into no region is its own address."""
     for index, pointer in enumerate(pointers):
         region = region_of(pointer) if 0 < region_of(pointer) < len(regions) else 0
-        out[index] = pointer - (region << REGION_BITS) + regions[region, ADDRESS]
-    return out
+        pointers[index] = pointer - (region << REGION_BITS) + regions[region, ADDRESS]
 
 
 @inlined

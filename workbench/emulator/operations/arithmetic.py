@@ -250,6 +250,8 @@ def _clamp(op: Operation, kernel: Specialization) -> Run:
 def _compare_integers(op: Operation, _kernel: Specialization) -> Run:
     predicate = op.integer("predicate")
     compare, view = _INTEGER_PREDICATES[predicate], as_unsigned if predicate > 5 else as_signed
+    if predicate <= 5 and op.operand_types[0].element != "i1":
+        return compare
     return lambda x, y: compare(view(x), view(y))
 
 

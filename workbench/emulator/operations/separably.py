@@ -26,7 +26,10 @@ _ORDERS = {2: np.less, 3: np.less_equal, 4: np.greater, 5: np.greater_equal}
 
 
 def with_shortcut(shortcut: Shortcut, function: Callable[..., Array]) -> Callable[..., Value]:
-    def run(*operands: Value) -> Value:
+    def run(*operands: Any) -> Value:
+        x, y = operands[0], operands[-1]  # There are one or two.
+        if type(x) is type(y) is np.ndarray and x.size * y.size < LEAST_ELEMENTS:
+            return function(*operands)
         result = shortcut(*operands)
         return function(*map(dense, operands)) if result is None else result
 
@@ -52,7 +55,7 @@ def _combined(combine: np.ufunc, x: Value, y: Value) -> Separable | None:
 
 def _worthwhile_shape(x: Value, y: Value) -> tuple[int, ...] | None:
     if not (isinstance(x, Separable) or isinstance(y, Separable)):
-        if (x.shape[-1] == 1) == (y.shape[-1] == 1) or x.size * y.size < LEAST_ELEMENTS:
+        if (x.shape[-1] == 1) == (y.shape[-1] == 1):
             return None
         shape = tuple(map(max, x.shape, y.shape))
         return shape if math.prod(shape) >= max(LEAST_ELEMENTS, 2 * x.size, 2 * y.size) else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from workbench.kernels.cpu.runtime import Launch, kernel, record_launches
 from workbench.kernels.cpu.simd import Access
 
 _FORMATS = NARROW | {"e2m1": E2M1, "f32": NARROW["bf16"]}  # bf16 has the exponents of f32.
-_PRODUCTS_A_THREAD = 1 << 20  # Fewer do not repay its start.
+_PRODUCTS_A_THREAD = 1 << 21  # Fewer do not repay its start.
+_FMAS_A_PRODUCT = 4  # So many take as long as one product in the model.
 _VECTOR_BYTES = 4 * products.COLUMNS
 _POINTERS = "a", "b", "c", "out", "unusual"
 _INT32_TERMS = 1 << 29  # A product is less than 4 times its exponent's power of two.
@@ -69,7 +71,12 @@ def product(a: Factor, b: Factor, c: Array, adder: Adder, in_f16: bool = False) 
     if len(chosen := np.flatnonzero(unusual)):
         sums = _matrices(spread(c, shape))[chosen].astype(np.float64)
         options = adder.group, adder.fraction_bits, 10 if in_f16 else adder.result_bits, in_f16
-        tensor_core.multiply_add(*a.in_f64(), *b.in_f64(), sums, chosen, *options)
+        factors = *a.in_f64(), *b.in_f64()
+
+        def run(first: int, end: int) -> None:
+            tensor_core.multiply_add(*factors, sums[first:end], chosen[first:end], *options)
+
+        _share(run, len(sums), sums.size * a.values.shape[-1])
         _matrices(total)[chosen] = sums
     return total
 
@@ -86,18 +93,32 @@ def _in_vectors(
     c = spread(c, (len(c), *shape[1:]))
     a, b, c = _padded(a, rows, depth), _padded(b, depth, columns), _padded(c, rows, columns)
     out = np.empty((math.prod(shape[:-2]), rows, columns), c.dtype)
-    threads = min(torch.get_num_threads(), out.size * depth // _PRODUCTS_A_THREAD)
-    launch = _bound(
-        *(body, out.dtype, *out.shape, depth, threads),
-        a_count=len(a),
-        b_count=len(b),
-        c_count=len(c),
-        **numbers,
-    )
-    with record_launches():  # It is no kernel of the user's, for `wb.inspect` to show.
-        launch(**dict(zip(_POINTERS, map(_Memory, (a, b, c, out, *unusual)), strict=False)))
+    counts = {"a_count": len(a), "b_count": len(b), "c_count": len(c)}
+    pointers = dict(zip(_POINTERS, map(_Memory, (a, b, c, out, *unusual)), strict=False))
+
+    def run(first: int, end: int) -> None:
+        launch = _bound(body, out.dtype, end - first, rows, columns, depth, **counts, **numbers)
+        with record_launches():  # It is no kernel of the user's, for `wb.inspect` to show.
+            launch(first_task=first, **pointers)
+
+    _share(run, len(out), out.size * depth // (1 if unusual else _FMAS_A_PRODUCT))
     is_padded = (rows, columns) != shape[-2:]
     return (out[:, : shape[-2], : shape[-1]].copy() if is_padded else out).reshape(shape)
+
+
+def _share(run: Callable[[int, int], object], tasks: int, work: int) -> None:
+    """Call `run` with the first task and the end of each thread's share.
+
+    torch's own threads would spin between two products, and a test's budget would count that.
+    """
+    if (threads := min(torch.get_num_threads(), work // _PRODUCTS_A_THREAD, tasks)) <= 1:
+        run(0, tasks)
+        return
+    bounds = [tasks * thread // threads for thread in range(threads + 1)]
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(run, bounds[1:-1], bounds[2:])
+        run(*bounds[:2])
+        list(others)
 
 
 @lru_cache(maxsize=1024)
@@ -108,14 +129,13 @@ def _bound(
     rows: int,
     columns: int,
     depth: int,
-    threads: int,
     **numbers: int,
 ) -> Launch:
     access, cuts = Access(dtype.name, _VECTOR_BYTES // dtype.itemsize), body is products.cut_sums
     flags = {"unusual": Access("int8")} if cuts else {}
     return kernel(body, a=access, b=access, c=access, out=access, **flags).bind(
         tasks=tasks,
-        threads=threads,
+        threads=1,
         scratch_bytes=depth * (4 * rows + 2 * columns) * cuts,
         rows=rows,
         columns=columns,
