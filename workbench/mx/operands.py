@@ -40,7 +40,8 @@ def as_operand(name: str, value: object) -> Operand:
         raise TypeError(f"{name} is a {type(value).__name__}; pass an MXTensor or a tensor.")
     tensor = as_narrow_tensor(name, value)
     if tensor.dtype not in PLAIN_DTYPES:
-        packed = f"wrap packed codes with wb.mx.MXTensor({name}, scales)"
+        format = ', format="int8"' if tensor.dtype == torch.int8 else ""
+        packed = f"wrap packed codes with wb.mx.MXTensor({name}, scales{format})"
         real = f"pass wb.mx.quantize({name}), or convert it as your kernel does"
         is_real = tensor.is_floating_point() and tensor.itemsize > 1
         raise TypeError(

@@ -30,6 +30,7 @@ from .forms import (
     FIELDS,
     FLOAT16,
     INTEGERS,
+    LAST_PLACE,
     NIBBLES,
     STEP,
     STORAGE,
@@ -124,4 +125,7 @@ def norm_and_reach(survey: Pointer, operand: Operand, tile: Tile) -> tuple[float
     if not 0 < total < math.inf:
         return 0.0, 0.0
     least, norm = exponent_of(reduce_min(load(by_steps(survey, tile), STEP))) >> 1, math.sqrt(total)
-    return norm, norm * power_of_two(read(operand.form, DIGITS) - 1 - least)
+    place = least + 1 - read(operand.form, DIGITS)
+    if operand.late_blocks:  # Its values are bare elements.
+        place = max(place, read(operand.form, LAST_PLACE))
+    return norm, norm * power_of_two(-place)

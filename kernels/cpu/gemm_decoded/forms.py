@@ -19,8 +19,9 @@ LARGEST_INTEGER = max(TWICE_E2M1)
 NO_FIT = -1
 
 NIBBLES, BYTES, FLOAT16, BFLOAT16, INTEGERS = range(5)
-STORAGE, DIGITS, ZERO_BYTE, FIELDS = range(4)
-"""The header. `DIGITS` counts a value's significant bits, and `ZERO_BYTE` is `scale_range`'s."""
+STORAGE, DIGITS, LAST_PLACE, ZERO_BYTE, FIELDS = range(5)
+"""The header. `DIGITS` counts a value's significant bits, `LAST_PLACE` is the exponent of the least
+element, and `ZERO_BYTE` is `scale_range`'s."""
 FACTORS = FIELDS + len(Fields._fields)
 """float64 for each scale byte: its worth, times the element's gain."""
 UNITS = FACTORS + 256
@@ -60,10 +61,11 @@ def form_of(element: ElementFormat | str, scale: ScaleFormat) -> np.ndarray:
         storage, digits = NIBBLES if element == E2M1 else BYTES, element.mantissa_bits + 1
         fields, gain = Fields.of(element), gain_of(element)
     zero_byte = 0
+    last_place = 0 if isinstance(element, str) else element.min_exponent - element.mantissa_bits
     if scale.element:
         digits += scale.mantissa_bits + 1
         zero_byte = max(scale.values.index(each.zero_block_scale) for each in RECIPES.values())
-    parts = [np.array([storage, digits, zero_byte, *fields], np.int64), scales * gain]
+    parts = [np.array([storage, digits, last_place, zero_byte, *fields], np.int64), scales * gain]
     if storage == NIBBLES:
         parts += _integer_scales(scales, scale)
     return np.concatenate([part.view(np.int64).ravel() for part in parts])

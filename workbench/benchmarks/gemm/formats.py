@@ -134,7 +134,7 @@ def _operands(a: str, b: str, m: int, n: int, k: int) -> tuple[Operand, Operand]
 
 
 def _operand(kind: str, x: torch.Tensor) -> Operand:
-    return x.to(getattr(torch, kind)) if hasattr(torch, kind) else quantize(x, format=kind)
+    return quantize(x, format=kind) if kind in FORMATS else x.to(getattr(torch, kind))
 
 
 def _values(operand: Operand, dtype: torch.dtype = torch.float64) -> torch.Tensor:
