@@ -21,7 +21,7 @@ def decode(
         if isinstance(block, int):
             values *= np.array(format.scale.values)[scales].repeat(block, -1)
         else:
-            rows, cols = np.indices(codes.shape[-2:], sparse=True)
+            rows, cols = np.arange(codes.shape[-2])[:, None], np.arange(codes.shape[-1])
             values *= scales[..., rows // block[0], cols // block[1]]
     return values
 

@@ -53,7 +53,7 @@ def as_narrow_tensor(name: str, value: object) -> torch.Tensor:
     return as_tensor(name, value)
 
 
-def as_bytes(name: str, value: Bytes, *dtype_names: str) -> torch.Tensor:
+def as_bytes(name: str, value: object, *dtype_names: str) -> torch.Tensor:
     """`value` is uint8, or has one of the dtypes named."""
     tensor, allowed = as_narrow_tensor(name, value), dict.fromkeys(("uint8", *dtype_names))
     if (given := str(tensor.dtype).removeprefix("torch.")) not in allowed:

@@ -158,15 +158,17 @@ def trials(m: int, n: int, k: int) -> list[Trial]:
 def _fp8_trials(m: int, n: int, k: int) -> list[Trial]:
     """The table of scales needs two rows, and K a partial block, for all to show."""
     n, k = max(n, 256), max(k, 512) + 64
+    runs: list[tuple[str | None, Any]] = [(None, tile_scaled), *FP8_PLANTED.items()]
+    launches: list[tuple[str | None, Any]] = [(None, {}), *QUANTIZER_PLANTED.items()]
     a, b = mx.revealing_operands(m, n, k, format="fp8_e4m3", target="sm_90")
     found = [
         Trial("fp8 by tile", mistake, mx.check(run(a, b), a, b, target="sm_90"))
-        for mistake, run in {None: tile_scaled, **FP8_PLANTED}.items()
+        for mistake, run in runs
     ]
     x = mx.revealing_values(m, k, format="fp8_e4m3")
     return found + [
         Trial("fp8 quantizer", mistake, mx.check_quantizer(quantized_rows(x, **constants), x))
-        for mistake, constants in {None: {}, **QUANTIZER_PLANTED}.items()
+        for mistake, constants in launches
     ]
 
 

@@ -37,6 +37,24 @@ def test_fp8_by_tile_needs_its_cards_tolerance():
     assert 'target="sm_90"' in wb.mx.check(output, a, b).message
 
 
+def test_a_quantizer_in_an_experiment_on_a_target():
+    from workbench.kernels.gpu.served_gemm import launch_quantize_rows
+
+    results = wb.Experiment(
+        "quantizers",
+        cases=[{"rows": 32, "k": 256, "format": "fp8_e4m3"}],
+        inputs=wb.mx.revealing_values,
+        variants={
+            "right": launch_quantize_rows,
+            "no floor": lambda x: launch_quantize_rows(x, 0.0),
+        },
+        check=wb.mx.check_quantizer,
+        target="sm_90",
+    ).run(rounds=3, ceilings=False, progress=False)
+    assert results.frame.status.tolist() == ["untimed", "wrong"]
+    assert "zero_block" in results.frame.message[1]
+
+
 def test_each_planted_mistake_is_named():
     trials = study.trials(*study.shape_of("small"))
     assert [trial.report.cause for trial in trials] == [trial.mistake for trial in trials]

@@ -29,7 +29,9 @@ def magnitudes(side: Operand) -> Operand:
     element, scales = side.format.element, side.scales
     if element == INT8:  # int8 has -128 but not 128, so the elements and the scales are negative.
         codes = side.data.view(torch.int8)
-        scales = -torch.ones(()) if scales is None else -scales.abs()
+        scales = (
+            side.data.new_full((), -1, dtype=torch.float32) if scales is None else -scales.abs()
+        )
         block = (-1, -1) if side.scales is None else side.block
         return replace(side, data=codes.where(codes < 0, -codes), scales=scales, block=block)
     mask = element.magnitude_mask * (0x11 if element.per_byte == 2 else 1)

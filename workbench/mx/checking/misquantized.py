@@ -25,7 +25,7 @@ def suspects(problem: Problem) -> Iterator[Misreading]:
         if gain is not None and (gain.ndim or not _is_usable(gain)):
             continue
         for cause, detail, wrong in _along_the_rows(side):
-            suspect = replace(problem, **{name: wrong})
+            suspect = replace(problem, a=wrong) if name == "a" else replace(problem, b=wrong)
             if gain is not None and isinstance(wrong, torch.Tensor):
                 suspect = replace(suspect, terms=problem.terms.times(gain.expand(problem.shape)))
             yield Misreading(cause, detail.format(name, axis), suspect)

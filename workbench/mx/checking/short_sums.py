@@ -123,11 +123,11 @@ class ShortSums:
 
         left, right = a.elements.double(), b.elements.double().mT
         exact = left @ right
-        factors = (
-            Factor.of(x.expand(*exact.shape[:-2], -1, -1).numpy(), str(kind.ir_name))
+        first, second = (
+            Factor.of(x.float().expand(*exact.shape[:-2], -1, -1).numpy(), str(kind.ir_name))
             for x, kind in zip((left, right), kinds, strict=True)
         )
-        added = torch.from_numpy(product(*factors, np.zeros(exact.shape), self.adder))
+        added = torch.from_numpy(product(first, second, np.zeros(exact.shape), self.adder))
         return ((added - exact) * a.scales * b.scales.mT).abs().sum(-3)
 
 

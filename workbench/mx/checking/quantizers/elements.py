@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -114,6 +115,10 @@ def _diagnosed(
     return []
 
 
+def _through(half: ElementFormat, rounding: Rounding, ratios: torch.Tensor) -> torch.Tensor:
+    return rounded(ratios.float().double(), half, rounding)
+
+
 def _suspects(
     subject: Subject, casts: Casts, screen: torch.Tensor, judged: torch.Tensor
 ) -> Iterator[tuple[Diagnosis, Casts]]:
@@ -140,9 +145,7 @@ def _suspects(
         yield Diagnosis("subnormals_flushed", f"values under {least:g} become 0"), flushed
     for half, rounding in ((F16, torch.round), (BF16, torch.round), (F16, torch.trunc)):
         detail = f"x / scale goes through {half.dtype_name} on its way, and so is rounded twice"
-        twice = replace(
-            casts, before=lambda v, h=half, r=rounding: rounded(v.float().double(), h, r)
-        )  # type: ignore[misc]
+        twice = replace(casts, before=partial(_through, half, rounding))
         yield Diagnosis("rounded_twice", detail), twice
 
     if element.per_byte == 2:

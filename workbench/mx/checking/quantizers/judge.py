@@ -62,7 +62,7 @@ def check_quantizer(
 
 def _as_quantized(value: object, format: str | BlockFormat | None, block: Block | None) -> MXTensor:
     if isinstance(value, tuple | list) and len(value) in (2, 3):
-        data, scales, gain = (*value, None)[:3]
+        data, scales, gain = value[0], value[1], value[2] if len(value) == 3 else None
         format = format or _format_of(as_narrow_tensor("data", data), scales)
         value = MXTensor(data, scales, block, format=format, tensor_scale=gain)
     value = as_operand("quantized", value) if is_wrapper(value) else value
@@ -95,6 +95,7 @@ def _judged(subject: Subject, scale_rule: str | None) -> QuantizerReport:
         errors = torch.zeros(subject.x.shape, dtype=torch.float32)
         return QuantizerReport(True, None, "Passed: there are no elements.", 0.0, 0.0, None, errors)
     judged = subject.is_judged(subject.amax / subject.gain)
+    rules: list[Rule]
     if scale_rule == _GIVEN:
         rules, mistake = [], None
         wrong_scales = judged & ~(subject.scales.isfinite() & (subject.scales > 0))

@@ -65,15 +65,18 @@ def revealing_values(
     values, chance = random.choice(_telling(element), shape), random.random(shape)
     values = np.where((values > top) | (chance < 0.2), random.random(shape) * top, values)
     values = np.where(chance > 0.9, random.uniform(0.85, 1, shape) * top, values)
-    places = [
-        (starts := np.arange(count) * side).reshape(axis)
-        + random.integers(0, np.minimum(side, size - starts).reshape(axis), table)
-        for count, side, size, axis in zip(
-            table, tile_of(block, shape), shape, ((-1, 1), (1, -1)), strict=True
-        )
-    ]
-    values[tuple(places)] = tops
+    height, width = tile_of(block, shape)
+    rows_of_tops = _one_in_each(rows, height, table[::-1], random).T
+    values[rows_of_tops, _one_in_each(k, width, table, random)] = tops
     return torch.from_numpy(values * power * random.choice([-1, 1], shape)).to(dtype)
+
+
+def _one_in_each(
+    size: int, side: int, shape: tuple[int, ...], random: np.random.Generator
+) -> np.ndarray:
+    """A random place in each block of an axis, whose blocks are the last axis of `shape`."""
+    starts = np.arange(0, size, side)
+    return np.asarray(starts + random.integers(0, np.minimum(side, size - starts), shape))
 
 
 def _kinds(element: ElementFormat) -> list[tuple[float, float]]:
@@ -93,4 +96,4 @@ def _telling(element: ElementFormat) -> np.ndarray:
     sizes = np.array(element.values[: element.values.index(element.largest) + 1])
     ties = (sizes[:-1] + sizes[1:]) / 2
     near = [ties * (1 + sign * 2.0**-13) for sign in (-1, 1)]
-    return np.concatenate([sizes, ties, ties, *near]) / 2.0**element.max_exponent
+    return np.asarray(np.concatenate([sizes, ties, ties, *near]) / 2.0**element.max_exponent)
