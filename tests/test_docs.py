@@ -1,60 +1,58 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it shows, and its links lead somewhere."""
 
 import re
+import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
+from tests.manual import PAGES, Output, blocks, follow
 from tests.processes import python
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-EXAMPLES = {
-    name: blocks
-    for name, path in PAGES.items()
-    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE))
-}
+EXAMPLES = [page for page in PAGES if any(block.language == "python" for block in blocks(page))]
 
-# The module that the README's reader is taken to have.
-MY_KERNELS = """
-import torch, triton, triton.language as tl
 
-@triton.jit
-def kernel(x_ptr, w_ptr, out_ptr, n, BLOCK: tl.constexpr):
-    row, columns = tl.program_id(0) * n, tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + row + columns, columns < n, other=0)
-    w = tl.load(w_ptr + columns, columns < n, other=0)
-    tl.store(out_ptr + row + columns, x * tl.rsqrt(tl.sum(x * x) / n + 1e-6) * w, columns < n)
-
-def rms_norm(x, w):
-    assert x.is_cuda
-    out = torch.empty(x.shape, device="cuda")
-    kernel[(len(x),)](x, w, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
-    return out
-"""
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The reader's folder. What is imported from it is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # It could outlive an edit.
+    yield
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+    plt.close("all")
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "my_kernels.py").write_text(MY_KERNELS)
-    script = tmp_path / "examples.py"  # a file, since Triton reads a kernel's source
-    script.write_text("\n".join(EXAMPLES[page]))
-    namespace = {"__name__": "__main__"}
-    needs_a_time = page == "tuning.md" and request.config.getoption("emulate")
-    with pytest.raises(ValueError, match="was timed") if needs_a_time else nullcontext():
-        exec(compile(script.read_text(), script, "exec"), namespace)
-    plt.close("all")
-    assert len(namespace) > 2, "the examples defined nothing"
+def test_examples_print_what_is_shown(page, folder, request):
+    if request.config.getoption("emulate"):  # Then nothing is timed, and so the outputs differ.
+        with pytest.raises(ValueError, match="was timed") if page == "tuning.md" else nullcontext():
+            list(follow(page, commands=False))
+        return
+    for output in follow(page):
+        assert output.agrees(), f"{page} shows:\n{output.shown}\nIt prints:\n{output.printed}"
 
 
 def test_examples_run_on_an_emulated_gpu_too():
     """In a new process, so that everything is first imported under the fake CUDA."""
-    printed = python("-m", "pytest", "--emulate", "sm_90", f"{__file__}::test_examples_run")
-    assert f"{len(EXAMPLES)} passed" in printed
+    test = f"{__file__}::{test_examples_print_what_is_shown.__name__}"
+    assert f"{len(EXAMPLES)} passed" in python("-m", "pytest", "--emulate", "sm_90", test)
+
+
+@pytest.mark.parametrize(
+    ("shown", "agrees"),
+    [
+        ("3 passed\n    in … s", True),
+        ("… in 0.5 s", True),
+        ("2 passed in … s", False),
+        ("3 passed", False),
+        ("3 passed in 0.. s", False),
+    ],
+)
+def test_only_spaces_and_what_is_left_out_may_differ(shown, agrees):
+    assert Output(shown, "3 passed in 0.5 s\n").agrees() == agrees
 
 
 @pytest.mark.parametrize("page", PAGES)

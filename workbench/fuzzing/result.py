@@ -49,7 +49,7 @@ class Failure:
 
     def __repr__(self) -> str:
         reason = self.reason.splitlines()[0].rstrip(".")
-        return f"{self.sentence[0].upper()}{self.sentence[1:]}.\n    With {self.change}: {reason}."
+        return f"{self.sentence[0].upper()}{self.sentence[1:]}.\n    Where {self.change}: {reason}."
 
 
 @dataclass(repr=False, eq=False)
