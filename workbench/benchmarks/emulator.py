@@ -208,15 +208,16 @@ def time_tiny_launch() -> float:
 
 
 def tensor_cores(size: int) -> Experiment:
-    """A bf16 product as an H100 adds it, with its operands' decoding, beside NumPy's in f32."""
+    """A bf16 product as an H100 adds it, in tiles of 64 × 64, beside NumPy's in f32."""
 
     # This imports Triton, which a worker must not do until it has chosen how it runs.
     from workbench.emulator.operations.tensor_cores import Factor, product
 
     def modelled(a: Array, b: Array) -> Array:
-        left, right = Factor.of(a.reshape(-1, 64, size), "bf16"), Factor.of(b[None], "bf16")
-        total = product(left, right, np.zeros((1, 1, 1)), DEFAULT_TARGET.adders["f16"])
-        return total.reshape(size, size)
+        rows, adder = Factor.of(a.reshape(-1, 64, size), "bf16"), DEFAULT_TARGET.adders["f16"]
+        columns = (Factor.of(x[None], "bf16") for x in np.hsplit(b, size // 64))
+        tiles = [product(rows, each, np.zeros((1, 1, 1)), adder) for each in columns]
+        return np.concatenate(tiles, -1).reshape(size, size)
 
     return Experiment(
         "tensor cores",

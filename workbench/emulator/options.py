@@ -29,7 +29,7 @@ class Options:
     models_adders: bool = True
     """Whether products lose what the target's tensor cores lose. If not, they are IEEE's."""
     counts: bool = True
-    """Whether bytes and sectors are counted. That takes a third of a launch's time."""
+    """Whether bytes and sectors are counted."""
     prints: bool = True
     """Whether `tl.device_print` is heeded. Trials and probes are silent."""
     fakes_cuda: bool = True

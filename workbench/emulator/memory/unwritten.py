@@ -29,7 +29,6 @@ LAZY_BYTES = 1 << 26
 """From this size on, a shadow is mapped so that the system sets no memory aside for it."""
 _ATTRIBUTE = "_workbench_unwritten"
 _FILE_BYTES = 1 << 25
-_HUGE_BYTES = 1 << 22
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
@@ -72,8 +71,6 @@ def fill(tensor: torch.Tensor, start: int = 0) -> None:
         tensor.data = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
     else:
         data = bytes_of(storage)
-        if len(data) >= _HUGE_BYTES:
-            _ask_for_huge_pages(storage)
         data[start + start % 2 : len(data) // 2 * 2].view(np.int16)[:] = poison.word(2)
         for index in (start, len(data) - 1):
             data[index] = pattern(1)[index % 2].view(np.uint8)
@@ -81,14 +78,6 @@ def fill(tensor: torch.Tensor, start: int = 0) -> None:
     if is_ambiguous(tensor.dtype):
         marks.written = lazy_zeros(storage.nbytes()).view(bool)
         marks.written[:start] = True
-
-
-def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
-    """A large allocation is new to the process, and small pages would take most of the filling."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        lead = -storage.data_ptr() % mmap.PAGESIZE
-        start, size = storage.data_ptr() + lead, (storage.nbytes() - lead) & -mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _mapped_poison(size: int) -> torch.UntypedStorage:
