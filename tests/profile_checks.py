@@ -211,9 +211,7 @@ def check_banks(costs, tally):
             tally["uses of a shared layout"] += 1
             tally["with the conflicts that Triton counts"] += each.cost.ways == theirs[each.op]
             if each.cost.ways != theirs[each.op]:
-                print(
-                    f"  {each.op.location}: {each.name} {each.tile}: {each.cost}, {theirs[each.op]}"
-                )
+                print(f"  {each.op.location}: {each.cost.ways} ways, not {theirs[each.op]}")
 
 
 def check_sums(costs, launch, tally):

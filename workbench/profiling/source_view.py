@@ -58,7 +58,7 @@ class Listing:
             name, lines = min(around, key=lambda span: len(span[1]), default=alone)
             by_function[remark.file, name, lines].append(remark)
         self._parts = [
-            (", ".join(filter(None, (name, PurePath(file).name))), list(_rows(file, lines, own)))
+            (_heading(name, file), list(_rows(file, lines, own)))
             for (file, name, lines), own in by_function.items()
         ]
 
@@ -98,6 +98,13 @@ def wrapped(text: str, first: str, later: str | None = None) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _heading(function: str, file: str) -> str:
+    """A notebook gives each cell a file whose name is a hash, which tells a reader nothing."""
+    path = PurePath(file)
+    is_a_cell = path.stem.isdigit() or path.name.startswith("<")
+    return function if is_a_cell else ", ".join(filter(None, (function, path.name)))
 
 
 def _functions(file: str) -> list[tuple[str, range]]:

@@ -4,9 +4,13 @@ Triton chooses a swizzle for each change of layout, by rules that differ between
 vendors. So the addresses are taken from the code that it has emitted.
 """
 
+import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from workbench.triton_support.barriers import Place, places
 from workbench.triton_support.thread_values import (
@@ -37,15 +41,36 @@ class SharedAccess(NamedTuple):
 def shared_accesses(llvm_ir: str, warps: int, lanes: int) -> Iterator[SharedAccess]:
     place_of = places(llvm_ir)
     for function in re.findall(r"^define .*?^}", llvm_ir, re.M | re.S):
-        values = ThreadValues(function, warps, lanes)
+        values, plain = ThreadValues(function, warps, lanes), defaultdict(list)
         for line, number in re.findall(r"^\s+(.*addrspace\(3\).*), !dbg !(\d+)", function, re.M):
             if (kind := _kind(line, lanes)) and (pointer := SHARED_POINTER.search(line)):
-                writes, lane_bytes, giving = kind
-                found = values.of(pointer[1])
+                (writes, lane_bytes, giving), found = kind, values.of(pointer[1])
                 addresses = None if found is None else found.reshape(warps, lanes)[:, :giving]
-                for start in range(0, lane_bytes, _WIDEST):  # The back end splits a wider vector.
-                    part = None if addresses is None else addresses + start
-                    yield SharedAccess(place_of(number), writes, min(lane_bytes, _WIDEST), part)
+                if addresses is None or " call " in f" {line}":
+                    yield SharedAccess(
+                        place_of(number), writes, min(lane_bytes, _WIDEST), addresses
+                    )
+                else:
+                    plain[place_of(number), writes].append((addresses, lane_bytes))
+        for (place, writes), accesses in plain.items():
+            yield from (SharedAccess(place, writes, *each) for each in _vectorized(accesses))
+
+
+def _vectorized(accesses: list[tuple[Array, int]]) -> Iterator[tuple[int, Array]]:
+    """The back end cuts plain loads and stores into aligned vectors, and joins neighbours."""
+    by_size: dict[int, Counter[bytes]] = defaultdict(Counter)
+    for addresses, size in accesses:
+        piece = math.gcd(size, _WIDEST, int(np.bitwise_or.reduce(addresses, axis=None)))
+        by_size[piece].update((addresses + x).tobytes() for x in range(0, size, piece))
+    for size in (1, 2, 4, 8, _WIDEST):
+        left = by_size[size]
+        for key in list(left) if size < _WIDEST else ():
+            if not ((addresses := np.frombuffer(key, np.int64)) % (2 * size)).any():
+                pairs = min(left[key], left[following := (addresses + size).tobytes()])
+                left.subtract({key: pairs, following: pairs})
+                by_size[2 * size][key] += pairs
+        for key in left.elements():
+            yield size, np.frombuffer(key, np.int64).reshape(accesses[0][0].shape)
 
 
 def _kind(line: str, lanes: int) -> tuple[bool, int, int] | None:

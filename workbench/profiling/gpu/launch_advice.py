@@ -8,8 +8,8 @@ from workbench.emulator.ir import Operation
 from workbench.lanes.shapes import counted
 from workbench.profiling.advice import Advice
 from workbench.profiling.gpu.accesses import Access
-from workbench.profiling.gpu.causes import constants_equal_to
 from workbench.profiling.gpu.costs import DOTS, Costs
+from workbench.profiling.gpu.culprits import constants_equal_to
 from workbench.profiling.gpu.lines import tile_of
 from workbench.triton_support.recompiling import Change
 
