@@ -1,6 +1,7 @@
 """Ask Triton for the linear form of any register layout."""
 
 from functools import lru_cache
+from typing import Any
 
 from triton._C.libtriton.gluon_ir import GluonOpBuilder
 
@@ -18,7 +19,7 @@ def linear_bases(shape: tuple[int, ...], layout: str, target: Target) -> tuple[B
     module, context = parsed(
         f"module {{ llvm.func @f() {{ %0 = ub.poison : {tile}\n llvm.return }} }}", target
     )
-    builder, values = GluonOpBuilder(context), []
+    builder, values = GluonOpBuilder(context), list[Any]()
     module.walk(lambda op: values.extend(map(op.get_result, range(op.get_num_results()))))
     attribute = builder.get_gluon_layout_from_tensor(values[0])._to_ir(builder)
     linear = builder.to_linear_layout(attribute, list(shape))

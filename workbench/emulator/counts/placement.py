@@ -101,7 +101,7 @@ class Compiled:
     def _place(self, source: Specialization, site: Site, sites: list[Site]) -> Placement:
         warps, warp_size = source.options.num_warps, source.target.warp_size
         if site.op.flag("assembly"):  # It has a row a thread.
-            rows = np.arange(site.size).reshape(site.tile[0] if site.tile else 1, -1)
+            rows: Array = np.arange(site.size).reshape(site.tile[0] if site.tile else 1, -1)
             return Placement(rows.reshape(-1, min(len(rows), warp_size), rows.shape[1]))
         if not site.tile:  # Every warp loads it, and one writes it.
             return Placement(np.zeros((1 if site.writes else warps, 1, 1), np.int64))

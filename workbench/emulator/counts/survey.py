@@ -115,7 +115,7 @@ def steering_sites(kernel: Kernel) -> list[Site]:
 
 
 def survey(
-    launch: Launch, memory: Memory, programs: int | None, origins: Mapping[str | None, int]
+    launch: Launch, memory: Memory, programs: int | None, origins: Mapping[str, int]
 ) -> Survey:
     """Follow so many `programs`. Unless `memory` is blank, the launch is also run in earnest.
 
@@ -132,7 +132,7 @@ def survey(
             mask = None if mask is None else spread(mask, (rows, *site.tile)).reshape(rows, -1)
             # A tile may choose between tensors, but nearly all lie in one.
             regions = memory.locate(pointers[:, :1] if len(site.roots or ()) == 1 else pointers)[0]
-            starts = [origins.get(x.name, x.address) for x in memory.regions]
+            starts = [origins.get(x.name or "", x.address) for x in memory.regions]
             addresses = pointers + (np.array(starts)[regions] - (regions << REGION_BITS))
             found.touches[site].add(addresses, mask, len(batch.programs) // rows)
             found.effort += len(batch.programs) * max(site.size, _LEAST_EFFORT)

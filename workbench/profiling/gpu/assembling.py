@@ -36,7 +36,8 @@ def profile_launches(call: partial[object], target: Target, programs: int | None
         if isinstance(each, Counted):
             alike.setdefault(_identity(each), []).append(number)
 
-    rows, bounds, listings, pictures = [], {}, [], Pictures()
+    rows, listings, pictures = [], [], Pictures()
+    bounds: dict[int, dict[str, Any]] = {}
     advice: dict[object, Advice] = {}
     for numbers in alike.values():
         costs, times = Costs(found[numbers[0]]), len(numbers)

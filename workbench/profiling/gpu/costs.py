@@ -16,6 +16,7 @@ from workbench.profiling.advice import Advice, Kind
 from workbench.profiling.gpu.accesses import Access
 from workbench.profiling.gpu.counting import Counted
 from workbench.profiling.gpu.shared import Crossing, crossings
+from workbench.triton_support.barriers import Place
 from workbench.triton_support.recompiling import Change, recompiled
 from workbench.triton_support.specialization import Specialization
 
@@ -137,7 +138,7 @@ class Costs:
         ]
 
     @cached_property
-    def _by_place(self) -> dict[object, list[Operation]]:
+    def _by_place(self) -> dict[Place, list[Operation]]:
         found = defaultdict(list)
         for op in self.graph.module.operations:
             found[op.inlined_at].append(op)

@@ -109,7 +109,8 @@ class _Counting(Tracing):
         known -= set(self._unwritten)
         numbers = {x: i for i, x in enumerate(dict.fromkeys(map(storage_of, tensors.values())), 1)}
         origins = {
-            name: (numbers[storage_of(x)] << _ALLOCATION_BITS) + x.storage_offset() * x.itemsize
+            name: (numbers[storage_of(x)] << _ALLOCATION_BITS)
+            + int(x.storage_offset()) * x.itemsize
             for name, x in tensors.items()
         }
         unknown = [name for name, x in tensors.items() if storage_of(x) in needed - known]
@@ -135,7 +136,7 @@ class _Counting(Tracing):
         return probe if count <= probe.programs else survey(launch, memory(), count, origins)
 
 
-def _tensors(launch: Launch) -> dict[str | None, torch.Tensor]:
+def _tensors(launch: Launch) -> dict[str, torch.Tensor]:
     behind = ((name, tensor_behind(value)) for name, value in launch.parameters)
     return {name: tensor for name, tensor in behind if tensor is not None}
 

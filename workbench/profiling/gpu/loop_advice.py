@@ -32,7 +32,7 @@ class Loop(NamedTuple):
 
 
 def loops_of(costs: Costs) -> list[Loop]:
-    graph, feeding = costs.graph, defaultdict(list)
+    graph, feeding = costs.graph, defaultdict[Operation, list[Access]](list)
     for dot in graph.module.named(*DOTS):
         for loop in graph.loops_around(dot)[-1:] if costs.visits[dot] else ():
             own = [x for x in costs.feeding(dot) if graph.loops_around(x.op)[-1:] == [loop]]
@@ -49,7 +49,7 @@ def loops_of(costs: Costs) -> list[Loop]:
 
 def stalls(costs: Costs, loops: list[Loop]) -> dict[Access, float]:
     """The cycles that loops wait, put down to the loads that are too narrow to pipeline."""
-    found = {}
+    found: dict[Access, float] = {}
     for loop in filter(_matters, loops):
         narrow = _too_narrow(costs, loop)
         found |= {access: _stall(costs, loop) / len(narrow) for access in narrow}

@@ -14,7 +14,7 @@ from workbench.emulator.counts.placement import Compiled, layout_in, owners_of
 from workbench.emulator.ir import Operation, Type
 from workbench.emulator.ir.graph import Graph
 from workbench.lanes.layouts.memory import bank_turns
-from workbench.lanes.shapes import PADDING
+from workbench.lanes.shapes import PADDING, Indices
 from workbench.triton_support.barriers import Place
 from workbench.triton_support.shared_memory import SharedAccess, shared_accesses
 from workbench.triton_support.specialization import Specialization
@@ -112,7 +112,7 @@ def _cost(accesses: list[SharedAccess], warps: int, target: Target) -> Cost:
     if not known:
         total = count * target.warp_size * lane_bytes
         return Cost(count, total / (4 * target.shared_banks), 0, total, is_known=False)
-    rows = np.full((len(known), warps, target.warp_size), PADDING)
+    rows: Indices = np.full((len(known), warps, target.warp_size), PADDING)
     for row, addresses in zip(rows, known, strict=True):
         row[:, : addresses.shape[1]] = addresses % (1 << 20)
     rows = rows.reshape(count, -1)
