@@ -5,6 +5,7 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import pytest
@@ -16,6 +17,9 @@ import workbench as wb
 from tests import slow_kernels as slow
 from tests.slow_kernels import meta
 from workbench.emulator import EmulationError
+from workbench.emulator.counts.placement import owners_of
+from workbench.emulator.ir import Type
+from workbench.triton_support.targets import TARGETS
 
 H100_GB_PER_S, H100_F16_TFLOPS = 3350, 989
 
@@ -279,3 +283,13 @@ def test_other_projects_kernels():
     command = [sys.executable, "-m", "tests.profile_checks", "sm_90"]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+
+
+def test_a_tile_that_has_a_larger_tiles_linear_layout():
+    """Blackwell's attention converts a column of 64 in the layout of the tile that it scales."""
+    bases = (
+        "register = [[0, 1]], lane = [[1, 0], [2, 0], [4, 0], [8, 0], [16, 0]], warp = [[32, 0]]"
+    )
+    tile = Type((64, 1), "f32", None, f"#ttg.linear<{{{bases}, block = []}}>")
+    owners = owners_of(tile, SimpleNamespace(target=TARGETS["sm_100"]))
+    assert owners.ravel().tolist() == list(range(64))

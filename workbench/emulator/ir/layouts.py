@@ -44,7 +44,15 @@ def _build(shape: tuple[int, ...], fields: Fields) -> lanes.Layout | None:
         parent = _build((*shape[:axis], 1, *shape[axis:]), whole)
         return parent and _without_copies(parent, shape)
     if kind == "linear":
-        return lanes.linear(shape, fields["register"], fields["lane"], fields["warp"])
+        parts = [fields[part] for part in ("register", "lane", "warp")]
+        if any(
+            x >= size
+            for part in parts
+            for basis in part
+            for x, size in zip(basis, shape, strict=True)
+        ):
+            return None  # It is the layout of a larger tile, to which this one is broadcast.
+        return lanes.linear(shape, *parts)
     if kind == "blocked":
         per_thread, per_warp = fields["sizePerThread"], fields["threadsPerWarp"]
         return lanes.blocked(shape, per_thread, per_warp, warps, fields["order"])
