@@ -1,6 +1,7 @@
 """Time the CPU softmax beside torch and ONNX Runtime: same threads, outputs preallocated."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -106,8 +107,8 @@ def _by_values(card: Scorecard) -> None:
         allowance = _WORST_INPUT_ALLOWANCE if data == inputs.WORST else 1
         was_run = any(case["data"] == data for case in cases)
         for peer, (name, _, worst) in _PEERS.items():
-            ratios = speedups(results.where(data=data), "ours", peer) if was_run else []
-            card.at_least(f"{data}, over {name}", least(ratios), round(worst / allowance, 2))
+            ratio = least(speedups(results.where(data=data), "ours", peer)) if was_run else math.nan
+            card.at_least(f"{data}, over {name}", ratio, round(worst / allowance, 2))
 
 
 def _backward(card: Scorecard) -> None:
