@@ -13,5 +13,6 @@ where unit(base) = 2^(base - 128). The sum is an integer. It is kept exactly, an
 *folded* into the packed bytes, and what is left is a plain int8 product.
 
 `plan` launches `packing.pack_a` and `multiply.multiply`, or for a few rows `thin.multiply_thin`
-alone, on a table of `strips`. `layout` has a picture of what they pack.
+alone, on a table of `strips`. `layout` has a picture of what they pack. B is packed once
+for each strip, which has up to 512 rows with AVX2. Batches and ragged groups are only more strips.
 """

@@ -1,6 +1,7 @@
 """The loop of the rows kernel, in its quick form and its careful one."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..simd import (
@@ -50,7 +51,7 @@ class Totals(NamedTuple):
     """Joined by OR."""
 
 
-def _folded(vector: Vector, combine: Any, row: Pointer) -> Vector:
+def _folded(vector: Vector, combine: Callable[[Vector, Vector], Vector], row: Pointer) -> Vector:
     """Into one real register: 16-bit floats widen to two, and the loop has none to spare."""
     vector, half = vector.fold(combine), vector.lanes // 2
     if 16 * vector.lanes < row.access.isa.vector_bits or row.access.itemsize > 2:

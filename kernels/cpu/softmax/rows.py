@@ -3,11 +3,11 @@
 A softmax subtracts the maximum only to keep the exponentials in range, and most rows lie near any
 one of their elements. So the *quick* pass takes a window around the first, and finds out on the way
 whether the row stayed inside. If not, the *careful* pass does it again, from its maximum. Nothing
-of a row is written until its sum is known, so that works in place too.
+of a row is written until its sum is known, so that works in place too. `row_pass` has the loop.
 
 Rows that leave the window come in runs, as masked ones do. So after one, the next is tested before
-it is tried. Either way a row's own values decide its pass, and its result has the same bits
-whatever its neighbours are and however many threads there are.
+it is tried. Either way a row's own values decide its pass, so its result has the same bits
+whatever its neighbours are, and wherever a task begins.
 """
 
 from typing import Any, NamedTuple
