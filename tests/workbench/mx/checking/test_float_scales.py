@@ -74,6 +74,7 @@ def test_a_partial_tile_of_k_without_its_scale(format):
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3", "fp8_e4m3", "int8"])
+@pytest.mark.slow
 def test_b_quantized_along_n(format):
     w = torch.randn(256, 256) * (1 + 3 * torch.rand(256, 1))
     a, b = (mx.quantize(x, format=format) for x in (torch.randn(33, 256), w))
@@ -130,6 +131,7 @@ def test_mistakes_in_a_table_of_floats(format):
     assert_named("scale_layout", product(*swapped), a, b)
 
 
+@pytest.mark.slow
 def test_mistakes_on_ordinary_data_and_on_a_card():
     a, b = operands("normal", "tile", 40, 256, 1024)
     assert_named("operands_rounded", a.dequantize() @ b.dequantize(torch.bfloat16).float().T, a, b)
@@ -166,6 +168,7 @@ def test_a_short_accumulator_passes_in_any_order(data, blocks, k):
         assert report.error < 0.8
 
 
+@pytest.mark.slow
 def test_the_bound_is_near_what_the_adder_loses():
     a, b = operands("normal", "tile", 64, 128, 2048)
     output, exact = on_card(a, b), mx.gemm(a, b)
