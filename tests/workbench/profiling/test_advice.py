@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import workbench as wb
 from tests import slow_kernels as slow
@@ -148,3 +149,20 @@ def test_a_gather_is_judged_by_its_real_indices():
     assert "uncoalesced" not in kinds(
         wb.profile(gather_kernel[(16,)], x, order.sort()[0], x.clone())
     )
+
+
+@triton.jit
+def descriptor_kernel(source, out_ptr, IS_MADE_HERE: tl.constexpr):
+    if IS_MADE_HERE:
+        source = tl.make_tensor_descriptor(source, [4096, 64], [64, 1], [64, 64])
+    index = tl.program_id(0) * 4096 + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    tl.store(out_ptr + index, source.load([tl.program_id(0) * 64, 0]))
+
+
+def test_a_descriptor_from_the_host_is_narrow_only_without_tma():
+    x, launch = meta(4096, 64), descriptor_kernel[(64,)]
+    given = TensorDescriptor.from_tensor(x, [64, 64]), torch.empty_like(x)
+    with_tma = wb.profile(launch, *given, False, target="sm_90")
+    assert (with_tma.advice, with_tma.lines.limited_by[0]) == ([], "TMA")
+    assert "sm_80 has no TMA" in wb.profile(launch, *given, False, target="sm_80").advice[0].message
+    assert wb.profile(launch, x, given[1], True, target="sm_80").advice == []

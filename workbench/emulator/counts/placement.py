@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -160,8 +161,10 @@ def final_accesses(final: Graph) -> dict[tuple[bool, Place], list[Operation]]:
 
 
 def layout_in(tile: Type, source: Specialization) -> lanes.Layout:
-    if layout := layout_of(tile):
-        return layout
+    """Triton is asked, which is slower, where `wb.lanes` has no model or refuses the shape."""
+    with suppress(ValueError):
+        if layout := layout_of(tile):
+            return layout
     return lanes.linear(tile.shape, *linear_bases(tile.shape, str(tile.layout), source.target))
 
 

@@ -47,6 +47,10 @@ def cause_of(access: Access, costs: Costs) -> Cause | None:
     if access.bits in (None, 128):
         return None
     culprits, true = culprits_of(access, costs), min(*access.truth, access.room)
+    for name in (x.name for x in culprits if x.name):
+        if hasattr(costs.launch.variables[name], "block_shape"):
+            text = f"{costs.target.name} has no TMA, and {name}'s strides are not compiled in"
+            return Cause(text, "Make the descriptor in the kernel, or pass pointers and strides.")
     text = spelled(culprits) or broken_by(access, costs)
     if true > access.placement.vector:
         return _unproved(access, costs, culprits, text, true)

@@ -41,6 +41,8 @@ def on_bank_conflicts(costs: Costs) -> Iterator[Advice]:
     if not extra or extra < _CONFLICTS * max(costs.access_cycles + turns - extra, least):
         return
     worst = max(costs.crossings, key=lambda x: x.cost.conflicts)
+    if worst.cost.ways <= 2:  # The compiler's own swizzles leave as much.
+        return
     verb = {CONVERSION: "changes its layout in", "shared_load": "is read from"}
     message = (
         f"The {tile_of(worst.tile.shape)} {verb.get(worst.name, 'is written to')} shared memory "
