@@ -31,15 +31,7 @@ def inspect(
     The tensors may be on any device, `meta` too, and stay as they were. For `"cpu"`, its Numba
     functions do run.
     """
-    require_choice("target", target, TARGETS)
-    if hasattr(function, "arg_names") and hasattr(function, "run"):
-        raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
-    if not callable(function):
-        raise TypeError(
-            f"function is a {type(function).__name__}, which cannot be called; "
-            "write wb.inspect(function, *arguments)."
-        )
-
+    check_call("inspect", function, target)
     call = partial(function, *args, **kwargs)
     found = _on_cpu(call) if target == "cpu" else _on_gpu(call, target)
     if not found:
@@ -51,6 +43,17 @@ def inspect(
         )
         raise NoLaunchError(f"function = {name} {advice}.")
     return found
+
+
+def check_call(tool: str, function: object, target: str) -> None:
+    require_choice("target", target, TARGETS)
+    if hasattr(function, "arg_names") and hasattr(function, "run"):
+        raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
+    if not callable(function):
+        raise TypeError(
+            f"function is a {type(function).__name__}, which cannot be called; "
+            f"write wb.{tool}(function, *arguments)."
+        )
 
 
 def device_target(device: torch.device | str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from workbench.arguments import as_integer, require_choice
-from workbench.codegen import TARGETS
+from workbench.arguments import as_integer
+from workbench.codegen.inspection import check_call
 from workbench.emulator import current_options, current_target
 from workbench.profiling.result import Profile
 from workbench.triton_support import require_triton
@@ -32,14 +32,7 @@ def profile(
     For a GPU, the tensors may be on any device, `meta` too, and stay as they were.
     """
     target = (current_target() or DEFAULT_TARGET.name) if target is None else target
-    require_choice("target", target, TARGETS)
-    if hasattr(function, "arg_names") and hasattr(function, "run"):
-        raise TypeError("function is a bare Triton kernel; pass kernel[grid], or its launcher.")
-    if not callable(function):
-        raise TypeError(
-            f"function is a {type(function).__name__}, which cannot be called; "
-            "write wb.profile(function, *inputs)."
-        )
+    check_call("profile", function, target)
     if programs is not None and (programs := as_integer("programs", programs)) < 2:
         raise ValueError(f"programs = {programs} is too few; pass 2 or more, or None.")
 
