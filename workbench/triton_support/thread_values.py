@@ -125,5 +125,5 @@ class ThreadValues:
             both = np.hstack([whole(x, sizes[0]) for x in operands[:2]])
             return both[:, whole(operands[2], sizes[-1])[0]]
         if (found := re.search(r"vector\.reduce\.(\w+)", text)) and found[1] in _BINARY:
-            return reduce(_BINARY[found[1]], whole(operands[0], sizes[0]).T)[:, None]
+            return np.asarray(reduce(_BINARY[found[1]], whole(operands[0], sizes[0]).T))[:, None]
         return None
