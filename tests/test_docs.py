@@ -7,8 +7,10 @@ from contextlib import nullcontext
 import matplotlib.pyplot as plt
 import pytest
 
+import workbench as wb
 from tests.manual import PAGES, Output, blocks, follow
 from tests.processes import python
+from tests.test_public_names import FLAGS, KEYWORDS
 
 EXAMPLES = [page for page in PAGES if any(block.language == "python" for block in blocks(page))]
 
@@ -63,3 +65,10 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_keyword_and_flag_is_shown():
+    manual = " ".join(path.read_text() for path in PAGES.values())
+    names = [*wb.__all__, *wb.mx.__all__, *wb.lanes.__all__]
+    names += " ".join([*KEYWORDS, *KEYWORDS.values(), *FLAGS.values()]).replace(".", " ").split()
+    assert {x for x in names if not re.search(rf"(?<!\w){re.escape(x)}\b", manual)} == set()

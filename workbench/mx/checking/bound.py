@@ -1,4 +1,31 @@
-"""Bound how far each element of a right GEMM may lie from the exact one. See docs/checking.md."""
+"""Bound how far each element of a right GEMM may lie from the exact one.
+
+An element's tolerance is half a last place of the output's dtype, plus the *sum's error*. For one
+element, with terms t = a · b:
+
+    H   (Σ|t| + |Σt|) / 2, the sum of all the terms of one sign. No order has a larger partial sum.
+    R   The largest sum of consecutive terms, taken at 64 places along K.
+    q   The product of the two rows' *least bits*: a power of two that divides all a row's values.
+    p   The accumulator's significant bits.
+    u   The relative error of one addition: 2^-p, or twice that for an adder that truncates.
+
+If H < 2^p · q, every partial sum is a multiple of q that fits the accumulator, and the error is 0.
+
+Otherwise it is n · u · H · (1 + n · u), with n = min(K, 4 √K + K · (R / H)²). Roundings of random
+sign grow with √K. They add up, as a tensor core's truncations do, only as far as the terms share a
+sign. Unless both operands are MXFP4, n is 10 more, for the roundings of each term itself. Float
+scales are always allowed those 10. If q is below the accumulator's smallest normal number, K times
+that number is added, since terms may be flushed to zero. `short_sums` adds what an fp8 adder loses.
+
+An epilogue, or a tensor scale, scales the sum's error by its factors. It may run in any order, so
+each of its roundings is allowed at the size of |factors| · H + |beta · c| + |bias|.
+
+NaN is required where the exact result is NaN. Otherwise inf and NaN pass only where the output's
+dtype, or some order's partial sum, overflows.
+
+At a large K this bound has room for a small mistake. So `check` also looks for a cause with 16 in
+place of 4 √K, which is about what a random order loses, and fails an output that one reproduces.
+"""
 
 import math
 from collections.abc import Iterator

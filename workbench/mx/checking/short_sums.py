@@ -1,4 +1,4 @@
-"""Bound what the short accumulator of an fp8 tensor core loses. See docs/checking.md.
+"""Bound what the short accumulator of an fp8 tensor core loses.
 
 Such a unit adds a group of products at a time. It cuts each product, and the running sum, to a few
 bits below the largest of them. A kernel *promotes* the sum to f32 at the end of each *stretch* of
