@@ -142,7 +142,7 @@ LoadExplorer().show()
     page.evaluate(
         "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
     )
-    page.locator("body[data-jp-theme-light=false]").wait_for()
+    page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
     assert picture.evaluate("x => getComputedStyle(x).filter").startswith("invert")
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")

@@ -135,10 +135,9 @@ class Fuzzing:
         """Dimensions that share their first axis are told apart by the axes that follow it."""
         names = {}
         for dimension, name in self._names.items():
-            alike = [{tie.axis for tie in x.ties} for x in self._names if self._names[x] == name]
-            own = [str(x.axis) for x in dimension.ties if x.axis not in set.intersection(*alike)]
-            ending = "\n" + textwrap.fill(f"with {', '.join(own)}" if own else "alone", 42)
-            names[dimension] = name + ending * (len(alike) > 1)
+            others = ", ".join(str(tie.axis) for tie in dimension.ties[1:])
+            ending = "\n" + textwrap.fill(f"with {others}" if others else "alone", 42)
+            names[dimension] = name + ending * ([*self._names.values()].count(name) > 1)
         return names
 
     def _heading(self) -> str:
