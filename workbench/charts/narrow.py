@@ -104,7 +104,7 @@ def _lift_title(ax: Axes) -> int:
 
 def _gather_legends(figure: Figure) -> int:
     """Replace all legends with one at the foot, and return the number of its lines."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for names in figure.findobj(PointNames):
         entries |= names.numbered()
     for legend in filter(None, [*figure.legends, *(ax.get_legend() for ax in figure.axes)]):

@@ -45,7 +45,7 @@ class PointNames(Artist):
         xs, ys = np.arange(box.x0, box.x1, step), np.arange(box.y0, box.y1, step)
         taken = self._taken(renderer)
         for name in self.names:
-            size = Text.get_window_extent(name, renderer).size
+            size = np.array(Text.get_window_extent(name, renderer).size)
             x, y = self._ax.transData.transform(name.xy)
             across = abs(xs[:, None] - taken[:, 0]) < size[0] / 2 + clearance
             down = abs(ys[:, None] - taken[:, 1]) < size[1] / 2 + clearance
@@ -74,7 +74,8 @@ class PointNames(Artist):
             width, height, _ = renderer.get_text_width_height_descent(
                 text.get_text(), text.get_fontproperties(), ismath=False
             )
-            area = _filled(np.array([width, height])) - (width * (text.get_ha() == "right"), 0)  # type: ignore[attr-defined]
+            area = _filled(np.array([width, height]))
+            area[:, 0] -= width * (text.get_horizontalalignment() == "right")
             turned = Affine2D().rotate_deg(text.get_rotation()).transform(area)
             found.append(turned + text.get_transform().transform(text.get_position()))
         taken = np.concatenate(found)
@@ -83,4 +84,4 @@ class PointNames(Artist):
 
 def _filled(size: np.ndarray) -> np.ndarray:
     """A lattice over a box of this size."""
-    return np.mgrid[0:1:30j, 0:1:3j].reshape(2, -1).T * size  # type: ignore[misc,no-any-return]
+    return np.mgrid[0:1:30j, 0:1:3j].reshape(2, -1).T * size  # type: ignore[no-any-return]

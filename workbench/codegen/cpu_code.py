@@ -1,12 +1,11 @@
 """The code of the Numba functions that a call runs: the user's, and our own kernels."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, cached_property
 from math import inf
 from typing import Any
-from unittest.mock import patch
 
 from numba.core.dispatcher import Dispatcher
 
@@ -16,9 +15,11 @@ from workbench.codegen.cpu_assembly import Listing
 from workbench.instructions import Instruction, Role, by_width, main_width
 from workbench.kernels.cpu.runtime import Kernel, record_launches
 from workbench.kernels.cpu.simd import Access
+from workbench.patches import SharedPatches, replace
 
 _PLUMBING = ("numba.", "workbench.emulator.native")  # Typed lists, say, and the emulator's loops.
-_one_at_a_time = threading.RLock()
+_Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_run: ContextVar[_Run | None] = ContextVar("run_numba_calls", default=None)
 run_numba = Dispatcher.__call__
 
 
@@ -95,20 +96,23 @@ def record_cpu_code(call: Callable[[], object]) -> list[Code]:
 
 
 @contextmanager
-def numba_calls_through(
-    run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
-) -> Iterator[None]:
+def numba_calls_through(run: _Run) -> Iterator[None]:
     """Hand this thread's calls of the user's Numba functions to `run`, which makes them."""
-    caller = threading.get_ident()
+    token = _run.set(run)
+    try:
+        with _intercepting.applied():
+            yield
+    finally:
+        _run.reset(token)
 
-    def intercept(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_plumbing = str(function.py_func.__module__).startswith(_PLUMBING)
-        if threading.get_ident() == caller and not is_plumbing:
-            return run(function, args, kwargs)
-        return run_numba(function, *args, **kwargs)
 
-    with _one_at_a_time, patch.object(Dispatcher, "__call__", intercept):
-        yield
+def _intercept(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (run := _run.get()) and not str(function.py_func.__module__).startswith(_PLUMBING):
+        return run(function, args, kwargs)
+    return run_numba(function, *args, **kwargs)
+
+
+_intercepting = SharedPatches(lambda undo: replace(undo, Dispatcher, "__call__", _intercept))
 
 
 def signature_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -29,7 +29,7 @@ def sections(
     is_apart = [row.variant in untimed and row.status is not Status.OK for row in rows]
     if not any(row.status is Status.OK for row in rows):
         is_apart = [True] * len(rows)
-    found = []
+    found: list[Section] = []
     for side in sorted(set(is_apart)) or [False]:
         places = [place for place, each in enumerate(is_apart) if each == side]
         section = _section(header, [rows[place] for place in places], frame.iloc[places])
