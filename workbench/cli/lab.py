@@ -37,7 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "jupyterlab", f"--notebook-dir={folder}", *arguments.jupyter]
     if (folder / FIRST).exists() and not any("default_url" in word for word in arguments.jupyter):
         command.append(f"--LabApp.default_url=/lab/tree/{FIRST}")
-    command += _our_defaults()
+    # Charts follow the dark theme, and widgets are saved, so that they show after a restart.
+    command.append("--custom-css")
+    folders = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_CONFIG)]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, folders))
     if arguments.allow_root:
         command.append("--allow-root")
     if arguments.no_browser:
@@ -50,19 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Opening {folder}", flush=True)
     # JupyterLab takes this process over, so that Ctrl-C and the exit status are its own.
     os.execv(sys.executable, command)
-
-
-def _our_defaults() -> list[str]:
-    """Charts follow the dark theme, and widgets are saved, so that they show after a restart.
-
-    The user's own `custom.css` and settings take precedence.
-    """
-    from jupyter_core.paths import jupyter_config_dir
-
-    folders = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_CONFIG)]
-    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, folders))
-    has_own = Path(jupyter_config_dir(), "custom", "custom.css").exists()
-    return [] if has_own else ["--custom-css", f"--ServerApp.static_custom_path={_CONFIG}"]
 
 
 def _copy_notebooks(folder: Path) -> Path:
