@@ -15,7 +15,7 @@ def runs_at(results: Results, variant: str, baseline: str, whose: str) -> str:
     if rows.empty:
         return f"could not be timed beside {whose}"
     unresolved = int((rows["verdict"] == "unresolved").sum())
-    doubt = f" ({unresolved} of {len(rows)} cases are unresolved)" * bool(unresolved)
+    doubt = f" (unresolved in {unresolved} of {len(rows)})" * bool(unresolved)
     return f"runs at **{span(rows['speedup'])}** the speed of {whose}{doubt}"
 
 
