@@ -62,7 +62,7 @@ def encode(x: Array, element: str, toward_zero: bool = False) -> Array:
     if x.dtype == np.float64:  # Rounding to odd first makes the second rounding harmless.
         cut = encode(x, "f32", toward_zero=True)
         x = (as_bits(cut) | (cut != x)).view(np.float32)
-    x = _packed(x)
+    x = _packed(x.astype(np.float32, copy=False))
     codes = np.empty_like(x, DTYPES[element])
     flat = x.ravel("K"), codes.ravel("K")
     if element == "bf16":

@@ -152,8 +152,8 @@ class Access:
                 races.check(stored, epochs)
         if site.writes and self.needs.written:
             checks.mark_written(footprint.runs, self.regions, site.width, True)
-        if self._copied is not None and self._copied.any():
-            self._copy_poison(self.flat(self._copied[: self.shape[0]]))
+        if self._copied is not None and (copied := self._copied[: self.shape[0]]).any():
+            self._copy_poison(self.flat(copied))
         if self._launch.options.counts:
             self._launch.traffic.add(site, footprint, self._sharers)
 

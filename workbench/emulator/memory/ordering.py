@@ -83,7 +83,7 @@ class Ordering:
 
     def new_epochs(self, programs: int) -> Array:
         first, self._last = self._last + 1, self._last + 3 * programs
-        return np.arange(first, self._last, 3, np.int32)
+        return np.arange(first, self._last, 3, dtype=np.int32)
 
     def note(self, atomics: Atomics) -> None:
         self._log.append(atomics)

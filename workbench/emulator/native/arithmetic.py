@@ -12,7 +12,7 @@ from workbench.emulator.native.regions import (
 )
 from workbench.kernels.cpu.runtime import cached_njit
 
-_POWERS = tuple(Chebyshev.interpolate(np.exp2, 7, (-0.5, 0.5)).convert(kind=Polynomial).coef)
+_POWERS: Any = tuple(Chebyshev.interpolate(np.exp2, 7, (-0.5, 0.5)).convert(kind=Polynomial).coef)
 _DOUBT = 2.0**-32  # It is more than that polynomial's error plus the C library's.
 _ROUNDER = 1.5 * 2.0**52 + 1023  # A sum with it ends in the nearest integer, as an f64's exponent.
 

@@ -1,4 +1,4 @@
-"""Convert between f32 and the narrower floats, on flat arrays. Codes are signed integers."""
+"""Convert between f32 and the narrower floats, on flat arrays. Codes are integers."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def from_f16(codes: Array, out: Array) -> None:
         normal = np.int32((size << 13) + (112 << 23))
         special = np.int32(size << 13 | _INF | (size > 0x7C00) << 22)
         magnitude = subnormal if size < 0x400 else normal if size < 0x7C00 else special
-        bits[index] = np.int32(magnitude | code & -(1 << 31))
+        bits[index] = np.int32(magnitude | (code & 0x8000) << 16)
 
 
 @compiled

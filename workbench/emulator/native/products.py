@@ -211,7 +211,7 @@ def _rounded(total: Vector, scales: Vector, result_bits: Scalar) -> Vector:
     """Round toward zero. With the bit below the first 24 cleared, rounding to nearest does so."""
     size = abs(total)
     bits = (size & ~(size >> 24)).astype("float32").view("int32")
-    kept = bits & result_bits.like(-1) << 23 - result_bits | total & _SIGN
+    kept: Vector = bits & result_bits.like(-1) << 23 - result_bits | total & _SIGN
     return kept.view("float32") * ((254 << 23) - scales.view("int32")).view("float32")
 
 

@@ -97,4 +97,4 @@ def bits_at(address: int, width: int) -> int:
         return np.int64(cell_at(address, np.int32)[0])  # type: ignore[return-value]
     if width == 2:
         return np.int64(cell_at(address, np.int16)[0])  # type: ignore[return-value]
-    return cell_at(address, np.int64)[0] if width == 8 else np.int64(cell_at(address, np.int8)[0])  # type: ignore[no-any-return, return-value]
+    return cell_at(address, np.int64)[0] if width == 8 else np.int64(cell_at(address, np.int8)[0])  # type: ignore[return-value]

@@ -104,7 +104,7 @@ def _stays(pointer: int, distance: int, width: int, regions: Array) -> bool:
 def _goes_on(runs: Array, last: int, run: tuple[int, int, int, int, int], width: int) -> bool:
     """Whether two runs are contiguous, in the tile and in memory."""
     count = runs[last, COUNT]
-    return (  # type: ignore[no-any-return]
+    return (
         runs[last, POINTER] + count * width == run[POINTER]
         and runs[last, INDEX] + count == run[INDEX]
         and runs[last, STRIDE] == run[STRIDE] == width

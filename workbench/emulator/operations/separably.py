@@ -65,7 +65,7 @@ def _worthwhile_shape(x: Value, y: Value) -> tuple[int, ...] | None:
 def _range_of(value: Value) -> tuple[int, int]:
     """Bounds on the elements, had no sum wrapped."""
     if not isinstance(value, Separable):
-        return (value.item(),) * 2 if value.size == 1 else extremes(value.ravel())  # type: ignore[no-any-return]
+        return (value.item(),) * 2 if value.size == 1 else extremes(value.ravel())
     (a, b), (c, d) = _range_of(value.head), _range_of(value.tail)
     return a + c, b + d
 
