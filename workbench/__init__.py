@@ -49,7 +49,7 @@ __all__ = [
     "tune",
     "vectorized",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = ("lanes", "mx")
 _HOMES = {
