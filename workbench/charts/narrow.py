@@ -115,7 +115,7 @@ def _gather_legends(figure: Figure) -> int:
     if not entries:
         return 0
     columns = 2 if max(map(len, entries)) < 22 else 1
-    below = figure.legend(  # type: ignore[call-overload]
+    below = figure.legend(
         list(entries.values()),
         ["-"] * len(entries),
         loc="outside lower left",

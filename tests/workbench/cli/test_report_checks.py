@@ -84,7 +84,11 @@ CELLS = {
         "✗ doubling: other: wrong",
     ),
     "not found": ("wb.mx.check(product, a, b);", ["planted"], "⚠ the cell is tagged planted, but"),
-    "unshown": ("class A: __repr__ = lambda self: 1 / 0\nA()", [], "⚠ the cell ran to its end"),
+    "unshown": (
+        "try: 1 / 0\nexcept Exception: get_ipython().showtraceback()",
+        [],
+        "⚠ the cell ran to its end",
+    ),
     "answer": ("Markdown(f'It is {6 * 7}.')", ["answer"], None),
 }
 
