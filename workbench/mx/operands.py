@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from workbench.formats.blocks import FORMATS
+from workbench.formats.blocks import FORMATS, WHOLE
 from workbench.mx.parts import as_narrow_tensor, is_wrapper, require_values
 from workbench.mx.scale_orders import unswizzle_scales
 from workbench.mx.tensor import MXTensor
@@ -28,6 +28,11 @@ TORCHAO_ELEMENTS = {
     torch.float8_e5m2: "mxfp8_e5m2",
     "fp6_e2m3": "mxfp6_e2m3",
     "fp6_e3m2": "mxfp6_e3m2",
+}
+_TORCHAO_FLOAT8 = {
+    torch.float8_e4m3fn: "fp8_e4m3",
+    torch.float8_e5m2: "fp8_e5m2",
+    torch.float8_e4m3fnuz: "fp8_e4m3fnuz",
 }
 
 
@@ -64,8 +69,16 @@ def tensor_scale_of(operand: Operand) -> torch.Tensor | None:
 def _from_torchao(name: str, value: Any) -> MXTensor:
     """By its attributes, so that torchao need not be imported."""
     kind = type(value).__name__
+    if kind == "Float8Tensor" and value.qdata.dtype in _TORCHAO_FLOAT8:
+        data, scales = value.qdata, torch.atleast_2d(value.scale)
+        sides = zip((1, *data.shape)[-2:], scales.shape[-2:], strict=True)
+        tile = tuple(WHOLE if count == 1 else size // count for size, count in sides)
+        return MXTensor(data, scales, tile, format=_TORCHAO_FLOAT8[data.dtype])
     if kind not in ("MXTensor", "NVFP4Tensor"):
-        raise TypeError(f"{name} is a {kind}, which has no block format; pass its plain values.")
+        raise TypeError(
+            f"{name} is a {kind}, which has no block format that we know; pass its plain values, "
+            "or give its parts to wb.mx.MXTensor."
+        )
     format = FORMATS["nvfp4" if kind == "NVFP4Tensor" else TORCHAO_ELEMENTS[value.elem_dtype]]
     data, scales, block = value.qdata, value.scale, value.block_size
     if data.ndim > 1 and data.stride(-2) < data.stride(-1):

@@ -11,6 +11,7 @@ from workbench.kernels.cpu.runtime import fork_safe
 from workbench.mx.checking.bound import Accumulator, Problem
 from workbench.mx.checking.diagnosis import Diagnosis, Sample, diagnose, quantizer_hint
 from workbench.mx.checking.report import Report, counted, percent
+from workbench.mx.checking.short_sums import ShortSums
 from workbench.mx.epilogue import Values
 from workbench.mx.matmul import TermsFor, checked_product
 from workbench.mx.operands import OperandLike, on_cpu
@@ -23,6 +24,9 @@ _UNKNOWN = Diagnosis("unknown", "none of the usual mistakes reproduces the outpu
 _WAY_OUT = "Test at a smaller K, or on wb.mx.revealing_operands for this accumulator."
 _BLIND_SHARE_WORTH_A_DOUBT = 0.25
 _HOPPER = Accumulator.of(torch.float32, "sm_90")
+_USUAL_STRETCH = 128
+_ROUNDING_MISTAKES = ("operands_rounded", "low_precision_accumulator")
+"""No short adder imitates these. Its cuts can imitate others, such as a dropped tail of K."""
 
 
 @counted
@@ -115,14 +119,48 @@ def _named_within_tolerance(
     problem: Problem, output: torch.Tensor, errors: torch.Tensor, terms_for: TermsFor
 ) -> Report | None:
     """At a large K the tolerance has room for a small mistake. One that can be named fails."""
-    strict = problem.stricter()
+    strict, has_long_sums = problem.stricter(), _long_sums(problem) is not None
+    if has_long_sums:
+        strict = _with_short_sums(strict, None)
     if errors.max() <= strict.accumulator.order_share:
         return None
     if _passes_on_a_sample(strict, output, errors):
         return None
     errors = strict.errors(output)
     diagnoses = diagnose(strict, output, errors, terms_for)
+    diagnoses = [x for x in diagnoses if x.cause in _ROUNDING_MISTAKES or not has_long_sums]
     return _failed(strict, output, errors, diagnoses) if diagnoses else None
+
+
+def _long_sums(problem: Problem) -> ShortSums | None:
+    """The fp8 adder, if it may go for longer than usual without promotion."""
+    short = problem.accumulator.short_sums
+    return short if short and short.length(problem.a, problem.b) > _USUAL_STRETCH else None
+
+
+def _with_short_sums(problem: Problem, short: ShortSums | None) -> Problem:
+    return replace(problem, accumulator=replace(problem.accumulator, short_sums=short))
+
+
+def _promotion_doubts(problem: Problem, output: torch.Tensor, errors: torch.Tensor) -> list[Flag]:
+    """One, if the pass rests on the guess that the kernel does not promote."""
+    short = _long_sums(problem)
+    if short is None or short.promote_every:
+        return []
+    promoting = _with_short_sums(problem, replace(short, promote_every=_USUAL_STRETCH))
+    if _passes_on_a_sample(promoting, output, errors):
+        return []
+    small, length = (
+        Sample.of(problem, errors).of_problem(problem),
+        short.length(problem.a, problem.b),
+    )
+    share = float((small.tolerance(output.dtype) / small.exact().abs()).nanmedian())
+    text = (
+        f"It passes only if the kernel adds up to {length:,} fp8 products without promotion, which "
+        f"leaves room for a mistake of {percent(share)} of a typical output. State promote_every, "
+        "and test on wb.mx.revealing_operands for this target too."
+    )
+    return [Flag(FlagKind.CHECK_REMARK, text)]
 
 
 def _passed(
@@ -140,6 +178,7 @@ def _passed(
         text = f"0 would pass for about {blind_share:.0%} of the elements. {_WAY_OUT}"
         doubts.append(Flag(FlagKind.CHECK_REMARK, f"This proves little: {text}"))
     if worst := _worst(errors) if error else None:
+        doubts += _promotion_doubts(problem, output, errors)
         outcome = f"within tolerance. {_example(problem, output, errors, worst)}"
     else:
         outcome = "within tolerance" if overflows else "the exact result, rounded"

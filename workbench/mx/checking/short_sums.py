@@ -81,7 +81,7 @@ class ShortSums:
         elements = [_element_of(side) for side in (a, b)]
         is_fp8 = all(each in (E4M3, E5M2) or (each and each.bits < 8) for each in elements)
         length = min(self._periods(a, b))
-        has_fp8 = E4M3 in elements or E5M2 in elements
+        has_fp8 = (E4M3 in elements or E5M2 in elements) and a.shape[-1] > 0
         return length if is_fp8 and has_fp8 and length >= min(16, a.shape[-1]) else 0
 
     def loss(

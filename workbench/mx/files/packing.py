@@ -37,12 +37,13 @@ def read(container: Container, packed: Packed, expert: int | None) -> MXTensor:
         raise UnreadableError(
             f"{packed.data!r} has bytes above 63, so it is not {format}; check format."
         )
-    zero_point = f"{logical_name(packed.data)}_zero_point"
-    if zero_point in container and container[zero_point].read(None).float().any():
-        raise UnreadableError(
-            f"{packed.data!r} is shifted by {zero_point!r}, which no block format is; decode it "
-            "with the library that wrote it."
-        )
+    ends = ("_zero_point", "_offset") if format.name == "int8" else ("_zero_point",)
+    for shift in (logical_name(packed.data) + end for end in ends):
+        if shift in container and container[shift].read(None).float().any():
+            raise UnreadableError(
+                f"{packed.data!r} is shifted by {shift!r}, which no block format is; decode it "
+                "with the library that wrote it."
+            )
     tensor_scale = _tensor_scale(container, packed, expert)
     return MXTensor(data, scales, block, format=format, tensor_scale=tensor_scale)
 
@@ -72,8 +73,8 @@ def stored_parts(name: str, tensor: MXTensor, layout: str) -> dict[str, torch.Te
     if layout == "compressed-tensors" and tensor.block == (WHOLE, WHOLE) and scales.shape == (1, 1):
         scales = scales[0]
     parts[f"{stem}_scale" + "_inv" * (layout == "deepseek")] = scales
-    if layout == "deepseek":
-        parts[f"{stem}_scale"] = None  # `load` would take it first.
+    if layout == "deepseek" or format.has_float_scales:  # `load` could not tell the two apart.
+        parts[f"{stem}_scale" + "_inv" * (layout != "deepseek")] = None
     if format.has_tensor_scale:
         gain = tensor.tensor_scale
         parts[f"{stem}_scale_2"] = gain[..., 0, 0] if gain is not None and gain.ndim else gain

@@ -101,6 +101,11 @@ def _float_scaled(
     format: BlockFormat | None,
 ) -> Packed:
     data, scales = container[name], layout.stem(name) + layout.scales
+    if f"{scales}_inv" in container:
+        raise UnreadableError(
+            f"{name!r} has both {scales!r} and '{scales}_inv', and the file does not say which "
+            "multiplies; give the parts to wb.mx.MXTensor."
+        )
     declared = from_metadata(data.metadata, name)
     if declared and declared.formats != (own.name,):
         raise _contradiction(name, declared)

@@ -215,3 +215,24 @@ def test_refusals(options, message):
     a, b = mx.revealing_operands(2, 2, 32, format="int8")
     with pytest.raises(ValueError, match=message):
         mx.check(product(a, b), a, b, **options)
+
+
+def test_long_sums_without_promotion_hide_no_mistake_silently():
+    a, b = operands("normal", "row", 32, 32, 4096)
+    x, y = a.dequantize(), b.dequantize()
+    rounded = x.bfloat16().float() @ y.bfloat16().float().T
+    assert_named("operands_rounded", rounded, a, b, target="sm_90")
+    total = torch.zeros(32, 32, dtype=torch.float16)
+    for left, right in zip(x.split(128, 1), y.split(128, 1), strict=True):
+        total = (total + left @ right.T).half()
+    assert_named("low_precision_accumulator", total.float(), a, b, target="sm_90")
+
+    assert "without promotion" in mx.check(x @ y.T * 1.01, a, b, target="sm_90").doubts[0].text
+    for output, stretch in ((on_card(a, b, 128), None), (on_card(a, b), 4096)):
+        report = mx.check(output, a, b, target="sm_90", promote_every=stretch)
+        assert (report.ok, report.doubts) == (True, ())
+
+
+def test_an_empty_sum_on_a_card():
+    a = mx.quantize(torch.ones(3, 0), format="fp8_e4m3")
+    assert not mx.check(torch.ones(3, 3), a, a, target="sm_90")

@@ -302,3 +302,40 @@ X = torch.ones(2, 32)
 def test_refusals(quantized, x, options, error, message):
     with pytest.raises(error, match=message):
         mx.check_quantizer(quantized, x, **options)
+
+
+def test_scales_that_leave_the_range_of_float16():
+    def in_half(x):
+        return by_groups(x, lambda amax: (amax / 448).half().float(), torch.div)
+
+    x = torch.randn(8, 256) * 100
+    assert mx.check_quantizer(in_half(x), x)
+    first, x[0, 0] = torch.arange(8)[:, None] == 0, 0  # 0 / 0 is NaN.
+    assert_named("tiny_block", in_half(tiny := x.where(~first, x * 1e-9)), tiny)
+    assert not mx.check_quantizer(in_half(huge := x.where(~first, x * 1e6)), huge)
+    assert not mx.check_quantizer((torch.zeros(8, 256).to(E4M3), torch.zeros(8, 2)), x * 1e-9)
+
+
+def test_only_a_static_quantizer_may_saturate_at_another_recipes_limit():
+    x = torch.randn(8, 256)
+    clipped = by_groups(
+        x, lambda amax: amax / 240, lambda v, s: (v / s).clamp(-224, 224), torch.float8_e4m3fnuz
+    )
+    assert_named("early_saturation", clipped, x)
+    assert mx.check_quantizer(clipped, x, scale_rule="given")
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_a_given_scale_that_loses_the_values_proves_little(scale):
+    x = torch.randn(8, 256)
+    quantized = by_groups(x, partial(torch.full_like, fill_value=scale))
+    report = mx.check_quantizer(quantized, x, scale_rule="given")
+    assert "16 of 16 blocks saturate or become zeros" in report.doubts[-1].text
+
+
+def test_torchaos_float8_tensor():
+    ao, x = pytest.importorskip("torchao.quantization"), torch.randn(256, 256)
+    for granularity in (ao.PerRow(), ao.PerTensor(), ao.PerBlock([128, 128])):
+        quantized = ao.Float8Tensor.from_hp(x, granularity=granularity)
+        assert mx.check_quantizer(quantized, x).recipe == "amax"
+        assert mx.check_quantizer(quantized.t(), x.T).recipe == "amax"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.block_oracle import FLOAT_SCALED, any_finite, values_of
 from tests.checkpoint_files import write_model
@@ -115,3 +115,14 @@ def test_zero_points_and_nan_scales(tmp_path):
         mx.load(write_model(tmp_path, tensors), "up")
     with pytest.raises(ValueError, match="is shifted"):
         mx.load(write_model(tmp_path, tensors | {"up.weight_zero_point": torch.ones(1)}), "up")
+
+
+@pytest.mark.parametrize(
+    ("other", "message"), [("weight_scale_inv", "has both"), ("weight_offset", "is shifted by")]
+)
+def test_a_companion_that_changes_the_values_is_refused(tmp_path, other, message):
+    tensors = {"l.weight_scale": torch.ones(1), f"l.{other}": torch.ones(1)}
+    tensors["l.weight"] = WEIGHT.view(torch.int8)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        mx.load(tmp_path, "l.weight", format="int8")

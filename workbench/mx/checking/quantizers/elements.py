@@ -39,6 +39,8 @@ class Casts:
     rounding: Rounding = torch.round
     before: Callable[[torch.Tensor], torch.Tensor] = torch.clone
     """What happens to a ratio on its way to the cast."""
+    is_static: bool = False
+    """Scales that were given do not show the recipe, and so not where it saturates."""
 
     def part(self, index: torch.Tensor) -> "Casts":
         return replace(
@@ -46,9 +48,9 @@ class Casts:
         )
 
     def result(self, leeway: int = 0) -> torch.Tensor:
-        """The one nearest to zero at -1, and the farthest at 1. Recipes saturate differently."""
+        """The one nearest to zero at -1, and the farthest at 1."""
         element, top = self.element, self.element.largest
-        if leeway < 0:
+        if leeway < 0 and self.is_static:
             top = min(recipe.largest(element) for recipe in FLOAT_RECIPES.values())
         values = rounded(
             self.before(self.ratios * (1 + leeway * self.errors)), element, self.rounding
@@ -71,7 +73,7 @@ class Finding(NamedTuple):
     has_ties: bool
 
 
-def judge_elements(subject: Subject, may_divide_narrowly: bool) -> Finding:
+def judge_elements(subject: Subject, may_divide_narrowly: bool, is_static: bool) -> Finding:
     divisors, element = subject.scales * subject.gain, subject.format.element
     is_usable = (
         subject.is_judged(subject.amax / subject.gain) & divisors.isfinite() & (divisors > 0)
@@ -79,6 +81,7 @@ def judge_elements(subject: Subject, may_divide_narrowly: bool) -> Finding:
     judged, ratios = subject.spread(is_usable), subject.x / subject.spread(divisors)
     leeway = subject.spread((power_below(divisors) != divisors).double() * DIVISION_ERROR)
     casts = Casts(element, ratios[judged], leeway[judged], subject.elements[judged])
+    casts = replace(casts, is_static=is_static)
     right = casts.are_right()
     if may_divide_narrowly:
         right |= replace(casts, before=lambda each: each.to(subject.dtype).double()).are_right()
@@ -139,6 +142,12 @@ def _suspects(
             Diagnosis(cause, f"{detail}, not to the nearest even"),
             replace(casts, rounding=rounding),
         )
+    if 0 < (reach := float(casts.found.abs().max())) < element.largest:
+        detail = (
+            f"values saturate at {reach:g}, but the largest {element.name} is {element.largest:g}"
+        )
+        clipped = replace(casts, ratios=casts.ratios.clamp(-reach, reach))
+        yield Diagnosis("early_saturation", detail), clipped
     least = 2.0**element.min_exponent
     for limit in (least, least * (1 - 0.5 ** (element.mantissa_bits + 1))):
         flushed = replace(casts, ratios=casts.ratios * (casts.ratios.abs() >= limit))

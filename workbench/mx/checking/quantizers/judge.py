@@ -25,6 +25,7 @@ _CHOSEN_WRONGLY = ("scale_exponent", "scale_rounded_down", "scale_maximum", "oth
 _WRONG_BLOCK = 2.0
 """The error of each element of a block whose scale is wrong, or that is tiny and spoiled."""
 _BLOCKS_WITH_ROOM_FOR_ZEROS = 16
+_LOST_SHARE_WORTH_A_DOUBT = 0.25
 
 
 @counted
@@ -108,9 +109,11 @@ def _judged(subject: Subject, scale_rule: str | None) -> QuantizerReport:
     elements = judge_elements(
         subject,
         is_narrow and torch.equal(subject.scales.to(subject.dtype).double(), subject.scales),
+        is_static=scale_rule == _GIVEN,
     )
 
-    small = ~judged & subject.amax.isfinite()
+    # A scale that is kept in 16 bits may underflow.
+    small = (~judged | (subject.scales == 0) & ~wrong_scales) & subject.amax.isfinite()
     # Such a block may become zeros, or anything that is no farther from it.
     spoiled = subject.spread(small) & ~(
         (subject.values - subject.x).abs() <= subject.spread(subject.amax)
@@ -213,8 +216,16 @@ def _passed(
     if missing := " and ".join(text for text, is_so in lacks.items() if is_so):
         text = f"These values have {missing}, so test on wb.mx.revealing_values too."
         doubts.append(Flag(FlagKind.CHECK_REMARK, text))
+    counts = amax.isfinite() & (amax > 0)
+    is_lost = counts & (subject.largest((subject.values - subject.x).abs()) > amax / 2)
     if not subject.is_judged(amax / subject.gain).any():
         text = "This proves little: every block is zero, tiny or not finite."
+        doubts.append(Flag(FlagKind.WEAK_GATE, text))
+    elif is_lost.sum() > _LOST_SHARE_WORTH_A_DOUBT * counts.sum():
+        text = (
+            f"This proves little: {int(is_lost.sum()):,} of {int(counts.sum()):,} blocks saturate "
+            "or become zeros, since their scales do not suit these values."
+        )
         doubts.append(Flag(FlagKind.WEAK_GATE, text))
     if lost := int((~amax.isfinite() & subject.largest(subject.values.abs()).isfinite()).sum()):
         text = f"{lost:,} blocks hold NaN or inf, and came out finite, which hides an overflow."

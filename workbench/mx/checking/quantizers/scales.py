@@ -41,7 +41,7 @@ class Rule:
         if not self.is_power_of_two:
             factors = 1 - DIVISION_ERROR, 1 + DIVISION_ERROR
             low, high = ((self.scale_for(amax * by) * by).to(self.dtype) for by in factors)
-            return (low <= scales) & (scales <= high)
+            return (low <= scales) & (scales <= high) & scales.isfinite()
         error = amax * _LOGARITHM_ERROR
         if not self.divides:
             error = error.where(amax.bfloat16() != amax, 0)
@@ -130,7 +130,7 @@ def _rules(subject: Subject) -> list[Rule]:
         replace(rule, dtype=dtype, remark=f" in {str(dtype).removeprefix('torch.')}")
         for dtype in (torch.bfloat16, torch.float16)
         for rule in rules
-        if not rule.is_power_of_two and (finite.to(dtype) == finite).all()
+        if not rule.is_power_of_two and finite.any() and (finite.to(dtype) == finite).all()
     ]
 
 
