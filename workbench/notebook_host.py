@@ -38,8 +38,13 @@ def in_notebook() -> bool:
     return hasattr(shell(), "kernel")
 
 
+def has_ledger() -> bool:
+    """True in a report's notebook, and in any process that it starts, until the notebook ends."""
+    return Path(os.environ.get(LEDGER_VARIABLE, "")).is_file()
+
+
 def in_report() -> bool:
-    return bool(os.environ.get(LEDGER_VARIABLE)) and in_notebook()
+    return has_ledger() and in_notebook()
 
 
 @contextmanager
@@ -60,7 +65,7 @@ def tell_report(
     source: str, *, checks: int = 0, failures: Iterable[Remark] = (), doubts: Iterable[Remark] = ()
 ) -> None:
     """Write to the report's ledger, which neither `%%capture` nor a later crash can lose."""
-    if in_report() and not is_inside_a_check():
+    if has_ledger() and not is_inside_a_check():
         entry = {"source": source, "checks": checks, "failures": [*failures], "doubts": [*doubts]}
         with Path(os.environ[LEDGER_VARIABLE]).open("ab", buffering=0) as ledger:
             ledger.write(f"{json.dumps(entry)}\n".encode())

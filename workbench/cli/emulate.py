@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from workbench.arguments import UsageError
-from workbench.emulator.emulation import Emulation, checked_options
+from workbench.emulator.emulation import checked_options, users_emulation
 from workbench.emulator.options import CONFIGS
 from workbench.triton_support.targets import DEFAULT_TARGET, TARGETS
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    gpu = Emulation(replace(options, counts=False))
+    gpu = users_emulation(replace(options, counts=False))
 
     with patch.multiple(sys, argv=arguments.words, path=[str(folder), *sys.path]):
         if arguments.is_module and not importlib.util.find_spec(script.partition(".")[0] or "_"):

@@ -11,10 +11,11 @@ import torch
 
 from workbench.arguments import as_integer
 from workbench.debugging.result import Trace
-from workbench.emulator import Findings, current_target, suspended
+from workbench.emulator import EmulationError, Findings, current_target, suspended
 from workbench.experiment import emulated, operands, torch_settings
 from workbench.experiment.definition import Definition
 from workbench.experiment.gate.outputs import named_inputs
+from workbench.notebook_host import Remark, name_of, tell_report
 from workbench.observation import observe
 from workbench.triton_support import require_triton
 from workbench.triton_support.targets import DEFAULT_TARGET
@@ -58,9 +59,14 @@ def trace(
         raise ValueError(f"max_bytes = {max_bytes} leaves no room; pass a positive number.")
     choice = _Choice(_kernel_name(kernel), _program_ids(program))
     definition = Definition(tuple, {}, function, target=target, configs="first").inheriting()
-    found = _traced(definition, function, inputs, choice, max_bytes)
+    try:
+        found = _traced(definition, function, inputs, choice, max_bytes)
+    except EmulationError as error:  # It counts in a report even if the caller catches it.
+        tell_report("trace", checks=1, failures=[Remark(name_of(function), str(error))])
+        raise
     choice.require_met(found.visits)
     origin = found.first_nonfinite
+    _tell_report(name_of(function), found.findings, origin)
     if origin and program is None:
         for step in filter(None, (origin.then, origin)):
             if step.program and step.launch is not None and choice.kernel in (None, step.kernel):
@@ -69,6 +75,14 @@ def trace(
             del found
             return _traced(definition, function, inputs, choice, max_bytes)
     return found
+
+
+def _tell_report(name: str, findings: Findings, origin: Origin | None) -> None:
+    """An inf or a NaN is only a doubt, since no reference says that it is wrong."""
+    doubts = [Remark(name, repr(origin).partition("\n")[0])] if origin else []
+    tell_report("trace", checks=1, doubts=doubts)
+    for finding in findings:
+        finding._tell_report("trace")
 
 
 @dataclass

@@ -16,6 +16,7 @@ from workbench.emulator.findings import EmulationError, Finding, Findings, as_ht
 from workbench.emulator.options import CONFIGS, UNTIMED, Options
 from workbench.notebook_host import (
     Remark,
+    has_ledger,
     in_notebook,
     is_inside_a_check,
     show_after_cell,
@@ -58,8 +59,12 @@ def emulate(
     waive: the kinds of finding to leave out, for kernels that mean it.
     seed: decides the second order in which a launch runs, where its order could matter.
     """
-    options = checked_options(target, configs, programs, waive, seed)
-    return _InANotebook(options) if in_notebook() else Emulation(options)
+    return users_emulation(checked_options(target, configs, programs, waive, seed))
+
+
+def users_emulation(options: Options) -> Emulation:
+    """One that is a check in itself, and no step of ours. A notebook and its report hear of it."""
+    return _ForANotebook(options) if in_notebook() or has_ledger() else Emulation(options)
 
 
 def checked_options(
@@ -177,12 +182,13 @@ class Emulation:
         return as_html(self._lines())
 
 
-class _InANotebook(Emulation):
+class _ForANotebook(Emulation):
     """It counts in a report. Unless the cell reads its findings, it shows them as the cell ends."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._told: set[tuple[object, ...]] = set()
+        self._earlier: set[Finding] = set()
         self._is_read = False
         self._gpu.findings.on_new = self._tell  # At once, since a block may never be left.
 
@@ -194,19 +200,23 @@ class _InANotebook(Emulation):
     def _tell(self, finding: Finding) -> None:
         if finding.kind not in self._gpu.options.waive and finding.identity not in self._told:
             self._told.add(finding.identity)
-            key = "failures" if finding.severity == "error" else "doubts"
-            remarks: dict[str, Any] = {key: [Remark(finding.kernel, repr(finding))]}
-            tell_report("emulate", **remarks)
+            finding._tell_report("emulate")
+
+    def __enter__(self) -> Emulation:
+        """A fault that an earlier block had counts again if this one has it too."""
+        self._told, self._earlier = set(), set(self._gpu.findings)
+        return super().__enter__()
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         for finding in self._gpu.findings:  # `listen` may have taken them.
-            self._tell(finding)
+            if finding not in self._earlier:
+                self._tell(finding)
         stuck = [Remark("", str(x)) for x in error if isinstance(x, EmulationError)]
         has_run = bool(self._gpu.records or self._gpu.findings or stuck)
         tell_report("emulate", checks=int(has_run), failures=stuck)
         self._is_read = bool(stuck and not self._gpu.findings)  # The exception says it all.
-        if has_run and not is_inside_a_check():
+        if has_run and in_notebook() and not is_inside_a_check():
             show_after_cell(self, self._has_news)
 
     def _has_news(self, ends_the_cell: bool) -> bool:

@@ -10,7 +10,7 @@ from html import escape
 from typing import Any, cast
 
 from workbench.arguments import require_choice
-from workbench.notebook_host import shell
+from workbench.notebook_host import Remark, shell, tell_report
 
 ERRORS = (
     *("out_of_bounds", "race", "uninitialized", "int32_overflow", "undefined", "false_hint"),
@@ -54,6 +54,10 @@ class Finding:
     def with_source(self) -> str:
         source = textwrap.indent(statement_at(self.file, self.line), "    ")
         return f"{self!r}\n{source}".rstrip()
+
+    def _tell_report(self, source: str) -> None:
+        remarks, is_error = [Remark(self.kernel, repr(self))], self.severity == "error"
+        tell_report(source, failures=remarks * is_error, doubts=remarks * (not is_error))
 
 
 class OverrunError(IndexError):

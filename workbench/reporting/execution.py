@@ -41,7 +41,7 @@ class Run:
     @property
     def tally(self) -> Tally:
         found = self.summary
-        counts = found.checks, len(found.failures), len(found.doubts), found.planted
+        counts = found.checks, len(found.failures), len(found.doubts), len(found.planted)
         return Tally(int(bool(self.failure)), *counts)
 
 

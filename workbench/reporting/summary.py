@@ -28,8 +28,8 @@ class RunSummary:
     checks: int = 0
     failures: list[Line] = field(default_factory=list)
     doubts: list[Line] = field(default_factory=list)
-    planted: int = 0
-    """The number of faults that are there on purpose, as their cells' tags say."""
+    planted: list[Line] = field(default_factory=list)
+    """The faults that are there on purpose, as their cells' tags say."""
 
 
 class Tally(NamedTuple):
@@ -63,19 +63,21 @@ class Ledger:
         unfound = dict.fromkeys(tag for tag in tags if tag.partition(":")[0] == PLANTED_TAG)
         for entry in self._new_entries():
             self.summary.checks += entry["checks"]
-            planted = set()
+            planted: dict[str, list[str]] = {}
             for key in ("failures", "doubts"):
                 kept = []
                 for remark in (Remark(*each) for each in entry[key]):
                     if remark.kind in _OF_THE_MACHINE:
                         self._add("doubts", [Line(number, remark.text)])
                     elif meant := {PLANTED_TAG, f"{PLANTED_TAG}:{remark.subject}"} & {*tags}:
-                        planted.add(remark.subject)
+                        planted.setdefault(remark.subject, []).append(remark.text)
                         unfound = dict.fromkeys(tag for tag in unfound if tag not in meant)
                     elif not (remark.kind == FlagKind.WEAK_GATE and has_tag(cell, CONSTANT_TAG)):
                         kept.append(remark)
                 self._add(key, _lines(number, entry["source"], kept))
-            self.summary.planted += len(planted)
+            for subject, texts in planted.items():
+                fault = Remark(subject, " · ".join(texts))
+                self.summary.planted += _lines(number, entry["source"], [fault])
         if has_finished:
             texts = [f"the cell is tagged {tag}, but no check found that fault" for tag in unfound]
             errors = (output for output in cell.outputs if output.output_type == "error")

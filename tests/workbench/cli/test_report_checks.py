@@ -55,6 +55,21 @@ def inner_check_fails(output, x):
     return not wb.mx.check(-product, a, b) and torch.equal(output, x + x)
 doubling(reference=None, check=inner_check_fails).run(**QUICK);
 """
+IN_A_WORKER = """\
+import multiprocessing
+worker = multiprocessing.get_context("spawn").Process(
+    target=wb.assert_matches, args=(abs, torch.neg, x)
+)
+worker.start()
+worker.join()
+"""
+COMPARES = """\
+import pandas as pd
+def timed(seconds):
+    return wb.Results.from_frame(pd.DataFrame({"variant": "v", "seconds": [seconds] * 9}))
+wb.compare(timed(1.0), timed(3.0));
+"""
+FIXED = 'wb.compare("old", doubling({"f": lambda x: x + x}).run(**QUICK));'
 CAUGHT = "with contextlib.suppress(Exception):\n    "
 # Each has its source, its tags, and the one line that the report must show for it.
 CELLS = {
@@ -89,6 +104,21 @@ CELLS = {
         [],
         "⚠ the cell ran to its end",
     ),
+    "worker": (IN_A_WORKER, [], "✗ assert_matches: abs: "),
+    "entered again": ("with gpu:\n    launch(5)", [], "✗ emulate: fill: Cell In[1]:"),
+    "entered clean": ("with gpu:\n    launch(8)", [], None),
+    "traced": ("wb.trace(launch, 5);", [], "✗ trace: fill: Cell In[1]:"),
+    "traced clean": ("wb.trace(launch, 8);", [], None),
+    "traced stuck": (CAUGHT + "wb.trace(launch, 0)", [], "✗ trace: launch: Cell In[1]:7"),
+    "traced inf": ("wb.trace(lambda x: launch(8) or x / 0, x);", [], "⚠ trace: the function: "),
+    "slower": (COMPARES, [], "✗ compare: "),
+    "broken": ('doubling({"f": lambda x: typo}).run(**QUICK).save("old")', ["planted:f"], None),
+    "fixed": (FIXED, [], None),
+    "skipped": (
+        'doubling({"s": wb.Variant(abs, skip="no")}).run(**QUICK);',
+        [],
+        "⚠ doubling: the run: nothing ran",
+    ),
     "answer": ("Markdown(f'It is {6 * 7}.')", ["answer"], None),
 }
 
@@ -108,8 +138,10 @@ def run(tmp_path_factory):
     return report(tmp_path_factory.mktemp("checks"), CELLS.values())
 
 
-def remarks(page, number):
-    found = re.findall(rf'>(.) <a href="[^"]*#cell-{number}">In\[{number}\]</a> (.*?)</li>', page)
+def remarks(page, number, signs="✗⚠"):
+    found = re.findall(
+        rf'>([{signs}]) <a href="[^"]*#cell-{number}">In\[{number}\]</a> (.*?)</li>', page
+    )
     return [html.unescape(" ".join(each)) for each in found if "busy" not in each[1]]
 
 
@@ -123,7 +155,7 @@ def test_a_failed_check_is_exit_1_and_red_although_no_cell_raised(run):
     for top in (index, page):
         assert "Something is wrong" in top
         assert "stopped" not in top
-        assert "3 planted faults" in top
+        assert "4 planted faults" in top
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -133,6 +165,11 @@ def test_each_check_is_named_at_its_cell(run, name):
         lines = remarks(page, number)
         assert lines[0].startswith(expected) if expected else not lines
     assert f'id="cell-{number}">In[{number}]<' in run[2]
+
+
+def test_a_page_lists_what_its_tags_have_excused(run):
+    (line,) = remarks(run[2], list(CELLS).index("broken") + 1, "○")
+    assert line == "○ doubling: f: error in 1 of 1"
 
 
 def test_a_block_that_ends_a_cell_shows_itself_once_with_the_whole_statement(run):

@@ -18,6 +18,7 @@ from workbench.experiment.analysis.verdicts import Interval
 from workbench.experiment.records import FAILURES, Row
 from workbench.experiment.storage.resuming import SCHEME
 from workbench.experiment.storage.store import Folder
+from workbench.notebook_host import Remark, one_check, tell_report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +50,12 @@ def compare(
     kinds = [x.strip() for x in fail_on.split(",")] if isinstance(fail_on, str) else list(fail_on)
     for kind in kinds:
         require_choice("fail_on", kind, REGRESSIONS)
-    return Comparison(_results("old", old), _results("new", new), as_amount("drift", drift), kinds)
+    with one_check():  # What failed in the old run alone has been fixed, and fails no report.
+        before = _results("old", old)
+    comparison = Comparison(before, _results("new", new), as_amount("drift", drift), kinds)
+    failures = [] if comparison.ok else [Remark("", comparison._headline()[0])]
+    tell_report("compare", checks=1, failures=failures)
+    return comparison
 
 
 def _results(argument: str, source: Results | Folder) -> Results:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.experiment.analysis import frames, tables
 from workbench.experiment.records import Header, Row
-from workbench.notebook_host import Remark, in_report, tell_report
+from workbench.notebook_host import Remark, has_ledger, tell_report
 from workbench.verdict import FlagKind
 
 _REFUSED = {FlagKind.BROKEN_EXPECTATION, FlagKind.UNCHECKED_EXPECTATION, FlagKind.LEFT_A_THREAD}
@@ -49,7 +49,7 @@ def failures(rows: Sequence[Row]) -> dict[str, str]:
 
 
 def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
-    if not in_report():
+    if not has_ledger():
         return
     flags = {
         (row.variant, flag.kind): flag.text
@@ -58,11 +58,13 @@ def tell(header: Header, rows: Sequence[Row], unfinished: int) -> None:
         if flag.kind not in (FlagKind.NOT_INSPECTED, FlagKind.NO_ROOF)
     }
     failed = [Remark(name, text) for name, text in failures(rows).items()]
+    doubts = [Remark(name, text, kind) for (name, kind), text in flags.items()]
+    checks = sum(row.status != "skipped" for row in rows)
     tell_report(
         header.name,
-        checks=sum(row.status != "skipped" for row in rows),
+        checks=checks,
         failures=failed + [Remark("the run", "unfinished")] * bool(unfinished),
-        doubts=[Remark(name, text, kind) for (name, kind), text in flags.items()],
+        doubts=doubts + [Remark("the run", "nothing ran")] * (not (checks or unfinished)),
     )
 
 
