@@ -166,3 +166,23 @@ def test_a_descriptor_from_the_host_is_narrow_only_without_tma():
     assert (with_tma.advice, with_tma.lines.limited_by[0]) == ([], "TMA")
     assert "sm_80 has no TMA" in wb.profile(launch, *given, False, target="sm_80").advice[0].message
     assert wb.profile(launch, x, given[1], True, target="sm_80").advice == []
+
+
+@triton.jit
+def row_sums_kernel(x_ptr, out_ptr, width, BLOCK: tl.constexpr):
+    total = 0.0
+    for start in range(0, width, BLOCK):
+        at = x_ptr + tl.program_id(0) * width + start
+        total += tl.load(at) if BLOCK == 1 else tl.sum(tl.load(at + tl.arange(0, BLOCK)))
+    tl.store(out_ptr + tl.program_id(0), total)
+
+
+def test_a_loop_over_single_elements_is_told_to_take_blocks():
+    x, out = meta(1024, 1024, dtype=torch.float32), meta(1024, dtype=torch.float32)
+    single, few, whole = (
+        wb.profile(row_sums_kernel[(1024,)], x, out, 1024, block, programs=4).advice
+        for block in (1, 32, 1024)
+    )
+    assert "1,048,576 times. Give each iteration a block" in single[0].message
+    assert few[0].message.endswith("Use a tile of 512 elements.")  # One warp would be no wider.
+    assert whole == []

@@ -188,6 +188,39 @@ def test_a_kernel_that_its_own_writes_steer_is_run_in_earnest():
 
 
 @triton.jit
+def relay_kernel(board_ptr, x_ptr):
+    ticket = tl.atomic_add(board_ptr, 1)
+    tl.atomic_xchg(board_ptr + 1 + ticket, 1)
+    while tl.atomic_or(board_ptr + 1 + (ticket ^ 1), 0) == 0:
+        pass
+    tl.store(x_ptr + ticket * 512 + tl.arange(0, 512), 1.0)
+
+
+@pytest.mark.parametrize(("device", "programs"), [("meta", None), ("meta", 4), ("cpu", 4)])
+def test_programs_that_wait_for_each_other_are_followed_to_their_end(device, programs):
+    board, x = (
+        torch.zeros(65, dtype=torch.int32, device=device),
+        torch.zeros(64, 512, device=device),
+    )
+    profile = wb.profile(relay_kernel[(64,)], board, x, programs=programs)
+    assert row(profile, "store").bytes == x.nbytes
+    assert profile.lines[profile.lines.op == "atomic"].executed.max() <= 2 * 64
+    assert profile.bounds.dram_us[0] == pytest.approx(x.nbytes / 3350e3, rel=0.01)
+    assert "meet through board_ptr" in profile.notes[-1]
+    assert not any("Pass real" in note for note in profile.notes)
+
+
+def test_a_custom_operator_that_meta_tensors_pass_by_is_named():
+    @torch.library.custom_op("profiled::fill", mutates_args=["x"])
+    def fill(x: torch.Tensor) -> None:
+        tickets_kernel[(1,)](torch.zeros(1, dtype=torch.int32), x, 1)
+
+    with pytest.raises(EmulationError, match=r"fake form of the operator profiled\.fill"):
+        wb.profile(fill, meta(512))
+    assert wb.profile(fill, torch.zeros(512)).notes == ()
+
+
+@triton.jit
 def endless_kernel(x_ptr):
     while tl.load(x_ptr, volatile=True) == 0:
         tl.store(x_ptr + 1, 1)

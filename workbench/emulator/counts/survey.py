@@ -12,12 +12,13 @@ from functools import cache
 
 import numpy as np
 
+from workbench.emulator.counts import meeting
 from workbench.emulator.counts.placement import steering_operands
 from workbench.emulator.executor.dataflow import handovers, reachable
 from workbench.emulator.executor.flow import BasicBlock, Function, Step
 from workbench.emulator.executor.kernel import Kernel, prepared
 from workbench.emulator.executor.run import run
-from workbench.emulator.findings import Findings
+from workbench.emulator.findings import EmulationError, Findings
 from workbench.emulator.ir import Operation
 from workbench.emulator.ir.values import Array, spread
 from workbench.emulator.memory.regions import Memory
@@ -114,6 +115,14 @@ def steering_sites(kernel: Kernel) -> list[Site]:
     return [site for site in kernel.sites.values() if needed.intersection(site.op.results)]
 
 
+def meeting_sites(kernel: Kernel) -> list[Site]:
+    """Those that steer by what other programs write, and that can be followed without values."""
+    sources = _sources(kernel)
+    sites = meeting.tickets(kernel, sources)
+    sites += [site for poll in meeting.polls(kernel, sources) for site in poll.sites]
+    return [site for site in steering_sites(kernel) if site in sites]
+
+
 def survey(
     launch: Launch, memory: Memory, programs: int | None, origins: Mapping[str, int]
 ) -> Survey:
@@ -122,7 +131,8 @@ def survey(
     `origins` gives each argument an address, in a space where allocations do not overlap.
     """
     kernel, found = prepared(launch.kernel), Survey()
-    needed = _needed(kernel)
+    needed, sources = _needed(kernel), _sources(kernel)
+    tickets = {site.op for site in meeting.tickets(kernel, sources)}
 
     def touch(site: Site) -> Callable[..., None]:
         def look(batch: Batch, pointers: Array, mask: Array | None = None) -> None:
@@ -146,6 +156,8 @@ def survey(
             yield Step(touch(site), steering_operands(site.op), [], effect=True)
         if not memory.is_blank:
             yield step
+        elif step.op in tickets:
+            yield meeting.take_ticket(step)
         elif needed.intersection(step.results):
             yield Step(step.function, step.operands, step.results, step.effect, step.op)
         else:  # A loop may hand its results on, though nothing looks at them.
@@ -155,8 +167,11 @@ def survey(
     blocks = kernel.function.rewritten(steps).blocks
     for original, block in zip(kernel.function.blocks, blocks, strict=True):
         block.steps.append(Step(_arrival(found, original), [], [], effect=True))
+    for poll in meeting.polls(kernel, sources) if memory.is_blank else ():
+        meeting.run_once(poll, blocks)
     options = Options(launch.target, programs=programs, models_adders=False, prints=False)
-    run(launch, options, memory, Findings(), Function(blocks))
+    if stuck := run(launch, options, memory, Findings(), Function(blocks)).stopped_at:
+        raise EmulationError(f"In the programs that were followed, line {stuck.line} never ends.")
     found.programs = min(total := math.prod(launch.grid), programs or total)
     return found
 
@@ -166,17 +181,21 @@ def _arrival(found: Survey, block: BasicBlock) -> Callable[[Batch], None]:
 
 
 def _needed(kernel: Kernel) -> set[int]:
-    sources = defaultdict(list)
     wanted = [x for site in kernel.sites.values() for x in steering_operands(site.op)]
-    for parameter, argument in handovers(kernel.function):
-        sources[parameter].append(argument)
     for block in kernel.function.blocks:
         wanted += [] if block.condition is None else [block.condition]
         wanted += [x for edge in block.edges if edge.watch for x in edge.watch.values]
-        for step in block.steps:
-            for result in step.results:
-                sources[result] += step.operands
-    return reachable(wanted, sources)
+    return reachable(wanted, _sources(kernel))
+
+
+def _sources(kernel: Kernel) -> dict[int, list[int]]:
+    sources = defaultdict(list)
+    for parameter, argument in handovers(kernel.function):
+        sources[parameter].append(argument)
+    for step in (step for block in kernel.function.blocks for step in block.steps):
+        for result in step.results:
+            sources[result] += step.operands
+    return sources
 
 
 @cache

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from workbench.emulator.counts.placement import emitted_widths
+from workbench.emulator.counts.survey import steering_sites
+from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.memory.traffic import INACTIVE
 from workbench.profiling.advice import Advice, Kind
 from workbench.profiling.gpu.accesses import FEW_ELEMENTS, Access
@@ -15,6 +17,7 @@ from workbench.profiling.gpu.costs import Costs
 _NARROW_BITS = 32  # At 64 bits an access is nearly as good as at 128.
 _SHARE_OF_A_CAUSE, _SHARE_OF_A_LINE = 0.15, 0.05
 """What is wasted must be so much of all the accesses' cycles, or it gets no advice."""
+_SHORTEST_US = 2  # A launch itself takes about as long.
 
 
 def on_accesses(costs: Costs, stalls: Mapping[Access, float]) -> Iterator[Advice]:
@@ -42,6 +45,26 @@ def on_accesses(costs: Costs, stalls: Mapping[Access, float]) -> Iterator[Advice
             if access.wasted_cycles >= _SHARE_OF_A_LINE * total:
                 message = f"{describe(access, cause)[0]} See line {first.op.location.line}."
                 yield costs.advice(kind, access.op.location, message, access.wasted_cycles)
+
+
+def on_scalars(costs: Costs) -> Iterator[Advice]:
+    """A scalar that steers, such as a loaded index, or an atomic one, may have no other form."""
+    steering = steering_sites(prepared(costs.kernel))
+    scalars = [
+        x
+        for x in costs.accesses
+        if x.site.size == 1 and x.name != "atomic" and x.site not in steering
+    ]
+    cycles, bound = sum(x.cycles for x in scalars), costs.bound
+    least = max(bound.dram_us, bound.arithmetic_us, _SHORTEST_US) * costs.cycles_a_microsecond
+    if cycles > max(least, costs.access_cycles - cycles):
+        worst = max(scalars, key=lambda x: x.cycles)
+        where = "iteration" if costs.graph.loops_around(worst.op) else "program"
+        message = (
+            f"The {worst.name} moves one element for all {costs.launch.threads} threads, "
+            f"{worst.slots:,} times. Give each {where} a block of elements, with tl.arange."
+        )
+        yield costs.advice("narrow_access", worst.op.location, message, cycles)
 
 
 def _kind(access: Access) -> Kind | None:

@@ -54,7 +54,7 @@ class Access:
 
     @property
     def masked_share(self) -> float:
-        return max(1 - self.elements / self.slots, 0.0)
+        return max(round(1 - self.elements / self.slots, 12), 0.0)
 
     @cached_property
     def ideal_sectors(self) -> int:

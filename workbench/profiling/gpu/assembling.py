@@ -77,6 +77,7 @@ def _identity(each: Counted) -> object:
 
 def _advise(costs: Costs, loops: list[loop_advice.Loop]) -> Iterator[Advice]:
     yield from access_advice.on_accesses(costs, loop_advice.stalls(costs, loops))
+    yield from access_advice.on_scalars(costs)
     yield from loop_advice.on_loops(costs, loops)
     yield from shared_advice.on_conversions(costs)
     yield from shared_advice.on_bank_conflicts(costs)
@@ -119,6 +120,11 @@ def _notes(costs: Costs) -> Iterator[str]:
         yield (
             f"In {name}, addresses, masks or branches depend on {', '.join(each.unknown)}, whose "
             "values are not known and were taken as 0. Pass real CPU tensors for them."
+        )
+    if each.meets_through:
+        yield (
+            f"The programs of {name} meet through {', '.join(each.meets_through)}. Here they take "
+            "tickets in order, and a loop that polls runs once, so it may cost more than is shown."
         )
     if (tuning := each.launch.tuning) and len(tuning.configs) > 1:
         yield (

@@ -92,7 +92,7 @@ def _few_elements(access: Access, costs: Costs) -> Cause:
     fewer = max(size // access.widest // costs.target.warp_size, 1)
     text = f"its tile has {size:,} elements for {threads} threads"
     remedy = f"Use a tile of {threads * access.widest:,} elements"
-    if fewer >= warps:
+    if fewer >= warps or size <= costs.target.warp_size:
         return Cause(text, f"{remedy}.")
     change = Change(options=(("num_warps", fewer),))
     return Cause(text, f"{remedy}, or fewer warps.", change, f"Compiled with num_warps={fewer}")

@@ -12,7 +12,7 @@ import torch
 
 from workbench.emulator.checks.configs import launchable
 from workbench.emulator.counts.record import Record
-from workbench.emulator.counts.survey import Survey, steering_sites, survey
+from workbench.emulator.counts.survey import Survey, meeting_sites, steering_sites, survey
 from workbench.emulator.executor.kernel import prepared
 from workbench.emulator.findings import EmulationError
 from workbench.emulator.ir import Operation
@@ -27,6 +27,7 @@ from workbench.triton_support.targets import Target
 _WHOLE_EFFORT = 1 << 26  # In elements. A launch that needs more is sampled, for half as much.
 _MOST_BLIND_ACCESSES = 300_000  # A loop that looks for a value never ends without values.
 _ALLOCATION_BITS = 44
+_TORCHS_OPERATORS = ("aten", "prims", "inductor")
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Counted:
     dram_bytes: float
     unknown: list[str]
     """The tensors that decide addresses, masks or branches, and whose values were taken as 0."""
+    meets_through: list[str]
+    """The tensors that hold tickets or are polled, if the launch was not run in earnest."""
 
     @property
     def programs(self) -> int:
@@ -79,6 +82,18 @@ class _Counting(Tracing):
         self.submit(launch)
         return launch
 
+    def before(self, function: Any, inputs: list[torch.Tensor], kwargs: dict[str, Any]) -> None:
+        super().before(function, inputs, kwargs)
+        is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        is_custom = is_operator and str(function).partition(".")[0] not in _TORCHS_OPERATORS
+        if is_custom and any(
+            storage and storage.device.type == "meta" for storage in map(storage_of, inputs)
+        ):
+            self._found.append(
+                f"On meta tensors torch runs the fake form of the operator {function}, so its "
+                "kernels may be missing. Pass real tensors, or call the function that it wraps."
+            )
+
     def execute(self, launch: Launch, memory: Memory, *_: Any, **__: Any) -> Record:
         """A launch runs when the host wants its results. Indices among them must be whole."""
         has_indices = not all(x.is_floating_point() for x in outputs_of(launch))
@@ -113,10 +128,16 @@ class _Counting(Tracing):
             + int(x.storage_offset()) * x.itemsize
             for name, x in tensors.items()
         }
-        unknown = [name for name, x in tensors.items() if storage_of(x) in needed - known]
-        if needed & written and known == set(numbers):  # It is steered by what it writes.
-            self.flush()
-            found = survey(launch, Memory(self._keep), self._programs, origins)
+        meeting = meeting_sites(prepared(launch.kernel))
+        missing = _storages(launch, [x for x in steering if x not in meeting]) - known
+        unknown, meets_through = (
+            _names(tensors, missing),
+            _names(tensors, _storages(launch, meeting)),
+        )
+        # A sample of programs that meet would wait for the others, or do their work too.
+        if needed & written and known == set(numbers) and not (meeting and self._programs):
+            self.flush()  # It is steered by what it writes.
+            found, meets_through = survey(launch, Memory(self._keep), self._programs, origins), []
         else:
             most = _MOST_BLIND_ACCESSES if unknown or needed & written else 1 << 62
             found = self._sample(launch, partial(BlankMemory, most, False, known), origins)
@@ -125,7 +146,8 @@ class _Counting(Tracing):
         for x in tensors.values():
             sizes[numbers[storage_of(x)]] += _extent(x)
         scale = math.prod(launch.grid) / found.programs
-        return Counted(launch, found, sum(_dram_bytes(found, sizes, scale)), unknown)
+        dram_bytes = sum(_dram_bytes(found, sizes, scale))
+        return Counted(launch, found, dram_bytes, unknown, meets_through)
 
     def _sample(self, launch: Launch, memory: Any, origins: Any) -> Survey:
         if self._programs:
@@ -139,6 +161,10 @@ class _Counting(Tracing):
 def _tensors(launch: Launch) -> dict[str, torch.Tensor]:
     behind = ((name, tensor_behind(value)) for name, value in launch.parameters)
     return {name: tensor for name, tensor in behind if tensor is not None}
+
+
+def _names(tensors: dict[str, torch.Tensor], storages: set[Any]) -> list[str]:
+    return [name for name, tensor in tensors.items() if storage_of(tensor) in storages]
 
 
 def _storages(launch: Launch, sites: list[Site]) -> set[Any]:
