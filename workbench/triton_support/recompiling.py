@@ -1,7 +1,9 @@
 """Compile a launch's kernel again with something changed, to see what the change would do."""
 
 import copy
+import io
 import tempfile
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +53,7 @@ def recompiled(launch: Launch, change: Change) -> Specialization | None:
             compiling(kernel.name, kernel.target),
             describing(kernel.target),
             keeping_the_folder(),
+            redirect_stdout(io.StringIO()),  # Triton prints all of the PTX that ptxas refuses.
         ):
             source = _hinted(kernel, change, folder) if change.hints else _source(launch, change)
             compiled = triton.compile(source, gpu_target(kernel.target), options)

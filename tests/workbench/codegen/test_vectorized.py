@@ -157,6 +157,17 @@ def test_a_dependence_limits_the_width():
         wb.vectorized(smooth, 128)(X.copy())
 
 
+@pytest.mark.parametrize("function", [np.exp, np.tanh])
+def test_a_loop_that_only_calls_the_c_library_takes_no_width(function):
+    @numba.njit
+    def apply(x):
+        for i in range(len(x)):
+            x[i] = function(x[i])
+
+    with pytest.raises(ValueError, match="calls the C library's"):
+        wb.vectorized(apply, 128)(X.copy())
+
+
 def test_one_loop_that_cannot_take_it_is_an_error_unless_waived():
     @numba.njit
     def two_loops(x, y):

@@ -113,9 +113,11 @@ def peeled_kernel(x_ptr, out_ptr, width, BLOCK: tl.constexpr):
     tl.store(out_ptr + tail, 2 * tl.load(x_ptr + tail, is_in), is_in)
 
 
-def test_peeling_is_a_way_out_of_an_odd_width():
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_peeling_is_a_way_out_of_an_odd_width(target):
     x = meta(512, 5001)
-    profile = wb.profile(peeled_kernel[(512,)], x, torch.empty_like(x), 5001, 8192)
+    assert "end // 8 * 8" in wb.profile(slow.rms_norm, x, target=target).advice[0].message
+    profile = wb.profile(peeled_kernel[(512,)], x, torch.empty_like(x), 5001, 8192, target=target)
     assert profile.advice == []
     assert profile.lines.query("op == 'load'").vector_bits.tolist() == [128, 16, 16]
 
@@ -186,3 +188,24 @@ def test_a_loop_over_single_elements_is_told_to_take_blocks():
     assert "1,048,576 times. Give each iteration a block" in single[0].message
     assert few[0].message.endswith("Use a tile of 512 elements.")  # One warp would be no wider.
     assert whole == []
+
+
+@triton.jit
+def pair_max_kernel(x_ptr, out_ptr):
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(
+        out_ptr + index, tl.maximum(tl.load(x_ptr + 2 * index), tl.load(x_ptr + 2 * index + 1))
+    )
+
+
+def test_pairs_are_to_be_split_even_where_a_thread_holds_several():
+    (first,) = wb.profile(pair_max_kernel[(64,)], meta(1 << 17), meta(1 << 16)).advice
+    assert "lanes are 32 bytes apart" in first.message
+    assert "tl.split" in first.message
+
+
+def test_a_trial_that_does_not_compile_is_silent(capsys):
+    x = meta(4096, 4096)
+    profile = wb.profile(slow.matmul, x, x, (256, 256, 32), num_warps=8, programs=2)
+    assert "more warps did not help" in profile.advice[0].message
+    assert capsys.readouterr().out == ""

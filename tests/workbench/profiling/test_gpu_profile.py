@@ -190,6 +190,7 @@ def test_a_kernel_that_its_own_writes_steer_is_run_in_earnest():
 @triton.jit
 def relay_kernel(board_ptr, x_ptr):
     ticket = tl.atomic_add(board_ptr, 1)
+    tl.atomic_add(board_ptr + 65, tl.num_programs(0))  # Nothing depends on this one.
     tl.atomic_xchg(board_ptr + 1 + ticket, 1)
     while tl.atomic_or(board_ptr + 1 + (ticket ^ 1), 0) == 0:
         pass
@@ -199,7 +200,7 @@ def relay_kernel(board_ptr, x_ptr):
 @pytest.mark.parametrize(("device", "programs"), [("meta", None), ("meta", 4), ("cpu", 4)])
 def test_programs_that_wait_for_each_other_are_followed_to_their_end(device, programs):
     board, x = (
-        torch.zeros(65, dtype=torch.int32, device=device),
+        torch.zeros(66, dtype=torch.int32, device=device),
         torch.zeros(64, 512, device=device),
     )
     profile = wb.profile(relay_kernel[(64,)], board, x, programs=programs)

@@ -16,7 +16,10 @@ _NAME = r'(?:"[^"]*"|[-\w$.]+)'
 _TYPE = re.compile(r"(?:<(\d+) x )?\b(half|bfloat|float|double|ptr|i\d+)\b")
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
 _FLOAT_ARITHMETIC = ("fadd", "fsub", "fmul", "fdiv", "frem")
-_MATH_LIBRARY = re.compile(r"llvm\.(exp|log|pow\b|a?sin|a?cos|a?tan)")
+_MATH_LIBRARY = re.compile(
+    r"llvm\.(exp|log|pow\b|a?sin|a?cos|a?tan)"
+    r"|(a?(sin|cos|tan)h?|atan2|exp(2|m1)?|log(2|10|1p)?|pow|erfc?|cbrt|hypot)f?$"
+)
 _MASKED = re.compile(r"llvm\.masked\.(?:(load|gather|expandload)|store|scatter|compressstore)")
 
 

@@ -69,7 +69,7 @@ def run_once(poll: Poll, blocks: list[BasicBlock]) -> None:
         programs = batch.programs.tolist()
         is_first = np.array([program not in been_round for program in programs])
         been_round.difference_update(programs)
-        return condition & is_first
+        return np.where(is_first, condition, False)
 
     def note(batch: Batch) -> None:
         been_round.update(batch.programs.tolist())

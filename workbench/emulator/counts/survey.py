@@ -132,7 +132,7 @@ def survey(
     """
     kernel, found = prepared(launch.kernel), Survey()
     needed, sources = _needed(kernel), _sources(kernel)
-    tickets = {site.op for site in meeting.tickets(kernel, sources)}
+    tickets = {x.op for x in meeting.tickets(kernel, sources) if needed.intersection(x.op.results)}
 
     def touch(site: Site) -> Callable[..., None]:
         def look(batch: Batch, pointers: Array, mask: Array | None = None) -> None:

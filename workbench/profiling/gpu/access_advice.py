@@ -93,7 +93,7 @@ def _scattered(access: Access, cause: Cause) -> tuple[str, str]:
     elif step is None or abs(step) <= width * access.placement.vector:
         remedy = "Give the tile 32 adjacent bytes or more along the tensor's contiguous axis."
         return fact, f"Its runs of adjacent elements are shorter than a sector. {remedy}"
-    elif abs(step) <= 4 * width:
+    elif abs(step) <= 4 * width * access.placement.run:
         remedy = "Move the adjacent elements together, and use tl.split or tl.join."
     else:
         remedy = (

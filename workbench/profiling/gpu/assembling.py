@@ -119,7 +119,8 @@ def _notes(costs: Costs) -> Iterator[str]:
     if each.unknown:
         yield (
             f"In {name}, addresses, masks or branches depend on {', '.join(each.unknown)}, whose "
-            "values are not known and were taken as 0. Pass real CPU tensors for them."
+            "values are not known and were taken as 0. Pass real CPU tensors for them, or for the "
+            "inputs that they are computed from."
         )
     if each.meets_through:
         yield (

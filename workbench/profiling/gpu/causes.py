@@ -171,6 +171,11 @@ def _unaligned(access: Access, culprits: list[Suspect], text: str) -> Cause:
     )
     if access.truth.alignment > access.placement.vector:
         peel = "peel the last block: only it needs the mask"
+    elif pad:  # AMD's compiler would drop a hint on the pointers.
+        peel = (
+            f"peel: round the first offset up and the end down, as in end // {access.widest} * "
+            f"{access.widest}, and move the few elements outside them apart"
+        )
     else:
         peel = (
             "peel: take the elements before the first 16-byte boundary and after the last apart, "

@@ -127,9 +127,7 @@ def on_spills(costs: Costs) -> Iterator[Advice]:
             message += f", or more warps. Compiled with num_warps={more}, it spills {left}"
             break
     else:
-        message += "; compiled with more warps, it still spills" * (
-            2 * threads <= costs.target.max_threads
-        )
+        message += "; more warps did not help" * (2 * threads <= costs.target.max_threads)
     # Each byte is stored and loaded again, in accesses of 32 bits that go on to the L2.
     cycles = 2 * 4 * spilled * threads * costs.visits[op] / L1_BYTES_A_CYCLE
     yield costs.advice("spills", op.location, f"{message}.", cycles)

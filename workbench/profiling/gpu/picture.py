@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _INSTRUCTIONS_DRAWN = 8
 _BULK_SECTORS_DRAWN = 64
+_SOURCE_COLUMNS = 60
 
 
 class _Picture(NamedTuple):
@@ -77,8 +79,9 @@ def _picture(kernel: str, access: Access) -> _Picture:
         how = f"moves {access.bits} bits a lane"
         how += f", limited by {access.limited_by}" * (access.limited_by != FULL)
     origin = firsts.min(initial=1 << 62, where=firsts != INACTIVE) // SECTOR_BYTES * SECTOR_BYTES
+    source = textwrap.shorten(source_of(*access.op.location), _SOURCE_COLUMNS, placeholder=" …")
     subtitle = (
-        f"“{source_of(*access.op.location)}” {how}. In the launch it touches "
+        f"“{source}” {how}. In the launch it touches "
         f"{access.sectors:,} sectors, and needs {access.ideal_sectors:,}."
     )
     lines = tuple(x.line for x in (access.op.location, *access.op.callers))
