@@ -1,5 +1,6 @@
 """The profile of a call's Numba functions: each loop's vector width, or why it is scalar."""
 
+import copy
 import dis
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from workbench.codegen import NoLaunchError
+from workbench.codegen.bounds import is_checkable, run_checked
 from workbench.codegen.cpu_code import numba_calls_through, read_our_kernel, run_numba, signature_of
 from workbench.codegen.numba_loops.counting import Counted, Counts
 from workbench.codegen.numba_loops.llvm_text import (
@@ -48,6 +50,10 @@ def profile_on_cpu(call: Callable[[], object], name: str) -> Profile:
     notes: dict[str, None] = {}
 
     def run_counted(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_checkable(function) and not _check_bounds(function, args, kwargs):
+            notes[f"{function.__name__} ran unchecked, since its arguments cannot be copied."] = (
+                None
+            )
         if obstacle := why_not_rewritable(function):
             notes[f"{function.__name__} {obstacle}, and is left out."] = None
             return run_numba(function, *args, **kwargs)
@@ -82,6 +88,16 @@ def profile_on_cpu(call: Callable[[], object], name: str) -> Profile:
         listings.append(Listing(code.name, [summary], []))
     advice = [each for function in functions for each in function.advice]
     return Profile("cpu", rows, advice, listings, notes=list(notes))
+
+
+def _check_bounds(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Checks would change the loops that are counted, so they get a run of their own, on copies."""
+    try:
+        args, kwargs = copy.deepcopy((args, kwargs))
+    except (TypeError, ValueError):  # A typed list, or a pointer of ctypes.
+        return False
+    run_checked(function, args, kwargs)
+    return True
 
 
 class _Function:

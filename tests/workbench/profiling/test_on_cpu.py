@@ -12,6 +12,7 @@ import workbench as wb
 from workbench.codegen import NoLaunchError
 from workbench.codegen.cpu_code import CpuCode
 from workbench.codegen.numba_loops.twins import Twins
+from workbench.emulator.findings import OverrunError
 
 X = np.random.default_rng(0).random(4096, np.float32) + 1
 
@@ -273,3 +274,20 @@ def test_what_is_not_a_numba_loop():
     assert profile(values, X).notes == ("values is a generator, and is left out.",)
     ours = wb.profile(wb.softmax, torch.ones(4, 1000), vector_bits=128, target="cpu")
     assert list(ours.lines.vector_bits) == [128]
+
+
+def test_an_overrun_is_found_before_it_happens_and_a_call_takes_effect_once():
+    @numba.njit
+    def count_up(x, n):
+        for i in range(n):
+            x[i] += 1
+
+    x = np.zeros(64)
+    with pytest.raises(OverrunError):
+        wb.profile(count_up, x[:32], 64, target="cpu")
+    wb.profile(count_up, x, 64, target="cpu")
+    assert (x == 1).all()
+
+    listed = numba.typed.List([0.0] * 4)
+    assert "ran unchecked" in wb.profile(count_up, listed, 4, target="cpu").notes[0]
+    assert list(listed) == [1] * 4
