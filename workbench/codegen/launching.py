@@ -17,11 +17,10 @@ class Gpu(NamedTuple):
 
     arch: int | str
     warp_size: int
-    multiprocessors: int
 
     @classmethod
     def of(cls, target: Target) -> "Gpu":
-        return cls(target.arch, target.warp_size, target.multiprocessors)
+        return cls(target.arch, target.warp_size)
 
 
 @contextmanager
@@ -34,8 +33,7 @@ def launching(device: torch.device) -> Iterator[Gpu | None]:
         yield Gpu.of(gpu.target)
     elif device.type == "cuda":
         with torch.cuda.device(device):
-            card = torch.cuda.get_device_properties(device)
-            yield Gpu(*current_architecture(), card.multi_processor_count)
+            yield Gpu(*current_architecture())
     elif device.type == "cpu":
         with emulating_cpu_launches():
             gpu = current_device.get()

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .rows import edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
-from .tickets import publish, take_ticket, wait_for
+from .tickets import publish, take_spare, take_ticket, wait_for
 
 
 @triton.jit
@@ -51,12 +51,13 @@ def softmax_backward_in_registers(
     tl.store(out_ptr + first + offsets, y * (g - dot), mask)
 
 
-@triton.jit(do_not_specialize=["n_cols", "steps", "segments"])
+@triton.jit(do_not_specialize=["n_rows", "n_cols", "steps", "segments"])
 def softmax_backward_split(
     y_ptr: tl.tensor,
     g_ptr: tl.tensor,
     out_ptr: tl.tensor,
     board_ptr: tl.tensor,
+    n_rows: tl.tensor,
     n_cols: tl.tensor,
     steps: tl.tensor,
     segments: tl.tensor,
@@ -66,33 +67,41 @@ def softmax_backward_split(
     PEEL: tl.constexpr,
 ) -> None:
     """Its segments are as in the forward kernel. Each publishes its dot product."""
-    row, segment = take_ticket(board_ptr, segments)
+    row, segment = take_ticket(board_ptr, n_rows, segments)
+    if row >= n_rows:
+        return
     start = row * n_cols
     first, length = middle_of(start, n_cols, VEC)
-    first_step, last_step = segment * steps, (segment + 1) * steps - 1
     if PEEL:
         edges, edge_mask = edges_of(start, n_cols, VEC)
         edge_mask &= segment == 0
         y_edge, g_edge = _load_both(y_ptr, g_ptr, start, edges, edge_mask)
 
     wide: tl.constexpr = tl.float64 if y_ptr.dtype.element_ty == tl.float64 else tl.float32
-    y, g, dot = tl.zeros((COLS,), wide), tl.zeros((COLS,), wide), tl.zeros((), wide)
-    for step in range(first_step, last_step + 1):
-        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
-        y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
-        dot += tl.sum(y * g)
-    if PEEL:
-        dot += tl.sum(y_edge * g_edge)
+    y, g = tl.zeros((COLS,), wide), tl.zeros((COLS,), wide)
+    first_step, last_step, taken = segment * steps, 0, tl.zeros((), tl.int64)
+    while segment < segments:
+        y, g, dot = tl.zeros((COLS,), wide), tl.zeros((COLS,), wide), tl.zeros((), wide)
+        last_step = (segment + 1) * steps - 1
+        for step in range(segment * steps, last_step + 1):
+            begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+            y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
+            dot += tl.sum(y * g)
+        if PEEL:
+            dot += tl.sum(tl.where(segment == 0, y_edge * g_edge, 0))
+        publish(board_ptr, row * segments + segment, dot)
+        taken |= 1 << segment.to(tl.int64)
+        segment = take_spare(board_ptr, row, segments)
 
-    publish(board_ptr, row * segments + segment, dot)
     each = tl.arange(0, SEGMENTS)
     dot = tl.sum(wait_for(board_ptr, row * segments + each, each < segments))
 
     begin, cols, mask = tile_of_step(last_step, length, COLS, VEC)
     tl.store(out_ptr + (first + begin) + cols, y * (g - dot), mask)
     for step in range(first_step, last_step):
-        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
-        y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
-        tl.store(out_ptr + (first + begin) + cols, y * (g - dot), mask)
+        if (taken >> step // steps) & 1:
+            begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+            y, g = _load_both(y_ptr, g_ptr, first + begin, cols, mask)
+            tl.store(out_ptr + (first + begin) + cols, y * (g - dot), mask)
     if PEEL:
         tl.store(out_ptr + start + edges, y_edge * (g_edge - dot), edge_mask)

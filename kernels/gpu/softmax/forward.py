@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .rows import edges_of, load_wide, middle_of, tile_of_rows, tile_of_step, whole
-from .tickets import publish, take_ticket, wait_for
+from .tickets import publish, take_spare, take_ticket, wait_for
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(float("-inf"))
@@ -65,7 +65,7 @@ def softmax_in_registers(
         tl.store(out_ptr + out_start + edges, edge * scale, edge_mask)
 
 
-@triton.jit(do_not_specialize=[*_PLACES[:4], "n_cols", "steps", "segments"])
+@triton.jit(do_not_specialize=[*_PLACES, "steps", "segments"])
 def softmax_split(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -74,6 +74,7 @@ def softmax_split(
     x_stride: tl.tensor,
     out_lead: tl.tensor,
     out_stride: tl.tensor,
+    n_rows: tl.tensor,
     n_cols: tl.tensor,
     steps: tl.tensor,
     segments: tl.tensor,
@@ -83,41 +84,51 @@ def softmax_split(
     PEEL: tl.constexpr,
     ZERO_MASKED_ROWS: tl.constexpr,
 ) -> None:
-    """A segment is `steps` tiles, usually one. The last stays in registers; others are read again.
+    """A segment is `steps` tiles, usually one. It publishes its peak and its sum of exp(x - peak).
 
-    It publishes its maximum and its sum of exp(x - maximum). A row's edges belong to the first.
+    A program's last tile stays in registers, and its others are read again. Either way they go
+    through the same operations. A row's edges belong to its first segment.
     """
-    row, segment = take_ticket(board_ptr, segments)
+    row, segment = take_ticket(board_ptr, n_rows, segments)
+    if row >= n_rows:
+        return
     x_start, out_start = x_lead + row * x_stride, out_lead + row * out_stride
     x_first, length = middle_of(x_start, n_cols, VEC)
     out_first, _ = middle_of(out_start, n_cols, VEC)
-    first_step, last_step = segment * steps, (segment + 1) * steps - 1
     if PEEL:
         edges, edge_mask = edges_of(x_start, n_cols, VEC)
         edge_mask &= segment == 0
         edge = load_wide(x_ptr + x_start + edges, edge_mask, MASKED)
 
     wide: tl.constexpr = tl.float64 if x_ptr.dtype.element_ty == tl.float64 else tl.float32
-    peak, total = tl.full((), MASKED, wide), tl.zeros((), wide)
-    numerators = tl.zeros((COLS,), wide)
-    for step in range(first_step, last_step + 1):
-        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
-        x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
-        raised = tl.maximum(peak, tl.max(x))
+    numerators, peak = tl.zeros((COLS,), wide), tl.zeros((), wide)
+    first_step, last_step, taken = segment * steps, 0, tl.zeros((), tl.int64)
+    while segment < segments:
+        peak, total = tl.full((), MASKED, wide), tl.zeros((), wide)
         if PEEL:
-            raised = tl.maximum(raised, tl.max(edge))
-        numerators = _exp_below(x, raised)
-        total = total * _exp_below(peak, raised) + tl.sum(numerators)
-        peak = raised
-    if PEEL:
-        total += tl.sum(_exp_below(edge, peak))
+            own_edge = tl.where(segment == 0, edge, MASKED)
+        last_step = (segment + 1) * steps - 1
+        numerators = tl.zeros((COLS,), wide)
+        for step in range(segment * steps, last_step + 1):
+            begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+            x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
+            raised = tl.maximum(peak, tl.max(x))
+            if PEEL:
+                raised = tl.maximum(raised, tl.max(own_edge))
+            numerators = _exp_below(x, raised)
+            total = total * _exp_below(peak, raised) + tl.sum(numerators)
+            peak = raised
+        if PEEL:
+            total += tl.sum(_exp_below(own_edge, peak))
+        publish(board_ptr, 2 * (row * segments + segment), peak)
+        publish(board_ptr, 2 * (row * segments + segment) + 1, total)
+        taken |= 1 << segment.to(tl.int64)
+        segment = take_spare(board_ptr, row, segments)
 
-    publish(board_ptr, 2 * (row * segments + segment), peak)
-    publish(board_ptr, 2 * (row * segments + segment) + 1, total)
-    each = tl.arange(0, 2 * SEGMENTS)
-    results = wait_for(board_ptr, 2 * row * segments + each, each < 2 * segments)
+    words, each = tl.arange(0, 2 * SEGMENTS), tl.arange(0, SEGMENTS)
+    results = wait_for(board_ptr, 2 * row * segments + words, words < 2 * segments)
     peaks, totals = results.reshape(SEGMENTS, 2).split()
-    peaks = tl.where(tl.arange(0, SEGMENTS) < segments, peaks, MASKED)
+    peaks = tl.where(each < segments, peaks, MASKED)
     maximum = tl.max(peaks)
     scale = _reciprocal(tl.sum(totals * _exp_below(peaks, maximum)), ZERO_MASKED_ROWS)
 
@@ -125,8 +136,11 @@ def softmax_split(
     result = numerators * (_exp_below(peak, maximum) * scale)
     tl.store(out_ptr + (out_first + begin) + cols, result, mask)
     for step in range(first_step, last_step):
-        begin, cols, mask = tile_of_step(step, length, COLS, VEC)
-        x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
-        tl.store(out_ptr + (out_first + begin) + cols, _exp_below(x, maximum) * scale, mask)
+        if (taken >> step // steps) & 1:
+            peak = tl.max(tl.where(each == step // steps, peaks, MASKED))
+            begin, cols, mask = tile_of_step(step, length, COLS, VEC)
+            x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
+            result = _exp_below(x, peak) * (_exp_below(peak, maximum) * scale)
+            tl.store(out_ptr + (out_first + begin) + cols, result, mask)
     if PEEL:
         tl.store(out_ptr + out_start + edges, _exp_below(edge, maximum) * scale, edge_mask)

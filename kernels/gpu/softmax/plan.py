@@ -13,7 +13,7 @@ _MIN_THREADS = 128
 _MIN_TILE = 2048  # Elements. Smaller programs end faster than a GPU can start them.
 _SPLIT_THREADS = 128  # Several such programs share a multiprocessor, and hide each other's waits.
 _SPLIT_DEPTH = 2  # Their threads hold this many times as much as those of the largest program.
-_MAX_SEGMENTS = 64  # Each program reads the results of all of its row's.
+_MAX_SEGMENTS = 64  # A program keeps a bit for each, and reads the results of all.
 MIN_PEELED_COLS = _MIN_TILE // 2 + 1
 """Narrower rows share a program, and so need one alignment."""
 
@@ -21,8 +21,6 @@ MIN_PEELED_COLS = _MIN_TILE // 2 + 1
 class Card(Protocol):
     @property
     def warp_size(self) -> int: ...
-    @property
-    def multiprocessors(self) -> int: ...
 
 
 class Loads(NamedTuple):
@@ -97,11 +95,12 @@ def _split(
     """A segment publishes `results` numbers."""
     cols = _SPLIT_DEPTH * per_thread * _SPLIT_THREADS
     tiles = _cdiv(x.shape[1], cols)
-    steps = _cdiv(tiles, min(_MAX_SEGMENTS, card.multiprocessors))
+    steps = _cdiv(tiles, _MAX_SEGMENTS)
     programs = x.shape[0] * (segments := _cdiv(tiles, steps))
     word = torch.int64 if x.itemsize == 8 else torch.int32
     return (programs,), {
         "board_ptr": x.new_zeros(FIRST_WORD.value + programs * results, dtype=word),
+        "n_rows": x.shape[0],
         "steps": steps,
         "segments": segments,
         "SEGMENTS": _MAX_SEGMENTS,

@@ -2,8 +2,9 @@
 
 Each program takes a ticket as it starts, which names its row and segment. It reduces that segment,
 publishes the result, and waits for the results of the whole row, with its elements in registers.
-Tickets go out in order, so only the programs of one row can be waiting for some that have not
-started. A row has no more segments than the card has multiprocessors, so there is room for those.
+But first it takes any ticket of its row that is still free, and reduces that segment too. That is
+rare on a whole card. It means that a program waits only for segments that others are working on,
+so the kernel ends however few programs can run at once.
 
 The board starts as zeros: the next ticket, and then a word for each result. A word holds its
 result's bits inverted, so zero means "not yet", and one relaxed atomic both waits and reads.
@@ -16,10 +17,25 @@ FIRST_WORD = tl.constexpr(32)  # The ticket has a cache line to itself.
 
 
 @triton.jit
-def take_ticket(board_ptr: tl.tensor, segments: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The program's row and segment."""
+def take_ticket(
+    board_ptr: tl.tensor, n_rows: tl.tensor, segments: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The program's row and segment. The row is past the last if others took all the tickets."""
     ticket = tl.atomic_add(board_ptr, 1, sem="relaxed").to(tl.int32)
+    if ticket >= n_rows * segments:  # It goes back, so that the board always ends the same.
+        tl.atomic_add(board_ptr, -1, sem="relaxed")
     return (ticket // segments).to(tl.int64), ticket % segments
+
+
+@triton.jit
+def take_spare(board_ptr: tl.tensor, row: tl.tensor, segments: tl.tensor) -> tl.tensor:
+    """Another segment of this row, or `segments` if all are taken."""
+    first = (row * segments).to(board_ptr.dtype.element_ty)
+    ticket, tried = tl.atomic_or(board_ptr, 0, sem="relaxed"), first
+    while (ticket != tried) & (ticket < first + segments):
+        tried = ticket
+        ticket = tl.atomic_cas(board_ptr, tried, tried + 1, sem="relaxed")
+    return tl.minimum(ticket - first, segments).to(tl.int32)
 
 
 @triton.jit

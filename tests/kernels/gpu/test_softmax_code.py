@@ -50,8 +50,9 @@ def test_widths_hold_for_tiny_rows_at_their_least_alignment(bits, target):
 @pytest.mark.parametrize("bits", [16, 32, 64])
 def test_widths_hold_in_a_split_row(bits, target):
     code = compiled(target, torch.bfloat16, 65536, skip=bits // 16, vector_bits=bits)
-    assert code.name == "softmax_split"
-    assert set(code.loads) == set(code.stores) == {bits}
+    assert (code.name, code.load_bits) == ("softmax_split", bits)
+    assert {bits} <= set(code.loads) <= {bits, 32}  # The board's words are 32 bits.
+    assert {bits} <= set(code.stores) <= {bits, 32}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -84,7 +85,7 @@ def test_scalar_loads_do_not_spill(cols, target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_vocabulary_of_50257_is_loaded_128_bits_at_a_time(dtype, target):
     code = compiled(target, dtype, 50257)
-    assert set(code.loads) == {128, 8 * dtype.itemsize}  # The middle, and the edges.
+    assert set(code.loads) <= {128, 32, 8 * dtype.itemsize}  # The edges, and the next ticket.
     assert code.load_bits == max(code.stores) == 128
     assert (code.spill_bytes, code.warnings) == (0, ())
 
@@ -105,35 +106,44 @@ def test_the_backward_is_one_kernel_of_wide_loads(cols, dtype, target):
 def test_emulated_checks_and_counts(cols, target):
     with wb.emulate(target) as gpu:
         x, g = (torch.randn(9, cols, device="cuda").bfloat16() for _ in range(2))
+        gradient_of(row := x[:1], g[:1])  # Its programs all run at once, so none rereads.
+        wb.softmax(row, vector_bits=16)
         y, gradient = gradient_of(x, g)
-        wb.softmax(x, vector_bits=16)
         in_place = x.clone()
         wb.softmax(in_place, out=in_place)
     assert not gpu.findings
     assert_softmax(in_place, x)
     assert_gradient(gradient, y, g)
-    forward, backward, scalar, _ = gpu.launches.itertuples()
-    assert forward.bytes_read == pytest.approx(x.nbytes, rel=0.01)
-    assert backward.bytes_read == pytest.approx(2 * x.nbytes, rel=0.01)
+    forward, backward, scalar, *_ = gpu.launches.itertuples()
+    assert forward.bytes_read == pytest.approx(row.nbytes, rel=0.01)
+    assert backward.bytes_read == pytest.approx(2 * row.nbytes, rel=0.01)
     for each in (forward, backward):
-        assert each.bytes_written == pytest.approx(x.nbytes, rel=0.01)
+        assert each.bytes_written == pytest.approx(row.nbytes, rel=0.01)
     assert forward.load_instructions < scalar.load_instructions / 3
 
 
 @pytest.mark.parametrize("resident", [1, 3])
 def test_a_split_row_finishes_on_a_small_card(monkeypatch, resident):
-    """A row with more segments than can be resident would hang, which the emulator reports."""
+    """Programs then take over others' segments, which must change no bit, in place either."""
+    x, g = torch.randn(2, 3, 40001).unbind()
+
+    def results():
+        with wb.emulate("sm_90") as gpu:
+            y, gradient = gradient_of(x.cuda(), g.cuda())
+            wb.softmax(in_place := x.cuda(), out=in_place)
+        assert not gpu.findings
+        return (y, gradient, in_place), gpu.launches.bytes_read
+
+    usual, read_once = results()
     card = replace(
         targets.TARGETS["sm_90"], multiprocessors=resident, programs_per_multiprocessor=1
     )
     monkeypatch.setitem(targets.TARGETS, "sm_90", card)
-    with wb.emulate("sm_90") as gpu:
-        x, g = (torch.randn(3, 40001, device="cuda") for _ in range(2))
-        y, gradient = gradient_of(x, g)
-    assert not gpu.findings
-    assert gpu.launches.kernel.tolist() == ["softmax_split", "softmax_backward_split"]
-    assert_softmax(y, x)
-    assert_gradient(gradient, y, g)
+    crowded, read_again = results()
+    assert (read_again > 1.1 * read_once).all()
+    assert all(map(torch.equal, crowded, usual))
+    assert_softmax(usual[0], x)
+    assert_gradient(usual[1], usual[0], g)
 
 
 def test_threads_of_a_warp_load_neighbouring_vectors():
