@@ -178,8 +178,8 @@ def _restore_float_extrema(generic: str) -> str:
         (ir.ATOMIC_OP.MIN, ir.ATOMIC_OP.AND),
         (ir.ATOMIC_OP.MAX, ir.ATOMIC_OP.OR),
     ):
-        pattern = rf"(?<=atomic_rmw_op = ){int(disguise)}(?= .*-> tensor<[\dx]+b?f16)"
-        generic = re.sub(pattern, str(int(kind)), generic)
+        pattern = rf"(?<=atomic_rmw_op = ){disguise.value}(?= .*-> tensor<[\dx]+b?f16)"
+        generic = re.sub(pattern, str(kind.value), generic)
     return generic
 
 

@@ -365,3 +365,10 @@ def test_each_fake_is_the_kind_of_thing_that_it_replaces(module):
     with wb.emulate():
         assert real.items() <= kinds().items()
         assert isinstance(None, torch.cuda.CUDAGraph | torch.cuda.Stream | torch.Generator | None)
+
+
+def test_a_torch_whose_backward_passes_would_go_unchecked_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.14.1+cpu"))
+    with pytest.raises(RuntimeError, match=r"torch<2\.14"), wb.emulate():
+        pass
+    assert not torch.zeros(1).is_cuda

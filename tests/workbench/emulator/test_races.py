@@ -4,11 +4,16 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 import workbench as wb
 from tests.findings import assert_finds, found, line_of, zeros
 from workbench.codegen import interpret_cpu_launches
 from workbench.emulator import EmulationError
+
+without_the_compilers_barrier = pytest.mark.skipif(
+    Version(triton.__version__).release >= (3, 9), reason="it puts a barrier before each release"
+)
 
 
 @triton.jit
@@ -244,6 +249,7 @@ def add_tile(lock_ptr, total_ptr, BARRIER: tl.constexpr, SIZE: tl.constexpr):
     tl.atomic_xchg(lock_ptr, 0)
 
 
+@without_the_compilers_barrier
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 def test_one_thread_releases_a_lock_for_all(target):
     def launch(barrier, size):
@@ -356,7 +362,10 @@ def meet(arrived_ptr, tiles_ptr, out_ptr, BARRIER: tl.constexpr, ABSENT: tl.cons
     )
 
 
-@pytest.mark.parametrize(("barrier", "absent"), [(True, 0), (False, 0), (True, 1)])
+@pytest.mark.parametrize(
+    ("barrier", "absent"),
+    [(True, 0), pytest.param(False, 0, marks=without_the_compilers_barrier), (True, 1)],
+)
 @pytest.mark.parametrize("programs", [8, 132])
 def test_a_barrier_among_programs(programs, barrier, absent):
     """A poll after the first atomic releases nothing, since nobody has to wait for it."""

@@ -28,6 +28,11 @@ _SIDES = "_workbench_sides"
 
 
 def patch(undo: ExitStack) -> None:
+    if torch.__version__ >= "2.14.dev0":  # Its `Function.apply` is C++, which passes our patch by.
+        raise RuntimeError(
+            f"The emulated GPU cannot follow the backward passes of torch {torch.__version__}; "
+            "install 'torch<2.14'."
+        )
     wrap(undo, torch.autograd, "_engine_run_backward", _run_backward)
     # `Function.apply` calls this one, even where a library has bound it before the block.
     wrap(undo, _SingleLevelFunction, "apply", _custom_forward)
