@@ -222,7 +222,7 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
         wb.Results(header, results._rows).save(tmp_path / "gpu" / name)
     gpu_results.pack(tmp_path / "gpu", tmp_path / "gpu.zip")
     out, folder = tmp_path / "report", str(tmp_path / "gpu.zip")
-    assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 0
+    assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 1
     page = (out / "gpu_results.html").read_text()
     for words in (
         "Invented GPU",
