@@ -142,5 +142,7 @@ def softmax_split(
             x = load_wide(x_ptr + (x_first + begin) + cols, mask, MASKED)
             result = _exp_below(x, peak) * (_exp_below(peak, maximum) * scale)
             tl.store(out_ptr + (out_first + begin) + cols, result, mask)
-    if PEEL:
+    if PEEL and first_step == 0:  # They are read again, to spare the loop their registers.
+        edges, edge_mask = edges_of(x_start, n_cols, VEC)
+        edge = load_wide(x_ptr + x_start + edges, edge_mask, MASKED)
         tl.store(out_ptr + out_start + edges, _exp_below(edge, maximum) * scale, edge_mask)

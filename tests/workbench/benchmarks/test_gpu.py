@@ -1,6 +1,7 @@
 """The whole flow of `bench gpu`, on the CPU at a tiny size, and the notebook that charts it."""
 
 import dataclasses
+import html
 import os
 import shutil
 
@@ -223,11 +224,11 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
     gpu_results.pack(tmp_path / "gpu", tmp_path / "gpu.zip")
     out, folder = tmp_path / "report", str(tmp_path / "gpu.zip")
     assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 1
-    page = (out / "gpu_results.html").read_text()
+    page = html.unescape((out / "gpu_results.html").read_text())
     for words in (
         "Invented GPU",
         ">graph<",
         "Flagged in its one case: launch-bound",
-        "ours is wrong",
+        'Variant "ours" is wrong',
     ):
         assert words in page
