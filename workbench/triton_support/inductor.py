@@ -55,11 +55,16 @@ def patch(undo: ExitStack, heuristics: Any) -> None:
     divert(heuristics.CachingAutotuner, "precompile", _nothing)
     divert(heuristics.CachingAutotuner, "run", _run)
     divert(heuristics.StaticTritonCompileResult, "can_statically_launch", _nothing)
-    divert(heuristics, "check_autotune_cache", lambda _d, _u, configs, *_: (configs, None, {}))
+    divert(heuristics, "check_autotune_cache", _all_configs)
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     """Nothing is compiled ahead, and nothing is launched through Inductor's C++."""
+
+
+def _all_configs(_device: Device, _usual: Any, configs: Any, *_args: Any, **_kwargs: Any) -> Any:
+    """No choice is read from the cache of a real card's tunings, and none is saved there."""
+    return configs, None, {}
 
 
 def _make(_device: Device, usual: Callable[..., None], *args: Any, **kwargs: Any) -> None:

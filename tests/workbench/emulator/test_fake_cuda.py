@@ -6,6 +6,7 @@ import inspect
 import math
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from workbench.codegen import device_target
 from workbench.emulator.emulation import suspended
+from workbench.emulator.fake_cuda import autograd, compiling, self_check
 from workbench.triton_support.targets import TARGETS
 
 
@@ -351,6 +353,13 @@ def test_torchs_own_questions_about_triton(gpu):
         assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="needs torch 2.14")
+def test_the_accelerators_generator_is_cudas(gpu):
+    torch.manual_seed(5)
+    assert torch.accelerator.random.initial_seed(0) == 5
+    assert torch.accelerator.random.get_rng_state().equal(torch.cuda.get_rng_state())
+
+
 @pytest.mark.parametrize(
     "module",
     [torch, torch.cuda, torch.cuda.nvtx, torch.accelerator, torch.autograd, triton.testing],
@@ -367,8 +376,92 @@ def test_each_fake_is_the_kind_of_thing_that_it_replaces(module):
         assert isinstance(None, torch.cuda.CUDAGraph | torch.cuda.Stream | torch.Generator | None)
 
 
-def test_a_torch_whose_backward_passes_would_go_unchecked_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.14.1+cpu"))
-    with pytest.raises(RuntimeError, match=r"torch<2\.14"), wb.emulate():
+class WithContextApart(torch.autograd.Function):
+    forward = staticmethod(lambda factor, x: scale(x, factor))
+    setup_context = staticmethod(lambda context, inputs, output: None)
+    backward = staticmethod(lambda _, gradient: (None, scale(gradient)))
+
+
+class Boxed(torch.autograd.Function):
+    boxed_grads_call = True
+    forward = staticmethod(lambda _, x: scale(x))
+    backward = staticmethod(lambda _, gradients: scale(gradients.pop()))
+
+
+def since(version, *values):
+    is_older = torch.__version__ < version
+    return pytest.param(
+        *values, marks=pytest.mark.skipif(is_older, reason=f"needs torch {version}")
+    )
+
+
+@pytest.mark.parametrize(
+    "bound_before_the_block",
+    [
+        Scale.apply,
+        partial(WithContextApart.apply, 2.0),
+        since("2.13", Boxed.apply),
+        since("2.13", lambda x, apply=WithContextApart.apply: apply(2.0, x=x)),
+    ],
+    ids=["plain", "setup_context", "boxed", "keyword"],
+)
+def test_every_kind_of_custom_backward_sees_the_gpu(gpu, bound_before_the_block):
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    bound_before_the_block(x).neg().sum().backward()
+    assert (x.grad.tolist(), len(gpu.launches)) == ([-2, -2, -2], 2)
+    assert Scale.forward is vars(Scale)["forward"].__func__
+
+
+@pytest.mark.parametrize(
+    "gradient_of",
+    [
+        lambda f, x: torch.func.grad(lambda x: f(x).neg().sum())(x),
+        lambda f, x: torch.autograd.grad(torch.vmap(f)(x).neg().sum(), x)[0],
+        lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).neg().sum()))(x),
+    ],
+    ids=["grad", "vmap", "both"],
+)
+def test_a_custom_function_sees_the_gpu_under_a_transform(gpu, gradient_of):
+    class Branching(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: seen.append(x.is_cuda) or 2 * x)
+        setup_context = staticmethod(lambda context, inputs, output: None)
+        backward = staticmethod(lambda _, gradient: seen.append(gradient.is_cuda) or 2 * gradient)
+
+    seen = []
+    gradient = gradient_of(Branching.apply, torch.ones(2, device="cuda", requires_grad=True))
+    assert (seen, gradient.is_cuda, gradient.tolist()) == ([True, True], True, [-2, -2])
+
+
+@pytest.mark.parametrize(
+    "passed_by", ["_make_node", "_look_up", "_run_backward", "_custom_backward"]
+)
+def test_a_torch_that_passes_a_patch_of_autograd_by_is_noticed(monkeypatch, passed_by):
+    monkeypatch.setattr(autograd, passed_by, lambda usual, *args, **kwargs: usual(*args, **kwargs))
+    monkeypatch.setattr(self_check, "_has_passed", False)
+    with wb.emulate():
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"would see CPU tensors.*this is torch 2"):
+                Scale.apply(torch.ones(1, device="cuda", requires_grad=True)).sum().backward()
+
+
+def test_the_check_of_autograd_leaves_no_trace(gpu, monkeypatch):
+    monkeypatch.setattr(self_check, "_has_passed", False)
+    counts = []
+    for _ in range(2):
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        assert torch.func.grad(torch.sum)(torch.ones(2, device="cuda")).is_cuda
+        counts.append(torch.cuda.memory_stats()["allocation.all.allocated"] - before)
+        assert self_check._has_passed
+    assert counts[0] == counts[1]
+
+
+def test_a_patch_whose_target_has_gone_is_noticed(monkeypatch):
+    importlib.import_module("torch._dynamo")
+    monkeypatch.setitem(compiling._IN_EVERY_TORCH, "torch._inductor.moved", print)
+    with pytest.raises(RuntimeError, match=r"torch\._inductor\.moved is gone"), wb.emulate():
+        pass
+    monkeypatch.delattr(torch.autograd, "_engine_run_backward")
+    with pytest.raises(RuntimeError, match="has no _engine_run_backward"), wb.emulate():
         pass
     assert not torch.zeros(1).is_cuda

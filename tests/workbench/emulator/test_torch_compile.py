@@ -68,6 +68,19 @@ def test_forward_and_backward_are_the_cards_kernels(target, warps):
     assert not gpu.findings
 
 
+def test_amd_gets_its_own_block_sizes():
+    from torch._inductor.runtime import hints, triton_heuristics
+
+    def has_amds_option(target):
+        with wb.emulate(target):
+            meta = {"device": hints.DeviceProperties.create(torch.device("cuda", 0))}
+            options = {"inductor_meta": {"max_autotune_pointwise": True}, "return_configs": True}
+            configs = triton_heuristics.pointwise({"x": 1 << 20}, meta, **options)
+        return any("waves_per_eu" in config.kwargs for config in configs)
+
+    assert [has_amds_option(x) for x in ("sm_90", "gfx942", "sm_90")] == [False, True, False]
+
+
 def embedded(table, index):
     return functional.cross_entropy(functional.embedding(index, table), index % 7)
 
@@ -127,6 +140,21 @@ def test_a_users_kernel_is_checked_inside_the_graph():
         assert not gpu.findings
         torch.compile(incremented, fullgraph=True)(randn(50), 1)
     assert {(x.kind, x.kernel) for x in gpu.findings} == {("out_of_bounds", "increment")}
+
+
+class Incremented(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return incremented(x)
+
+    @staticmethod
+    def backward(_, gradient):
+        return incremented(gradient) if gradient.is_cuda else gradient
+
+
+def test_a_custom_function_is_traced_with_its_gpu_branch(gpu):
+    assert_compiles(lambda x: Incremented.apply(x), randn(50, requires_grad=True))
+    assert gpu.launches.kernel.tolist().count("increment") == 4
 
 
 def test_a_custom_operator(gpu):

@@ -2,15 +2,22 @@
 
 Autograd makes gradients in C++, where our modes do not see them. They are marked where they come
 out to Python.
+
+A custom function's gradients take the sides that its `forward` saw. Its `apply` cannot be patched
+to learn them: that is C++, and libraries bind it when they are imported. But `apply` always makes a
+node and then looks `forward` up on the class, and both of those steps can be patched.
 """
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, FunctionMeta
 
+from workbench.emulator.fake_cuda import self_check
 from workbench.emulator.fake_cuda.context import required_cuda, wrap
 from workbench.emulator.fake_cuda.placement import torch_modes
 from workbench.emulator.fake_cuda.sides import (
@@ -25,18 +32,17 @@ from workbench.tensors import tensors_in
 
 _SIDES = "_workbench_sides"
 """This attribute of a custom function's node holds the sides of its inputs and of its outputs."""
+_new_node: ContextVar[Any] = ContextVar("new_node", default=None)
+"""The node of the custom function whose `forward` is about to be called."""
 
 
 def patch(undo: ExitStack) -> None:
-    if torch.__version__ >= "2.14.dev0":  # Its `Function.apply` is C++, which passes our patch by.
-        raise RuntimeError(
-            f"The emulated GPU cannot follow the backward passes of torch {torch.__version__}; "
-            "install 'torch<2.14'."
-        )
     wrap(undo, torch.autograd, "_engine_run_backward", _run_backward)
-    # `Function.apply` calls this one, even where a library has bound it before the block.
-    wrap(undo, _SingleLevelFunction, "apply", _custom_forward)
+    wrap(undo, BackwardCFunction, "__init__", _make_node)
+    wrap(undo, FunctionMeta, "__getattribute__", _look_up)
     wrap(undo, BackwardCFunction, "apply", _custom_backward)
+    if torch.__version__ >= "2.13" or hasattr(BackwardCFunction, "apply_boxed"):  # 2.11 has none.
+        wrap(undo, BackwardCFunction, "apply_boxed", _boxed_backward)
 
 
 def _run_backward(
@@ -44,6 +50,7 @@ def _run_backward(
 ) -> Any:
     """torch leaves our modes while they handle `backward`, so enter them again."""
     cuda = required_cuda()
+    self_check.require_gradients_on_the_gpu(cuda.target)
     if cuda.watcher:
         cuda.watcher.flush()
     _check_gradients("", gradients, _sides(outputs))
@@ -69,18 +76,48 @@ def _mark_accumulated(outputs: Iterable[Any]) -> None:
             nodes += earlier
 
 
-def _custom_forward(usual: Callable[..., Any], function: type, *args: Any, **kwargs: Any) -> Any:
-    result = usual(function, *args, **kwargs)
-    with torch._C.DisableTorchFunction():
-        for node in {x.grad_fn for x in tensors_in([result])}:
-            if isinstance(node, BackwardCFunction) and not hasattr(node, _SIDES):
-                setattr(node, _SIDES, (_sides(args), _sides(_as_tuple(result))))
+def _make_node(usual: Callable[[Any], None], node: Any) -> None:
+    usual(node)
+    _new_node.set(node)
+
+
+def _look_up(usual: Callable[[type, str], Any], function: type, name: str) -> Any:
+    """Only `apply` gets our `forward`. Others, such as Dynamo's guards, must find the user's."""
+    found = usual(function, name)
+    if name != "forward" or (node := _new_node.get()) is None:
+        return found
+    _new_node.set(None)
+    return partial(_custom_forward, found, node)
+
+
+def _custom_forward(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
+    result = forward(*args)
+    inputs = (
+        args[1:] if args and args[0] is node else args
+    )  # With `setup_context` it is not passed.
+    setattr(node, _SIDES, (_sides(inputs), _sides(_as_tuple(result))))
     return result
 
 
 def _custom_backward(usual: Callable[..., Any], node: Any, *gradients: Any) -> Any:
-    inputs, outputs = getattr(node, _SIDES, ((), ()))
-    results = usual(node, *_on_sides(gradients, outputs))
+    return _checked(node, usual(node, *_placed(node, gradients)))
+
+
+def _boxed_backward(usual: Callable[..., Any], node: Any, gradients: list[Any]) -> Any:
+    """The list must stay the only holder of the gradients, so that `backward` can free them."""
+    gradients[:] = _placed(node, tuple(gradients))
+    return _checked(node, usual(node, gradients))
+
+
+def _placed(node: Any, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    # In case it is `_run_backward` that torch passes by.
+    self_check.require_gradients_on_the_gpu(required_cuda().target)
+    _, outputs = getattr(node, _SIDES, ((), ()))
+    return _on_sides(gradients, outputs)
+
+
+def _checked(node: Any, results: Any) -> Any:
+    inputs, _ = getattr(node, _SIDES, ((), ()))
     if watcher := required_cuda().watcher:
         watcher.flush()
     _check_gradients(f"Function {type(node).__name__} returned an ", _as_tuple(results), inputs)

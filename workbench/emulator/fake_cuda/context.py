@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import ClassMethodDescriptorType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -128,6 +128,14 @@ def required_cuda() -> FakeCuda:
     return cuda
 
 
+def unsupported(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"The emulated GPU cannot work with the installed packages: {reason}. It supports "
+        f"torch 2.11 to 2.14, and this is torch {torch.__version__}. Install a supported one, or "
+        "a newer workbench."
+    )
+
+
 def wrap(
     undo: ExitStack,
     owner: Any,
@@ -137,11 +145,10 @@ def wrap(
     while_compiling: bool = False,
 ) -> None:
     """Send the calls that are made under the fake CUDA to `wrapper(usual, ...)`."""
-    original = inspect.getattr_static(owner, name)
+    if (original := inspect.getattr_static(owner, name, None)) is None:
+        raise unsupported(f"{owner!r} has no {name}")
     kind = type(original) if isinstance(original, classmethod | staticmethod) else None
     usual = original.__func__ if kind else original
-    if isinstance(original, ClassMethodDescriptorType):
-        kind = classmethod
 
     @functools.wraps(usual)
     def patched(*args: Any, **kwargs: Any) -> Any:

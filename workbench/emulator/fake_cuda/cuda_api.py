@@ -147,6 +147,11 @@ _DEVICE: dict[ModuleType, dict[str, Any]] = {
     torch._C._dynamo.guards: {"_empty_strided_cuda": _empty_strided},
     torch.nn.attention: {"sdpa_kernel": lambda *_args, **_kwargs: _any_attention()},
 }
+if accelerator_random := getattr(torch.accelerator, "random", None):  # From torch 2.14.
+    _DEVICE[accelerator_random] = {
+        name: generators.ANSWERS[name]
+        for name in ("initial_seed", "get_rng_state", "get_rng_state_all")
+    }
 _START_CUDA = {
     *("init", "synchronize", "current_device", "set_device", "current_stream", "default_stream"),
     *("mem_get_info", "get_device_properties", "get_device_name", "get_device_capability"),

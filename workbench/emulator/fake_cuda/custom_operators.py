@@ -4,6 +4,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.pyfunctorch import dispatch_functorch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +18,9 @@ def overloads_of(packet: OpOverloadPacket) -> list[Any]:
 
 def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a torch function on GPU tensors. torch has left our modes; a kernel re-enters them."""
+    if func is custom_function_call:  # An `autograd.Function` under a transform of `torch.func`.
+        with mode:
+            return dispatch_functorch(func, args, kwargs)  # Calling it would come back here.
     if not isinstance(func, OpOverload | OpOverloadPacket):
         return func(*args, **kwargs)
     overloads: list[Any] = [func] if isinstance(func, OpOverload) else overloads_of(func)

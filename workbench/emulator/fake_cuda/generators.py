@@ -87,7 +87,7 @@ ANSWERS: dict[str, Any] = {
     "manual_seed": default.seed,
     "manual_seed_all": default.seed,
     **dict.fromkeys(("seed", "seed_all"), lambda: default.seed(_Generator().seed())),
-    "initial_seed": lambda: default().initial_seed(),
+    "initial_seed": lambda device=None: default().initial_seed(),
     "get_rng_state": lambda device=None: default().get_state(),
     "get_rng_state_all": lambda: [default().get_state()],
     "set_rng_state": lambda new_state, device=None: default.restore(new_state),

@@ -172,11 +172,13 @@ def make_graphed_callables(
     num_warmup_iters: int = 3,
     allow_unused_input: bool = False,
     pool: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """torch's own function does the work, on our graphs."""
     with _WarmingUpOnZeros():
         options = num_warmup_iters, allow_unused_input, pool or graph_pool_handle()
-        return _make_graphed_callables(callables, sample_args, *options)
+        return _make_graphed_callables(callables, sample_args, *options, *args, **kwargs)
 
 
 def captures(launch: Launch) -> bool:

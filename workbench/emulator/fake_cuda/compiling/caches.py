@@ -56,13 +56,26 @@ def refresh() -> None:
         hints.DeviceProperties.create.cache_clear()
         if target and _has_other_vendor(target):
             _set(hints.TRITON_MAX_BLOCK, "X", 4096 if target.is_nvidia else 8192)
-    if heuristics := _finished("torch._inductor.template_heuristics.triton", "ROCmConfigHeuristic"):
-        _renew_heuristics(heuristics, target)
+    if choices := _finished("torch._inductor.choices", "InductorChoices"):
+        _renew_heuristics(choices, target)
 
 
-def _renew_heuristics(heuristics: Any, target: Target | None) -> None:
-    """Inductor registers one vendor's heuristics for its templates, by the build of torch."""
-    registry = sys.modules["torch._inductor.template_heuristics.registry"]
+def register_amd_heuristics(_undo: ExitStack, module: Any) -> None:
+    """From torch 2.14, only a ROCm build registers the block sizes of AMD's pointwise kernels and
+    reductions. They are looked up by the type of device, so they can stay after the block."""
+    if not vars(torch.version)["hip"]:
+        register = module.register_codegen_heuristic
+        register("pointwise", "hip")(module.pointwise.ROCmPointwiseHeuristic)
+        register("reduction", "hip")(module.reduction.ROCmReductionHeuristic)
+
+
+def _renew_heuristics(choices: Any, target: Target | None) -> None:
+    """Inductor registers one vendor's heuristics for its templates, by the build of torch.
+
+    Their modules move between versions of torch, so they are found through one that uses them.
+    """
+    registry = sys.modules[choices.get_template_heuristic.__module__]
+    heuristics = sys.modules[choices.ROCmConfigHeuristic.__module__]
     registry._HEURISTIC_CACHE.clear()
     heuristics.BaseHeuristicSingleton._instances.clear()
     if target and _has_other_vendor(target):

@@ -46,14 +46,16 @@ def patch(undo: ExitStack, dynamo: Any) -> None:
     always = partial(wrap, undo, while_compiling=True)
     always(dynamo.convert_frame.CatchErrorsWrapper, "__call__", _convert)
     always(MetaTensorDescriber, "describe_tensor", _describe)
-    always(dynamo.variables.PythonModuleVariable, "var_getattr", _attribute)
+    modules = dynamo.variables.PythonModuleVariable
+    getter = "tp_getattro_impl" if hasattr(modules, "tp_getattro_impl") else "var_getattr"
+    always(modules, getter, _attribute)  # torch 2.14 renamed it.
     always(dynamo.variables.builder.VariableBuilder, "_wrap", _variable)
     always(dynamo.guards.GuardBuilder, "TORCH_FUNCTION_STATE", _guard_the_block)
     always(dynamo.guards.GuardBuilder, "TENSOR_MATCH", _guard_the_side)
     always(dynamo.pgo.CodeId, "make", _code_on_the_target)
     always(proxy_tensor, "proxy_call", _trace_call)
     always(dynamo.utils, "run_node", _run_node)
-    for name in ("call_method", "var_getattr"):
+    for name in ("call_method", "_set_capturable"):
         always(dynamo.variables.optimizer.OptimizerVariable, name, _on_real_tensors)
     always(dynamo.variables.nn_module, "initialize_lazy_module", _on_real_tensors)
     # The code that it writes looks at the stack of modes, and sets it, as it saw it.
