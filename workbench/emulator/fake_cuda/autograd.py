@@ -92,9 +92,8 @@ def _look_up(usual: Callable[[type, str], Any], function: type, name: str) -> An
 
 def _custom_forward(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
     result = forward(*args)
-    inputs = (
-        args[1:] if args and args[0] is node else args
-    )  # With `setup_context` it is not passed.
+    # A function that has a `setup_context` is not given its node here.
+    inputs = args[1:] if args and args[0] is node else args
     setattr(node, _SIDES, (_sides(inputs), _sides(_as_tuple(result))))
     return result
 
