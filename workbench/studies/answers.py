@@ -27,9 +27,14 @@ def fastest(results: Results, variants: Sequence[str]) -> str:
 
 def what_failed(*all_results: Results) -> str:
     """A sentence that names each variant which has failed, or nothing."""
-    found = [
+    found = failed_variants(*all_results)
+    return f"**These failed their check: {', '.join(found)}.** " * bool(found)
+
+
+def failed_variants(*all_results: Results) -> list[str]:
+    """Each with its experiment and how it failed, in Markdown."""
+    return [
         markdown_text(f'"{variant}" ({results.name}: {words})')
         for results in all_results
         for variant, words in failures(results._rows).items()
     ]
-    return f"**These failed their check: {', '.join(found)}.** " * bool(found)

@@ -7,15 +7,23 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from workbench.charts import style
+from workbench.charts.labels import add_legend, failure_entries
 from workbench.experiment import Results, load
+from workbench.experiment.analysis.tables import markdown_text
+from workbench.figures import times
+from workbench.studies.answers import failed_variants, runs_at
 from workbench.experiment.storage.store import case_files
 from workbench.studies.compiled_code import mark_row_widths
 from workbench.studies.softmax_shapes import VOCABULARIES
+
+if TYPE_CHECKING:
+    from pandas.io.formats.style import Styler
 
 PARTS = ("correctness", "vectors", "copy", "widths", "few_rows", "backward", "gemm")
 BASELINES = {
@@ -113,9 +121,8 @@ def describe_targets(table: pd.DataFrame) -> str:
     counts = ", ".join(f"{n} {word}" for word, n in table["target"].value_counts().items())
     missed = table[table["target"] == "missed"]
     names = ", ".join(f"{d} at {n:,}" for d, n in zip(missed["dtype"], missed["cols"], strict=True))
-    return f"Of the H100 targets at {len(table)} cases: {counts}." + f" Missed: {names}." * bool(
-        names
-    )
+    tally = f"Of the {len(table)} targets for an H100: {counts}."
+    return tally + f" Missed: {names}." * bool(names)
 
 
 def describe_correctness(parts: Mapping[str, Results]) -> str:
@@ -125,28 +132,86 @@ def describe_correctness(parts: Mapping[str, Results]) -> str:
     return f"Of {len(statuses)} checked results: {counts}." + f" Not run: {absent}." * bool(absent)
 
 
+def show_targets(table: pd.DataFrame) -> "Styler":
+    """`targets`, with the columns that decide each one."""
+    over = [f"over {peer}" for peer in _PEERS]
+    shown = table[["dtype", "cols", "of_copy", "aim", *over, "target"]].replace({"aim": {0: None}})
+    formats: dict[Any, Any] = {"cols": "{:,}", "of copy": "{:.0%}", "aim": "{:.0%}"}
+    styled = shown.rename(columns={"of_copy": "of copy"}).style.hide()
+    return styled.format(formats | dict.fromkeys(over, times), na_rep="", escape="html")
+
+
+def answer(parts: Mapping[str, Results]) -> str:
+    """Whether the kernels are right, what vectors gain, and how near a copy the softmax comes."""
+    vectors = "Vector loads were not timed against scalar ones."
+    if "vectors" in parts:
+        speed = runs_at(parts["vectors"], "vector", "scalar", "the one with scalar loads")
+        vectors = f"The softmax with 128-bit loads {speed}."
+    return f"{_checks_finding(parts)} {vectors} {_widths_finding(parts)}"
+
+
+def _checks_finding(parts: Mapping[str, Results]) -> str:
+    card = markdown_text(" and ".join(_models(*parts.values())))
+    statuses = [row.status for results in parts.values() for row in results._rows]
+    passed, failed = sum(x.passed for x in statuses), sum(x.failed for x in statuses)
+    outcome = f"**all {passed:,} results pass their check**"
+    if failed:
+        names = ", ".join(failed_variants(*parts.values()))
+        outcome = f"**{failed:,} of {passed + failed:,} results failed their check**: {names}"
+    gaps = [
+        f"{parts[name]._unfinished:,} of the cases of `{name}`" if name in parts else f"`{name}`"
+        for name in PARTS
+        if name not in parts or parts[name]._unfinished
+    ]
+    lacks = f"; the run is **unfinished**, and lacks {', '.join(gaps)}" * bool(gaps)
+    return f"On the {card}, {outcome}{lacks}."
+
+
+def _widths_finding(parts: Mapping[str, Results]) -> str:
+    timed = targets(parts).dropna(subset="gb_per_s") if "widths" in parts else pd.DataFrame()
+    if timed.empty:
+        return "Our softmax was not timed against a copy or torch."
+    shares = timed["of_copy"].dropna()
+    reach = f"reaches **{_range(shares, '.0%')}** of" if len(shares) else "was not held to"
+    whose = "" if len(shares) in (0, len(timed)) else f" (in {len(shares)} of {len(timed)} cases)"
+    return (
+        f"On rows of {_range(timed['cols'], ',')} elements, our softmax {reach} a copy's "
+        f"bandwidth{whose}, and {runs_at(parts['widths'], 'ours', 'torch', '`torch.softmax`')}."
+    )
+
+
+def _range(values: "pd.Series[Any]", spec: str) -> str:
+    return " to ".join(dict.fromkeys(format(x, spec) for x in (values.min(), values.max())))
+
+
 def plot_widths(parts: Mapping[str, Results], dtype: str, ax: Axes | None = None) -> Axes:
-    """Bandwidth against row width, under that of a copy."""
-    ax, frame = style.axes(ax), parts["widths"].frame
-    for variant, (colour, marker) in style.looks(frame["variant"]).items():
-        rows = frame[(frame["variant"] == variant) & (frame["dtype"] == dtype)]
-        ax.plot(rows["cols"], rows["gb_per_s"], color=colour, marker=marker, label=variant)
+    """Bandwidth against row width. Our least and greatest share of a copy's are labelled."""
+    results = parts["widths"].where(dtype=dtype)
+    ax, frame = style.axes(ax, (style.SIZE_INCHES[0], 3.8)), results.frame
+    labels = results._labels(f"Softmax in {dtype} against a copy")
+    entries = failure_entries(labels)
+    for variant, (colour, marker) in style.looks(labels.variants).items():
+        rows = frame[frame["variant"] == variant]
+        (entries[variant],) = ax.plot(rows["cols"], rows["gb_per_s"], color=colour, marker=marker)
         ax.vlines(rows["cols"], rows["gb_per_s_low"], rows["gb_per_s_high"], color=colour)
     if pd.notna(copy := _copy_bandwidth(parts).get(dtype)):
-        ax.axhline(copy, color=style.INK, linewidth=1)
-        ax.annotate(
-            f"copy {copy:,.0f} GB/s",
-            (0.01, copy),
-            xycoords=("axes fraction", "data"),
-            va="bottom",
-            fontsize=style.FONT_POINTS,
-        )
+        entries[f"a copy: {copy:,.0f} GB/s"] = ax.axhline(copy, color=style.INK, linewidth=1)
+        ours = frame[frame["variant"] == "ours"].set_index("cols")["gb_per_s"].dropna()
+        for cols, rate in ours[ours.isin([ours.min(), ours.max()])].drop_duplicates().items():
+            ax.annotate(
+                f"{rate / copy:.0%}",
+                (cols, rate),  # type: ignore[arg-type]
+                (cols, 1.07 * max(copy, ours.max())),  # type: ignore[arg-type]
+                ha="center",
+                color=style.INK,
+                fontsize=style.FONT_POINTS,
+                arrowprops={"arrowstyle": "-", "color": style.MUTED, "lw": 0.5},
+            )
     mark_row_widths(ax, frame.loc[~frame["cols"].isin(VOCABULARIES), "cols"])
-    ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.05 * ax.get_ylim()[1]))
-    ax.legend(frameon=False, loc="lower right", fontsize=style.FONT_POINTS)
-    style.set_title(
-        ax, f"Softmax in {dtype}", ", ".join(parts["widths"].machines["model"].unique())
-    )
+    ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.12 * ax.get_ylim()[1]))
+    add_legend(ax, entries)
+    key = " Labels give our least and greatest share of the copy." * bool(pd.notna(copy))
+    style.set_title(ax, labels.title, f"{labels.subtitle}.{key}")
     return ax
 
 
@@ -155,7 +220,11 @@ def _aim(cols: int) -> float:
 
 
 def _copy_bandwidth(parts: Mapping[str, Results]) -> "pd.Series[float]":
-    """Of the faster way to copy."""
-    if "copy" not in parts:
+    """Of the faster way to copy. One that was timed on another kind of card does not count."""
+    if "copy" not in parts or len(_models(parts["copy"], parts["widths"])) > 1:
         return pd.Series(dtype=float)
     return parts["copy"].frame.groupby("dtype")["gb_per_s"].max()
+
+
+def _models(*all_results: Results) -> list[str]:
+    return list(dict.fromkeys(x for results in all_results for x in results.machines["model"]))

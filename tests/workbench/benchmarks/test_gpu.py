@@ -5,6 +5,7 @@ import html
 import os
 import shutil
 
+import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 import torch
@@ -196,7 +197,37 @@ def test_the_notebook_charts_an_unfinished_run(invented_run):
     )
     page = (out / "index.html").read_text()
     assert page.count("data:image/") >= 3
-    assert "Not run: correctness, few_rows, backward, gemm." in page
+    assert "<strong>unfinished</strong>, and lacks <code>correctness</code>" in page
+
+
+def test_the_answer_has_the_figures_of_its_charts(invented_run):
+    parts = gpu_results.load_parts(invented_run)
+    assert gpu_results.answer(parts) == (
+        "On the Invented, **all 22 results pass their check**; the run is **unfinished**, and "
+        "lacks `correctness`, `few_rows`, `backward`, `gemm`. The softmax with 128-bit loads runs "
+        "at **1.10×** the speed of the one with scalar loads. On rows of 256 to 65,536 elements, "
+        "our softmax reaches **50% to 95%** of a copy's bandwidth, and runs at **1.50× to 2.86×** "
+        "the speed of `torch.softmax`."
+    )
+    labels = {text.get_text() for text in gpu_results.plot_widths(parts, "bf16").texts}
+    plt.close("all")
+    assert {"50%", "95%"} <= labels
+
+
+def test_the_answer_claims_only_what_was_measured(invented_run):
+    parts = gpu_results.load_parts(invented_run)
+    header, rows = parts["widths"]._header, parts["widths"]._rows
+    rows[0].verdict, rows[0].samples = Verdict(Status.WRONG), []
+    parts["widths"] = wb.Results(header, rows, planned=["a case that never ran"])
+    answer = gpu_results.answer(parts)
+    assert '**1 of 22 results failed their check**: "ours" (widths: wrong in 1 of 6)' in answer
+    assert "1 of the cases of `widths`" in answer
+    assert "rows of 1,024 to 65,536 elements, our softmax reaches **83% to 95%**" in answer
+
+    copies = parts["copy"].frame[["dtype", "variant", "seconds", "bytes"]]
+    parts["copy"] = wb.Results.from_frame(copies, machine="Another card")
+    assert "%" not in gpu_results.answer(parts)
+    assert gpu_results.answer({"copy": parts["copy"]}).count("not timed") == 2
 
 
 def test_an_empty_folder(tmp_path):
