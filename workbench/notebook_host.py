@@ -16,6 +16,8 @@ from tqdm import tqdm
 LEDGER_VARIABLE = "WORKBENCH_REPORT_LEDGER"
 """It names the file to which a report's notebook adds a line for each check."""
 NARROW_CHART = "application/vnd.kernel-workbench.narrow-png"
+COLOUR_SCALE = "application/vnd.kernel-workbench.colour-scale"
+"""A chart that has this shades by a scale of colours, which a dark page must not invert."""
 
 _is_inside_a_check = ContextVar("is_inside_a_check", default=False)
 _blocks: dict[int, tuple[object, Callable[[bool], bool]]] = {}

@@ -52,6 +52,7 @@ def plot_outcomes(
     handles = [
         Line2D([], [], color=colour, marker=marker, linestyle="", label=status)
         for status, (colour, marker, _) in _LOOKS.items()
+        if any(status == mark[-1] for mark in (*sizes, *edits))
     ]
     ring = Line2D(
         [], [], color=style.INK, marker="o", fillstyle="none", linestyle="", label="the example"

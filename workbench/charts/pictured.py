@@ -30,14 +30,14 @@ class Pictured(ABC):
         """A picture at twice the size at which it is shown, to stay sharp on a dense screen."""
         import matplotlib.pyplot as plt
 
-        from workbench.charts.narrow import narrow_bundle
+        from workbench.charts.narrow import report_bundle
 
         self.plot()
         figure = plt.gcf()
         picture = io.BytesIO()
         try:
             figure.savefig(picture, format="png", dpi=2 * _DOTS_PER_INCH)
-            narrow = narrow_bundle(figure) if for_a_phone_too else {}
+            narrow = report_bundle(figure) if for_a_phone_too else {}
         finally:
             plt.close(figure)
         size = {"width": round(figure.get_figwidth() * _DOTS_PER_INCH)}

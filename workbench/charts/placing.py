@@ -8,11 +8,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
-from matplotlib.text import Text
+from matplotlib.text import Annotation, Text
 from matplotlib.transforms import Affine2D
 
 _STEP_POINTS, _CLEARANCE_POINTS = 3, 4.5
 _LINE_SAMPLES = 200
+LABEL_GAP_POINTS = 6
 
 
 class PointNames(Artist):
@@ -31,11 +32,12 @@ class PointNames(Artist):
         self.set(zorder=0, in_layout=False)
         ax.add_artist(self)
 
-    def numbered(self) -> dict[str, Artist]:
+    def numbered(self, first: int) -> dict[str, Artist]:
         """Put numbers in place of the names, and return the legend's entries that explain them."""
         entries: dict[str, Artist] = {}
-        for number, name in enumerate(self.names, 1):
-            entries[f"{number}: {name.get_text()}"] = Line2D([], [], linestyle="")
+        for number, name in enumerate(self.names, first):
+            words = name.get_text().replace("\n", "\n    ")
+            entries[f"{number}: {words}"] = Line2D([], [], linestyle="")
             name.set_text(str(number))
         return entries
 
@@ -82,6 +84,31 @@ class PointNames(Artist):
         return np.asarray(taken[np.isfinite(taken).all(axis=1)])
 
 
+class ClearOfLine(Artist):
+    """It moves a label that an upright line would cross to the left of its interval, if it fits."""
+
+    def __init__(self, ax: Axes, x: float) -> None:
+        super().__init__()
+        self._ax, self._x = ax, x
+        self._labels: list[tuple[Annotation, float, float]] = []
+        self.set(zorder=0, in_layout=False)
+        ax.add_artist(self)
+
+    def add(self, label: Annotation, low: float) -> None:
+        """`label` stands to the right of an interval that starts at `low`."""
+        if label.xy[0] < self._x:
+            self._labels.append((label, low, label.xy[0]))
+
+    def draw(self, renderer: Any) -> None:
+        gap = renderer.points_to_pixels(LABEL_GAP_POINTS)
+        for label, low, high in self._labels:
+            width = Text.get_window_extent(label, renderer).width + gap
+            left, right, line = self._ax.transData.transform([(x, 0) for x in (low, high, self._x)])
+            moves = right[0] + width > line[0] and left[0] - width > self._ax.bbox.x0
+            label.xy = (low if moves else high, label.xy[1])
+            label.set(ha="right" if moves else "left", x=LABEL_GAP_POINTS * (-1 if moves else 1))
+
+
 def _filled(size: np.ndarray) -> np.ndarray:
     """A lattice over a box of this size."""
-    return np.mgrid[0:1:30j, 0:1:3j].reshape(2, -1).T * size  # type: ignore[no-any-return]
+    return np.mgrid[0:1:30j, 0:1:9j].reshape(2, -1).T * size  # type: ignore[no-any-return]

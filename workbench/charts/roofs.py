@@ -78,9 +78,9 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
     intensity = points["flops"] / points["bytes"]
     rates, peak = panel.gb_per_s.values(), max(panel.gflops.values(), default=math.inf)
     ridges = [peak / rate for rate in rates if panel.gflops]
-    right = max([intensity.max() * 3, *(ridge * 5 for ridge in ridges)])
+    right = max([intensity.max() * 8, *(ridge * 5 for ridge in ridges)])
     room = max(5, (right / min(ridges, default=right)) ** 0.4)  # For the labels on the slopes.
-    left = min([intensity.min() / (12 if panel.is_bound else 3), *(x / room for x in ridges)])
+    left = min([intensity.min() / (12 if panel.is_bound else 8), *(x / room for x in ridges)])
     bottom = min([points["gflops"].min(), *(rate * left for rate in rates)]) / 1.5
     top = max([points["gflops"].max(), *panel.gflops.values()])
     ax.set(xlim=(left, right), ylim=(bottom, top * max(2, (top / bottom) ** 0.15)))
@@ -90,7 +90,7 @@ def _draw_roofline(ax: Axes, panel: Panel, labels: Labels) -> None:
         ax.plot([left, end], [rate * left, rate * end], color=style.MUTED, linewidth=1)
     for rate in panel.gflops.values():
         ax.plot([rate / max(rates), right], [rate, rate], color=style.INK, linewidth=1)
-    start, line_height = left * (right / left) ** 0.02, (ax.get_ylim()[1] / bottom) ** 0.05
+    start, line_height = left * (right / left) ** 0.035, (ax.get_ylim()[1] / bottom) ** 0.05
     for rate, names in _shared_labels(panel.gb_per_s, line_height**1.5).items():
         _label_roof(ax, f"{names} GB/s", start, rate * start, slope=rate)
     for rate, names in _shared_labels(panel.gflops, line_height).items():
@@ -117,12 +117,16 @@ def _ranked_entries(points: pd.DataFrame, rate: str, labels: Labels) -> dict[str
 
 
 def _label_cases(ax: Axes, points: pd.DataFrame, x: "pd.Series[float]", labels: Labels) -> None:
-    """Name each case at its fastest point."""
+    """Name each case at its fastest point. Cases on one spot share a label, a line each."""
     cases = case_names(points, labels.keys)
     if 1 < cases.nunique() <= _NAMED_CASES:
-        best = points["gflops"].groupby(cases).idxmax().items()
-        places = {style.literal(name, 32): (x[i], points["gflops"][i]) for name, i in best}
-        PointNames(ax, places, style.MUTED)
+        to_axes = (ax.transData + ax.transAxes.inverted()).transform
+        spots: dict[tuple[float, float], list[str]] = {}
+        for name, index in points["gflops"].groupby(cases, sort=False).idxmax().items():
+            own = x[index], points["gflops"][index]
+            near = (spot for spot in spots if abs(to_axes(spot) - to_axes(own)).max() < _TOUCHING)
+            spots.setdefault(next(near, own), []).append(style.literal(name, 32))
+        PointNames(ax, {"\n".join(names): spot for spot, names in spots.items()}, style.MUTED)
 
 
 def _draw_bandwidth(ax: Axes, panel: Panel, labels: Labels) -> None:
@@ -199,7 +203,7 @@ def _draw_points(
                 zorder=3,
             )
             continue
-        size, alpha, edge = (9, 0.4, 0.0) if crowded else (34, 1.0, 0.5)
+        size, alpha, edge = (9, 0.4, 0.0) if crowded else (46, 1.0, 0.5)
         ax.scatter(
             x[own],
             y[own],

@@ -18,6 +18,7 @@ from workbench.charts.labels import (
     say_nothing_to_draw,
     variant_entries,
 )
+from workbench.charts.placing import LABEL_GAP_POINTS, ClearOfLine
 from workbench.figures import times
 
 _MOST_CASES, _MOST_POINTS = 40, 80
@@ -56,6 +57,7 @@ def plot_speedup(
 
     ax.set_xscale("log")
     ax.axvline(1, color=style.INK, linewidth=1)
+    ClearOfLine(ax, 1)
     ax.tick_params(axis="y", length=0)
     ax.grid(False, axis="y")
     draw = _summarize if not listed else _list_points if is_named else _list_cases
@@ -130,7 +132,8 @@ def _list_points(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Ar
 def _draw(
     ax: Axes, point: dict[Any, Any], y: float, look: tuple[str, str], band: int, fastest: float
 ) -> None:
-    text: dict[str, Any] = {"xytext": (6, 0), "textcoords": "offset points", "va": "center"}
+    text: dict[str, Any] = {"xytext": (LABEL_GAP_POINTS, 0), "textcoords": "offset points"}
+    text["va"] = "center"
     text["bbox"] = {"facecolor": style.BAND if band else style.PAPER, "linewidth": 0, "pad": 0.3}
     if point["failure"]:
         place = {"xy": (0, y), "xycoords": ("axes fraction", "data"), "weight": "bold", **text}
@@ -140,13 +143,15 @@ def _draw(
     face = style.PAPER if point["verdict"] == "unresolved" else colour
     ax.plot([point["low"], point["high"]], [y, y], color=colour, linewidth=1.6)
     ax.plot(ratio, y, marker, color=colour, markerfacecolor=face, markersize=5)
-    ax.annotate(
+    label = ax.annotate(
         times(ratio) + " ⚠" * point["flagged"],
         (np.fmin(np.fmax(point["high"], ratio), 2 * fastest), y),
         fontsize=_LABEL_POINTS,
         color=style.ALERT if point["flagged"] else style.MUTED,
         **text,
     )
+    *_, placer = (each for each in ax.artists if isinstance(each, ClearOfLine))
+    placer.add(label, np.fmin(point["low"], ratio))
 
 
 def _summarize(ax: Axes, points: pd.DataFrame, labels: Labels) -> dict[str, Artist]:

@@ -11,20 +11,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from workbench.charts.narrow import OURS, SUBTITLE, offer_to_report
+from workbench.charts.narrow import OURS, SUBTITLE, offer_to_report, spaced
 
 # Okabe and Ito's colour-blind-safe set and two of Paul Tol's, then more for crowded charts.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7755CC", "#AA3366")
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#AA3366", "#7755CC", "#56B4E9")
 _MORE = (
-    *("#999933", "#44AA99", "#8C564B", "#EE3377", "#7F7F7F", "#117733"),
-    *("#BB88EE", "#C2B800", "#4455DD", "#EE8866", "#77BB22", "#B22222"),
+    *("#999933", "#44AA99", "#8C564B", "#EE3377", "#117733", "#B22222"),
+    *("#BB88EE", "#C2B800", "#4455DD", "#EE8866", "#77BB22", "#7F7F7F"),
 )
-_CLEAREST = 6
+_CLEAREST = 5  # The later ones are easily taken for one of these.
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 ALERT = "#D55E00"
 SEQUENTIAL = "viridis"
 SIZE_INCHES = (8.0, 4.6)
 FONT_POINTS = 9
+_TITLE_CHARACTERS = 40  # On a line, however narrow the panel.
 
 # Each in light and in dark. They are this module's attributes, and follow matplotlib's style.
 _THEMED = {
@@ -50,7 +51,7 @@ def _themed(name: str) -> str:
 
 def new_figure(size_inches: tuple[float, float] = SIZE_INCHES) -> Figure:
     offer_to_report()
-    figure = plt.figure(figsize=size_inches, layout="constrained", facecolor=_themed("PAPER"))
+    figure = plt.figure(figsize=size_inches, layout=spaced(), facecolor=_themed("PAPER"))
     figure.set_gid(OURS)
     return figure
 
@@ -85,7 +86,7 @@ def set_title(ax: Axes, title: str, subtitle: str = "") -> None:
     characters = max(30, int(ax.bbox.width / ax.figure.dpi * 16))
     lines = [literal(line, characters) for line in textwrap.wrap(subtitle, characters)]
     ax.set_title(
-        literal(title),
+        textwrap.fill(literal(title), max(_TITLE_CHARACTERS, characters * 5 // 8)),
         loc="left",
         color=_themed("INK"),
         fontsize=12,

@@ -33,7 +33,8 @@ def plot_variable(
     where = f"{row['kernel']}, program {row['program']}"
     if has_tile:
         title = f"{row['name']}, line {row['line']}, iteration {row['iteration']}"
-        style.set_title(panels[0], title, f"{where}; {row['dtype']}, shape {row['shape']}")
+        shape = "×".join(map(str, tile.shape))
+        style.set_title(panels[0], title, f"{where}; {shape} of {row['dtype']}")
         _draw_tile(panels[0], tile.astype(np.float64))
     if has_range:
         what = "its least and greatest finite elements" if has_tile else f"{where}; {row['dtype']}"

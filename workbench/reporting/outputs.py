@@ -17,16 +17,19 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from workbench.notebook_host import NARROW_CHART
+from workbench.notebook_host import COLOUR_SCALE, NARROW_CHART
 from workbench.reporting.tables import fitted
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PROGRESS_BAR = re.compile(r"\r.*\[\d+(:\d\d)+(<[\d:?]+)?, +\S+(/s|s/\w+)")
+_DEEPEST_INDENT = 16
 _PLOT_REPR = re.compile(r"(array)?[(\[]*<(Axes|Figure|matplotlib\.)")
 
 
 class Piece(NamedTuple):
-    kind: Literal["prose", "code", "chart", "finding", "table", "text", "warnings", "error", "mark"]
+    kind: Literal[
+        "prose", "code", "chart", "finding", "table", "note", "text", "warnings", "error", "mark"
+    ]
     html: str
     was_run: bool = True
 
@@ -67,9 +70,18 @@ def markdown(source: str, folder: Path, attachments: dict[str, Any] | None = Non
 def listing(source: str, number: int | None) -> Piece:
     """A cell's code, under its `In[...]` and with its lines numbered, as findings cite them."""
     html = highlight(source.lstrip("\n"), PythonLexer(), HtmlFormatter(nowrap=True))
-    lines = "".join(f'<span class="line">{line}\n</span>' for line in html.splitlines())
+    lines = "".join(map(_code_line, html.splitlines()))
     label = f'<span class="cell" id="cell-{number}">In[{number}]</span>' if number else ""
     return Piece("code", f'{label}<pre class="highlight">{lines}</pre>')
+
+
+def _code_line(html: str) -> str:
+    """If it wraps, its later parts hang below its indent, and do not look like an outer block."""
+    code = html.lstrip(" ")
+    spaces = len(html) - len(code)
+    indent = f'<span class="indent">{" " * spaces}</span>' * bool(spaces)
+    hang = min(spaces, _DEEPEST_INDENT) + 2
+    return f'<span class="line" style="--hang:{hang}ch">{indent}{code}\n</span>'
 
 
 def outputs(cell: NotebookNode, folder: Path) -> list[Piece]:
@@ -128,7 +140,8 @@ def _display(data: dict[str, Any], metadata: dict[str, Any], folder: Path) -> Pi
             width = metadata.get(kind, {}).get("width")
             size = f' width="{width}" style="--width:{width}px"' if type(width) is int else ""
             address = f"data:{kind};base64,{''.join(data[kind].split())}"
-            image = f'<img alt="Chart"{size} src="{address}">'
+            look = ' class="colour-scale"' * (COLOUR_SCALE in data)
+            image = f'<img alt="Chart"{look}{size} src="{address}">'
             if NARROW_CHART in data:
                 narrow = f"data:image/png;base64,{escape(data[NARROW_CHART])}"
                 source = f'<source media="(max-width: 640px)" srcset="{narrow} 2x">'

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from html import escape
 from pathlib import Path
 
 import jinja2
@@ -14,8 +15,10 @@ from workbench.reporting.folder import Files
 from workbench.reporting.notebook import INJECTED_TAG, RESULTS_PARAMETER, cell_numbers, has_tag
 from workbench.reporting.outputs import Piece, listing, markdown, outputs
 from workbench.reporting.summary import Tally
+from workbench.reporting.tables import explained_columns
 
 HEADLINE_TAG, ANSWER_TAG = "headline", "answer"
+_FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
 _STORE_MANIFEST = "experiment.json"  # Importing its module would import torch.
 _OPENING = re.compile(
     r"<h([1-6])[^>]*>(?P<title>.*?)</h\1>\s*(?:<p>(?P<question>.*?)</p>)?", re.DOTALL
@@ -92,8 +95,35 @@ def _paper(run: Run) -> _Paper:
         elif run.failure and index > run.last_cell:
             body[start:] = [piece._replace(was_run=False) for piece in body[start:]]
     title, question = _take_opening(body)
+    headline = [piece for piece in headline if not _repeats(piece, answer)]
     charts = [piece for piece in body if piece.kind == "chart" and piece not in answer]
+    body = _with_columns_explained(body)
     return _Paper(run, title or run.notebook.name, question, answer, body, headline or charts)
+
+
+def _repeats(piece: Piece, answer: list[Piece]) -> bool:
+    """True for a sentence whose figures are all in the answer, which the index has just shown."""
+    if piece.kind != "finding":
+        return False
+    own, *given = ({*_FIGURE.findall(_text(each.html))} for each in (piece, *answer))
+    return bool(own) and own <= set().union(*given)
+
+
+def _with_columns_explained(body: list[Piece]) -> list[Piece]:
+    """Say what a column means under the first table that has it."""
+    pieces: list[Piece] = []
+    known: dict[str, str] = {}
+    for piece in body:
+        pieces.append(piece)
+        if new := {x: text for x, text in explained_columns(piece.html).items() if x not in known}:
+            lines = (f"<code>{escape(x)}</code> is {escape(text)}." for x, text in new.items())
+            pieces.append(piece._replace(kind="note", html=" ".join(lines)))
+            known |= new
+    return pieces
+
+
+def _text(html: str) -> str:
+    return jinja2.filters.do_striptags(html)
 
 
 def _take_opening(body: list[Piece]) -> tuple[str, str]:
@@ -101,5 +131,5 @@ def _take_opening(body: list[Piece]) -> tuple[str, str]:
     for place, piece in enumerate(body):
         if piece.kind == "prose" and (opening := _OPENING.search(piece.html)):
             body[place] = piece._replace(html=_OPENING.sub("", piece.html, count=1))
-            return jinja2.filters.do_striptags(opening["title"]), opening["question"] or ""
+            return _text(opening["title"]), opening["question"] or ""
     return "", ""

@@ -2,7 +2,7 @@
 
 from bs4 import BeautifulSoup, Tag
 
-_CHARACTER_PIXELS, _PADDING_PIXELS = 8, 16
+_CHARACTER_PIXELS, _PADDING_PIXELS, _CARD_PADDING_PIXELS = 8, 16, 12
 _WRAPS_AT = 18  # Characters; a cell of several words can be this narrow.
 _ROOM_PIXELS = {"phone": 350, "tablet": 600, "desktop": 920}  # As style.css has them.
 
@@ -19,9 +19,25 @@ def fitted(html: str) -> str:
             marks = [f"cards-on-{name}" for name, room in _ROOM_PIXELS.items() if pixels > room]
             table["class"] = " ".join([*table.get_attribute_list("class"), *marks[-1:]])
             for head, *cells in columns if marks else ():
+                # Each card then wraps as the others do, and like values stand one above another.
+                width = f"--column:{_card_pixels(head, cells)}px"
                 for cell in cells:
-                    cell["data-label"] = head.get_text()
+                    cell["data-label"] = head.get_text().strip()
+                    cell["style"] = f"{width};{cell.get('style', '')}"
     return str(page)
+
+
+def explained_columns(html: str) -> dict[str, str]:
+    """What the headings say of themselves as tooltips, which a phone cannot show."""
+    if "<th" not in html:
+        return {}
+    headings = BeautifulSoup(html, "html.parser").select("th[title]")
+    return {heading.get_text(): str(heading["title"]) for heading in headings}
+
+
+def _card_pixels(head: Tag, cells: list[Tag]) -> int:
+    characters = max([0.8 * len(head.get_text()), *(len(x.get_text().strip()) for x in cells)])
+    return round(_CHARACTER_PIXELS * characters) + _CARD_PADDING_PIXELS
 
 
 def _columns(table: Tag) -> list[tuple[Tag, ...]]:

@@ -6,17 +6,30 @@ from workbench.experiment import Results
 from workbench.experiment.analysis.health import failures
 from workbench.experiment.analysis.tables import markdown_text
 from workbench.figures import span
+from workbench.triton_support.targets import find_target
 
 
 def runs_at(results: Results, variant: str, baseline: str, whose: str) -> str:
     """Such as "runs at **2.0× to 3.1×** the speed of torch", with the figures of `plot_speedup`."""
-    frame = results.speedup(baseline)
+    frame, marks = results._speedup(baseline, None)
     rows = frame[frame["variant"] == variant].dropna(subset="speedup")
     if rows.empty:
         return f"could not be timed beside {whose}"
-    unresolved = int((rows["verdict"] == "unresolved").sum())
-    doubt = f" (unresolved in {unresolved} of {len(rows)})" * bool(unresolved)
+    doubted = int(((rows["verdict"] == "unresolved") | marks["flagged"][rows.index]).sum())
+    where = f" in {doubted} of {len(rows)} cases" * (doubted < len(rows))
+    doubt = f" (the timing is in doubt{where})" * bool(doubted)
     return f"runs at **{span(rows['speedup'])}** the speed of {whose}{doubt}"
+
+
+def card(target: str) -> str:
+    """Such as "NVIDIA A10 (sm_86)", since few readers know a target by its code."""
+    return f"{find_target(target).card.removesuffix(' 80GB HBM3')} ({target})"
+
+
+def sectors_moved(first: float, second: float) -> str:
+    if first == second:
+        return f"Both move the same {first:,.0f} sectors"
+    return f"They move {first:,.0f} and {second:,.0f} sectors"
 
 
 def fastest(results: Results, variants: Sequence[str]) -> str:

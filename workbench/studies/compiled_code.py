@@ -11,6 +11,7 @@ from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.codegen import inspect
 from workbench.ops.softmax import softmax
+from workbench.studies.answers import card
 from workbench.studies.vectorization import rows_of
 
 if TYPE_CHECKING:
@@ -59,7 +60,9 @@ def show_lines(table: pd.DataFrame) -> "Styler":
 def describe_widths(table: pd.DataFrame) -> str:
     matching = int((table["vector_bits"] == table["load_bits"]).sum())
     return (
-        f"**{matching} of {len(table)}** compiled kernels load just the width that was asked for."
+        f"Our softmax was compiled with {table['vector_bits'].nunique()} widths of load for "
+        f"{table['target'].nunique()} GPUs, and **{matching} of {len(table)}** kernels load just "
+        "the width that was asked for."
     )
 
 
@@ -76,16 +79,16 @@ def register_table(
 
 
 def describe_spills(table: pd.DataFrame) -> str:
-    sentences = []
+    clauses = []
     for variant, rows in table.groupby("variant", sort=False):
         spilling = rows.loc[rows["spill_bytes"] > 0, "cols"]
         finding = (
-            f"spills from **{spilling.min():,}** columns"
+            f"spills registers to memory from rows of **{_short(spilling.min())}** elements"
             if len(spilling)
-            else f"does not spill up to {rows['cols'].max():,} columns"
+            else f"spills nothing up to **{_short(rows['cols'].max())}**"
         )
-        sentences.append(f"On {rows['target'].iloc[0]}, “{variant}” {finding}.")
-    return " ".join(sentences)
+        clauses.append(f"{variant} {finding}")
+    return f"On an {card(table['target'].iloc[0])}, {', and '.join(clauses)}."
 
 
 def plot_registers(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -108,7 +111,7 @@ def plot_registers(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
         )
     mark_row_widths(ax, table["cols"])
     ax.margins(0.12)
-    ax.set(ylabel="registers a thread", ylim=(0, None))
+    ax.set(ylabel="registers of each thread", ylim=(0, None))
     ax.legend(frameon=False, loc="upper left", fontsize=style.FONT_POINTS)
     subtitle = f"bf16 softmax compiled for {table['target'].iloc[0]}; nothing was run"
     style.set_title(ax, "Registers and spills against row width", subtitle)
@@ -118,5 +121,9 @@ def plot_registers(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def mark_row_widths(ax: Axes, widths: Iterable[int]) -> None:
     ticks = sorted(set(widths))
     ax.set_xscale("log", base=2)
-    ax.set_xticks(ticks, [f"{n // 1024}K" if n % 1024 == 0 else str(n) for n in ticks])
+    ax.set_xticks(ticks, map(_short, ticks))
     ax.set_xlabel("row width (elements)")
+
+
+def _short(width: int) -> str:
+    return f"{width // 1024}K" if width % 1024 == 0 else str(width)

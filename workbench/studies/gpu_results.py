@@ -1,5 +1,6 @@
 """Pack and read the results of `workbench bench gpu`, on any machine."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -16,9 +17,9 @@ from workbench.charts import style
 from workbench.charts.labels import add_legend, failure_entries
 from workbench.experiment import Results, load
 from workbench.experiment.analysis.tables import markdown_text
+from workbench.experiment.storage.store import case_files
 from workbench.figures import times
 from workbench.studies.answers import failed_variants, runs_at
-from workbench.experiment.storage.store import case_files
 from workbench.studies.compiled_code import mark_row_widths
 from workbench.studies.softmax_shapes import VOCABULARIES
 
@@ -132,13 +133,27 @@ def describe_correctness(parts: Mapping[str, Results]) -> str:
     return f"Of {len(statuses)} checked results: {counts}." + f" Not run: {absent}." * bool(absent)
 
 
+def correctness_table(results: Results) -> pd.DataFrame:
+    """A line for each input. A cell has a variant's status, and its error over the tolerance."""
+    frame = results.frame
+    names = [f"{x.rows} × {x.cols}, {x.dtype}, {x.values}" for x in frame.itertuples()]
+    errors = frame["error"].map(lambda error: "" if pd.isna(error) else f", {error:.2f}")
+    cells = frame.assign(case=names, cell=frame["status"] + errors)
+    table = cells.pivot_table("cell", "case", "variant", aggfunc="first", sort=False)
+    return table.rename_axis(index=None, columns=None)
+
+
 def show_targets(table: pd.DataFrame) -> "Styler":
     """`targets`, with the columns that decide each one."""
     over = [f"over {peer}" for peer in _PEERS]
-    shown = table[["dtype", "cols", "of_copy", "aim", *over, "target"]].replace({"aim": {0: None}})
-    formats: dict[Any, Any] = {"cols": "{:,}", "of copy": "{:.0%}", "aim": "{:.0%}"}
+    shown = table[["dtype", "cols", "of_copy", "aim", *over, "target"]].replace(
+        {"aim": 0}, math.nan
+    )
+    formats: dict[Any, Any] = {"cols": "{:,}", "of copy": "{:.1%}", "aim": "{:.0%}"}
+    formats |= dict.fromkeys(over, times)
     styled = shown.rename(columns={"of_copy": "of copy"}).style.hide()
-    return styled.format(formats | dict.fromkeys(over, times), na_rep="", escape="html")
+    styled.map(lambda cell: "font-weight:bold" if cell == "missed" else "", subset=["target"])
+    return styled.format(formats, na_rep="", escape="html")
 
 
 def answer(parts: Mapping[str, Results]) -> str:
@@ -197,18 +212,19 @@ def plot_widths(parts: Mapping[str, Results], dtype: str, ax: Axes | None = None
     if pd.notna(copy := _copy_bandwidth(parts).get(dtype)):
         entries[f"a copy: {copy:,.0f} GB/s"] = ax.axhline(copy, color=style.INK, linewidth=1)
         ours = frame[frame["variant"] == "ours"].set_index("cols")["gb_per_s"].dropna()
-        for cols, rate in ours[ours.isin([ours.min(), ours.max()])].drop_duplicates().items():
+        extremes = ours[ours.isin([ours.min(), ours.max()])].drop_duplicates().sort_values()
+        for tier, (cols, rate) in enumerate(extremes.items(), 1):  # They may be neighbours.
             ax.annotate(
                 f"{rate / copy:.0%}",
-                (cols, rate),  # type: ignore[arg-type]
-                (cols, 1.07 * max(copy, ours.max())),  # type: ignore[arg-type]
+                (cols, rate),
+                (cols, (1 + 0.07 * tier) * max(copy, ours.max())),
                 ha="center",
                 color=style.INK,
                 fontsize=style.FONT_POINTS,
                 arrowprops={"arrowstyle": "-", "color": style.MUTED, "lw": 0.5},
             )
     mark_row_widths(ax, frame.loc[~frame["cols"].isin(VOCABULARIES), "cols"])
-    ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.12 * ax.get_ylim()[1]))
+    ax.set(ylabel="GB/s, one read and one write", ylim=(0, 1.18 * ax.get_ylim()[1]))
     add_legend(ax, entries)
     key = " Labels give our least and greatest share of the copy." * bool(pd.notna(copy))
     style.set_title(ax, labels.title, f"{labels.subtitle}.{key}")

@@ -15,7 +15,9 @@ from workbench.charts import style
 from workbench.lanes.layouts.casts import ShapeCast
 from workbench.lanes.layouts.memory import MemoryAccess
 from workbench.lanes.precision import parse_dtype
+from workbench.lanes.shapes import counted
 from workbench.lanes.simulator.kinds import Kind
+from workbench.studies.answers import sectors_moved
 
 SHAPES = {"small": (32, 1024), "default": (256, 2048), "full": (1024, 8192)}
 SCALAR, VECTOR, ROW_A_LANE = "FlyDSL scalar", "FlyDSL 128-bit", "a row a lane"
@@ -64,9 +66,10 @@ def loads_finding(vector_bits: int, dtype: str, lane_count: int) -> str:
     scalar, vector, strided = ways_to_load(vector_bits, dtype, lane_count).values()
     return (
         f"For {dtype} on {lane_count} lanes, scalar loads move **{scalar.sectors} sectors** in "
-        f"{scalar.loads} instructions and {vector_bits}-bit loads move **{vector.sectors}** in "
-        f"{vector.loads}. The vector layout read with scalar loads moves {strided.sectors}, "
-        f"and uses {strided.efficiency:.0%} of each."
+        f"{counted(scalar.loads, 'instruction')}, and {vector_bits}-bit loads move "
+        f"**{vector.sectors} sectors** in {counted(vector.loads, 'instruction')}. The vector "
+        f"layout read with scalar loads moves {strided.sectors} sectors, and uses "
+        f"{strided.efficiency:.0%} of each."
     )
 
 
@@ -75,8 +78,9 @@ def casts_finding(*casts: ShapeCast) -> str:
     wrong = sum(cast.verdict == "wrong elements" for cast in casts)
     missed = sum(cast.mlir is None and cast.exact is not None for cast in casts)
     return (
-        f"Of {len(casts)} reshapes in MLIR's tests, its rules keep the elements in {right}, give "
-        f"lanes the wrong elements in {wrong}, and decline {missed} for which a shape exists."
+        f"Of {len(casts)} reshapes from the tests of the MLIR compiler, its rules get {right} "
+        f"right, give lanes the wrong elements in {wrong}, and give up on {missed} that "
+        "could be free."
     )
 
 
@@ -102,23 +106,22 @@ def softmax_finding(frame: pd.DataFrame) -> str:
     loads, sectors = by_layout["loads"], by_layout["sectors"]
     return (
         f"{(frame['status'] == 'untimed').sum()} of {len(frame)} layouts give the right softmax. "
-        f"FlyDSL's scalar mapping issues {loads[SCALAR] / loads[VECTOR]:g}× the loads of its "
-        f"128-bit one, for {sectors[SCALAR] / sectors[VECTOR]:g}× the sectors. A row a lane takes "
-        f"{by_layout['shuffles'][ROW_A_LANE]:,.0f} shuffles, but moves "
-        f"{sectors[ROW_A_LANE] / sectors[VECTOR]:g}× the sectors."
+        f"FlyDSL's scalar layout takes {loads[SCALAR]:,.0f} loads, and its 128-bit one "
+        f"{loads[VECTOR]:,.0f}. {sectors_moved(sectors[SCALAR], sectors[VECTOR])}. A lane that "
+        f"has a row to itself needs {by_layout['shuffles'][ROW_A_LANE]:,.0f} shuffles, but then "
+        f"the loads move {sectors[ROW_A_LANE]:,.0f} sectors."
     )
 
 
 def answer(frame: pd.DataFrame, *casts: ShapeCast) -> str:
     by_layout = frame.set_index("variant")
-    scalar, vector = by_layout.loc[SCALAR], by_layout.loc[VECTOR]
-    shuffles = by_layout["shuffles"]
+    loads, sectors, shuffles = (by_layout[name] for name in ("loads", "sectors", "shuffles"))
+    moved = sectors_moved(sectors[SCALAR], sectors[VECTOR])
     return (
-        f"In a softmax, scalar loads take **{scalar['loads']:,.0f}** instructions to move "
-        f"{scalar['sectors']:,.0f} sectors, and 128-bit loads **{vector['loads']:,.0f}** to move "
-        f"{vector['sectors']:,.0f}. The layout alone takes its shuffles from "
-        f"**{shuffles.min():,.0f}** ({shuffles.idxmin()}) to **{shuffles.max():,.0f}** "
-        f"({shuffles.idxmax()}). " + casts_finding(*casts)
+        f"A softmax takes **{loads[SCALAR]:,.0f}** scalar loads or **{loads[VECTOR]:,.0f}** "
+        f"of 128 bits, and {moved.lower()} of 32 bytes. Depending on the layout, it "
+        f"takes from **{shuffles.min():,.0f}** to **{shuffles.max():,.0f}** shuffles between "
+        f"lanes. {casts_finding(*casts)}"
     )
 
 

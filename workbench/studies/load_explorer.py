@@ -8,6 +8,7 @@ import ipywidgets
 import matplotlib.pyplot as plt
 from IPython.display import display
 
+from workbench.charts.narrow import report_bundle
 from workbench.studies.lanes import loads_finding, plot_ways_to_load
 
 _WIDTH_PIXELS = 900
@@ -41,6 +42,7 @@ class LoadExplorer:
         figure = plot_ways_to_load(**self._settings())
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
+        self._for_report = report_bundle(figure)
         plt.close(figure)
         self.picture.value = png.getvalue()
         self.sentence.value = re.sub(r"\*\*(.*?)\*\*", r"<b>\1</b>", self._finding())
@@ -52,7 +54,7 @@ class LoadExplorer:
         shown = self._box._repr_mimebundle_(**options)
         shown |= {"image/png": bytes(self.picture.value), "text/plain": repr(self)}
         shown["text/markdown"] = self._finding()
-        return shown, {"image/png": {"width": _WIDTH_PIXELS}}
+        return shown | self._for_report, {"image/png": {"width": _WIDTH_PIXELS}}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())

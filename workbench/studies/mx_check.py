@@ -8,10 +8,11 @@ import torch
 from matplotlib.figure import Figure
 
 import workbench as wb
-from workbench import mx
+from workbench import figures, mx
 from workbench.arguments import require_choice
 from workbench.charts import style
 from workbench.mx import MXTensor
+from workbench.mx.checking.report import percent
 
 SHAPES = {"small": (128, 128, 256), "default": (256, 256, 4096), "full": (2048, 2048, 4096)}
 TENSILELITE_ATOL = 0.5
@@ -89,9 +90,9 @@ def causes(reports: Mapping[str, mx.Report]) -> pd.DataFrame:
     return (
         pd.DataFrame(
             {
-                "kernel": PLANTED[name].__name__.replace("_", " "),
+                "kernel": _in_words(name),
                 "cause": report.cause,
-                "wrong elements": f"{report.bad_share:.1%}",
+                "wrong elements": percent(report.bad_share),
             }
             for name, report in reports.items()
         )
@@ -104,9 +105,9 @@ def causes_finding(reports: Mapping[str, mx.Report]) -> str:
     failed = sum(not report.ok for report in reports.values())
     named = sum(report.cause == name != "unknown" for name, report in reports.items())
     return (
-        f"`check` fails **{failed} of {len(reports)}** wrong kernels and names **{named} of the "
-        f"{len(reports) - 1}** usual mistakes. For the unwritten tile, which is none of them, it "
-        f"says `{reports['unknown'].cause}`."
+        f"`check` catches **{failed} of {len(reports)}** wrong kernels, and names the cause for "
+        f"**{named} of the {len(reports) - 1}** that make a well-known mistake. For the other, "
+        f"which leaves a tile unwritten, it says `{reports['unknown'].cause}`."
     )
 
 
@@ -137,10 +138,20 @@ def against_fixed_tolerance(m: int, n: int, k: int) -> pd.DataFrame:
 def tolerance_finding(frame: pd.DataFrame) -> str:
     fixed, derived = (frame.iloc[:, 1:] == "passes").sum()
     return (
-        f"On normal values with a deviation of {_WEIGHT_STD}, an absolute tolerance of "
-        f"{TENSILELITE_ATOL} lets **{fixed} of {len(frame)}** wrong kernels through, and `check` "
-        f"lets **{derived}** through."
+        f"On values as small as a model's weights, a fixed tolerance of {TENSILELITE_ATOL} misses "
+        f"**{fixed} of the {len(frame)}** wrong kernels, and `check` misses "
+        f"**{derived or 'none'}**."
     )
+
+
+def show_judged(frame: pd.DataFrame) -> pd.DataFrame:
+    """The kernels by the names that `causes` gives them, and their errors in three digits."""
+    errors = frame["largest error"].map(figures.figure)
+    return frame.assign(**{"largest error": errors}).rename(index=_in_words)
+
+
+def _in_words(cause: str) -> str:
+    return PLANTED[cause].__name__.replace("_", " ")
 
 
 def gated(m: int, n: int, k: int, results_dir: str | None = None) -> wb.Results:

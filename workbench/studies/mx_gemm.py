@@ -97,7 +97,8 @@ def faster_blas(results: Results) -> str:
 def blas_finding(results: Results) -> str:
     """The speedup over the faster BLAS, and the doubt if even that one is far from its ceiling."""
     blas, frame = faster_blas(results), results.frame
-    finding = f"The exact GEMM {runs_at(results, 'fast', blas, blas)}, the faster BLAS here."
+    speed = runs_at(results, "fast", blas, f"{blas}, the faster BLAS here")
+    finding = f'The exact GEMM, "fast" in the chart, {speed}.'
     if results.ceilings is None:
         return finding
     share = frame.gflops[frame.variant == blas].max() / results.ceilings.gflops["f32"]
@@ -110,8 +111,8 @@ def blas_finding(results: Results) -> str:
 
 def f32_finding(shares: Mapping[int, float]) -> str:
     return (
-        f"An f32 reference is itself wrong in **{shares[8]:.1%}** of its outputs where a row's "
-        f"scales spread over 8 powers of two, and in **{shares[12]:.1%}** at 12."
+        f"An f32 reference misses the exact result in **{shares[8]:.1%}** of its outputs where a "
+        f"row's scales spread over 8 powers of two, and in **{shares[12]:.1%}** at 12."
     )
 
 

@@ -11,7 +11,9 @@ import matplotlib.pyplot as plt
 import torch
 from matplotlib.figure import Figure
 
+from workbench.charts.narrow import report_bundle
 from workbench.profiling import profile
+from workbench.profiling.gpu.picture import width_limit
 from workbench.studies.vectorization import first_load, rows_of
 
 _WIDTH_PIXELS = 800
@@ -46,6 +48,7 @@ class ProfileExplorer:
         row = ipywidgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})
         self._box = ipywidgets.VBox([row, self.source_view, self.picture])
         self._caption = ""
+        self._for_report: dict[str, str] = {}
         for control in self.controls.values():
             control.observe(lambda _: self._redraw(), "value")
         self._redraw()
@@ -67,19 +70,19 @@ class ProfileExplorer:
         assert isinstance(figure, Figure)
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=2 * _WIDTH_PIXELS / figure.get_figwidth())
+        self._for_report = report_bundle(figure)
         plt.close(figure)
         self.picture.value, self.picture.layout.display = png.getvalue(), None
         view = f"<p>With {escape(call)}:</p>{found._repr_html_()}"
         self.source_view.value = f"<div style='line-height:1.4'>{view}</div>"
         load = found.lines[found.lines["op"] == "load"].iloc[0]
-        self._caption = (
-            f"With {call}, a lane loads **{load['vector_bits']:.0f} bits**, "
-            f"limited by {load['limited_by']}."
-        )
+        why = width_limit(load["limited_by"])
+        self._caption = f"With {call}, a lane loads **{load['vector_bits']:.0f} bits**{why}."
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         shown = self._box._repr_mimebundle_(**options)
         shown |= {"image/png": bytes(self.picture.value), "text/markdown": self._caption}
+        shown |= self._for_report
         return shown | {"text/plain": repr(self)}, {"image/png": {"width": _WIDTH_PIXELS}}
 
     def __repr__(self) -> str:

@@ -96,12 +96,14 @@ def plot_formats(frame: pd.DataFrame, description: str) -> Figure:
         bits, errors = rows["bits"].iloc[0], 100 * rows["relative_error"]
         ax.plot([bits, bits], [errors.min(), errors.max()], color=colour)
         ax.plot(bits, errors.min(), color=colour, marker=marker, markersize=7)
-        label = f"{name}\n{errors.min():.1f}%, {errors.idxmin()}"
+        label = f"{name}\n{errors.min():.1f}% ({errors.idxmin()})"
         place = {"textcoords": "offset points", "va": "center", "fontsize": style.FONT_POINTS}
         ax.annotate(label, (bits, errors.min()), (8, 0), color=style.INK, **place)  # type: ignore[arg-type]
     ax.set(xlim=(4, 9.5), ylim=(0, None), xlabel="bits for each weight, scales included")
     ax.set_ylabel("norm of the error, % of the weights' norm")
-    subtitle = f"{description}. A marker is the best scale rule; its line reaches the worst."
+    subtitle = (
+        f"{description}. A marker is the best scale rule, in brackets; its line reaches the worst."
+    )
     style.set_title(ax, "Error against bits", subtitle)
     return figure
 
@@ -110,7 +112,7 @@ def formats_finding(frame: pd.DataFrame) -> str:
     errors = frame.groupby("format")["relative_error"].min()
     best, worst = str(errors.idxmin()), str(errors.idxmax())
     return (
-        f"Each under its best rule, **{best}** loses least, {errors[best]:.1%} of the weights' "
+        f"With each format's best rule, **{best}** loses least, {errors[best]:.1%} of the weights' "
         f"norm, and **{worst}** most, {errors[worst]:.1%}. At 4.5 bits nvfp4 loses "
         f"{errors['nvfp4']:.1%}. At 6.25 bits mxfp6_e2m3 loses {errors['mxfp6_e2m3']:.1%}, against "
         f"{errors['mxfp8_e5m2']:.1%} for mxfp8_e5m2 at 8.25."
@@ -140,11 +142,11 @@ def losses(weights: torch.Tensor, size: str = "default") -> pd.DataFrame:
 
 
 def plot_losses(frame: pd.DataFrame, description: str) -> Figure:
-    figure = style.new_figure((9.5, 4))
+    figure = style.new_figure((9.5, 4.4))
     looks, blocks = style.looks(SCALE_RULES), sorted(set(frame["block"]))
     panels = {
-        "relative_error": ("Error", "norm of the error, % of the weights' norm"),
-        "clipped_share": ("Clipped", "% of weights beyond 6 × their scale"),
+        "relative_error": ("MXFP4's error", "norm of the error, % of the weights' norm"),
+        "clipped_share": ("Weights that are clipped", "% of weights beyond 6 × their scale"),
     }
     for ax, (column, (title, label)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         style.axes(ax)
@@ -154,11 +156,16 @@ def plot_losses(frame: pd.DataFrame, description: str) -> Figure:
         ax.set_xscale("log", base=2)
         ax.set_xticks(blocks, map(str, blocks))
         ax.set(xlabel="elements in a block", ylabel=label)
-        style.set_title(ax, title)
-    figure.suptitle(style.literal(description, 120), color=style.MUTED, fontsize=style.FONT_POINTS)
+        style.set_title(ax, title, description)
     handles = figure.axes[0].lines
     figure.legend(handles=handles, title="scale rule", loc="outside right center", frameon=False)
     return figure
+
+
+def error_table(frame: pd.DataFrame) -> pd.DataFrame:
+    errors = frame.pivot(index="block", columns="rule", values="relative_error")[list(SCALE_RULES)]
+    shown = errors.map("{:.1%}".format)
+    return shown.rename_axis(index=None, columns="block")
 
 
 def losses_finding(frame: pd.DataFrame) -> str:
@@ -167,11 +174,11 @@ def losses_finding(frame: pd.DataFrame) -> str:
     best = str(errors.idxmin())
     by_block = frame[frame["rule"] == best].set_index("block")["relative_error"]
     return (
-        f"In blocks of {_STANDARD_BLOCK}, **{best}** loses least, {errors[best]:.1%} of the "
-        f"weights' norm, and {errors.idxmax()} most, {errors.max():.1%}. The standard's floor rule "
-        f"clips {clipped['floor']:.1%} of the weights, and the even rule {clipped['even']:.1%}. "
-        f"Under {best}, the error is {by_block.iloc[0]:.1%} in blocks of {by_block.index[0]} and "
-        f"{by_block.iloc[-1]:.1%} in blocks of {by_block.index[-1]}."
+        f"In blocks of {_STANDARD_BLOCK}, the rule *{best}* loses least, **{errors[best]:.1%}** of "
+        f"the weights' norm, and *{errors.idxmax()}* most, {errors.max():.1%}. The standard's "
+        f"rule, *floor*, clips {clipped['floor']:.1%} of the weights, and *even* "
+        f"{clipped['even']:.1%}. Under *{best}*, the error is {by_block.iloc[0]:.1%} in blocks of "
+        f"{by_block.index[0]} and {by_block.iloc[-1]:.1%} in blocks of {by_block.index[-1]}."
     )
 
 
@@ -204,17 +211,18 @@ def faster_blas(results: wb.Results) -> str:
 
 def speed_finding(results: wb.Results) -> str:
     blas = faster_blas(results)
-    speed = answers.runs_at(results, EXACT, blas, blas)
-    return f"{answers.what_failed(results)}The exact GEMM {speed}, the faster BLAS here."
+    speed = answers.runs_at(results, EXACT, blas, f"{blas}, the faster BLAS here")
+    return f"{answers.what_failed(results)}The exact GEMM {speed}."
 
 
 def answer(formats: pd.DataFrame, losses: pd.DataFrame, results: wb.Results) -> str:
     errors = formats.groupby("format")["relative_error"].min()
     rules = losses[losses["block"] == _STANDARD_BLOCK].set_index("rule")["relative_error"]
     return (
-        f"The formats lose from **{errors.min():.1%}** of the weights' norm ({errors.idxmin()}) to "
-        f"**{errors.max():.1%}** ({errors.idxmax()}). For MXFP4 in blocks of {_STANDARD_BLOCK}, "
-        f"the {rules.idxmin()} rule loses least, {rules.min():.1%}. {speed_finding(results)}"
+        f"The error runs from **{errors.min():.1%}** of the weights' norm in {errors.idxmin()} to "
+        f"**{errors.max():.1%}** in {errors.idxmax()}. For MXFP4 in blocks of {_STANDARD_BLOCK}, "
+        f"the scale rule *{rules.idxmin()}* loses least, {rules.min():.1%}, and *{rules.idxmax()}* "
+        f"most, {rules.max():.1%}. {speed_finding(results)}"
     )
 
 

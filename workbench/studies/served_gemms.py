@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench import mx
+from workbench.figures import figure
 from workbench.mx import MXTensor
+from workbench.mx.checking.report import percent
 from workbench.studies import mx_check
 from workbench.studies.sizes import by_size
 
@@ -173,14 +175,18 @@ def _fp8_trials(m: int, n: int, k: int) -> list[Trial]:
 
 
 def table(found: Sequence[Trial]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "kernel": trial.kernel,
-            "planted": trial.mistake or "nothing",
-            "check says": trial.report.cause or "ok",
-            "wrong elements": f"{trial.report.bad_share:.1%}",
-        }
-        for trial in found
+    return (
+        pd.DataFrame(
+            {
+                "kernel": trial.kernel,
+                "planted": trial.mistake or "nothing",
+                "check says": trial.report.cause or "ok",
+                "wrong elements": percent(trial.report.bad_share),
+            }
+            for trial in found
+        )
+        .set_index("kernel")
+        .rename_axis(None)
     )
 
 
@@ -194,8 +200,8 @@ def finding(found: Sequence[Trial]) -> str:
     right = [trial.report.ok for trial in found if trial.mistake is None]
     named = [trial.report.cause == trial.mistake for trial in found if trial.mistake]
     return (
-        f"With no GPU, `check` and `check_quantizer` pass **{sum(right)} of {len(right)}** right "
-        f"kernels, and name **{sum(named)} of {len(named)}** planted mistakes."
+        f"With no GPU, the checks pass **{sum(right)} of {len(right)}** right kernels, and name "
+        f"the cause of **{sum(named)} of {len(named)}** planted mistakes."
     )
 
 
@@ -204,7 +210,8 @@ def short_accumulator(output: torch.Tensor, a: MXTensor, b: MXTensor, report: mx
     rounded = float((exact.float() - exact).norm())
     loss = float((output - exact).norm())
     return (
-        f"The H100's fp8 adder loses **{loss / float(exact.norm()):.1e}** of this product, "
-        f"{loss / rounded:,.0f} times what rounding to f32 does. Its worst element uses "
-        f'**{report.error:.0%}** of the tolerance that `target="sm_90"` allows.'
+        f"The emulated H100 adds FP8 products in few bits, so a right FP8 GEMM is off by "
+        f"**{loss / float(exact.norm()):.3%}** of its norm, {figure(loss / rounded, 2)} times what "
+        f"rounding to f32 loses. The check allows for that, and the worst element uses "
+        f"**{report.error:.0%}** of its tolerance."
     )

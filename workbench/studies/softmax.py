@@ -14,7 +14,7 @@ from workbench.ops.numba_softmax import numba_softmax, widest_cpu_vector_bits
 from workbench.ops.softmax import softmax
 from workbench.reference.softmax import softmax as exact_softmax
 from workbench.studies import softmax_peers as peers
-from workbench.studies.answers import runs_at, what_failed
+from workbench.studies.answers import runs_at, sectors_moved, what_failed
 from workbench.studies.sizes import by_size
 from workbench.studies.softmax_shapes import DTYPES, FLYDSL_CASES, FLYDSL_TIMED
 
@@ -87,6 +87,7 @@ def correctness_table(results: Results) -> pd.DataFrame:
     frame = results.frame
     names = [f"{x.source}, {x.rows} × {x.cols}, {x.dtype}" for x in frame.itertuples()]
     errors = frame.abs_error.map(lambda error: "" if pd.isna(error) else f"{error:.1e}, ")
+    errors = errors.mask(frame.abs_error == 0, "exact, ")
     cells = frame.assign(case=names, cell=errors + frame.status.astype(str))
     table = cells.pivot_table("cell", "case", "variant", aggfunc="first", sort=False)
     return table.rename_axis(index=None, columns=None)
@@ -99,9 +100,9 @@ def prediction(ceilings: Ceilings) -> str:
     dram = ceilings.gb_per_s["DRAM"]
     return (
         f"This machine issues {instructions_per_ns:.0f} G multiply-adds a second, of any width. "
-        f"At that rate scalar f32 code moves **{figure(scalar, 2)} GB/s**, and {lanes} lanes move "
-        f"**{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So in f32, vectors can "
-        f"give at most **{max(1, min(lanes, dram / scalar)):.1f}×** on data in DRAM."
+        f"At that rate scalar f32 code moves **{figure(scalar, 2)} GB/s**, and vectors of {lanes} "
+        f"move **{lanes * scalar:.0f} GB/s**; DRAM delivers **{dram:.0f} GB/s**. So in f32, "
+        f"vectors can give at most **{max(1, min(lanes, dram / scalar)):.1f}×** on data in DRAM."
     )
 
 
@@ -153,9 +154,8 @@ def load_finding(results: Results) -> str:
         return f"**The Triton kernel failed:** {results.frame.message.max()}"
     scalar, wide = (row for _, row in results.frame.iterrows())
     return (
-        f"**In bf16, scalar loads take {scalar.load_instructions / wide.load_instructions:g}× the "
-        f"instructions of 128-bit loads, and touch {scalar.sectors:,.0f} sectors against "
-        f"{wide.sectors:,.0f}.**"
+        f"In bf16, scalar loads take **{scalar.load_instructions:,.0f}** instructions and 128-bit "
+        f"loads **{wide.load_instructions:,.0f}**. {sectors_moved(scalar.sectors, wide.sectors)}."
     )
 
 
@@ -179,13 +179,14 @@ def published_finding(results: Results) -> str:
     return (
         f"On the MI350X the vector path runs at **{_published_gain(results)}** the speed of the "
         f"scalar one; one timing each gives no interval. Both already move {rates.min():.1f} to "
-        f"{rates.max():.1f} TB/s, of the datasheet's {_MI350X.gb_per_s['DRAM'] / 1000:.0f}."
+        f"{rates.max():.1f} TB/s, of the datasheet's {_MI350X.gb_per_s['DRAM'] / 1000:.0f} TB/s."
     )
 
 
 def widths_finding(widths: Results) -> str:
     widest = widths.frame.variant.iloc[-1]
-    return f"With vectors of {widest}, softmax {runs_at(widths, widest, 'scalar', 'scalar code')}"
+    speed = runs_at(widths, widest, "scalar", "scalar code")
+    return f"On this CPU, softmax with vectors of {widest} {speed}"
 
 
 def torch_finding(results: Results) -> str:
@@ -194,10 +195,10 @@ def torch_finding(results: Results) -> str:
 
 def answer(widths: Results, published: Results, against: Results, *others: Results) -> str:
     return (
-        f"{what_failed(widths, against, *others)}{widths_finding(widths)} on this CPU, against "
+        f"{what_failed(widths, against, *others)}{widths_finding(widths)}, against "
         f"**{_published_gain(published)}** in FlyDSL's published GPU timings. A CPU's scalar code "
-        "is bound by its instructions, which vectors divide, while a GPU's is bound by memory and "
-        f"already merges its lanes' loads. {torch_finding(against)}"
+        "waits for its instructions, and vectors need fewer; a GPU's waits for memory, and wider "
+        f"loads move the same bytes. {torch_finding(against)}"
     )
 
 

@@ -12,6 +12,7 @@ from workbench.charts.labels import Labels
 from workbench.codegen.numba_loops.vectorized import WIDEST_BITS
 from workbench.experiment import Results
 from workbench.profiling.result import Profile
+from workbench.studies.answers import card, runs_at, what_failed
 
 _SECTORS, _INSTRUCTIONS, _LEAST = "32-byte sectors", "loads and stores", "least time (µs)"
 
@@ -53,29 +54,32 @@ def plot_steps(table: pd.DataFrame, target: str) -> Axes | Figure:
 
 def describe_steps(table: pd.DataFrame, target: str) -> str:
     first, last = table.iloc[0], table.iloc[-1]
-    left = "no advice" if last["first advice"] == "none" else f"`{last['first advice']}`"
     return (
-        f"On {target}, following the advice takes the softmax from {first['bits a load']}-bit to "
-        f"{last['bits a load']}-bit loads, with **{first[_SECTORS] / last[_SECTORS]:.0f} times "
-        f"fewer sectors** and {first[_INSTRUCTIONS] / last[_INSTRUCTIONS]:.0f} times fewer loads "
-        f"and stores, and leaves {left}. These are counts, not times."
+        f"Compiled for an {card(target)}, the softmax goes from {first['bits a load']}-bit to "
+        f"**{last['bits a load']}-bit loads** by following the profile's advice. As counted, and "
+        f"not timed, its traffic falls from {first[_SECTORS]:,} to **{last[_SECTORS]:,}** sectors "
+        f"of 32 bytes, and its loads and stores from {first[_INSTRUCTIONS]:,} to "
+        f"**{last[_INSTRUCTIONS]:,}**."
     )
 
 
 def describe_widths(results: Results) -> str:
-    """The widest variant against the scalar one, at the largest size."""
-    widths = float32_widths()
-    scalar, widest = f"{widths[0]} bits", f"{widths[-1]} bits"
-    largest = results.where(rows=results.frame["rows"].max())
-    speedup = largest.speedup(scalar).set_index("variant").loc[widest]
-    row = largest.where(variant=widest).frame.iloc[0]
-    if pd.isna(speedup["speedup"]):
-        return f"The Numba loop has no speedup at {widest}: {speedup['note']}."
-    doubt = f" It is in doubt: {speedup['note']}." if speedup["note"] else ""
-    stress = "" if doubt else "**"
+    """The widest variant against the scalar one."""
+    narrowest, *_, widest = float32_widths()
+    speed = runs_at(results, f"{widest} bits", f"{narrowest} bits", "scalar code")
     return (
-        f"On this CPU, the Numba loop runs at {stress}{speedup['speedup']:.1f} times{stress} its "
-        f"scalar speed with vectors of {widest}, which hold {widths[-1] // widths[0]} elements. "
-        f"That is {row['gflops']:.0f} GFLOP/s on one core, or {row['roof_fraction']:.0%} of its "
-        f"roof.{doubt}"
+        f"{what_failed(results)}On this CPU, with vectors of {widest // narrowest} elements "
+        f"({widest} bits), the Numba loop {speed}."
+    )
+
+
+def describe_roof(results: Results) -> str:
+    """The widest variant, at the largest size."""
+    widest = f"{float32_widths()[-1]} bits"
+    row = results.where(variant=widest).frame.iloc[-1]
+    if pd.isna(row["roof_fraction"]):
+        return f"With vectors of {widest} the loop was not timed against a roof."
+    return (
+        f"With vectors of {widest} it does {row['gflops']:.0f} GFLOP/s, which is "
+        f"**{row['roof_fraction']:.0%}** of the limit that one core's {row['roof']} roof sets."
     )

@@ -257,7 +257,8 @@ def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
     assert main(["report", "gpu_results", "-p", "folder", folder, "--out", str(out)]) == 1
     page = html.unescape((out / "gpu_results.html").read_text())
     for words in (
-        "Invented GPU",
+        "On the Invented GPU, <strong>1 of ",
+        "(the timing is in doubt)",
         ">graph<",
         "Flagged in its one case: launch-bound",
         'Variant "ours" is wrong',

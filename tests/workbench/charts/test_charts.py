@@ -14,7 +14,7 @@ import workbench as wb
 from tests.experiments import QUICK, doubling, made_up
 from workbench.charts import style
 from workbench.charts.heat_map import Panel, plot_heat_maps
-from workbench.charts.narrow import narrowed
+from workbench.charts.narrow import has_colour_scale, narrowed
 from workbench.verdict import Status, Verdict
 
 CEILINGS = wb.Ceilings({"L2": 200, "DRAM": 30}, 100, capacity_bytes={"L2": 1e6}, name="Model $9$")
@@ -121,7 +121,7 @@ def test_twenty_variants_are_sorted_named_and_told_apart():
     assert [text.get_text() for text in ax.get_legend().get_texts()] == names[::-1]
     assert len({to_hex(handle.get_color()) for handle in ax.get_legend().legend_handles}) == 20
     assert {float(x) for dots in ax.collections[::2] for x in dots.get_offsets()[:, 0]} == {2}
-    assert {"n=1", "n=2"} <= set(texts(ax))
+    assert "n=1\nn=2" in texts(ax), "the two cases lie on one spot"
 
 
 def test_a_name_keeps_its_colour_in_another_experiment(monkeypatch):
@@ -140,7 +140,7 @@ def test_a_dark_style_gives_light_text_on_dark_paper():
 @pytest.mark.parametrize("layout", [lambda figure: figure, narrowed])
 def test_the_names_of_cases_overprint_nothing(layout):
     work = {"bytes": lambda n: 1e6, "flops": lambda n: 9e6 + 1e5 * n}
-    seconds = np.linspace(1e-4, 1.2e-4, 6)
+    seconds = np.geomspace(1e-4, 2e-4, 6)
     results = made_up({"a": seconds, "b": 2 * seconds}, ceilings=CEILINGS, **work)
     figure = layout(results.plot_roofline().figure)
     FigureCanvasAgg(figure).draw()
@@ -153,6 +153,30 @@ def test_the_names_of_cases_overprint_nothing(layout):
         assert not box.count_contains(ax.transData.transform(ax.collections[0].get_offsets()))
         for roof in ax.lines:
             assert not ax.transData.transform_path(roof.get_path()).intersects_bbox(box, False)
+
+
+def test_a_speedups_label_stands_clear_of_the_line_at_one():
+    seconds = {"base": [1.0], "close": [1.05], "slow": [4.0], "fast": [0.3]}
+    ax = made_up(seconds, noise=0).plot_speedup("base")
+    FigureCanvasAgg(ax.figure).draw()
+    line = ax.transData.transform((1, 0))[0]
+    boxes = [text.get_window_extent() for text in ax.texts if "×" in text.get_text()]
+    assert len(boxes) == 3
+    assert not any(box.x0 < line < box.x1 or box.x0 < ax.bbox.x0 for box in boxes)
+
+
+def test_a_long_title_stays_within_its_figure():
+    ax = style.axes()
+    style.set_title(ax, f"The load at line 120 of {'chunk_gated_delta_rule_' * 3}", "below")
+    FigureCanvasAgg(ax.figure).draw()
+    (title,) = [x for x in ax.figure.findobj(Text) if x.get_text().startswith("The load")]
+    assert title.get_window_extent().x1 < ax.figure.bbox.x1
+
+
+def test_only_a_chart_with_a_scale_of_colours_is_spared_the_dark_pages_inversion():
+    assert not any(has_colour_scale(chart(sweep()).figure) for chart in CHARTS.values())
+    assert has_colour_scale(wb.lanes.mma().plot().figure)
+    assert has_colour_scale(doubling({"wrong": abs}).run(**QUICK).plot_errors().figure)
 
 
 def test_a_point_under_another_shows_around_it():

@@ -14,6 +14,13 @@ from workbench.figures import clauses, figure, times
 
 _ROWS_SHOWN = 60
 _REMARKS = ("message", "note")
+_MEANINGS = {
+    "error": "the worst error over its tolerance, so 1 is the limit",
+    "roof_fraction": "the share of the machine's limit that was reached; roof names that limit",
+    "least_us": "the least time in µs that the GPU's datasheet allows, and no measurement",
+    "bound_by": "what sets that time; waves means the busiest multiprocessor",
+    "slowdown": "a configuration's time over the winner's",
+}
 # Inline, and with no colour of text, so that a light and a dark theme both take them.
 _FAILED = "background:rgba(213,94,0,0.18)"
 _REMARK = "position:sticky;left:0.5em;max-width:calc(100cqw - 1.5em);white-space:pre-wrap"
@@ -81,7 +88,7 @@ def as_html(
     marks = dict(zip(table.index, failed, strict=True))
     shown = table.loc[sorted(sorted(table.index, key=lambda i: not marks[i])[:_ROWS_SHOWN])]
     columns = [name for name in shown.columns if name not in _REMARKS]
-    head = "".join(f'<th style="text-align:left">{html.escape(str(name))}</th>' for name in columns)
+    head = "".join(_heading(str(name)) for name in columns)
     rows = []
     for label, row in shown.iterrows():
         remark = clauses(row.get(name, "") for name in _REMARKS)
@@ -105,6 +112,11 @@ def as_html(
         f'style="table-layout:auto;margin-left:0"><thead><tr>{head}</tr></thead>'
         f"<tbody>{''.join(rows)}</tbody></table></div><p>{after}</p></div>"
     )
+
+
+def _heading(name: str) -> str:
+    title = f' title="{html.escape(_MEANINGS[name])}"' if name in _MEANINGS else ""
+    return f'<th{title} style="text-align:left">{html.escape(name)}</th>'
 
 
 def _remainder(total: int, shown: pd.DataFrame) -> list[str]:

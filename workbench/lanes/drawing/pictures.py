@@ -147,12 +147,12 @@ def draw_sectors(
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8]))
     key = f"{SECTOR_BYTES}-byte sectors touched. Grey bytes are not used, and ▼ marks a jump."
     ax.set_xlabel(key, fontsize=style.FONT_POINTS)
+    style.set_title(ax, title, subtitle)  # Before the colour bar narrows the room for its lines.
     if lanes > 1:
         scale = ScalarMappable(Normalize(0, lanes - 1), colormaps[style.SEQUENTIAL])
         bar = ax.figure.colorbar(scale, ax=ax, ticks=[0, lanes - 1], pad=0.015)
         bar.set_label("lane", fontsize=style.FONT_POINTS, labelpad=-8)
         bar.ax.tick_params(labelsize=style.FONT_POINTS)
-    style.set_title(ax, title, subtitle)
     return ax
 
 

@@ -11,7 +11,7 @@ from workbench.arguments import require_choice
 from workbench.emulator.ir.values import Array
 from workbench.emulator.memory.traffic import INACTIVE
 from workbench.lanes.shapes import PADDING, SECTOR_BYTES
-from workbench.profiling.gpu.accesses import FULL, Access
+from workbench.profiling.gpu.accesses import FEW_ELEMENTS, FULL, Access
 from workbench.profiling.gpu.costs import Costs
 from workbench.profiling.source_view import source_of
 
@@ -62,6 +62,12 @@ class Pictures:
         )
 
 
+def width_limit(limited_by: str) -> str:
+    """A clause that says why an access is no wider."""
+    clauses = {FULL: "", FEW_ELEMENTS: ", since a thread holds no more elements"}
+    return clauses.get(limited_by, f", limited by {limited_by}")
+
+
 def _picture(kernel: str, access: Access) -> _Picture:
     pattern, placement = access.typical, access.placement
     if placement.is_bulk:
@@ -77,7 +83,7 @@ def _picture(kernel: str, access: Access) -> _Picture:
         places = (divmod(row, placement.per_warp) for row in rows)
         firsts, labels = firsts[rows], [f"warp {x}, {access.name} {i + 1}" for x, i in places]
         how = f"moves {access.bits} bits a lane"
-        how += f", limited by {access.limited_by}" * (access.limited_by != FULL)
+        how += width_limit(access.limited_by)
     origin = firsts.min(initial=1 << 62, where=firsts != INACTIVE) // SECTOR_BYTES * SECTOR_BYTES
     source = textwrap.shorten(source_of(*access.op.location), _SOURCE_COLUMNS, placeholder=" …")
     subtitle = (
