@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -17,6 +18,7 @@ from workbench.charts import style
 from workbench.charts.labels import add_legend, failure_entries
 from workbench.experiment import Results, load
 from workbench.experiment.analysis.tables import markdown_text
+from workbench.experiment.records import FAILURES
 from workbench.experiment.storage.store import case_files
 from workbench.figures import times
 from workbench.studies.answers import failed_variants, runs_at
@@ -115,6 +117,8 @@ def targets(parts: Mapping[str, Results]) -> pd.DataFrame:
     measured = table[["of_copy", *(f"over {peer}" for peer in _PEERS)]].notna().all(axis=1)
     table["target"] = measured.map({True: "met", False: "not measured"})
     table.loc[behind | (table["of_copy"] < table["aim"]), "target"] = "missed"
+    statuses = frame.loc[frame["variant"] == "ours", "status"].to_numpy()
+    table["target"] = table["target"].mask(np.isin(statuses, FAILURES), statuses)
     return table
 
 
@@ -137,10 +141,16 @@ def correctness_table(results: Results) -> pd.DataFrame:
     """A line for each input. A cell has a variant's status, and its error over the tolerance."""
     frame = results.frame
     names = [f"{x.rows} × {x.cols}, {x.dtype}, {x.values}" for x in frame.itertuples()]
-    errors = frame["error"].map(lambda error: "" if pd.isna(error) else f", {error:.2f}")
+    errors = frame["error"].map(lambda error: "" if pd.isna(error) else f",\xa0{error:.2f}")
     cells = frame.assign(case=names, cell=frame["status"] + errors)
     table = cells.pivot_table("cell", "case", "variant", aggfunc="first", sort=False)
     return table.rename_axis(index=None, columns=None)
+
+
+def failed_rows(parts: Mapping[str, Results]) -> list[Results]:
+    """Those of each part that has any, so that their messages can be shown."""
+    found = [(x._header, [row for row in x._rows if row.status.failed]) for x in parts.values()]
+    return [Results(header, rows) for header, rows in found if rows]
 
 
 def show_targets(table: pd.DataFrame) -> "Styler":
@@ -152,7 +162,7 @@ def show_targets(table: pd.DataFrame) -> "Styler":
     formats: dict[Any, Any] = {"cols": "{:,}", "of copy": "{:.1%}", "aim": "{:.0%}"}
     formats |= dict.fromkeys(over, times)
     styled = shown.rename(columns={"of_copy": "of copy"}).style.hide()
-    styled.map(lambda cell: "font-weight:bold" if cell == "missed" else "", subset=["target"])
+    styled.map(lambda cell: "" if cell == "met" else "font-weight:bold", subset=["target"])
     return styled.format(formats, na_rep="", escape="html")
 
 
@@ -174,7 +184,7 @@ def _checks_finding(parts: Mapping[str, Results]) -> str:
         names = ", ".join(failed_variants(*parts.values()))
         outcome = f"**{failed:,} of {passed + failed:,} results failed their check**: {names}"
     gaps = [
-        f"{parts[name]._unfinished:,} of the cases of `{name}`" if name in parts else f"`{name}`"
+        f"`{name}` ({parts[name]._unfinished:,} of its cases)" if name in parts else f"`{name}`"
         for name in PARTS
         if name not in parts or parts[name]._unfinished
     ]

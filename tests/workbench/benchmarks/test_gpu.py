@@ -221,7 +221,9 @@ def test_the_answer_claims_only_what_was_measured(invented_run):
     parts["widths"] = wb.Results(header, rows, planned=["a case that never ran"])
     answer = gpu_results.answer(parts)
     assert '**1 of 22 results failed their check**: "ours" (widths: wrong in 1 of 6)' in answer
-    assert "1 of the cases of `widths`" in answer
+    assert "`widths` (1 of its cases)" in answer
+    assert gpu_results.targets(parts)["target"][0] == "wrong"
+    assert [len(each.frame) for each in gpu_results.failed_rows(parts)] == [1]
     assert "rows of 1,024 to 65,536 elements, our softmax reaches **83% to 95%**" in answer
 
     copies = parts["copy"].frame[["dtype", "variant", "seconds", "bytes"]]
