@@ -4,9 +4,11 @@
     ```diff       edits the file that was shown last.
     ```console    is one command after a `$`, and what it prints.
     ```text       is what the Python block before it prints.
+    ```yaml       is a CI job, whose pytest steps must pass.
+    ```sh         needs a GPU, a cluster or minutes, so its commands are only parsed.
 
-Other blocks, such as `sh` and `py`, do not run. Output may be wrapped at any space, and `…` stands
-for text that is left out or that depends on the machine.
+Output may be wrapped at any space, and `…` stands for text that is left out or that depends on the
+machine.
 """
 
 import importlib.metadata
@@ -19,6 +21,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from workbench.cli.main import main
 
@@ -63,6 +66,29 @@ def follow(page, *, commands=True):
             yield Output(shown, _run_command(*shlex.split(command)))
         elif language == "text":
             yield Output(text, printed)
+        elif language == "yaml" and commands:
+            for command in re.findall(r"- run: (pytest .*)", text):
+                yield Output("… = 1 passed in …", _run_command(*shlex.split(command)))
+        elif language == "sh":
+            for line in text.splitlines():
+                _parse(*shlex.split(re.sub(r"^\w+=\S+ |^python -m | &$", "", line), comments=True))
+        elif language:  # A block without one is a diagram.
+            assert language in ("console", "yaml"), f"nothing runs the {language!r} block of {page}"
+
+
+def _parse(program, *arguments):
+    """Raise unless the program takes these arguments."""
+    if program == "make":
+        subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, capture_output=True, check=True)
+    elif program == "dask":
+        command, *options = arguments
+        importlib.import_module(f"distributed.cli.dask_{command}").main.make_context("", options)
+    elif program == "workbench":
+        module = "benchmarks." + arguments[1] if arguments[0] == "bench" else "cli." + arguments[0]
+        with mock.patch(f"workbench.{module}.run", return_value=0):
+            assert main(list(arguments)) == 0
+    else:
+        assert (program, *arguments) == ("pytest", "-m", "gpu"), "test_package.py collects only it"
 
 
 def _run_python(source, folder, namespace):

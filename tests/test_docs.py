@@ -5,22 +5,29 @@ import sys
 from contextlib import nullcontext
 
 import matplotlib.pyplot as plt
+import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_notebook
 
 import workbench as wb
 from tests.manual import PAGES, Output, blocks, follow
 from tests.processes import python
 from tests.test_public_names import FLAGS, KEYWORDS
 
-EXAMPLES = [page for page in PAGES if any(block.language == "python" for block in blocks(page))]
+EXAMPLES = [page for page in PAGES if blocks(page)]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """The reader's folder. What is imported from it is forgotten afterwards."""
+    """The reader's folder, with their notebook. What is imported from it is then forgotten."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # It could outlive an edit.
+    cells = [
+        new_code_cell("cols, causal = [8], True", metadata={"tags": ["parameters"]}),
+        new_code_cell("assert (cols, causal) == ([1024, 4096], False)"),
+    ]
+    nbformat.write(new_notebook(cells=cells), "my_kernel.ipynb")
     yield
     for file in tmp_path.glob("*.py"):
         sys.modules.pop(file.stem, None)

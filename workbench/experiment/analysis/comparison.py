@@ -161,9 +161,10 @@ class Comparison:
         found += [f"{n:,} row{'s' * (n != 1)} {REGRESSIONS[kind]}" for kind, n in kinds.items()]
         if n := self._unfinished:
             found.append(f"{n:,} case{'s' * (n != 1)} {REGRESSIONS['unfinished']}")
+        drift = f"Drift between two runs could explain a change of {self.margin:.0%}."
         return [
             f"{self._name}: {'; '.join(found) or 'no regressions'} ({tally})",
-            f"Drift between two runs could explain a change of {self.margin:.0%}.",
+            *([drift] if self.frame["speedup"].notna().any() else []),
             *(f"Differs: {difference}" for difference in self.differences),
         ]
 
