@@ -31,7 +31,8 @@ class ScaleFormat:
     @cached_property
     def values(self) -> tuple[float, ...]:
         """What each byte is worth."""
-        assert not self.is_float32
+        if self.is_float32:
+            raise TypeError("A float32 scale is no byte.")
         if self.element:
             return self.element.values
         return (*(2.0 ** (byte - SCALE_BIAS) for byte in range(NAN_SCALE)), math.nan)

@@ -1,5 +1,7 @@
 """Choose each block's scale, and round its elements."""
 
+from typing import cast
+
 import numpy as np
 
 from workbench.formats.blocks import BlockFormat
@@ -105,13 +107,12 @@ def quantize_by_rule(
 
 @inline
 def _byte_by_recipe(amax: Scalar, gain: Scalar, format: BlockFormat, recipe: Recipe) -> Scalar:
-    assert format.scale.element is not None
     largest, g, top = amax.view("float32"), gain.astype("float32"), format.element.largest
     wanted = largest / top / g if recipe.divides_in_turn else largest / (g * top)
     wanted = where(
         wanted == 0, recipe.zero_block_scale, maximum(wanted, wanted.like(recipe.least_scale))
     )
-    byte = _nearest_codes(wanted, format.scale.element).astype("int64")
+    byte = _nearest_codes(wanted, cast(ElementFormat, format.scale.element)).astype("int64")
     return where(largest < np.inf, byte, format.scale.nan)
 
 

@@ -1,4 +1,8 @@
-"""A hash of code as it stands in memory, which its files may no longer match."""
+"""A hash of code as it stands in memory, which its files may no longer match.
+
+pytest rewrites each `assert` of a package that has a plugin, as ours does. So the modules that a
+kernel reaches have none, or scripts and tests would evict each other's kernels from the cache.
+"""
 
 import hashlib
 import marshal
@@ -20,7 +24,7 @@ def digest(*values: object) -> str:
     walk = _Walk()
     parts = [walk.describe(values)]
     for name in walk.modules:  # The list grows on the way.
-        parts.append(walk.describe(_without_dunders(vars(sys.modules[name]))))
+        parts.append(walk.describe(_own_names(vars(sys.modules[name]))))
     return hashlib.sha256(marshal.dumps(parts, _MARSHAL_VERSION)).hexdigest()[:16]
 
 
@@ -79,7 +83,7 @@ class _Walk:
             return name
         self._seen.add(value)
         if isinstance(value, type):
-            return name, self.describe([value.__bases__, _without_dunders(vars(value))])
+            return name, self.describe([value.__bases__, _own_names(vars(value))])
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         captured = value.__defaults__, value.__kwdefaults__, cells
         return name, value.__code__, self.describe(captured) if any(captured) else None
@@ -92,10 +96,10 @@ class _Walk:
         return True
 
 
-def _without_dunders(namespace: Any) -> dict[str, object]:
-    """Python adds some as it goes, such as `__warningregistry__`. Methods stay."""
+def _own_names(namespace: Any) -> dict[str, object]:
+    """Python adds names such as `__warningregistry__`, and pytest such as `@pytest_ar`."""
     return {
         name: value
         for name, value in namespace.items()
-        if not name.startswith("__") or isinstance(value, FunctionType)
+        if not name.startswith(("__", "@")) or isinstance(value, FunctionType)
     }

@@ -1,5 +1,6 @@
 """The disk cache gives a process the code that it would have compiled, or nothing."""
 
+import ast
 import shutil
 
 import pytest
@@ -37,6 +38,27 @@ def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
 
 def test_no_writable_cache_folder():
     assert python("-c", FIRST_CALL.format(before=NO_FOLDER)) == "compiled"
+
+
+DIGESTS = """
+import importlib, inspect, pkgutil
+from workbench.kernels.cpu.runtime.digest import digest
+digests = {}
+for package in map(importlib.import_module, ("workbench.kernels.cpu", "workbench.emulator.native")):
+    for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        for name, value in vars(importlib.import_module(found.name)).items():
+            is_body = inspect.isfunction(value) and value.__code__.co_varnames[:1] == ("task",)
+            if is_body or type(getattr(value, "_cache", None)).__name__ == "_SignatureCache":
+                digests[found.name, name] = digest(value)
+print(digests)
+"""
+
+
+def test_pytest_and_a_script_share_their_kernels():
+    """Once the workbench is installed, pytest rewrites its modules in this process."""
+    exec(DIGESTS, here := {})
+    assert {"softmax_rows", "find_conflicts"} <= {name for _, name in here["digests"]}
+    assert ast.literal_eval(python("-c", DIGESTS)) == here["digests"]
 
 
 BODY = """
@@ -92,7 +114,7 @@ class Checkout:
 
     def __init__(self, root):
         self.root, self.package = root, root / "workbench"
-        shutil.copytree(ROOT / "workbench", self.package, ignore=shutil.ignore_patterns("__py*"))
+        shutil.copytree(ROOT / "workbench", self.package, ignore=shutil.ignore_patterns("*.nb?"))
         for name, text in {
             "first": BODY.format(10),
             "second": BODY.format(20),
