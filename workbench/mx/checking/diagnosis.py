@@ -90,9 +90,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class _Replayed(Problem):
-    """A problem whose sums are taken as given."""
+    """The problem `right`, with its sums taken as given."""
 
+    right: Problem
     given: torch.Tensor
+
+    @property
+    def _row_least_bits(self) -> tuple[torch.Tensor, ...]:
+        return self.right._row_least_bits
 
     @property
     def sums(self) -> torch.Tensor:
@@ -302,7 +307,7 @@ class _Replay:
             for addend in sums.mul_(gain).to(step_dtype):
                 total += addend
         given = total.double() / gain
-        suspect = _Replayed(right.a, right.b, right.terms, right.accumulator, None, given)
+        suspect = _Replayed(right.a, right.b, right.terms, right.accumulator, None, right, given)
         missed, result = suspect.errors(found) > 1, suspect.exact()
         tipped = 4 * torch.finfo(dtype).eps * result.nan_to_num(0, 0, 0).abs().max()
         is_near = ((found - result).abs() <= tipped)[missed].all()
