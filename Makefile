@@ -8,13 +8,17 @@ INSTALLED := $(VENV)/.installed
 report: install
 	$(BIN)/workbench report --out reports $(ARGS)
 
-# Idle OpenMP threads must sleep, or the test processes spin against each other.
+# Idle OpenMP threads must sleep, or the test processes spin against each other. The tests start
+# Python over a hundred times, so it must keep its bytecode.
+TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(TESTING) $(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # tests/quick.py says which tests these are.
 quick: install
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -p tests.quick -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(TESTING) $(BIN)/python -m pytest -p tests.quick -q $(PARALLEL) $(ARGS)
 
 lab: install
 	$(BIN)/workbench lab $(ARGS)

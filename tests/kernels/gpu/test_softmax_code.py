@@ -1,6 +1,5 @@
 """What the Triton softmax compiles to. None of this needs a GPU."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -21,11 +20,6 @@ def compiled(target, dtype, cols, skip=0, rows=64, **options):
     x = torch.empty(rows * cols + skip, dtype=dtype, device="meta")[skip:].view(rows, cols)
     (code,) = wb.inspect(wb.softmax, x, target=target, **options)
     return code
-
-
-def processor_seconds():
-    """Of this process and of ptxas. Unlike the wall clock, a busy machine does not add to it."""
-    return sum(os.times()[:4])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -68,10 +62,9 @@ def test_the_default_reaches_128_bits_where_triton_alone_would_not(cols, dtype, 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("cols", [64, 32767, 32768, 1048576, 1048577])
-def test_no_default_spills_or_is_slow_to_compile(cols, dtype, target):
-    began = processor_seconds()
+def test_no_default_spills_or_unrolls_without_bound(cols, dtype, target):
     code = compiled(target, dtype, cols)
-    assert processor_seconds() - began < 5
+    assert code.assembly.count("\n") < 10_000  # Which compiles in a second or two.
     assert code.spill_bytes == 0
 
 

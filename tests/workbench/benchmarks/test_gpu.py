@@ -38,6 +38,8 @@ TINY = gpu.Plan(
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
+    """The command, with its cases in this process. `packed_run` has the usual workers."""
+    monkeypatch.setattr(gpu, "_TIMEOUT_SECONDS", None)
     return on_the_cpu(monkeypatch, tmp_path)
 
 
@@ -85,12 +87,12 @@ def test_a_slightly_wrong_kernel_fails_it(bench, monkeypatch, tmp_path):
     assert set(frame.loc[frame["dtype"] == "f32", "status"]) == {"wrong"}
 
 
-def test_a_crash_costs_one_row(bench, monkeypatch, tmp_path):
+def test_a_crash_costs_one_row(monkeypatch, tmp_path):
     def crashing(x, vector_bits, **_):
         return os.abort() if vector_bits == 128 else wb.softmax(x, backend="triton", vector_bits=16)
 
     monkeypatch.setattr(gpu, "softmax", crashing)
-    assert bench("--only", "vectors") == 1
+    assert on_the_cpu(monkeypatch, tmp_path)("--only", "vectors") == 1
     assert wb.load(tmp_path / "run" / "vectors").frame.status.tolist() == ["untimed", "crashed"]
 
 
