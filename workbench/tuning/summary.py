@@ -150,6 +150,12 @@ def tell_the_report(name: str, searches: Sequence[CaseSearch]) -> None:
     found = [Remark("configurations", tally(refusals))] * bool(refusals)
     flags = [flag for search in searches for flag in _winners_flags(search)]
     found += [Remark("the winner", x.text, x.kind) for x in flags if x.casts_doubt_on_speed]
+    # A rival that was mistimed may be the true winner.
+    unfair = (*_MISTIMED, FlagKind.BUSY_MACHINE)
+    rivals = {
+        x.kind: x.text for row in rows for x in row.flags if x.kind in unfair and x not in flags
+    }
+    found += [Remark("a rival", text, kind) for kind, text in rivals.items()]
     for search in (each for each in searches if not each.ranking.finalists):
         passed = [point for point, row in search.ranking.rows.items() if row.status.passed]
         found += [Remark("configurations", x) for x in doubts_of_rightness([search], passed)]

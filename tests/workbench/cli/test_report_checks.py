@@ -69,6 +69,10 @@ def timed(seconds):
     return wb.Results.from_frame(pd.DataFrame({"variant": "v", "seconds": [seconds] * 9}))
 wb.compare(timed(1.0), timed(3.0));
 """
+RACES = """\
+block = wb.lanes.Block(2)
+block.shared(1).store([0] * 64, 1.0)
+"""
 FIXED = 'wb.compare("old", doubling({"f": lambda x: x + x}).run(**QUICK));'
 CAUGHT = "with contextlib.suppress(Exception):\n    "
 # Each has its source, its tags, and the one line that the report must show for it.
@@ -111,6 +115,7 @@ CELLS = {
     "traced clean": ("wb.trace(launch, 8);", [], None),
     "traced stuck": (CAUGHT + "wb.trace(launch, 0)", [], "✗ trace: launch: Cell In[1]:7"),
     "traced inf": ("wb.trace(lambda x: launch(8) or x / 0, x);", [], "⚠ trace: the function: "),
+    "lanes": (RACES, [], "✗ lanes: race: warp "),
     "slower": (COMPARES, [], "✗ compare: "),
     "broken": ('doubling({"f": lambda x: typo}).run(**QUICK).save("old")', ["planted:f"], None),
     "fixed": (FIXED, [], None),

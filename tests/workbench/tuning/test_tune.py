@@ -10,6 +10,7 @@ import torch
 
 import workbench as wb
 from workbench.experiment.timing import dynamo
+from workbench.notebook_host import LEDGER_VARIABLE
 
 
 def bowl(a, b):
@@ -214,7 +215,10 @@ def test_a_winner_that_overwrites_its_input_is_doubted_unless_all_do(clock):
     assert best([True]) == {"clobbers": True, "a": 0}
 
 
-def test_a_winner_is_doubted_if_a_rival_was_left_uncompiled(clock, monkeypatch):
+def test_a_winner_is_doubted_if_a_rival_was_left_uncompiled(clock, monkeypatch, tmp_path):
+    (ledger := tmp_path / "ledger").touch()
+    monkeypatch.setenv(LEDGER_VARIABLE, str(ledger))
+
     def left_eager(call):
         call()
         return ["f"] * clock.calls[-1]["a"]
@@ -222,6 +226,7 @@ def test_a_winner_is_doubted_if_a_rival_was_left_uncompiled(clock, monkeypatch):
     monkeypatch.setattr(dynamo, "functions_left_eager", left_eager)
     with pytest.warns(UserWarning, match="in doubt: torch.compile ran f eagerly"):
         assert clock.tune(lambda a: 2 + a, {"a": [0, 1]}).best() == {"a": 0}
+    assert '"a rival", "torch.compile ran f eagerly' in ledger.read_text()
 
 
 def test_a_factory_that_compiles_in_every_call_is_doubted():

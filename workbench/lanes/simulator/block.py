@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from workbench.lanes.precision import Array, broadcast
 from workbench.lanes.shapes import Indices, as_count, as_counts, check_size
 from workbench.lanes.simulator.trace import Operation, Step, Trace
+from workbench.notebook_host import Remark, tell_report
 from workbench.observation import mark_untimed
 
 INACTIVE = -1
@@ -148,10 +149,13 @@ class SharedMemory:
         if (clash := np.flatnonzero((lowest < warps) | (highest > warps))).size:
             at = clash[0]
             other = lowest[at] if lowest[at] < warps[at] else highest[at]
-            self._block.trace.races.append(
+            race = (
                 f"warp {warps[at]} {act} shared slot {slots[at]}, which warp {other} {risk}; "
                 "put a barrier between them"
             )
+            if not self._block.trace.races:
+                tell_report("lanes", checks=1, failures=[Remark("race", race)])
+            self._block.trace.races.append(race)
 
 
 def mark_simulated() -> None:
