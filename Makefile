@@ -11,7 +11,7 @@ report: install
 # Idle OpenMP threads must sleep, or the test processes spin against each other. The tests start
 # Python over a hundred times, so it must keep its bytecode.
 TESTING := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
-PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 
 test: install
 	$(TESTING) $(BIN)/pytest $(PARALLEL) $(ARGS)

@@ -1,4 +1,5 @@
 import gc
+import os
 import re
 import signal
 
@@ -29,6 +30,10 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if item.get_closest_marker("needs_gpu"):
         item.add_marker("gpu")
+    if item.get_closest_marker("slowest") and not os.environ.get("WORKBENCH_SLOW_TESTS"):
+        item.add_marker(
+            pytest.mark.skip("among the slowest; set WORKBENCH_SLOW_TESTS=1, as CI does")
+        )
 
 
 def pytest_runtest_setup(item):

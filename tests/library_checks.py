@@ -163,8 +163,7 @@ def forward_and_backward(function, *inputs):
 def check_values(name, operator, target):
     inputs = operator.inputs()
     expected = forward_and_backward(operator.reference, *copied(inputs, "cpu", torch.float64))
-    # FLA's kernels take seconds each to compile, so only Liger's get a cover of configurations.
-    with wb.emulate(target, configs="first" if name in OPERATORS["fla"] else "cover") as gpu:
+    with wb.emulate(target) as gpu:
         results = forward_and_backward(operator, *copied(inputs, "cuda", torch.float32))
     errors = [x for x in gpu.findings.errors if (x.kind, x.kernel) not in TRUE_FINDINGS]
     assert not errors, errors

@@ -107,6 +107,7 @@ def lab(tmp_path):
             server.terminate()
 
 
+@pytest.mark.slowest
 def test_the_lanes_controls_survive_a_reload_and_a_restart_and_follow_the_theme(
     report, browser, lab, tmp_path
 ):

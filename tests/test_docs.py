@@ -44,6 +44,7 @@ def test_examples_print_what_is_shown(page, folder, request):
         assert output.agrees(), f"{page} shows:\n{output.shown}\nIt prints:\n{output.printed}"
 
 
+@pytest.mark.slowest
 def test_examples_run_on_an_emulated_gpu_too():
     """In a new process, so that everything is first imported under the fake CUDA."""
     test = f"{__file__}::{test_examples_print_what_is_shown.__name__}"

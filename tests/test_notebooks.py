@@ -1,5 +1,6 @@
 """Every shipped notebook keeps the conventions, and runs at its small size."""
 
+import contextlib
 import re
 
 import nbformat
@@ -11,6 +12,7 @@ from workbench.reporting import shipped
 
 NOTEBOOKS = shipped.notebooks()
 NEED_FILES = {"quantize_model", "gpu_results"}  # Their own tests write the files and run them.
+RUNNABLE = [name for name in NOTEBOOKS if name not in NEED_FILES]
 
 
 def test_the_default_report_is_shipped():
@@ -33,29 +35,48 @@ def test_conventions(name):
     assert any("answer" in cell.metadata.get("tags", []) for cell in notebook.cells)
 
 
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Made before the browser starts: papermill cannot run beside its event loop."""
+    folder = tmp_path_factory.mktemp("notebooks")
+    with contextlib.chdir(folder):
+        status = main(["report", *RUNNABLE, "-p", "size", "small"])
+    return status, folder / "reports"
+
+
+@pytest.fixture(scope="module")
+def browser(report):
+    if not CHROMIUM:
+        pytest.skip("needs Chromium: apt-get install chromium")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name not in NEED_FILES])
-def test_runs_at_the_small_size(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert main(["report", name, "-p", "size", "small"]) == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["reports"], "it wrote outside the report"
-    assert "<script" not in (tmp_path / "reports" / f"{name}.html").read_text()
-    assert "data:image/" in (tmp_path / "reports" / "index.html").read_text(), "it shows no chart"
-    page = tmp_path / "reports" / f"{name}.html"
-    top, _, body = page.read_text().partition("</header>")
+def test_they_pass_at_the_small_size_and_write_only_the_report(report):
+    status, folder = report
+    assert status == 0
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_a_page_opens_with_its_answer_and_has_no_leftovers(report, name):
+    page = (report[1] / f"{name}.html").read_text()
+    top, _, body = page.partition("</header>")
+    assert "<script" not in page
     assert 'class="answer"' in top
     assert not re.search("no check found that fault|ran to its end, but", top)
     assert not re.findall(r"&lt;(?:Axes|Figure|NA)\b|[a-z)]\.;", body)
-    if CHROMIUM:
-        assert faults_in_a_browser(page) == []
+    index = (report[1] / "index.html").read_text()
+    (section,) = [x for x in index.split("<section")[1:] if f'href="{name}.html"' in x]
+    assert "data:image/" in section, "the index shows none of its charts"
 
 
-def faults_in_a_browser(path):
-    faults = []
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM)
-        for width in (1280, 390):
-            page = browser.new_page(viewport={"width": width, "height": 800})
-            page.goto(path.as_uri())
-            faults += [f"at {width} px, {fault}" for fault in cut_off(page)]
-    return faults
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["index", *RUNNABLE])
+def test_nothing_is_cut_off(report, browser, name):
+    for width in (1280, 390):
+        with browser.new_page(viewport={"width": width, "height": 800}) as page:
+            page.goto((report[1] / f"{name}.html").as_uri())
+            assert not cut_off(page), f"at {width} px"

@@ -5,7 +5,7 @@ import pytest
 from workbench.cli.main import main
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_it_reports_its_rates_and_exits_by_them(capsys):
     status = main(["bench", "calibration", "--trials", "1", "--reruns", "2", "--operators", "1"])
     printed = capsys.readouterr().out

@@ -25,7 +25,7 @@ def test_softmax(tmp_path, capsys, monkeypatch):
     assert "not empty" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_gemm(capsys):
     assert main(["bench", "gemm", "--quick"]) == 0
     assert "over the faster BLAS" in capsys.readouterr().out

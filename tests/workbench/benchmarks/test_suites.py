@@ -32,6 +32,7 @@ def test_hungry():
 """
 
 
+@pytest.mark.slowest
 def test_outcomes_by_cause(tmp_path, capsys):
     (tmp_path / "tests").mkdir()
     (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = "-x -n 2"')

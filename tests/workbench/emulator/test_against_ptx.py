@@ -5,7 +5,6 @@ approximate instructions are exact there, so a bound allows for the compiler's p
 """
 
 import inspect
-import os
 import re
 from functools import partial
 
@@ -102,9 +101,7 @@ TARGETS_BY_GROUP = {
 }
 MARKS = {
     "libdevice": pytest.mark.slow,
-    "libdevice in f64": pytest.mark.skipif(
-        not os.environ.get("WORKBENCH_SLOW_TESTS"), reason="it is slow; set WORKBENCH_SLOW_TESTS=1"
-    ),
+    "libdevice in f64": pytest.mark.slowest,
 }
 CASES = [
     pytest.param(group, target, marks=MARKS.get(group, ()))

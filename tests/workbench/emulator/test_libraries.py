@@ -1,6 +1,5 @@
 """Liger and flash-linear-attention from PyPI, unchanged. The checks are in `library_checks`."""
 
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,11 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
-
-pytestmark = [
-    pytest.mark.parametrize("library", PACKAGES),
-    pytest.mark.parametrize("target", ["sm_90", "gfx950"]),
-]
+PAIRS = [(library, target) for library in PACKAGES for target in ("sm_90", "gfx950")]
 
 
 def check(library, target, task):
@@ -25,13 +20,15 @@ def check(library, target, task):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
+@pytest.mark.parametrize(
+    ("library", "target"),
+    [PAIRS[0], *(pytest.param(*pair, marks=pytest.mark.slowest) for pair in PAIRS[1:])],
+)
 def test_operators_match_float64_and_take_the_targets_branches(library, target):
     check(library, target, "match")
 
 
-@pytest.mark.skipif(
-    not os.environ.get("WORKBENCH_SLOW_TESTS"),
-    reason="compiles every kernel to a binary; set WORKBENCH_SLOW_TESTS=1",
-)
+@pytest.mark.slowest
+@pytest.mark.parametrize(("library", "target"), PAIRS)
 def test_inspect_lists_every_launch_forward_and_backward(library, target):
     check(library, target, "inspect")

@@ -409,7 +409,7 @@ def test_helion():
         assert not gpu.findings
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_tiny_llama_trains_a_step():
     if not all(map(importlib.util.find_spec, ("transformers", "liger_kernel"))):
         pytest.skip("needs transformers and liger-kernel")

@@ -31,6 +31,7 @@ def test_against_tritons_interpreter(interpreter, name):
     assert not study.is_right(name, ours * 1.01, operands)
 
 
+@pytest.mark.slowest
 def test_the_benchmark(capsys):
     assert main(["bench", "emulator", "--quick"]) == 0
     assert "over the interpreter: geometric mean" in capsys.readouterr().out

@@ -1,6 +1,5 @@
 """The counts and bounds of `wb.profile`: by hand, against the emulator, and as they are shown."""
 
-import os
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -309,10 +308,7 @@ def test_wrong_arguments(arguments, keywords, error, message):
         wb.profile(*arguments, **keywords)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("WORKBENCH_SLOW_TESTS"),
-    reason="compiles Liger's and FLA's kernels to binaries; set WORKBENCH_SLOW_TESTS=1",
-)
+@pytest.mark.slowest
 def test_other_projects_kernels():
     command = [sys.executable, "-m", "tests.profile_checks", "sm_90"]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)

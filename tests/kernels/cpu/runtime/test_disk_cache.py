@@ -158,6 +158,7 @@ def test_whatever_is_compiled_in_is_in_the_key(checkout):
     assert checkout.cached_kernels() == 2
 
 
+@pytest.mark.slowest
 def test_a_plain_numba_function_is_kept_as_safely(checkout):
     assert checkout.call(program=CALL_PLAIN) == ["101 100.5 loaded 0"]
     checkout.edit("helper.py", "100", "200")
@@ -200,6 +201,7 @@ print(digest(fill))
 """
 
 
+@pytest.mark.slowest
 def test_objects_that_have_no_telling_repr(checkout):
     (checkout.package / "objects.py").write_text(WITH_OBJECTS)
     *results, first = checkout.call(program=CALL_WITH_OBJECTS)
