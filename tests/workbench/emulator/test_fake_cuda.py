@@ -433,6 +433,34 @@ def test_a_custom_function_sees_the_gpu_under_a_transform(gpu, gradient_of):
     assert (seen, gradient.is_cuda, gradient.tolist()) == ([True, True], True, [-2, -2])
 
 
+def test_the_autograd_of_a_custom_operator_sees_the_gpu(gpu):
+    def setup_context(ctx, inputs, output):
+        ctx.devices = inputs[0].device, output.device
+
+    def backward(ctx, gradient):
+        assert [device.type for device in ctx.devices] == ["cuda", "cuda"]
+        return scale(gradient)
+
+    operator = torch.library.custom_op(
+        "fake_cuda_tests::remembers", scale, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    operator.register_autograd(backward, setup_context=setup_context)
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    operator(x).sum().backward()
+    assert (x.grad.tolist(), len(gpu.launches)) == ([2, 2, 2], 2)
+
+
+def test_a_custom_jvp_sees_the_gpu(gpu):
+    class Forward(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: scale(x))
+        jvp = staticmethod(lambda _, tangent: scale(tangent))
+
+    x, dual = torch.ones(3, device="cuda"), torch.autograd.forward_ad
+    with dual.dual_level():
+        _, tangent = dual.unpack_dual(Forward.apply(dual.make_dual(x, x.clone()).neg()))
+    assert (tangent.tolist(), len(gpu.launches)) == ([-2, -2, -2], 2)
+
+
 @pytest.mark.parametrize(
     "passed_by", ["_make_node", "_look_up", "_run_backward", "_custom_backward"]
 )

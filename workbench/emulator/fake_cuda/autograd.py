@@ -19,7 +19,8 @@ from torch.autograd.function import BackwardCFunction, FunctionMeta
 
 from workbench.emulator.fake_cuda import self_check
 from workbench.emulator.fake_cuda.context import required_cuda, wrap
-from workbench.emulator.fake_cuda.placement import torch_modes
+from workbench.emulator.fake_cuda.custom_operators import under
+from workbench.emulator.fake_cuda.placement import Placement, torch_modes
 from workbench.emulator.fake_cuda.sides import (
     Side,
     are_mixed,
@@ -41,6 +42,7 @@ def patch(undo: ExitStack) -> None:
     wrap(undo, BackwardCFunction, "__init__", _make_node)
     wrap(undo, FunctionMeta, "__getattribute__", _look_up)
     wrap(undo, BackwardCFunction, "apply", _custom_backward)
+    wrap(undo, BackwardCFunction, "apply_jvp", _custom_jvp)
     if torch.__version__ >= "2.13" or hasattr(BackwardCFunction, "apply_boxed"):  # 2.11 has none.
         wrap(undo, BackwardCFunction, "apply_boxed", _boxed_backward)
 
@@ -91,11 +93,17 @@ def _look_up(usual: Callable[[type, str], Any], function: type, name: str) -> An
 
 
 def _custom_forward(forward: Callable[..., Any], node: Any, *args: Any) -> Any:
-    result = forward(*args)
+    with under(Placement(required_cuda())):  # It may be the autograd of a custom operator.
+        result = forward(*args)
     # A function that has a `setup_context` is not given its node here.
     inputs = args[1:] if args and args[0] is node else args
     setattr(node, _SIDES, (_sides(inputs), _sides(_as_tuple(result))))
     return result
+
+
+def _custom_jvp(usual: Callable[..., Any], node: Any, *tangents: Any) -> Any:
+    inputs, _ = getattr(node, _SIDES, ((), ()))
+    return usual(node, *_on_sides(tangents, inputs))
 
 
 def _custom_backward(usual: Callable[..., Any], node: Any, *gradients: Any) -> Any:

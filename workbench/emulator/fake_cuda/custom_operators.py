@@ -1,19 +1,31 @@
 """Run the CUDA kernel of a library's operator, where torch would look for a CPU kernel."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.pyfunctorch import dispatch_functorch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from workbench.emulator.fake_cuda.context import required_cuda
 
 
 def overloads_of(packet: OpOverloadPacket) -> list[Any]:
     return [getattr(packet, name) for name in packet.overloads()]
+
+
+@contextmanager
+def under(mode: TorchFunctionMode) -> Iterator[None]:
+    """Enter our modes again for a user's code, if torch has left them on its way there."""
+    cuda = required_cuda()
+    if any(getattr(each, "cuda", None) is cuda for each in _get_current_function_mode_stack()):
+        yield
+        return
+    with cuda.poisoning or nullcontext(), mode, torch._C._EnableTorchFunction():
+        yield
 
 
 def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -33,7 +45,7 @@ def call(func: Any, mode: TorchFunctionMode, args: tuple[Any, ...], kwargs: dict
 
     def under_mode(kernel: Any) -> Any:
         def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with required_cuda().poisoning or nullcontext(), mode, torch._C._EnableTorchFunction():
+            with under(mode), torch._C._EnableTorchFunction():
                 return kernel.call_boxed(keys, *args, **kwargs)
 
         return run

@@ -47,12 +47,12 @@ _RETURN_CPU_LENGTHS = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 class Placement(TorchFunctionMode):
     def __init__(self, cuda: FakeCuda) -> None:
         super().__init__()
-        self._cuda = cuda
+        self.cuda = cuda
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        cuda, kwargs = self._cuda, kwargs or {}
+        cuda, kwargs = self.cuda, kwargs or {}
         if func in _METADATA or active_cuda() is not cuda:
             return func(*args, **kwargs)
         if func in devices.QUERIES:
@@ -86,7 +86,7 @@ class Placement(TorchFunctionMode):
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]
     ) -> tuple[Any, Side]:
         """Call `func` in CPU memory. Return its result, and the side of that."""
-        cuda = self._cuda
+        cuda = self.cuda
         if func is torch.device or func is torch._C._nn._parse_to:
             return devices.parsed(cuda, func, args, kwargs), "unknown"
         sides = [cuda.side_of(tensor, remember=True) for tensor in inputs]
@@ -130,7 +130,7 @@ class Placement(TorchFunctionMode):
         if torch.nn.parameter.is_lazy(result):  # It has no values yet, and cannot be cloned.
             mark(result, side)
             return result
-        shared = [self._cuda.side_of(x) for x in inputs if memory_of(x) is memory_of(result)]
+        shared = [self.cuda.side_of(x) for x in inputs if memory_of(x) is memory_of(result)]
         if func in _CONVERSIONS[1:] and not inputs:  # It may share the memory of a NumPy array.
             shared = ["host"]
         must_copy = any(was != side and (side != "host" or was == "device") for was in shared)
