@@ -218,6 +218,8 @@ class ForCpuTensors(VirtualGpu):
     def _tell(self) -> None:
         found, self.findings, self.records = self.findings, Findings(), []
         if current_observation() is None:
+            for finding in found:
+                finding._tell_report("emulate")
             for finding in found.warnings:
                 warnings.warn(repr(finding), stacklevel=2)
             if found.errors:

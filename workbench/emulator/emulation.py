@@ -169,11 +169,14 @@ class Emulation:
         if (configs := self.configs_run)[1]:
             lines.append("{:,} of {:,} autotuned configurations ran.".format(*configs))
         if not self.whole:
-            lines.append(
-                f"Only {self._gpu.options.programs:,} programs of each larger launch ran: the "
-                "checks cover those, and the values are not whole."
-            )
+            lines.append(self._sampling())
         return [*lines, *map(Finding.with_source, self.findings)]
+
+    def _sampling(self) -> str:
+        return (
+            f"Only {self._gpu.options.programs:,} programs of each larger launch ran: the "
+            "checks cover those, and the values are not whole."
+        )
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -214,7 +217,8 @@ class _ForANotebook(Emulation):
                 self._tell(finding)
         stuck = [Remark("", str(x)) for x in error if isinstance(x, EmulationError)]
         has_run = bool(self._gpu.records or self._gpu.findings or stuck)
-        tell_report("emulate", checks=int(has_run), failures=stuck)
+        sampled = [] if self.whole else [Remark("", self._sampling())]
+        tell_report("emulate", checks=int(has_run), failures=stuck, doubts=sampled)
         self._is_read = bool(stuck and not self._gpu.findings)  # The exception says it all.
         if has_run and in_notebook() and not is_inside_a_check():
             show_after_cell(self, self._has_news)

@@ -55,8 +55,10 @@ def assert_matches(
     name = name_of(variant.function)
     try:
         with one_check(), suspended(), torch_settings.restored():
-            verdict = judged(definition, variant, inputs).verdict
+            verdict, launches, _ = judged(definition, variant, inputs)
         doubts = require_pass(verdict, allow_weak_gate)
+        if target and not launches:
+            doubts.append(Flag(FlagKind.UNCHECKED, f"it launched no Triton kernel on {target}"))
     except Exception as error:  # It counts in a report even if the caller catches it.
         reason = str(error) if isinstance(error, AssertionError) else explain(error)
         tell_report("assert_matches", checks=1, failures=[Remark(name, reason)])

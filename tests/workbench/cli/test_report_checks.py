@@ -73,6 +73,12 @@ RACES = """\
 block = wb.lanes.Block(2)
 block.shared(1).store([0] * 64, 1.0)
 """
+SAMPLED = "with wb.emulate(programs=2):\n    fill[(4,)](x.cuda(), 8)"
+ON_THE_CPU = """\
+from workbench.emulator import emulating_cpu_launches
+with contextlib.suppress(Exception), emulating_cpu_launches():
+    fill[(1,)](torch.empty(5), 5)
+"""
 FIXED = 'wb.compare("old", doubling({"f": lambda x: x + x}).run(**QUICK));'
 CAUGHT = "with contextlib.suppress(Exception):\n    "
 # Each has its source, its tags, and the one line that the report must show for it.
@@ -115,6 +121,13 @@ CELLS = {
     "traced clean": ("wb.trace(launch, 8);", [], None),
     "traced stuck": (CAUGHT + "wb.trace(launch, 0)", [], "✗ trace: launch: Cell In[1]:7"),
     "traced inf": ("wb.trace(lambda x: launch(8) or x / 0, x);", [], "⚠ trace: the function: "),
+    "sampled": (SAMPLED, [], "⚠ emulate: Only 2 programs"),
+    "no launch": (
+        "wb.assert_matches(abs, abs, x, target='sm_90')",
+        [],
+        "⚠ assert_matches: abs: it l",
+    ),
+    "on the CPU": (ON_THE_CPU, [], "✗ emulate: fill: Cell In[1]:"),
     "lanes": (RACES, [], "✗ lanes: race: warp "),
     "slower": (COMPARES, [], "✗ compare: "),
     "broken": ('doubling({"f": lambda x: typo}).run(**QUICK).save("old")', ["planted:f"], None),
