@@ -209,6 +209,7 @@ def test_a_budget_holds_whatever_the_test_does(run, tmp_path):
     assert (tmp_path / "fixtures.log").read_text().split() == ["up", "up", "down"]
 
 
+@pytest.mark.slowest
 def test_a_baseline_is_written_under_xdist_and_outlives_an_edit(run, tmp_path):
     flags = "--emulate", "sm_90", "--emulate-baseline", "known.json"
     parallel = "-n", "2", "--emulate-budget", "60", "--emulate-programs", "4"

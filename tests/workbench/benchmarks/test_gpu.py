@@ -87,6 +87,7 @@ def test_a_slightly_wrong_kernel_fails_it(bench, monkeypatch, tmp_path):
     assert set(frame.loc[frame["dtype"] == "f32", "status"]) == {"wrong"}
 
 
+@pytest.mark.slowest
 def test_a_crash_costs_one_row(monkeypatch, tmp_path):
     def crashing(x, vector_bits, **_):
         return os.abort() if vector_bits == 128 else wb.softmax(x, backend="triton", vector_bits=16)
@@ -239,6 +240,7 @@ def test_an_empty_folder(tmp_path):
         gpu_results.load_parts(tmp_path)
 
 
+@pytest.mark.slowest
 def test_the_notebook_on_rows_as_a_gpu_leaves_them(packed_run, tmp_path):
     """A whole run of the command, with a GPU's machine, timer and flags put on its rows."""
     ceilings = wb.Ceilings(

@@ -9,7 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
-PAIRS = [(library, target) for library in PACKAGES for target in ("sm_90", "gfx950")]
+
+pytestmark = [
+    pytest.mark.slowest,
+    pytest.mark.parametrize("library", PACKAGES),
+    pytest.mark.parametrize("target", ["sm_90", "gfx950"]),
+]
 
 
 def check(library, target, task):
@@ -20,15 +25,9 @@ def check(library, target, task):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
-@pytest.mark.parametrize(
-    ("library", "target"),
-    [PAIRS[0], *(pytest.param(*pair, marks=pytest.mark.slowest) for pair in PAIRS[1:])],
-)
 def test_operators_match_float64_and_take_the_targets_branches(library, target):
     check(library, target, "match")
 
 
-@pytest.mark.slowest
-@pytest.mark.parametrize(("library", "target"), PAIRS)
 def test_inspect_lists_every_launch_forward_and_backward(library, target):
     check(library, target, "inspect")

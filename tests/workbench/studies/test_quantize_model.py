@@ -23,6 +23,7 @@ def model(tmp_path):
     return str(tmp_path / "model.safetensors"), tensors
 
 
+@pytest.mark.slowest
 def test_the_notebook_runs_on_a_users_file(model, tmp_path):
     out = tmp_path / "report"
     flags = ["-p", "size", "small", "-p", "path", model[0], "--out", str(out)]

@@ -24,6 +24,7 @@ print("compiled" if passes.buffer else "loaded")
 NO_FOLDER = "import numba.core.caching as c; c.CacheImpl._locator_classes = []"
 
 
+@pytest.mark.slowest
 def test_the_disk_cache_serves_only_this_cpu_and_survives_damage(tmp_path):
     def first_call(**environment):
         program = FIRST_CALL.format(before="")
@@ -147,6 +148,7 @@ def test_a_file_that_is_edited_between_import_and_call(checkout):
     assert checkout.cached_kernels() == 2
 
 
+@pytest.mark.slowest
 def test_whatever_is_compiled_in_is_in_the_key(checkout):
     assert checkout.call() == ["116 compiled", "126 compiled"]
     checkout.edit("formats/elements.py", "float(ml_dtypes.finfo(self.dtype).max)", "7.0")

@@ -57,7 +57,8 @@ def test_cpu_inputs_move_to_a_target_that_is_given_and_not_to_one_that_is_inheri
         return lambda x: 2 * x if x.device.type == device else x
 
     x = torch.randn(192)
-    passes(on("cuda"), twice, x, target="sm_90")
+    with pytest.warns(UserWarning, match="launched no Triton kernel on sm_90"):
+        wb.assert_matches(on("cuda"), twice, x, target="sm_90")
     assert doubling({"a": on("cuda")}, target="sm_90").run(**QUICK).ok
     with wb.emulate("sm_90"):
         passes(on("cpu"), twice, x)

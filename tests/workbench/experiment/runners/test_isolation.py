@@ -75,6 +75,7 @@ def test_each_death_costs_one_variant_of_one_case():
     assert not is_alive(int(pid))
 
 
+@pytest.mark.slowest
 def test_a_hang_times_out_and_a_crash_in_the_inputs_costs_one_case():
     def hangs(x):
         ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock

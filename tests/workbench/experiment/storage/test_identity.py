@@ -139,6 +139,7 @@ def triton_kernel(p):
 """
 
 
+@pytest.mark.slowest
 def test_a_new_process_resumes_until_a_kernel_is_edited_wherever_it_lies(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "late").mkdir()
