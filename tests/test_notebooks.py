@@ -66,7 +66,7 @@ def test_a_page_opens_with_its_answer_and_has_no_leftovers(report, name):
     top, _, body = page.partition("</header>")
     assert "<script" not in page
     assert 'class="answer"' in top
-    assert not re.search("no check found that fault|ran to its end, but", top)
+    assert not re.search("no check found that fault|ran to its end, but|are not whole", top)
     assert not re.findall(r"&lt;(?:Axes|Figure|NA)\b|[a-z)]\.;", body)
     index = (report[1] / "index.html").read_text()
     (section,) = [x for x in index.split("<section")[1:] if f'href="{name}.html"' in x]

@@ -217,7 +217,8 @@ class _ForANotebook(Emulation):
                 self._tell(finding)
         stuck = [Remark("", str(x)) for x in error if isinstance(x, EmulationError)]
         has_run = bool(self._gpu.records or self._gpu.findings or stuck)
-        sampled = [] if self.whole else [Remark("", self._sampling())]
+        is_settled = self.whole or self._gpu.findings.errors  # A sample can show a fault.
+        sampled = [] if is_settled else [Remark("", self._sampling())]
         tell_report("emulate", checks=int(has_run), failures=stuck, doubts=sampled)
         self._is_read = bool(stuck and not self._gpu.findings)  # The exception says it all.
         if has_run and in_notebook() and not is_inside_a_check():
