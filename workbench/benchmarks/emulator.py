@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
         tiny = median(ours.submit(time_tiny_launch).result() for _ in range(rounds))
     table = pd.DataFrame(rows)
-    shown, speedups = table.round(3).fillna("").astype(str), table["speedup"].dropna()
+    shown, speedups = table.round(3).astype(str).where(table.notna(), ""), table["speedup"].dropna()
     print(as_text(shown, [f"Medians of {rounds} rounds, in turn"], rows=None), end="\n\n")
 
     products = tensor_cores(64 if arguments.quick else 1024).run(rounds=5 * rounds, ceilings=False)
