@@ -1,9 +1,12 @@
-"""Run a function of vectors on NumPy arrays."""
+"""Run a function of vectors on NumPy arrays, and choose the instruction sets to test."""
 
 import numpy as np
 
 from workbench.kernels.cpu.runtime import kernel
-from workbench.kernels.cpu.simd import Access, Pointer, inline, load, step_of, store
+from workbench.kernels.cpu.simd import HOST_ISAS, Access, Pointer, inline, load, step_of, store
+
+# One for each way to multiply at each width, since a kernel takes seconds to compile.
+GEMM_ISAS = {(isa.byte_dot, isa.vector_bits): isa for isa in HOST_ISAS}.values()
 
 
 @inline

@@ -64,7 +64,7 @@ def test_the_default_reaches_128_bits_where_triton_alone_would_not(cols, dtype, 
 @pytest.mark.parametrize("cols", [64, 32767, 32768, 1048576, 1048577])
 def test_no_default_spills_or_unrolls_without_bound(cols, dtype, target):
     code = compiled(target, dtype, cols)
-    assert code.assembly.count("\n") < 10_000  # Which compiles in a second or two.
+    assert code.assembly.count("\n") < 10_000  # Longer code is slow to compile.
     assert code.spill_bytes == 0
 
 

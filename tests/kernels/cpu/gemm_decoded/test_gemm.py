@@ -12,11 +12,9 @@ import torch
 import workbench as wb
 from tests.block_oracle import FLOAT_SCALED, KINDS, any_finite, exact_sums, quantized, rounded_table
 from tests.mx_oracle import FORMATS, assert_same_bits
+from tests.simd_harness import GEMM_ISAS
 from workbench.kernels.cpu import defaults
-from workbench.kernels.cpu.simd import BEST_ISA, HOST_ISAS
-
-# One for each way to multiply at each width, since a kernel takes seconds to compile.
-ISAS = {(isa.byte_dot, isa.vector_bits): isa for isa in HOST_ISAS}.values()
+from workbench.kernels.cpu.simd import BEST_ISA
 
 
 def gemm_under(config):
@@ -27,7 +25,9 @@ def gemm_under(config):
     return gemm
 
 
-@pytest.fixture(params=[*ISAS, None], ids=lambda isa: isa.name if isa else "slow", scope="module")
+@pytest.fixture(
+    params=[*GEMM_ISAS, None], ids=lambda isa: isa.name if isa else "slow", scope="module"
+)
 def gemm(request):
     if request.param is None:
         return partial(wb.mx.gemm, method="slow")

@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.mx_oracle import FORMATS, assert_same_bits, exact_gemm, from_terms, random_operand
+from tests.simd_harness import GEMM_ISAS
 from workbench.kernels.cpu import defaults
 from workbench.kernels.cpu.runtime import record_launches
-from workbench.kernels.cpu.simd import HOST_ISAS, INSTRUCTION_SETS
+from workbench.kernels.cpu.simd import INSTRUCTION_SETS
 
 ONE, MINUS_ONE = 2, 10
-# One for each way to multiply at each width, since a kernel takes seconds to compile.
-ISAS = {(isa.byte_dot, isa.vector_bits): isa for isa in HOST_ISAS}.values()
 
 
-@pytest.fixture(params=[*(isa.name for isa in ISAS), "slow"], scope="module")
+@pytest.fixture(params=[*(isa.name for isa in GEMM_ISAS), "slow"], scope="module")
 def gemm(request):
     if request.param == "slow":
         return partial(wb.mx.gemm, method="slow")
@@ -246,7 +245,7 @@ def test_many_tasks_give_the_same_bits_on_any_number_of_threads():
         torch.set_num_threads(usual)
 
 
-@pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", GEMM_ISAS, ids=lambda isa: isa.name)
 def test_the_config_chooses_the_instruction_set(configured, isa):
     a = random_operand((5, 64))
     with configured("GEMM_MXFP4", **vars(defaults.gemm_mxfp4(isa))), record_launches() as launches:
